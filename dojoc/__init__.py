@@ -1,0 +1,1 @@
+"""A compiler for spatial dataflow machines."""

@@ -1,0 +1,1 @@
+"""Readers that turn ONNX and PyTorch models into graphs."""

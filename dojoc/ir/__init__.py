@@ -1,0 +1,1 @@
+"""The dataflow IR: graphs, how they are built, checked, printed and interpreted."""

@@ -1,0 +1,231 @@
+"""The builder that every frontend and graph-growing pass shares, and the tensors that it hands out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dojoc.ir.graph import Constant, Graph, Op, Operand, Shape, State, Value
+from dojoc.ir.interpret import run_op
+from dojort.dtypes import Array, DType, Scalar, convert
+from dojort.errors import ModelError
+from dojort.kernel.access import Access, Index
+from dojort.kernel.body import Step
+from dojort.kernel.scalar import FUNCTIONS
+
+
+class Builder:
+    """Collects ops. Anything computed from constants alone can be evaluated on the way, as shapes need."""
+
+    def __init__(self) -> None:
+        self._inputs: list[Value] = []
+        self._defaults: dict[str, Array] = {}
+        self._constants: dict[Value, Constant] = {}
+        self._state: dict[Value, State] = {}
+        self._ops: dict[Value, Op] = {}
+        self._static: set[Value] = set()
+        self._evaluated: dict[Value, Array] = {}
+        self._names: set[str] = set()
+        self._layers: tuple[str, ...] = ()
+
+    @contextmanager
+    def layer(self, *names: str) -> Iterator[None]:
+        """Ops built inside carry these names of the user's."""
+        outer, self._layers = self._layers, names
+        try:
+            yield
+        finally:
+            self._layers = outer
+
+    def input(self, name: str, shape: Sequence[int], dtype: DType, default: Array | None = None) -> Tensor:
+        if name in self._names:
+            raise ModelError(f"two values are named {name!r}")
+        value = self._new_value(name, shape, dtype)
+        self._inputs.append(value)
+        if default is not None:
+            self._defaults[name] = default
+        return Tensor(self, value)
+
+    def constant(self, data: ArrayLike, dtype: DType | None = None, name: str = "") -> Tensor:
+        array = np.asarray(data)
+        return self.weight(name, array.shape, dtype or DType.of(array.dtype), lambda: array)
+
+    def weight(
+        self, name: str, shape: Sequence[int], dtype: DType, read: Callable[[], Array], trainable: bool = False
+    ) -> Tensor:
+        """A constant whose data is read only if it is needed."""
+        value = self._new_value(name, shape, dtype)
+        self._constants[value] = Constant(value, read, trainable)
+        self._static.add(value)
+        return Tensor(self, value)
+
+    def state(self, name: str, shape: Sequence[int], dtype: DType, read: Callable[[], Array]) -> Tensor:
+        """A value that persists between runs, unchanged unless it is given an `update`."""
+        value = self._new_value(name, shape, dtype)
+        self._state[value] = State(Constant(value, read), value)
+        return Tensor(self, value)
+
+    def update(self, state: Tensor, new: Tensor) -> None:
+        assert (new.shape, new.dtype) == (state.shape, state.dtype)
+        self._state[state.value] = replace(self._state[state.value], update=new.value)
+
+    def emit(
+        self,
+        shape: Sequence[int],
+        dtype: DType,
+        operands: Sequence[tuple[Tensor, Access]],
+        body: Sequence[Step],
+        reduced: Sequence[int] = (),
+        useful: float = 1.0,
+    ) -> Tensor:
+        """Adds an op whose factors are `shape` and then `reduced`. An empty result becomes a constant instead."""
+        if 0 in shape:
+            return self.constant(np.zeros(shape), dtype)
+        sizes = tuple(int(size) for size in (*shape, *reduced))
+        assert 0 not in sizes and all(tensor.size for tensor, _ in operands), "callers deal with empty operands"
+        read = tuple(Operand(tensor.value, _without_unit_factors(access, sizes)) for tensor, access in operands)
+        result = self._new_value("", shape, dtype)
+        self._ops[result] = Op(result, sizes, read, tuple(body), self._layers, useful)
+        if all(operand.value in self._static for operand in read):
+            self._static.add(result)
+        return Tensor(self, result)
+
+    def apply(self, fn: str, *args: Tensor | Scalar, dtype: DType | None = None) -> Tensor:
+        """A scalar function with NumPy's broadcasting. Numbers take the tensors' type, or `dtype` if there are none."""
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        typed = [arg.dtype for arg in (args[1:] if fn == "where" else args) if isinstance(arg, Tensor)]
+        if len(set(typed)) > 1:
+            raise ModelError(f"{fn} mixes the types {' and '.join(sorted(set(typed)))}")
+        common = typed[0] if typed else dtype
+        assert common is not None and len(args) == FUNCTIONS[fn].arity
+        try:
+            shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        except ValueError:
+            raise ModelError(f"{fn} cannot broadcast the shapes {[tensor.shape for tensor in tensors]}") from None
+        operands: list[tuple[Tensor, Access]] = []
+        body = []
+        for arg in args:
+            if isinstance(arg, Tensor):
+                body.append(Step("load", arg.dtype, value=len(operands)))
+                operands.append((arg, broadcast_access(arg.shape, len(shape))))
+            else:
+                body.append(Step("const", common, value=convert(arg, common.wide).item()))
+        result = dtype or FUNCTIONS[fn].result or common
+        return self.emit(shape, result, operands, [*body, Step(fn, result, tuple(range(len(args))))])
+
+    def is_constant(self, value: Value) -> bool:
+        return value in self._static
+
+    def evaluate(self, value: Value) -> Array:
+        if value not in self._static:
+            raise ModelError("its result depends on the values of an input, but shapes must be known when compiling")
+        pending = [value]
+        while pending:
+            top = pending.pop()
+            if top in self._evaluated:
+                continue
+            if top in self._constants:
+                self._evaluated[top] = convert(self._constants[top].read(), top.dtype)
+                continue
+            needed = [operand.value for operand in self._ops[top].operands]
+            if missing := [operand for operand in needed if operand not in self._evaluated]:
+                pending += [top, *missing]
+            else:
+                self._evaluated[top] = run_op(self._ops[top], [self._evaluated[operand] for operand in needed])
+        return self._evaluated[value]
+
+    def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
+        return Graph(
+            tuple(self._inputs),
+            tuple(self._constants.values()),
+            tuple(self._ops.values()),
+            {name: tensor.value for name, tensor in outputs.items()},
+            tuple(self._state.values()),
+            dict(self._defaults),
+        )
+
+    def _new_value(self, name: str, shape: Sequence[int], dtype: DType) -> Value:
+        unique, serial = name, len(self._names)
+        while not unique or unique in self._names:
+            unique, serial = f"{name}#{serial}", serial + 1
+        self._names.add(unique)
+        return Value(unique, tuple(int(length) for length in shape), dtype)
+
+
+def broadcast_access(shape: Shape, rank: int) -> Access:
+    """Reads a tensor of `shape` against the last of `rank` factors, as NumPy broadcasts."""
+    return Access.plain([None if length == 1 else rank - len(shape) + dim for dim, length in enumerate(shape)])
+
+
+def _without_unit_factors(access: Access, sizes: Shape) -> Access:
+    def tidy(index: Index) -> Index:
+        terms = sorted((int(f), int(coefficient)) for f, coefficient in index.terms if sizes[f] > 1 and coefficient)
+        return Index(index.dims, tuple(terms), int(index.offset), index.lookup)
+
+    return Access(tuple(tidy(index) for index in access.indexes), access.fill)
+
+
+def _binary(fn: str, reflected: bool = False) -> Callable[[Tensor, Tensor | Scalar], Tensor]:
+    def method(self: Tensor, other: Tensor | Scalar) -> Tensor:
+        return self.builder.apply(fn, other, self) if reflected else self.builder.apply(fn, self, other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value under construction. Operators never promote types, and `/` on integers rounds toward zero."""
+
+    builder: Builder
+    value: Value
+
+    __array_ufunc__ = None  # Makes NumPy scalars defer to the reflected operators.
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.value.shape)
+
+    @property
+    def size(self) -> int:
+        return self.value.size
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        return self.builder.is_constant(self.value)
+
+    def numpy(self) -> Array:
+        """Its contents, which must follow from constants alone."""
+        return self.builder.evaluate(self.value)
+
+    def axis(self, axis: int) -> int:
+        """`axis` counted from the front."""
+        if not -self.rank <= axis < self.rank:
+            raise ModelError(f"axis {axis} is out of range for the shape {self.shape}")
+        return int(axis) % self.rank
+
+    def __neg__(self) -> Tensor:
+        return self.builder.apply("neg", self)
+
+    def __invert__(self) -> Tensor:
+        return self.builder.apply("not", self)
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
+    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __mod__ = _binary("mod")

@@ -1,0 +1,150 @@
+"""Graphs: immutable SSA over static shapes, in which every op is a body over einsum-like factors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+
+from dojort.dtypes import Array, DType
+from dojort.kernel.access import Access, operand_factors
+from dojort.kernel.body import Body, step_factors
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: Value
+    access: Access
+
+
+@dataclass(frozen=True)
+class Op:
+    """`result[f0, f1, ...] = body(operands at their accesses)`, rounded to the result's type.
+
+    The first factors are the result's dimensions, and the body reduces the rest away. A factor of size 1 appears in
+    no access. Nothing else says what kind of op this is: strategies, halos, gradients and costs all follow from here.
+    """
+
+    result: Value
+    sizes: Shape
+    operands: tuple[Operand, ...]
+    body: Body
+    layers: tuple[str, ...] = ()  # The user's names for what this op computes
+    useful: float = 1.0  # The share of its multiply-adds that the model asked for; the rest multiply inserted zeros
+
+    @property
+    def rank(self) -> int:
+        return len(self.result.shape)
+
+    @property
+    def label(self) -> str:
+        return self.layers[0] if self.layers else self.result.name
+
+    @cached_property
+    def operand_factors(self) -> list[frozenset[int]]:
+        return operand_factors([operand.access for operand in self.operands])
+
+    @cached_property
+    def step_factors(self) -> list[frozenset[int]]:
+        return step_factors(self.body, self.operand_factors)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only moves its one operand's elements: a reshape, transpose, slice, pad or broadcast."""
+        return (
+            len(self.operands) == len(self.body) == 1
+            and self.body[0].fn == "load"
+            and self.operands[0].value.dtype == self.result.dtype
+        )
+
+    @property
+    def has_dot(self) -> bool:
+        return any(step.fn == "dot" for step in self.body)
+
+    @property
+    def flops(self) -> int:
+        """Twice the multiply-adds of its dots."""
+        dots = (kept.union(step.factors) for step, kept in zip(self.body, self.step_factors) if step.fn == "dot")
+        return round(2 * self.useful * sum(prod(self.sizes[factor] for factor in factors) for factors in dots))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """Data that is read only on demand, so that a model can be timed without its weights.
+
+    `read` gives an array of the value's shape in any numeric type; users round it with `dojort.dtypes.convert`.
+    """
+
+    value: Value
+    read: Callable[[], Array]
+    trainable: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    """A value that stays in the machine: it starts as `initial`, and each run replaces it by `update`."""
+
+    initial: Constant
+    update: Value
+
+    @property
+    def value(self) -> Value:
+        return self.initial.value
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`ops` are in an order in which they can run. Inputs are fed under their values' names."""
+
+    inputs: tuple[Value, ...]
+    constants: tuple[Constant, ...]
+    ops: tuple[Op, ...]
+    outputs: Mapping[str, Value]
+    state: tuple[State, ...] = ()
+    # Inputs that a run may leave out, such as the learning rate
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    # Inputs that are weights (torch.compile passes them on every call), which may be loaded before the step starts
+    weight_inputs: frozenset[Value] = frozenset()
+    # The constants and state that users read back by key. Tied weights have several keys. Passes keep them all.
+    state_dict: Mapping[str, Value] = field(default_factory=dict)
+
+    @cached_property
+    def producers(self) -> dict[Value, Op]:
+        return {op.result: op for op in self.ops}
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Op]]:
+        """Each reader once, in order. Values that nothing reads give an empty list."""
+        found: dict[Value, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            for value in dict.fromkeys(operand.value for operand in op.operands):
+                found[value].append(op)
+        return found
+
+    @cached_property
+    def results(self) -> frozenset[Value]:
+        """What outlives a run: the outputs and the state's updates."""
+        return frozenset([*self.outputs.values(), *(state.update for state in self.state)])
+
+    @property
+    def flops(self) -> int:
+        return sum(op.flops for op in self.ops)

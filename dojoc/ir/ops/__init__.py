@@ -1,0 +1,41 @@
+"""Tensor operations. Each states its factors and accesses once, and no pass knows it by name."""
+
+from dojoc.ir.ops.contraction import einsum, matmul
+from dojoc.ir.ops.elementwise import apply, cast, detach, full, iota, uniform, where
+from dojoc.ir.ops.indexing import gather, gather_elements, scatter
+from dojoc.ir.ops.movement import broadcast_to, concat, dilate, flip, pad, reshape, slice_axis, transpose, view
+from dojoc.ir.ops.reduction import argsort, cumsum, mean, reduce, softmax
+from dojoc.ir.ops.window import Window, conv, conv_transpose, pool
+
+__all__ = [
+    "Window",
+    "apply",
+    "argsort",
+    "broadcast_to",
+    "cast",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "cumsum",
+    "detach",
+    "dilate",
+    "einsum",
+    "flip",
+    "full",
+    "gather",
+    "gather_elements",
+    "iota",
+    "matmul",
+    "mean",
+    "pad",
+    "pool",
+    "reduce",
+    "reshape",
+    "scatter",
+    "slice_axis",
+    "softmax",
+    "transpose",
+    "uniform",
+    "view",
+    "where",
+]

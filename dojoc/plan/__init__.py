@@ -1,0 +1,1 @@
+"""The decisions that map a graph onto a machine."""

@@ -1,0 +1,1 @@
+"""The dojoc runtime: machines, programs and their executor."""

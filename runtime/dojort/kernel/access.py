@@ -1,0 +1,69 @@
+"""How an operand is indexed by an op's factors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from dojort.dtypes import Scalar
+
+
+@dataclass(frozen=True)
+class Index:
+    """The position `offset + sum(coefficient * factor)` along `dims` of a tensor, flattened in the order given.
+
+    A convolution reads `2*out + tap - 1`, a head split `64*head + d`, a broadcast dimension has no terms, and a merging
+    reshape has several `dims`. With `lookup`, the position is instead the value of that (earlier) operand.
+    """
+
+    dims: tuple[int, ...]
+    terms: tuple[tuple[int, int], ...] = ()  # (factor, coefficient)
+    offset: int = 0
+    lookup: int | None = None
+
+    def length(self, shape: Sequence[int]) -> int:
+        return prod(shape[dim] for dim in self.dims)
+
+    def bounds(self, sizes: Sequence[int]) -> tuple[int, int]:
+        """The first and last position read, when each factor runs over `sizes`."""
+        reaches = [coefficient * (sizes[factor] - 1) for factor, coefficient in self.terms]
+        return self.offset + sum(min(r, 0) for r in reaches), self.offset + sum(max(r, 0) for r in reaches)
+
+    def overhangs(self, shape: Sequence[int], sizes: Sequence[int]) -> bool:
+        first, last = self.bounds(sizes)
+        return first < 0 or last >= self.length(shape)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Every dimension of the tensor is in exactly one index. Positions outside it read `fill`; lookups refuse them."""
+
+    indexes: tuple[Index, ...]
+    fill: Scalar = 0
+
+    @staticmethod
+    def plain(factors: Sequence[int | None]) -> Access:
+        """Dimension d is indexed by `factors[d]`, or stays at 0 where that is None."""
+        return Access(tuple(Index((d,), () if f is None else ((f, 1),)) for d, f in enumerate(factors)))
+
+    @cached_property
+    def factors(self) -> frozenset[int]:
+        """The factors in its terms; a lookup also varies with those of the operand that it names."""
+        return frozenset(factor for index in self.indexes for factor, _ in index.terms)
+
+    @cached_property
+    def lookups(self) -> tuple[int, ...]:
+        return tuple(index.lookup for index in self.indexes if index.lookup is not None)
+
+    def overhangs(self, shape: Sequence[int], sizes: Sequence[int]) -> bool:
+        return any(index.overhangs(shape, sizes) for index in self.indexes)
+
+
+def operand_factors(accesses: Sequence[Access]) -> list[frozenset[int]]:
+    """The factors that each operand varies with, through lookups too."""
+    found: list[frozenset[int]] = []
+    for access in accesses:
+        found.append(access.factors.union(*(found[operand] for operand in access.lookups)))
+    return found

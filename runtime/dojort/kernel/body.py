@@ -1,0 +1,75 @@
+"""A body: the straight-line expression that an op evaluates at every point of its factors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dojort.dtypes import DType, Scalar
+
+COMBINES = ("add", "mul", "max", "min")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation on earlier steps (`args`). The last step is the body's result.
+
+    | fn                | meaning                                                                               |
+    |-------------------|---------------------------------------------------------------------------------------|
+    | load              | operand number `value`                                                                |
+    | const             | the number `value`                                                                    |
+    | index             | the position along `factors[0]`                                                       |
+    | a scalar function | see scalar.py                                                                         |
+    | reduce_COMBINE    | args[0] combined over `factors`                                                       |
+    | dot               | the sum of args[0] * args[1] over `factors`: the matrix unit's work                   |
+    | scatter_COMBINE   | args[1] combined over `factors`, where args[0] is the position along factor `value`   |
+    | cumsum, argsort   | the running sum, or the stable ascending order, along `factors[0]`                    |
+
+    A reduced result is constant along the reduced factors, so later steps may use it beside values that still vary
+    along them. That is how one body holds a softmax.
+    """
+
+    fn: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    value: Scalar | None = None
+    factors: tuple[int, ...] = ()
+
+    @property
+    def combine(self) -> str | None:
+        """How partial results of this step merge; None unless it reduces."""
+        kind, _, combine = self.fn.partition("_")
+        return "add" if kind == "dot" else combine if kind in ("reduce", "scatter") else None
+
+    @property
+    def number(self) -> int:
+        """`value`, for the steps where it numbers an operand or a factor."""
+        assert isinstance(self.value, int)
+        return self.value
+
+
+Body = tuple[Step, ...]
+
+
+def identity(combine: str, dtype: DType) -> Scalar:
+    return {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combine]
+
+
+def step_factors(body: Body, operands: Sequence[frozenset[int]]) -> list[frozenset[int]]:
+    """The factors that each step varies with, given those of each operand."""
+    found: list[frozenset[int]] = []
+    for step in body:
+        factors = operands[step.number] if step.fn == "load" else frozenset().union(*(found[a] for a in step.args))
+        factors = factors.difference(step.factors) if step.combine else factors.union(step.factors)
+        found.append(factors | {step.number} if step.fn.startswith("scatter") else factors)
+    return found
+
+
+def prune(body: Sequence[Step], result: int) -> Body:
+    """Only the steps that step `result` needs, which thereby comes last."""
+    needed = {result}
+    for position in range(result, -1, -1):
+        if position in needed:
+            needed.update(body[position].args)
+    moved = {old: new for new, old in enumerate(sorted(needed))}
+    return tuple(replace(body[old], args=tuple(moved[a] for a in body[old].args)) for old in moved)

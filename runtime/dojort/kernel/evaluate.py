@@ -1,0 +1,158 @@
+"""Evaluates a body with NumPy, on one tile or on the tiles of many cores at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from dojort.dtypes import Array, Scalar, convert
+from dojort.kernel.body import Body, Step, identity
+from dojort.kernel.scalar import FUNCTIONS
+from dojort.kernel.views import flatten_axes, unflatten_axes
+
+UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+# NumPy reduces a short axis (a pooling window) far more slowly than it combines that many slices.
+_SHORT_AXIS = 8
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The axes that all of a body's arrays share. An array has length 1 along an axis that it does not vary with.
+
+    Each factor has one axis within the tile. Any further axes run over cores, and nothing is combined along them.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # Per factor
+    positions: tuple[Array, ...]  # Per factor, counted in the whole op
+    sizes: tuple[int, ...]  # Per factor; positions from here on are padding
+
+    @staticmethod
+    def whole(sizes: tuple[int, ...]) -> Frame:
+        return Frame(sizes, tuple(range(len(sizes))), tuple(np.indices(sizes, sparse=True)), sizes)
+
+    def spread(self, array: Array, factors: Sequence[int]) -> Array:
+        """`array` at the tile's full length along `factors`."""
+        shape = list(array.shape)
+        for factor in factors:
+            shape[self.axes[factor]] = self.shape[self.axes[factor]]
+        return np.broadcast_to(array, shape)
+
+    def mask(self, array: Array, factors: Sequence[int], neutral: Scalar) -> Array:
+        """`array` spread along `factors`, with `neutral` in their padding."""
+        array = self.spread(array, factors)
+        for factor in factors:
+            padding = self.positions[factor] >= self.sizes[factor]
+            if padding.any() and not _already(array, padding, neutral):
+                array = np.where(padding, np.asarray(neutral, array.dtype), array)
+        return array
+
+
+def _already(array: Array, padding: Array, neutral: Scalar) -> bool:
+    """Whether the padding holds `neutral`: looking at it is much cheaper than rewriting the array."""
+    spread = np.broadcast_to(array, np.broadcast_shapes(array.shape, padding.shape))
+    lanes = tuple(at if length > 1 else slice(None) for at, length in zip(np.nonzero(padding), padding.shape))
+    return bool((spread[lanes] == neutral).all())
+
+
+def evaluate(body: Body, operands: Sequence[Array], frame: Frame) -> Array:
+    """The last step's value, not yet rounded to the type that stores it."""
+    last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
+    values: dict[int, Array] = {}
+    with np.errstate(all="ignore"):  # Padding lanes hold anything.
+        for position, step in enumerate(body):
+            args = [values[arg] for arg in step.args]
+            if step.fn == "dot":
+                args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
+            values[position] = np.asarray(_evaluate_step(step, args, operands, frame), step.dtype.carrier)
+            for arg in step.args:
+                if last_use[arg] == position:
+                    values.pop(arg, None)
+    return values[len(body) - 1]
+
+
+def _as_multiplied(array: Array, source: Step) -> Array:
+    return array if source.fn in ("load", "cast") else convert(array, source.dtype)
+
+
+def _evaluate_step(step: Step, args: list[Array], operands: Sequence[Array], frame: Frame) -> Array:
+    match step.fn:
+        case "load":
+            return operands[step.number]
+        case "const":
+            return np.full((1,) * len(frame.shape), step.value, step.dtype.carrier)
+        case "index":
+            return frame.positions[step.factors[0]]
+        case "cast":
+            return convert(args[0], step.dtype)
+        case "cumsum":
+            return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
+        case "argsort":
+            return np.argsort(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], kind="stable")
+        case "dot":
+            left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
+            return _dot(left, right, [frame.axes[factor] for factor in step.factors])
+    if step.combine is None:
+        return FUNCTIONS[step.fn].apply(*args)
+    masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
+    if step.fn.startswith("scatter"):
+        return _scatter(step, step.combine, args[0], masked, frame)
+    return reduce_axes(masked, step.combine, [frame.axes[factor] for factor in step.factors])
+
+
+def reduce_axes(array: Array, combine: str, axes: Sequence[int]) -> Array:
+    ufunc = UFUNCS[combine]
+    long_axes = tuple(axis for axis in axes if array.shape[axis] > _SHORT_AXIS)
+    if long_axes:
+        array = ufunc.reduce(array, long_axes, array.dtype, keepdims=True)
+    for axis in axes:
+        array = reduce(ufunc, np.split(array, array.shape[axis], axis))
+    return array
+
+
+def _dot(left: Array, right: Array, summed: list[int]) -> Array:
+    """One matmul. Cores that share an operand become rows or columns of it, so the shared copy is read once."""
+    kept = [axis for axis in range(left.ndim) if axis not in summed]
+    batch = [axis for axis in kept if left.shape[axis] > 1 and right.shape[axis] > 1]
+    rows = [axis for axis in kept if left.shape[axis] > 1 and axis not in batch]
+    columns = [axis for axis in kept if right.shape[axis] > 1 and axis not in batch]
+    if rows[-1:] > columns[-1:]:  # Leave the result's last axis contiguous.
+        left, right, rows, columns = right, left, columns, rows
+    summed = sorted(summed)
+    product = np.matmul(_matrices(left, batch, rows, summed), _matrices(right, batch, summed, columns))
+    shape = [max(lengths) for lengths in zip(left.shape, right.shape)]
+    return unflatten_axes(product, shape, batch + rows + columns)
+
+
+def _matrices(array: Array, batch: list[int], rows: list[int], columns: list[int]) -> Array:
+    """A stack of matrices that BLAS can read, copied (if it must be) along the array's own fastest axis."""
+
+    def finest(axes: list[int]) -> float:
+        return min((abs(array.strides[axis]) for axis in axes if array.shape[axis] > 1), default=np.inf)
+
+    if finest(rows) < finest(columns):
+        return _matrices(array, batch, columns, rows).swapaxes(1, 2)
+    stack = flatten_axes(array, batch, rows, columns)
+    dense_rows = stack.strides[2] == stack.itemsize and stack.strides[1] >= stack.shape[2] * stack.itemsize
+    return stack if dense_rows else np.ascontiguousarray(stack)
+
+
+def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame) -> Array:
+    """Each core keeps the updates that fall within its own tile of the target factor."""
+    axis = frame.axes[step.number]
+    bins = frame.shape[axis]
+    targets, updates = np.broadcast_arrays(targets - frame.positions[step.number].take([0], axis), updates)
+    summed = {frame.axes[factor] for factor in step.factors}
+    shape = [bins if a == axis else 1 if a in summed else length for a, length in enumerate(targets.shape)]
+    strides = [prod(shape[a + 1 :]) for a in range(len(shape))]
+    lanes = np.indices([1 if a == axis else length for a, length in enumerate(shape)], sparse=True)
+    first_bin = np.broadcast_to(sum(lane * stride for lane, stride in zip(lanes, strides)), targets.shape)
+    mine = (targets >= 0) & (targets < bins)
+    result = np.full(prod(shape), identity(combine, step.dtype), step.dtype.carrier)
+    UFUNCS[combine].at(result, first_bin[mine] + targets[mine] * strides[axis], updates[mine])
+    return result.reshape(shape)

@@ -1,0 +1,104 @@
+"""The elementwise functions of the vector unit: their NumPy meaning, result type and cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dojort.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class ScalarFunction:
+    """Arguments share one type, which is also the result's unless `result` says otherwise."""
+
+    arity: int
+    apply: Callable[..., Array]
+    issues: int = 1  # Vector instructions per lane. No vendor publishes these: they are typical polynomial lengths.
+    result: DType | None = None
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers divide toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
+
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _mix(bits: Array) -> Array:
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _uniform(key: Array, counter: Array) -> Array:
+    """In [0, 1), and a function of its arguments alone, so no layout or recomputation changes it."""
+    bits = _mix(_mix(key.astype(np.uint64)) + (counter.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15))
+    return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+
+
+FUNCTIONS: dict[str, ScalarFunction] = {
+    "add": ScalarFunction(2, np.add),
+    "sub": ScalarFunction(2, np.subtract),
+    "mul": ScalarFunction(2, np.multiply),
+    "div": ScalarFunction(2, _divide, 4),
+    "fmod": ScalarFunction(2, np.fmod, 6),  # Sign of the dividend
+    "mod": ScalarFunction(2, np.mod, 6),  # Sign of the divisor
+    "pow": ScalarFunction(2, _power, 12),
+    "max": ScalarFunction(2, np.maximum),
+    "min": ScalarFunction(2, np.minimum),
+    "neg": ScalarFunction(1, np.negative),
+    "abs": ScalarFunction(1, np.abs),
+    "sign": ScalarFunction(1, np.sign),
+    "floor": ScalarFunction(1, np.floor),
+    "ceil": ScalarFunction(1, np.ceil),
+    "round": ScalarFunction(1, np.rint),
+    "trunc": ScalarFunction(1, np.trunc),
+    "sqrt": ScalarFunction(1, np.sqrt, 4),
+    "exp": ScalarFunction(1, np.exp, 5),
+    "expm1": ScalarFunction(1, np.expm1, 6),
+    "log": ScalarFunction(1, np.log, 6),
+    "log1p": ScalarFunction(1, np.log1p, 7),
+    "sigmoid": ScalarFunction(1, lambda x: 1 / (1 + np.exp(-x)), 8),
+    "tanh": ScalarFunction(1, np.tanh, 8),
+    "erf": ScalarFunction(1, _erf, 8),
+    "sin": ScalarFunction(1, np.sin, 8),
+    "cos": ScalarFunction(1, np.cos, 8),
+    "tan": ScalarFunction(1, np.tan, 12),
+    "asin": ScalarFunction(1, np.arcsin, 12),
+    "acos": ScalarFunction(1, np.arccos, 12),
+    "atan": ScalarFunction(1, np.arctan, 12),
+    "atan2": ScalarFunction(2, np.arctan2, 16),
+    "sinh": ScalarFunction(1, np.sinh, 12),
+    "cosh": ScalarFunction(1, np.cosh, 12),
+    "asinh": ScalarFunction(1, np.arcsinh, 12),
+    "acosh": ScalarFunction(1, np.arccosh, 12),
+    "atanh": ScalarFunction(1, np.arctanh, 12),
+    "eq": ScalarFunction(2, np.equal, result=DType.BOOL),
+    "ne": ScalarFunction(2, np.not_equal, result=DType.BOOL),
+    "lt": ScalarFunction(2, np.less, result=DType.BOOL),
+    "le": ScalarFunction(2, np.less_equal, result=DType.BOOL),
+    "and": ScalarFunction(2, np.bitwise_and),
+    "or": ScalarFunction(2, np.bitwise_or),
+    "xor": ScalarFunction(2, np.bitwise_xor),
+    "not": ScalarFunction(1, np.invert),
+    "shl": ScalarFunction(2, np.left_shift),
+    "shr": ScalarFunction(2, np.right_shift),
+    "where": ScalarFunction(3, np.where),  # The first argument is boolean
+    "cast": ScalarFunction(1, lambda x: x),  # Rounds to the step's type
+    "detach": ScalarFunction(1, lambda x: x, 0),  # Stops gradients
+    "uniform": ScalarFunction(2, _uniform, 10, DType.F32),
+}
