@@ -29,8 +29,25 @@ class Builder:
         self._ops: dict[Value, Op] = {}
         self._static: set[Value] = set()
         self._evaluated: dict[Value, Array] = {}
-        self._names: set[str] = set()
+        self._names: dict[str, int] = {}  # In order of creation
         self._layers: tuple[str, ...] = ()
+
+    @staticmethod
+    def resume(graph: Graph) -> Builder:
+        """A builder that already holds `graph`, apart from its outputs, `weight_inputs` and `state_dict`."""
+        builder = Builder()
+        builder._inputs = list(graph.inputs)
+        builder._defaults = dict(graph.defaults)
+        builder._constants = {constant.value: constant for constant in graph.constants}
+        builder._state = {state.value: state for state in graph.state}
+        builder._ops = dict(graph.producers)
+        values = (*builder._inputs, *builder._constants, *builder._state, *builder._ops)
+        builder._names = {value.name: serial for serial, value in enumerate(values)}
+        builder._static = set(builder._constants)
+        for op in graph.ops:
+            if all(operand.value in builder._static for operand in op.operands):
+                builder._static.add(op.result)
+        return builder
 
     @contextmanager
     def layer(self, *names: str) -> Iterator[None]:
@@ -117,6 +134,13 @@ class Builder:
         result = dtype or FUNCTIONS[fn].result or common
         return self.emit(shape, result, operands, [*body, Step(fn, result, tuple(range(len(args))))])
 
+    def producer(self, value: Value) -> Op | None:
+        return self._ops.get(value)
+
+    def serial(self, value: Value) -> int:
+        """Grows with each new value, so an op's is greater than its operands'."""
+        return self._names[value.name]
+
     def is_constant(self, value: Value) -> bool:
         return value in self._static
 
@@ -152,7 +176,7 @@ class Builder:
         unique, serial = name, len(self._names)
         while not unique or unique in self._names:
             unique, serial = f"{name}#{serial}", serial + 1
-        self._names.add(unique)
+        self._names[unique] = len(self._names)
         return Value(unique, tuple(int(length) for length in shape), dtype)
 
 
