@@ -12,7 +12,7 @@ from dojoc.ir.ops.elementwise import full
 from dojoc.ir.ops.movement import dilate, pad, reshape
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
-from dojort.kernel.body import Step, identity
+from dojort.kernel.body import FIRST_WINS, Step, identity
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ def pool(x: Tensor, combine: str, windows: Sequence[Window]) -> Tensor:
     indexes = Access.plain(range(lead)).indexes
     indexes += tuple(window.index(lead + at, lead + at, x.rank + at) for at, window in enumerate(windows))
     taps = tuple(range(x.rank, x.rank + len(windows)))
-    body = [Step("load", x.dtype, value=0), Step(f"reduce_{combine}", x.dtype, (0,), factors=taps)]
+    ties = FIRST_WINS if combine in ("max", "min") else None
+    body = [Step("load", x.dtype, value=0), Step(f"reduce_{combine}", x.dtype, (0,), ties, taps)]
     access = Access(indexes, identity(combine, x.dtype))
     return x.builder.emit(shape, x.dtype, [(x, access)], body, [window.taps for window in windows])

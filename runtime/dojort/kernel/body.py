@@ -9,6 +9,9 @@ from dojort.dtypes import DType, Scalar
 
 COMBINES = ("add", "mul", "max", "min")
 
+# As the `value` of a reduce_max or reduce_min: the first of tied elements gets the whole gradient, as in pooling.
+FIRST_WINS = 1
+
 
 @dataclass(frozen=True)
 class Step:

@@ -1,0 +1,5 @@
+"""Reverse-mode differentiation of the generic op. No tensor operation has a rule of its own."""
+
+from dojoc.ir.autodiff.reverse import vjp
+
+__all__ = ["vjp"]
