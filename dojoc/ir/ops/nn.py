@@ -155,8 +155,6 @@ def sort(x: Tensor, axis: int, descending: bool = False) -> tuple[Tensor, Tensor
 def wrap_negative(indices: Tensor, length: int) -> Tensor:
     """int64 positions counted from the front. Those below `-length` stay as they are, for the error to quote."""
     indices = cast(indices, DType.I64)
-    if indices.is_constant and not (indices.numpy() < 0).any():
-        return indices
     return where((indices < 0) & (indices >= -length), indices + length, indices)
 
 
