@@ -10,6 +10,7 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import apply, cast, where
 from dojort.dtypes import Scalar
 from dojort.kernel.body import Body
+from dojort.kernel.scalar import CFLOAT8_FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,6 @@ DERIVATIVES: dict[str, tuple[Rule | None, ...]] = {
     "cast": (lambda g, f: cast(g, f.body[f.body[f.position].args[0]].dtype),),
 }
 
-NOT_DIFFERENTIABLE = frozenset({"eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "detach", "uniform"})
+NOT_DIFFERENTIABLE = frozenset(
+    {"eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "detach", "uniform", *CFLOAT8_FUNCTIONS}
+)

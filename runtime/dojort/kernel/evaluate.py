@@ -77,7 +77,7 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame) -> Array:
 
 
 def _as_multiplied(array: Array, source: Step) -> Array:
-    return array if source.fn in ("load", "cast") else convert(array, source.dtype)
+    return array if source.fn in ("load", "cast") or source.fn.startswith("decode") else convert(array, source.dtype)
 
 
 def _evaluate_step(step: Step, args: list[Array], operands: Sequence[Array], frame: Frame) -> Array:

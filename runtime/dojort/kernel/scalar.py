@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dojort import cfloat
 from dojort.dtypes import Array, DType
 
 
@@ -49,6 +50,22 @@ def _uniform(key: Array, counter: Array) -> Array:
     bits = _mix(_mix(key.astype(np.uint64)) + (counter.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15))
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
 
+
+def _cfloat8(fmt: str) -> dict[str, ScalarFunction]:
+    """A bias from a tensor's largest magnitude, codes from (values, bias), and values from (codes, bias)."""
+
+    def valid(bias: Array) -> Array:  # Padding lanes hold anything.
+        return bias.astype(np.int32).clip(0, cfloat.MAX_BIAS)
+
+    return {
+        f"bias_{fmt}": ScalarFunction(1, lambda maximum: cfloat.fitting_bias(maximum, fmt), 4, DType.U8),
+        f"encode_{fmt}": ScalarFunction(2, lambda x, bias: cfloat.encode(x, fmt, valid(bias)), 1, DType.U8),
+        # The matrix unit reads codes directly.
+        f"decode_{fmt}": ScalarFunction(2, lambda codes, bias: cfloat.decode(codes, fmt, valid(bias)), 0, DType.BF16),
+    }
+
+
+CFLOAT8_FUNCTIONS = {**_cfloat8("1_4_3"), **_cfloat8("1_5_2")}
 
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": ScalarFunction(2, np.add),
@@ -101,4 +118,5 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "cast": ScalarFunction(1, lambda x: x),  # Rounds to the step's type
     "detach": ScalarFunction(1, lambda x: x, 0),  # Stops gradients
     "uniform": ScalarFunction(2, _uniform, 10, DType.F32),
+    **CFLOAT8_FUNCTIONS,
 }
