@@ -30,6 +30,7 @@ class Builder:
         self._static: set[Value] = set()
         self._evaluated: dict[Value, Array] = {}
         self._names: dict[str, int] = {}  # In order of creation
+        self._suffix = 0  # Never falls, so names that a resumed graph has taken are passed over only once
         self._layers: tuple[str, ...] = ()
 
     @staticmethod
@@ -173,9 +174,9 @@ class Builder:
         )
 
     def _new_value(self, name: str, shape: Sequence[int], dtype: DType) -> Value:
-        unique, serial = name, len(self._names)
+        unique, self._suffix = name, max(self._suffix, len(self._names))
         while not unique or unique in self._names:
-            unique, serial = f"{name}#{serial}", serial + 1
+            unique, self._suffix = f"{name}#{self._suffix}", self._suffix + 1
         self._names[unique] = len(self._names)
         return Value(unique, tuple(int(length) for length in shape), dtype)
 
