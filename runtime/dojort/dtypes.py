@@ -30,6 +30,19 @@ class DType(StrEnum):
     F16 = "float16"
     F32 = "float32"
     F64 = "float64"
+    # The storage types of quantised models. Those of fewer than 8 bits still take a byte each.
+    I2 = "int2"
+    I4 = "int4"
+    U2 = "uint2"
+    U4 = "uint4"
+    F4_E2M1 = "float4_e2m1fn"
+    F6_E2M3 = "float6_e2m3fn"
+    F6_E3M2 = "float6_e3m2fn"
+    F8_E4M3 = "float8_e4m3fn"
+    F8_E4M3_UZ = "float8_e4m3fnuz"
+    F8_E5M2 = "float8_e5m2"
+    F8_E5M2_UZ = "float8_e5m2fnuz"
+    F8_E8M0 = "float8_e8m0fnu"
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:
@@ -45,13 +58,21 @@ class DType(StrEnum):
         return self.numpy.itemsize
 
     @cached_property
+    def bits(self) -> int:
+        if self is DType.BOOL:
+            return 8
+        return int((ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo)(self.numpy).bits)
+
+    @cached_property
     def is_float(self) -> bool:
         return "float" in self.value
 
     @cached_property
     def wide(self) -> DType:
         """The type that arithmetic is done in. Narrow floats are rounded only when stored, cast or multiplied."""
-        return DType.F32 if self.is_float and self.bytes < 4 else self
+        if self.is_float:
+            return DType.F32 if self.bytes < 4 else self
+        return self if self.bits >= 8 else DType.I8
 
     @cached_property
     def carrier(self) -> np.dtype[Any]:
@@ -60,14 +81,17 @@ class DType(StrEnum):
 
     @cached_property
     def lowest(self) -> Scalar:
-        return -np.inf if self.is_float else False if self is DType.BOOL else int(np.iinfo(self.numpy).min)
+        return -np.inf if self.is_float else False if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).min)
 
     @cached_property
     def highest(self) -> Scalar:
-        return np.inf if self.is_float else True if self is DType.BOOL else int(np.iinfo(self.numpy).max)
+        return np.inf if self.is_float else True if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).max)
 
 
 def convert(values: ArrayLike, dtype: DType) -> Array:
     """`values` rounded to `dtype` (to nearest even; floats to integers toward zero), in its carrier."""
     with np.errstate(all="ignore"):
-        return np.asarray(values).astype(dtype.numpy, copy=False).astype(dtype.carrier, copy=False)
+        array = np.asarray(values)
+        if not np.can_cast(array.dtype, dtype.numpy, "unsafe"):  # ml_dtypes lacks casts between some of its own types.
+            array = array.astype(np.float32)
+        return array.astype(dtype.numpy, copy=False).astype(dtype.carrier, copy=False)
