@@ -1,0 +1,289 @@
+"""Runs through a model's nodes once, with static shapes, building the Graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto
+
+import dojoc.frontend.onnx.operators  # noqa: F401  (fills the registry)
+from dojoc.frontend.onnx.files import dtype_of, header, read_model, tensor_reader
+from dojoc.frontend.onnx.functions import function_schema, schema_body
+from dojoc.frontend.onnx.inputs import abridged, bind_inputs, check_names
+from dojoc.frontend.onnx.parameters import trainable_names
+from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
+from dojoc.frontend.onnx.static import MAX_OPERATIONS, LimitedBuilder, ancestors, check_limit
+from dojoc.frontend.onnx.structure import all_nodes, in_order, label
+from dojoc.ir.builder import Tensor
+from dojoc.ir.graph import Graph, Value
+from dojort.dtypes import Array, DType
+from dojort.errors import DojocError, ModelError
+
+
+def import_onnx(
+    source: str | Path | onnx.ModelProto,
+    *,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    values: Mapping[str, Array] | None = None,
+    training: bool = False,
+) -> Graph:
+    """The model as a Graph whose weights have not been read.
+
+    `dims` binds symbolic dimensions, `shapes` gives whole shapes by input, and `values` turns inputs into constants.
+    With `training`, batch normalisation uses the batch's statistics and keeps the running ones as state.
+    """
+    if isinstance(source, onnx.ModelProto):
+        model, path = source, None
+    else:
+        model, path = read_model(Path(source)), Path(source).absolute()
+    return _Importer(model, path, training).run(dims or {}, shapes or {}, values or {})
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the nodes of one graph or function body can see."""
+
+    values: ChainMap[str, Item]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # Of the calling node
+    callers: tuple[str, ...] = ()  # The model's own functions that led here
+    prefix: str = ""
+    layer: str = ""  # Inside a standard operator's body, whose node names mean nothing to the user
+
+    def get(self, name: str) -> Item:
+        if name and name not in self.values:
+            raise ModelError(f"nothing produces the value {name!r}")
+        return self.values[name] if name else None
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, training: bool) -> None:
+        self.builder = LimitedBuilder()
+        self.training = training
+        self._model = model
+        self._path = path
+        self._opsets = _opsets(model.opset_import)
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._state_dict: dict[str, Value] = {}
+        self._run_counter: Tensor | None = None
+        self._nodes_run = 0
+
+    def run(self, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]) -> Graph:
+        graph = self._model.graph
+        if not graph.output:
+            raise ModelError("the model has no outputs")
+        if not self._opsets:
+            raise ModelError("the model names no operator set")
+        if (opset := self._opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
+            raise ModelError(f"the model uses opset {opset}, but the installed onnx package knows only up to {newest}")
+        check_limit(len(graph.node), MAX_OPERATIONS, "nodes")
+        # An unsupported operator inside a subgraph matters only if its branch is taken.
+        if not all(self._is_supported(node, self._opsets) for node in graph.node):
+            raise self._unsupported()
+        scope = _Scope(ChainMap(), self._opsets)
+        self._add_inputs(scope, dims, shapes, values)
+        nodes = self._add_parameters(scope)
+        self._run_nodes(nodes, scope)
+        outputs = {}
+        for info in graph.output:
+            if not isinstance(item := scope.get(info.name), Tensor):
+                raise ModelError(f"the output {info.name!r} is a sequence or is empty; only tensors can be outputs")
+            outputs[info.name] = item
+        return _pruned(replace(self.builder.finish(outputs), state_dict=self._state_dict))
+
+    def random_key(self, seed: float | None) -> Tensor:
+        if self._run_counter is None:
+            self._run_counter = self.builder.state("random_counter", (), DType.I64, lambda: np.zeros((), np.int64))
+            self.builder.update(self._run_counter, self._run_counter + 1)
+        return self._run_counter + (crc32(f"{seed} {self._nodes_run}".encode()) << 30)
+
+    def persist(self, name: str, initial: Tensor) -> Tensor:
+        state = self.builder.state(name, initial.shape, initial.dtype, initial.numpy)
+        self._state_dict[name] = state.value
+        return state
+
+    def _add_inputs(
+        self, scope: _Scope, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
+    ) -> None:
+        graph = self._model.graph
+        check_names(values, [info.name for info in graph.input], "input")
+        stored = {header(tensor).name for tensor in _initializers(graph)}.difference(values)
+        shapes = {**shapes, **{name: np.shape(array) for name, array in values.items()}}
+        bound = bind_inputs([info for info in graph.input if info.name not in stored], dims, shapes)
+        for name, (shape, dtype) in bound.items():
+            try:
+                given = name in values
+                scope.values[name] = (
+                    self.builder.constant(values[name], dtype, name)
+                    if given
+                    else self.builder.input(name, shape, dtype)
+                )
+            except ModelError as error:
+                raise ModelError(f"input {name!r}: {error}") from None
+
+    def _add_parameters(self, scope: _Scope) -> Sequence[NodeProto]:
+        """Adds the main graph's initializers, and returns the nodes that are left to run."""
+        graph = self._model.graph
+        tensors = {header(tensor).name: tensor for tensor in _initializers(graph)}
+        nodes = []
+        for node in graph.node:
+            # Exporters store parameters that happen to be equal only once, but training must let them drift apart.
+            if self.training and node.op_type == "Identity" and node.output and set(node.input) & tensors.keys():
+                tensors[node.output[0]] = tensors[node.input[0]]
+            else:
+                nodes.append(node)
+        trainable = trainable_names(graph, {n: t for n, t in tensors.items() if isinstance(t, onnx.TensorProto)})
+        for name, tensor in tensors.items():
+            if name not in scope.values:
+                scope.values[name] = weight = self._weight(name, tensor, name in trainable)
+                self._state_dict[name] = weight.value
+        return nodes
+
+    def _weight(self, name: str, tensor: onnx.TensorProto | onnx.SparseTensorProto, trainable: bool = False) -> Tensor:
+        try:
+            dtype = dtype_of(header(tensor).data_type)
+            return self.builder.weight(name, tensor.dims, dtype, tensor_reader(tensor, self._path), trainable)
+        except ModelError as error:
+            raise ModelError(f"tensor {name!r}: {error}") from None
+
+    def _run_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        for node in in_order(nodes):
+            self._nodes_run = check_limit(self._nodes_run + 1, MAX_OPERATIONS, "nodes after unrolling")
+            layer = scope.layer or scope.prefix + label(node)
+            place = f"its {node.op_type}" if scope.layer else f"node {label(node)!r} ({node.op_type})"
+            try:
+                with self.builder.layer(layer):
+                    results = self._convert(node, scope, layer)
+                if any(node.output[len(results) :]):
+                    raise ModelError(f"only {len(results)} of its {len(node.output)} outputs can be computed")
+            except DojocError as error:
+                error.args = (f"{place}: {error}",)
+                raise
+            except Exception as error:  # A malformed node can break a converter's assumptions in any way.
+                seen = ", ".join(_describe(scope.values.get(name)) for name in node.input)
+                raise ModelError(f"{place}: its attributes do not fit its inputs ({seen}): {error}") from error
+            scope.values.update(zip(node.output, results))
+
+    def _convert(self, node: NodeProto, scope: _Scope, layer: str) -> Sequence[Item]:
+        if not self._is_supported(node, scope.opsets):
+            raise ModelError(f"{node.op_type} is not supported") if scope.layer else self._unsupported()
+        names = list(node.input)
+        while names and not names[-1]:
+            names.pop()
+        inputs = [scope.get(name) for name in names]
+        attributes = _resolved(node, scope.attributes)
+        name = qualified(node.domain, node.op_type)
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            if name + node.overload in scope.callers:
+                raise ModelError(f"the function {name} calls itself")
+            inner = replace(scope, callers=(*scope.callers, name + node.overload), prefix=f"{layer}/")
+            return self._call(function, inputs, attributes, inner)
+        opset = scope.opsets.get(_domain(node.domain), 1)
+        if name in OPERATORS:
+            first = next(iter(node.output), "")
+            arguments = {key: self._attribute(value, scope, first) for key, value in attributes.items()}
+            return OPERATORS[name](Node(self, opset, names, node.output), inputs, arguments)
+        # A body is built for the inputs and outputs that are present, so those passed on as omitted lose their names.
+        present = [name if item is not None else "" for name, item in zip(names, inputs)]
+        call = NodeProto(op_type=node.op_type, input=present, output=node.output, attribute=attributes.values())
+        body = schema_body(function_schema(_domain(node.domain), node.op_type, opset), opset, call, inputs)
+        return self._call(body, inputs, attributes, replace(scope, layer=layer))
+
+    def _call(
+        self, function: onnx.FunctionProto, inputs: list[Item], attributes: Mapping[str, AttributeProto], outer: _Scope
+    ) -> list[Item]:
+        values: ChainMap[str, Item] = ChainMap(dict(zip(function.input, inputs)), dict.fromkeys(function.input))
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        opsets = {**outer.opsets, **_opsets(function.opset_import)}
+        scope = replace(outer, values=values, opsets=opsets, attributes={**defaults, **attributes})
+        self._run_nodes(function.node, scope)
+        return [values.get(name) for name in function.output]
+
+    def _attribute(self, attribute: AttributeProto, scope: _Scope, name: str) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in value]
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return self._weight(name, value)
+            case AttributeProto.GRAPH:
+                return self._subgraph(value, scope)
+        return value
+
+    def _subgraph(self, graph: onnx.GraphProto, outer: _Scope) -> Subgraph:
+        stored: dict[str, Item] = {header(t).name: self._weight(header(t).name, t) for t in _initializers(graph)}
+        names = [info.name for info in graph.input if info.name not in stored]
+
+        def run(inputs: Sequence[Item]) -> list[Item]:
+            if len(inputs) != len(names):
+                raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(inputs)}")
+            scope = replace(outer, values=outer.values.new_child({**stored, **dict(zip(names, inputs))}))
+            self._run_nodes(graph.node, scope)
+            return [scope.get(info.name) for info in graph.output]
+
+        return Subgraph(run, len(graph.output))
+
+    def _is_supported(self, node: NodeProto, opsets: Mapping[str, int]) -> bool:
+        domain = _domain(node.domain)
+        return (
+            qualified(domain, node.op_type) in OPERATORS
+            or (node.domain, node.op_type, node.overload) in self._functions
+            or function_schema(domain, node.op_type, opsets.get(domain, 1)) is not None
+        )
+
+    def _unsupported(self) -> ModelError:
+        bodies = [(self._model.graph.node, self._opsets)]
+        bodies += [(f.node, {**self._opsets, **_opsets(f.opset_import)}) for f in self._model.functions]
+        found = defaultdict(list)
+        for nodes, opsets in bodies:
+            for node in all_nodes(nodes):
+                if not self._is_supported(node, opsets):
+                    found[qualified(node.domain, node.op_type)].append(label(node))
+        lines = [f"  {name}: {abridged(labels)}" for name, labels in sorted(found.items())]
+        return ModelError("\n".join(["these operators are not supported (see docs/operators.md):", *lines]))
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _initializers(graph: onnx.GraphProto) -> list[onnx.TensorProto | onnx.SparseTensorProto]:
+    return [*graph.initializer, *graph.sparse_initializer]
+
+
+def _resolved(node: NodeProto, callers: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
+    """The node's attributes, with references replaced by the caller's values and dropped where there are none."""
+    found = {}
+    for attribute in node.attribute:
+        if attribute.ref_attr_name in callers:
+            found[attribute.name] = copy = AttributeProto()
+            copy.CopyFrom(callers[attribute.ref_attr_name])
+            copy.name = attribute.name
+        elif not attribute.ref_attr_name and attribute.name != "consumed_inputs":  # A memory hint of opset 1
+            found[attribute.name] = attribute
+    return found
+
+
+def _describe(item: Item) -> str:
+    return f"{item.dtype}{list(item.shape)}" if isinstance(item, Tensor) else "none" if item is None else "a sequence"
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Without what only computed shapes, or outputs of nodes that nobody reads."""
+    live = ancestors(graph, [*graph.results, *graph.state_dict.values()])
+    constants = tuple(constant for constant in graph.constants if constant.value in live)
+    return replace(graph, constants=constants, ops=tuple(op for op in graph.ops if op.result in live))

@@ -1,0 +1,21 @@
+"""Converters, one module per family. Importing this package registers them all."""
+
+from dojoc.frontend.onnx.operators import (  # noqa: F401
+    activation,
+    arithmetic,
+    control,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    quantization,
+    random,
+    recurrent,
+    reduction,
+    resize,
+    sampling,
+    sequence,
+    shape,
+    signal,
+)

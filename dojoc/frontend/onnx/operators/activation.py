@@ -1,0 +1,105 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+from math import prod
+
+from dojoc.frontend.onnx.registry import Node, choose, operator
+from dojoc.ir import ops
+from dojoc.ir.builder import Tensor
+from dojoc.ir.ops import nn
+
+
+@operator("Relu")
+def relu(x: Tensor) -> Tensor:
+    return nn.relu(x)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return ops.where(x > 0, x, x * alpha)
+
+
+@operator("PRelu")
+def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    per_channel = node.opset < 7 and slope.rank == 1 and x.rank > 1
+    return ops.where(x > 0, x, x * (nn.along(slope, 1, x.rank) if per_channel else slope))
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x > alpha, x, 0)
+
+
+@operator("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    # The branch not taken must stay finite, or its zero gradient becomes NaN.
+    return ops.where(x > 0, x, ops.apply("expm1", ops.where(x > 0, 0, x)) * alpha)
+
+
+@operator("Selu")
+def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
+    return ops.cast(elu(nn.widen(x), alpha=alpha) * gamma, x.dtype)
+
+
+@operator("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    negative = ops.apply("expm1", nn.widen(ops.where(x > 0, 0, x)) / alpha) * alpha
+    return ops.where(x > 0, x, ops.cast(negative, x.dtype))
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return nn.gelu(x, choose("approximate", approximate, {"none": False, "tanh": True}))
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    line = x * alpha + beta
+    return ops.where(line >= 1, 1, nn.relu(line))
+
+
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return nn.softplus(x)
+
+
+@operator("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (ops.apply("abs", x) + 1)
+
+
+@operator("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * ops.apply("tanh", nn.softplus(x))
+
+
+def _softmax_axes(node: Node, x: Tensor, axis: int | None) -> range:
+    """Before opset 13 the axis, 1 by default, and all those after it count as one."""
+    if node.opset < 13:
+        return range(x.axis(min(1, x.rank - 1) if axis is None else axis), x.rank)
+    first = x.axis(-1 if axis is None else axis)
+    return range(first, first + 1)
+
+
+@operator("Softmax")
+def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return ops.cast(ops.softmax(nn.widen(x), _softmax_axes(node, x, axis)), x.dtype)
+
+
+@operator("LogSoftmax")
+def log_softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return nn.log_softmax(x, _softmax_axes(node, x, axis))
+
+
+@operator("Hardmax")
+def hardmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    axes = _softmax_axes(node, x, axis)
+    rows = ops.reshape(x, (*x.shape[: axes.start], prod(x.shape[a] for a in axes), *x.shape[axes.stop :]))
+    chosen = ops.apply("eq", nn.positions(rows, axes.start), nn.argmax(rows, axes.start, keepdims=True))
+    return ops.reshape(ops.cast(chosen, x.dtype), x.shape)

@@ -1,0 +1,55 @@
+"""Tells parameters from other initializers, which ONNX itself does not."""
+
+from __future__ import annotations
+
+import onnx
+
+from dojoc.frontend.onnx.files import dtype_of
+from dojoc.frontend.onnx.registry import OPERATORS, qualified
+from dojoc.frontend.onnx.structure import all_nodes
+
+# Inputs that are never trained, of the operators that are imported through their function bodies
+_FIXED_IN_FUNCTIONS = {
+    "Attention": (3,),
+    "RotaryEmbedding": (1, 2),
+    "NegativeLogLikelihoodLoss": (2,),
+    "SoftmaxCrossEntropyLoss": (2,),
+}
+_PASSING = ("Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Expand")
+_SCALING = ("Mul", "Div", "Sub")
+
+
+def trainable_names(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorProto]) -> set[str]:
+    """Float initializers, except scalars, PyTorch's buffers, and those that some use marks as a setting or table."""
+    nodes = list(all_nodes(graph.node))
+    passed_from = {
+        node.output[0]: node.input[0] for node in nodes if node.op_type in _PASSING and node.input and node.output
+    }
+    scores = {name for node in nodes if node.op_type == "Softmax" for name in node.input}
+    excluded = {info.name for info in graph.value_info if _is_torch_buffer(info)}
+    for node in nodes:
+        operator = OPERATORS.get(qualified(node.domain, node.op_type))
+        fixed = operator.fixed if operator else _FIXED_IN_FUNCTIONS.get(node.op_type, ())
+        for position, name in enumerate(node.input):
+            seen = set()
+            while name not in initializers and name in passed_from and name not in seen:
+                seen.add(name)
+                name = passed_from[name]
+            if name not in initializers:
+                continue
+            long_dims = sum(length > 1 for length in initializers[name].dims)
+            mask = node.op_type == "Add" and long_dims > 1 and not scores.isdisjoint(node.output)
+            # A learned gain is a vector. One number is a fixed factor, and a matrix a mask or a rotary table.
+            if position in fixed or mask or (node.op_type in _SCALING and long_dims != 1):
+                excluded.add(name)
+    return {name for name, tensor in initializers.items() if name not in excluded and _could_train(tensor)}
+
+
+def _could_train(tensor: onnx.TensorProto) -> bool:
+    dtype = dtype_of(tensor.data_type)
+    return dtype.is_float and dtype.bits >= 16 and len(tensor.dims) > 0 and 0 not in tensor.dims
+
+
+def _is_torch_buffer(info: onnx.ValueInfoProto) -> bool:
+    kinds = (entry.value for entry in info.metadata_props if entry.key.endswith("InputSpec.kind"))
+    return any(kind != "PARAMETER" for kind in kinds)

@@ -1,0 +1,56 @@
+"""Walks and orders the nodes of ONNX graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+import onnx
+from onnx import NodeProto
+
+from dojoc.frontend.onnx.inputs import abridged
+from dojort.errors import ModelError
+
+
+def label(node: NodeProto) -> str:
+    return node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
+
+
+def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Those in subgraphs too."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def _reads(node: NodeProto) -> list[str]:
+    """Its inputs, and what its subgraphs take from around it."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [*(name for inner in graph.node for name in _reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in own]
+    return names
+
+
+def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
+    """The file's own order if it can run, since that usually keeps few values alive."""
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if (other := producers.setdefault(name, position)) != position:
+                raise ModelError(f"the nodes {label(nodes[other])!r} and {label(node)!r} both produce {name!r}")
+    needs = {at: [producers[name] for name in _reads(node) if name in producers] for at, node in enumerate(nodes)}
+    if all(earlier < position for position, needed in needs.items() for earlier in needed):
+        return nodes
+    try:
+        return [nodes[position] for position in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        cycle = [label(nodes[position]) for position in error.args[1][:-1]]
+        raise ModelError(f"the graph has a cycle through the nodes {abridged(cycle)}") from None
