@@ -1,1 +1,23 @@
-"""The dojoc runtime: machines, programs and their executor."""
+"""The dojoc runtime: loads, runs and times `.dojo` programs. It needs none of dojoc, onnx, torch or ortools."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dojort.errors import DojocError
+
+if TYPE_CHECKING:
+    from dojort import cfloat
+    from dojort.program.program import Program, load
+
+__all__ = ["DojocError", "Program", "cfloat", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts quickly.
+    if name == "cfloat":
+        return import_module("dojort.cfloat")
+    if name in __all__:
+        return getattr(import_module("dojort.program.program"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

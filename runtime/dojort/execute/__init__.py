@@ -1,0 +1,1 @@
+"""Computes a program's values, with one NumPy call per instruction for all cores."""

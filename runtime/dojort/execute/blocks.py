@@ -1,0 +1,110 @@
+"""Moves between three arrangements of the same elements: per-core blocks, a whole tensor, and a kernel's frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from dojort.dtypes import Array, DType
+from dojort.kernel.access import Access, Index
+from dojort.kernel.evaluate import Frame
+from dojort.kernel.views import affine_view
+from dojort.program.split import Split, window
+
+
+@lru_cache(maxsize=4096)
+def _nesting(split: Split) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Puts each factor's grid axes just before its tile axis, so that row-major order is the whole tensor's order.
+
+    Returns where each grid axis goes, and where each tile axis goes.
+    """
+    order = [item for f in range(len(split.sizes)) for item in (*split.axes_of(f), f)]
+    return tuple(map(order.index, split.grid_axes)), tuple(map(order.index, range(len(split.sizes))))
+
+
+def _nested_shape(split: Split) -> tuple[int, ...]:
+    grid, tiles = _nesting(split)
+    lengths = dict(zip((*grid, *tiles), (*(axis.count for axis in split.grid_axes), *split.tile)))
+    return tuple(lengths[axis] for axis in range(len(lengths)))
+
+
+def padded_shape(split: Split) -> tuple[int, ...]:
+    return tuple(block * prod(axis.count for axis in split.axes_of(f)) for f, block in enumerate(split.block))
+
+
+def poison(shape: Sequence[int], dtype: DType) -> Array:
+    return np.full(shape, np.nan if dtype.is_float else dtype.highest, dtype.carrier)
+
+
+def assemble(blocks: Array, layout: Split) -> Array:
+    """The tensor whose blocks these are, with its padding."""
+    grid, tiles = _nesting(layout)
+    nested = blocks.transpose(np.argsort([*grid, *tiles]))
+    return np.broadcast_to(nested, _nested_shape(layout)).reshape(padded_shape(layout))
+
+
+def crop(array: Array, shape: Sequence[int]) -> Array:
+    return array[(*(slice(length) for length in shape), ...)]  # type: ignore[arg-type]
+
+
+def as_blocks(canvas: Array, layout: Split) -> Array:
+    """A writable view of a tensor (at least as large as the padded one) as the blocks of `layout`."""
+    grid, tiles = _nesting(layout)
+    return crop(canvas, padded_shape(layout)).reshape(_nested_shape(layout), copy=False).transpose([*grid, *tiles])
+
+
+def windows(tensor: Array, split: Split, access: Access, depth: int) -> Array:
+    """Every window that a fetch delivers, with axes for its `depth` loops, the grid, and then the buffer's own."""
+    outer = [(factor, split.tile[factor], trips) for factor, trips in split.loops[:depth]]
+    outer += [(axis.factor, split.steps[axis], axis.count) for axis in split.grid_axes]
+    lengths = [count for _, _, count in outer]
+    indexes = []
+    for index, run in zip(access.indexes, window(access, split.tile).runs):
+        coefficients = dict(index.terms)
+        terms = [(at, coefficients[f] * step) for at, (f, step, _) in enumerate(outer) if f in coefficients]
+        terms += [(len(lengths) + at, stride) for at, (stride, _) in enumerate(run.dims)]
+        lengths += [length for _, length in run.dims]
+        indexes.append(Index(index.dims, tuple(terms), run.start))
+    view = affine_view(tensor, indexes, lengths, access.fill)
+    return np.broadcast_to(view, (*lengths[:depth], *view.shape[depth:]))
+
+
+def tile_offsets(split: Split, counters: Sequence[int]) -> list[int]:
+    """Where the tile of this iteration starts within a core's block."""
+    offsets = [0] * len(split.sizes)
+    for (factor, _), counter in zip(split.loops, counters):
+        offsets[factor] = counter * split.tile[factor]
+    return offsets
+
+
+def frame_of(split: Split, offsets: Sequence[int]) -> Frame:
+    grid, tiles = _nesting(split)
+    shape = _nested_shape(split)
+    coordinates = np.indices(shape, sparse=True)
+    positions = [coordinates[axis] + offset for axis, offset in zip(tiles, offsets)]
+    for axis, at in zip(split.grid_axes, grid):
+        positions[axis.factor] = positions[axis.factor] + coordinates[at] * split.steps[axis]
+    return Frame(shape, tiles, tuple(positions), split.sizes)
+
+
+def into_frame(blocks: Array, split: Split, access: Access, offsets: Sequence[int]) -> Array:
+    """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
+    grid, tiles = _nesting(split)
+    indexes = [Index((dim,), ((axis, 1),) if blocks.shape[dim] > 1 else ()) for dim, axis in enumerate(grid)]
+    for index in access.indexes:
+        offset = index.offset + sum(coefficient * offsets[factor] for factor, coefficient in index.terms)
+        terms = tuple((tiles[factor], coefficient) for factor, coefficient in index.terms)
+        indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), terms, offset))
+    return affine_view(blocks, indexes, _nested_shape(split), 0)
+
+
+def out_of_frame(array: Array, split: Split, rank: int) -> Array:
+    """A kernel's result as blocks of its first `rank` factors."""
+    grid, tiles = _nesting(split)
+    array = array.reshape((1,) * (len(grid) + len(tiles) - array.ndim) + array.shape)
+    blocks = array.transpose([*grid, *tiles])
+    cores = blocks.shape[: len(grid)]
+    return np.broadcast_to(blocks.reshape(blocks.shape[: len(grid) + rank]), (*cores, *split.tile[:rank]))

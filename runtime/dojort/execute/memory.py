@@ -1,0 +1,86 @@
+"""The contents of SRAM and DRAM, by address."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+
+from dojort.dtypes import Array, DType
+from dojort.errors import ProgramError
+from dojort.program.instructions import Buffer
+from dojort.program.split import Grid
+
+
+@dataclass(eq=False)
+class Extent:
+    """What one write left at one address, on all the cores of a grid.
+
+    `data` has an axis per grid axis and then the buffer's own. Cores that received the same bytes share them: such an
+    axis has length 1. Data is never changed once it can be seen, so a transfer's result may be a view of its source.
+    """
+
+    end: int
+    shape: tuple[int, ...]
+    dtype: DType
+    grid: Grid
+    data: Array
+    arriving: set[int] = field(default_factory=set)  # Tags of the transfers that are writing it
+    leaving: set[int] = field(default_factory=set)  # Tags of the transfers that are reading it
+    # While a loop fills it tile by tile: the private array that `data` is a view of. Readers must copy.
+    canvas: Array | None = None
+
+
+class Memory:
+    """A write destroys whatever it overlaps, and a read must find exactly what was written.
+
+    That is stricter than bytes: where real memory would give garbage, this raises.
+    """
+
+    def __init__(self, name: str, capacity: int) -> None:
+        self.name, self.capacity = name, capacity
+        self._extents: dict[int, Extent] = {}
+        self._starts: list[int] = []
+
+    def copy(self) -> Memory:
+        twin = Memory(self.name, self.capacity)
+        twin._extents = {at: Extent(e.end, e.shape, e.dtype, e.grid, e.data) for at, e in self._extents.items()}
+        twin._starts = list(self._starts)
+        return twin
+
+    def find(self, buffer: Buffer, iteration: int, grid: Grid) -> Extent | None:
+        extent = self._extents.get(_address(buffer, iteration))
+        matches = extent and (extent.shape, extent.dtype, extent.grid) == (buffer.shape, buffer.dtype, grid)
+        return extent if matches else None
+
+    def read(self, buffer: Buffer, iteration: int, grid: Grid) -> Extent:
+        extent = self.find(buffer, iteration, grid)
+        if extent is None:
+            raise ProgramError(
+                f"it reads {buffer.dtype}{list(buffer.shape)} at {self.name} {_address(buffer, iteration):#x}, "
+                "which was never written or has been overwritten"
+            )
+        # A loop that updates a tensor in place reads tiles that it has yet to write.
+        if extent.arriving and extent.canvas is None:
+            raise ProgramError(f"it reads {self.name} {_address(buffer, iteration):#x} before waiting for its transfer")
+        return extent
+
+    def write(self, buffer: Buffer, iteration: int, grid: Grid, data: Array) -> Extent:
+        start = _address(buffer, iteration)
+        end = start + buffer.slot_bytes
+        if start < 0 or end > self.capacity:
+            raise ProgramError(f"it writes {start:#x} to {end:#x}, outside the {self.capacity} bytes of {self.name}")
+        last = bisect_left(self._starts, end)
+        first = last
+        while first and self._extents[self._starts[first - 1]].end > start:
+            first -= 1
+            overwritten = self._extents.pop(self._starts[first])
+            if overwritten.arriving or overwritten.leaving:
+                raise ProgramError(f"it overwrites {self.name} {self._starts[first]:#x} while a transfer is using it")
+        del self._starts[first:last]
+        insort(self._starts, start)
+        self._extents[start] = extent = Extent(end, buffer.shape, buffer.dtype, grid, data)
+        return extent
+
+
+def _address(buffer: Buffer, iteration: int) -> int:
+    return buffer.address + iteration % buffer.slots * buffer.slot_bytes

@@ -1,0 +1,78 @@
+"""What a body asks of a core, apart from any tile size or machine. Cost models start from this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, log2
+
+from dojort.dtypes import DType
+from dojort.kernel.body import Body, Step, step_factors
+from dojort.kernel.scalar import FUNCTIONS
+
+Factors = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Product:
+    """A dot, as a batch of (rows x depth) by (depth x columns) products."""
+
+    batch: Factors
+    rows: Factors
+    columns: Factors
+    depth: Factors
+    dtype: DType
+    stored_bytes: int  # Per operand element, as it lies in SRAM
+
+
+@dataclass(frozen=True)
+class Work:
+    products: tuple[Product, ...]
+    vector: dict[Factors, float]  # 32-bit vector instructions per point of these factors
+    loads: dict[Factors, int]  # Bytes that the vector unit reads per point
+    kept: tuple[Factors, ...]  # Intermediates that must be held whole, since a reduction lies between their uses
+
+
+def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]) -> Work:
+    varies = step_factors(body, operands)
+    products, kept = [], []
+    vector: dict[Factors, float] = {}
+    loads: dict[Factors, int] = {}
+    vector_args = {arg for step in body if step.fn != "dot" and _issues(step, sizes) for arg in step.args}
+    for position, step in enumerate(body):
+        points = _sorted(frozenset(step.factors).union(*(varies[arg] for arg in step.args)))
+        if step.fn == "dot":
+            left, right = (varies[arg].difference(step.factors) for arg in step.args)
+            groups = (_sorted(group) for group in (left & right, left - right, right - left))
+            stored = max(_stored(body, arg).bytes for arg in step.args)
+            products.append(Product(*groups, step.factors, body[step.args[0]].dtype, stored))  # type: ignore[call-arg]
+        elif step.fn == "load":
+            if position in vector_args or position == len(body) - 1:
+                points = _sorted(varies[position])
+                loads[points] = loads.get(points, 0) + step.dtype.bytes
+        elif issues := _issues(step, sizes):
+            vector[points] = vector.get(points, 0) + issues * max(step.dtype.bytes // 4, 1)
+        feeds_reduction = any(later.combine for later in body[position + 1 :]) if step.combine else False
+        if step.fn in ("cumsum", "argsort") or (step.fn == "dot" and feeds_reduction):
+            kept.append(_sorted(varies[position]))
+    return Work(tuple(products), vector, loads, tuple(kept))
+
+
+def _issues(step: Step, sizes: Sequence[int]) -> int:
+    if step.fn in FUNCTIONS:
+        return FUNCTIONS[step.fn].issues
+    if step.fn == "argsort":  # The stages of a bitonic network, each a comparison and a selection
+        levels = ceil(log2(sizes[step.factors[0]]))
+        return levels * (levels + 1)
+    return 0 if step.fn == "const" else 4 if step.fn.startswith(("scatter", "cumsum")) else 1
+
+
+def _stored(body: Body, position: int) -> DType:
+    """Looks through conversions that cost nothing."""
+    step = body[position]
+    is_free = step.fn in FUNCTIONS and not FUNCTIONS[step.fn].issues
+    return _stored(body, step.args[0]) if is_free else step.dtype
+
+
+def _sorted(factors: frozenset[int]) -> Factors:
+    return tuple(sorted(factors))

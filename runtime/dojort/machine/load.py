@@ -1,0 +1,103 @@
+"""Finds, extends, overrides and validates target files."""
+
+from __future__ import annotations
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from dojort.errors import TargetError
+from dojort.machine.model import Machine
+
+_BUILT_IN = files(__package__) / "targets"
+
+
+def target_names() -> list[str]:
+    return sorted(entry.name.removesuffix(".toml") for entry in _BUILT_IN.iterdir())
+
+
+def target_text(name: str) -> str:
+    """The TOML of a built-in target."""
+    if name not in target_names():
+        raise TargetError(
+            f"unknown target {name!r}{suggestion(name, target_names())}. "
+            f"The built-in targets are {', '.join(target_names())}; the path of a TOML file works too."
+        )
+    return (_BUILT_IN / f"{name}.toml").read_text("utf-8")
+
+
+def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None) -> Machine:
+    """`target` is a built-in name or a file, and `overrides` maps dotted keys such as `core.sram` to values."""
+    fields = _changed(_read_fields(str(target)), overrides or {})
+    for key in fields:
+        if key not in _field_names():
+            raise TargetError(f"target {target}: there is no field {key!r}{suggestion(key, _field_names())}")
+    nested: dict[str, Any] = {}
+    for key, value in fields.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Machine.model_validate(nested)
+    except ValidationError as error:
+        raise TargetError(f"target {target}: {describe(error)}") from None
+
+
+def describe(error: ValidationError) -> str:
+    """Each fault with its dotted field."""
+    faults = [
+        (".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")) for fault in error.errors()
+    ]
+    return "; ".join(f"{field}: {message}" if field else message for field, message in faults[:8])
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(word.lower(), list(known), 1, 0.5)
+    return f" (did you mean {near[0]!r}?)" if near else ""
+
+
+def _read_fields(target: str) -> dict[str, Any]:
+    path = Path(target)
+    is_file = target not in target_names() and (path.suffix or path.is_file())
+    try:
+        fields = _flatten(tomllib.loads(path.read_text("utf-8-sig") if is_file else target_text(target)))
+    except (OSError, ValueError) as error:
+        raise TargetError(f"cannot read the target file {target} as UTF-8 TOML: {error}") from None
+    if fields.get("format", 1) != 1:
+        raise TargetError(f"target {target} has format {fields['format']!r}, but this dojoc reads 1. Upgrade dojoc.")
+    if "extends" in fields:
+        base = _flatten(tomllib.loads(target_text(str(fields.pop("extends")))))
+        fields = _changed(base, {"name": path.stem, "description": "", **fields})
+    return {"name": path.stem, **fields}
+
+
+def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    changes = _flatten(changes)
+    merged = {**fields, **changes}
+    if "die.dead" not in changes and changes.keys() & {"die.columns", "die.rows"}:
+        # Shrinking the die takes the dead cores beyond its new edge with it. Validation names any malformed field.
+        with suppress(KeyError, TypeError, ValueError):
+            columns, rows = int(merged["die.columns"]), int(merged["die.rows"])
+            merged["die.dead"] = [[x, y] for x, y in fields["die.dead"] if x < columns and y < rows]
+    return merged
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _field_names() -> list[str]:
+    names = []
+    for name, field in Machine.model_fields.items():
+        kind = field.annotation
+        is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
+        names += [f"{name}.{key}" for key in kind.model_fields] if kind and is_section else [name]
+    return names

@@ -1,0 +1,124 @@
+"""Logical meshes: full rectangles laid over the live cores, and the physical links under their logical links."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from dojort.dtypes import Array
+from dojort.machine.model import Machine
+
+EAST, WEST, SOUTH, NORTH = range(4)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Every die holds the same `die_rows` x `die_columns` part of the mesh."""
+
+    die_rows: int
+    die_columns: int
+    table: tuple[tuple[int, int], ...]  # The (x, y) within the die of each of those cores, row by row
+
+    @staticmethod
+    def fit(machine: Machine, die_rows: int, die_columns: int) -> Mesh:
+        """Each logical row takes the next live cores in reading order, sorted west to east: neighbours stay close."""
+        cores = machine.die.live_cores()[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
+        ordered = np.take_along_axis(cores, np.argsort(cores[..., :1], axis=1, kind="stable"), axis=1)
+        return Mesh(die_rows, die_columns, tuple(map(tuple, ordered.reshape(-1, 2).tolist())))
+
+
+class Fabric:
+    """A mesh on a machine.
+
+    Traffic follows the logical mesh, and each logical link is a route along x and then y; a dead core's router still
+    forwards. Link arrays are (direction, row, column). A link is numbered like the core at its east or south end,
+    so column 0 holds the links to and from DRAM.
+    """
+
+    def __init__(self, machine: Machine, mesh: Mesh) -> None:
+        self.machine = machine
+        self.rows, self.columns = mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns
+        self.height, self.width = machine.die.rows * machine.die_rows, machine.die.columns * machine.die_columns
+        table = np.array(mesh.table).reshape(mesh.die_rows, mesh.die_columns, 2)
+        row, column = np.indices((self.rows, self.columns))
+        within = table[row % mesh.die_rows, column % mesh.die_columns]
+        self.x = within[..., 0] + column // mesh.die_columns * machine.die.columns
+        self.y = within[..., 1] + row // mesh.die_rows * machine.die.rows
+
+    @cached_property
+    def link_rates(self) -> Array:
+        """Bytes a second of each physical link, flattened."""
+        machine, die = self.machine, self.machine.die
+        rates = []
+        for border, side, shape in zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1))):
+            edges = [np.inf, die.edge_bandwidth, machine.tile.edge_bandwidth, machine.dram.link_bandwidth]
+            along = np.minimum(np.take(edges, border) / side, machine.noc.bandwidth)
+            rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width))] * 2
+        return np.ravel(rates)
+
+    @cached_property
+    def arrival_seconds(self) -> tuple[Array, Array]:
+        """When a packet passes each logical row and column, so that differences are latencies."""
+        machine = self.machine
+        hop = machine.noc.hop_cycles / machine.core.clock
+        delays = [hop, machine.die.edge_latency, machine.tile.edge_latency, hop]
+        at_x, at_y = (np.cumsum(np.take(delays, border)) for border in self._borders)
+
+        def walked(axis: int) -> Array:
+            steps = sum(
+                np.abs(np.diff(at, axis=axis, prepend=at.take([0], axis))) for at in (at_x[self.x], at_y[self.y])
+            )
+            return np.cumsum(np.mean(steps, axis=1 - axis))
+
+        return walked(0), walked(1)
+
+    @cached_property
+    def routes(self) -> sparse.csr_array:
+        """The share of each logical link's bytes (columns) that each physical link carries (rows)."""
+        link = np.arange(self.rows * self.columns).reshape(self.rows, self.columns)
+        # Every port along the DRAM edge serves the logical rows beside it, all ports and all rows equally.
+        cuts = np.union1d(np.arange(self.rows + 1) * self.height, np.arange(self.height + 1) * self.rows)
+        row, port = cuts[:-1] // self.height, cuts[:-1] // self.rows
+        x, y = self.x, self.y
+        legs = [
+            (EAST, link[:, 1:], (x[:, :-1], y[:, :-1]), (x[:, 1:], y[:, 1:]), 1.0),
+            (SOUTH, link[1:], (x[:-1], y[:-1]), (x[1:], y[1:]), 1.0),
+            (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), np.diff(cuts) / self.height),
+        ]
+        entries = []
+        for direction, links, start, end, share in legs:
+            for way, (physical, route) in enumerate([self._hops(start, end), self._hops(end, start, y_first=True)]):
+                logical = (direction + way) * link.size + links.ravel()[route]
+                entries.append((np.broadcast_to(share, links.size)[route], physical, logical))
+        shares, physical, logical = map(np.concatenate, zip(*entries))
+        return sparse.csr_array((shares, (physical, logical)), shape=(4 * self.height * self.width, 4 * link.size))
+
+    @cached_property
+    def _borders(self) -> tuple[Array, Array]:
+        """For each x and each y, what its incoming link crosses: 0 nothing, 1 a die's edge, 2 a tile's, 3 the rim."""
+        die, tile = self.machine.die, self.machine.tile
+
+        def borders(length: int, per_die: int, dies_per_tile: int) -> Array:
+            at = np.arange(length)
+            return (at % per_die == 0).astype(int) + (at % (per_die * dies_per_tile) == 0) + (at == 0)
+
+        return borders(self.width, die.columns, tile.columns), borders(self.height, die.rows, tile.rows)
+
+    def _hops(self, start: tuple[Array, Array], end: tuple[Array, Array], y_first: bool = False) -> tuple[Array, Array]:
+        """The physical links on the routes from `start` to `end`, and the number of the route that each is on."""
+        (x0, y0), (x1, y1) = (map(np.ravel, point) for point in (start, end))
+        row, column = (y1, x0) if y_first else (y0, x1)
+        x, across = expand_ranges(np.minimum(x0, x1) + 1, np.abs(x1 - x0))
+        y, down = expand_ranges(np.minimum(y0, y1) + 1, np.abs(y1 - y0))
+        horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row[across]) * self.width + x
+        vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * self.width + column[down]
+        return np.concatenate([horizontal, vertical]), np.concatenate([across, down])
+
+
+def expand_ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
+    """Every member of every range, and the number of the range that it is in."""
+    which = np.repeat(np.arange(len(lengths)), lengths)
+    return np.arange(len(which)) + (starts - np.cumsum(lengths) + lengths)[which], which

@@ -1,0 +1,1 @@
+"""The program format: what each core does, with real addresses and explicit transfers."""

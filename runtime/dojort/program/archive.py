@@ -1,0 +1,81 @@
+"""The `.dojo` file: a safetensors archive that holds the code as compressed JSON, and each array as bytes."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from dojort.dtypes import Array
+from dojort.errors import ProgramError
+from dojort.files import replacing
+from dojort.machine.load import describe
+from dojort.program.code import Code
+
+VERSION = 1
+
+
+@cache
+def _schema() -> TypeAdapter[Code]:
+    return TypeAdapter(Code)
+
+
+def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | None) -> None:
+    entries = {"code": np.frombuffer(zlib.compress(_schema().dump_json(code)), np.uint8)}
+    if arrays is not None:
+        data = [np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8) for name in code.images]
+        entries |= {str(number): raw for number, raw in enumerate(data)}
+        entries["checksums"] = np.array([zlib.crc32(raw.data) for raw in data], np.uint32)
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask.
+        try:
+            save_file(entries, draft, {"dojo": str(VERSION)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        draft.chmod(mode)
+
+
+def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
+    """Arrays are read when they are first used."""
+    try:
+        archive = safe_open(path, "numpy")
+        version = int((archive.metadata() or {}).get("dojo", 0))
+        if version > VERSION:
+            raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
+        code = _schema().validate_json(zlib.decompress(archive.get_tensor("code")))
+    except OSError as error:
+        raise ProgramError(f"cannot read {path}: {error}") from None
+    except (SafetensorError, zlib.error, ValueError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else error
+        raise ProgramError(f"{path} is damaged or is not a .dojo program ({cause}). Compile it again.") from None
+    return code, _StoredArrays(path, archive, code) if len(archive.keys()) > 1 else None
+
+
+class _StoredArrays(Mapping[str, Array]):
+    def __init__(self, path: str | Path, archive: Any, code: Code) -> None:
+        self._path, self._archive, self._images = path, archive, code.images
+        self._numbers = {name: number for number, name in enumerate(code.images)}
+
+    def __getitem__(self, name: str) -> Array:
+        number, buffer = self._numbers[name], self._images[name].buffer
+        try:
+            raw = self._archive.get_tensor(str(number))
+            if zlib.crc32(raw) != self._archive.get_tensor("checksums")[number]:
+                raise ValueError("its checksum is wrong")
+            return raw.view(buffer.dtype.numpy).reshape(buffer.shape)
+        except (SafetensorError, ValueError) as error:
+            raise ProgramError(f"{self._path} is damaged at the array {name!r}: {error}. Compile it again.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._images)
+
+    def __len__(self) -> int:
+        return len(self._images)

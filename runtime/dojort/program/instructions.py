@@ -1,0 +1,169 @@
+"""The instruction set. All cores share one stream, and each takes part in the instructions whose splits include it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dojort.dtypes import DType
+from dojort.kernel.access import Access
+from dojort.kernel.body import Body
+from dojort.program.split import Split
+
+Space = Literal["sram", "dram"]
+Queue = Literal["fetch", "load", "prefetch", "store"]
+
+ALIGNMENT = 64
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A row-major array at the same address on every core, or in DRAM.
+
+    Its contents change with the `depth` outermost loops, whose iterations take its `slots` in turn.
+    """
+
+    space: Space
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
+    slots: int = 1
+    depth: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return aligned(prod(self.shape) * self.dtype.bytes)
+
+    @property
+    def bytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A tensor of which each core's `buffer` holds one block. In DRAM it is one block, striped over all ports."""
+
+    buffer: Buffer
+    layout: Split
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as a tile's factors index it. One that is `whole` spans the core's block, so loops move within it."""
+
+    buffer: Buffer
+    access: Access
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Starts copying into `buffer` the window of `source` that each core's tile reads.
+
+    Cores that read the same window get it by one multicast. Positions outside the tensor are filled locally. With
+    `ahead`, it fetches for the next iteration, if there is one; before the loops, for the first. An access with
+    lookups takes their positions from `indices`, in order, and leaves one dimension in `buffer` per factor.
+    """
+
+    source: Shards
+    split: Split
+    access: Access
+    buffer: Buffer
+    queue: Queue
+    tag: int
+    ahead: bool = False
+    indices: tuple[View, ...] = ()
+    origin: int = 0
+    kind: Literal["fetch"] = "fetch"
+
+
+@dataclass(frozen=True)
+class Store:
+    """Starts sending each core's tile in `buffer` to its place in `target`.
+
+    Where cores hold partial results for the same tile, they are merged on the way by `combine`.
+    """
+
+    buffer: Buffer
+    split: Split
+    target: Shards
+    combine: str | None
+    queue: Queue
+    tag: int
+    origin: int = 0
+    kind: Literal["store"] = "store"
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Evaluates `body` on each core's tile.
+
+    With `accumulate`, the result is combined with that of earlier iterations of the loops deeper than its buffer.
+    `scratch` holds intermediates that are too large for registers.
+    """
+
+    split: Split
+    body: Body
+    operands: tuple[View, ...]
+    result: View
+    accumulate: str | None = None
+    scratch: Buffer | None = None
+    origin: int = 0
+    kind: Literal["compute"] = "compute"
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Blocks until every transfer started with `tag` has arrived. Until then its buffers may not be touched."""
+
+    tag: int
+    origin: int = 0
+    kind: Literal["wait"] = "wait"
+
+
+@dataclass(frozen=True)
+class Loop:
+    trips: int
+    body: tuple[Instruction, ...]
+    origin: int = 0
+    kind: Literal["loop"] = "loop"
+
+
+# `origin` numbers an instruction's entry in the program's table of layers.
+Instruction = Annotated[Fetch | Store | Compute | Wait | Loop, Field(discriminator="kind")]
+
+
+def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, Loop):
+            yield from walk(instruction.body)
+
+
+def buffers(instruction: Instruction) -> list[Buffer]:
+    """The buffers that it touches itself; a loop touches none."""
+    match instruction:
+        case Fetch():
+            return [instruction.source.buffer, instruction.buffer, *(view.buffer for view in instruction.indices)]
+        case Store():
+            return [instruction.buffer, instruction.target.buffer]
+        case Compute():
+            viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
+            return [*viewed, instruction.scratch] if instruction.scratch else viewed
+    return []
+
+
+def iteration_number(split: Split, counters: tuple[int, ...], depth: int) -> int:
+    """Which iteration of the `depth` outermost loops this is. A loop that has not begun counts as at its start."""
+    number = 0
+    for level, (_, trips) in enumerate(split.loops[:depth]):
+        number = number * trips + (counters[level] if level < len(counters) else 0)
+    return number

@@ -1,0 +1,64 @@
+"""The figures that describe a program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dojort.program.code import Code
+from dojort.program.instructions import Compute, buffers, walk
+from dojort.program.split import Side, Split
+from dojort.timing.clock import Timing
+
+
+def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[str, Any]:
+    machine, facts = code.machine, code.facts
+    peak_flops = machine.peak_flops(facts.precision)
+    limits = timing.by_limit()
+    touched = [buffer for instruction in walk((*code.setup, *code.step)) for buffer in buffers(instruction)]
+    return {
+        "target": machine.name,
+        "cores": machine.cores,
+        "cores_used": _cores_used(code),
+        "step_seconds": timing.seconds,
+        "flops": facts.flops,
+        "peak_flops": peak_flops,
+        "utilization": facts.flops / timing.seconds / peak_flops if timing.seconds else 0.0,
+        "bound_seconds": facts.bound_seconds,
+        "bottleneck": limits[0][0] if limits else "nothing",
+        "seconds_by_limit": dict(limits),
+        "sram_peak_bytes": max((b.address + b.bytes for b in touched if b.space == "sram"), default=0),
+        "sram_bytes": machine.core.sram,
+        "dram_bytes": round(timing.dram_bytes),
+        "noc_bytes": round(timing.noc_bytes),
+        "energy_joules": timing.joules,
+        "plan": {"replicas": 1, "stages": 1, "microbatches": 1, "recomputed_flops": facts.recomputed_flops},
+        "solver": {
+            "status": facts.solver_status,
+            "gap": facts.solver_gap,
+            "seconds": solver_seconds,
+            "predicted_seconds": facts.predicted_seconds,
+        },
+        "notes": list(facts.notes),
+    }
+
+
+def _cores_used(code: Code) -> int:
+    """Cores whose tile is more than padding in some compute instruction."""
+    machine, mesh = code.machine, code.mesh
+    used = np.zeros((mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns), bool)
+    for split in {instruction.split for instruction in walk(code.step) if isinstance(instruction, Compute)}:
+        rows, columns = _origins(split, "y"), _origins(split, "x")
+        used[: len(rows), : len(columns)] |= (rows[:, None] + columns < np.array(split.sizes, int)).all(axis=-1)
+    return int(used.sum())
+
+
+def _origins(split: Split, side: Side) -> Any:
+    """(position, factor): what each position along `side` adds to a block's origin."""
+    positions = np.arange(split.extent(side))
+    origins = np.zeros((len(positions), len(split.sizes)), int)
+    for axis, step in split.steps.items():
+        if axis.side == side:
+            origins[:, axis.factor] += positions // axis.stride % axis.count * step
+    return origins

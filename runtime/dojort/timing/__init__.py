@@ -1,0 +1,1 @@
+"""Times a program from its instructions alone. No values are needed."""

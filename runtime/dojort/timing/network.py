@@ -1,0 +1,115 @@
+"""Transfers in flight, sharing links, ports and DRAM."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.machine.mesh import Fabric
+from dojort.program.instructions import Fetch, Store
+from dojort.timing.traffic import traffic_of
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """What one transfer asks of the machine."""
+
+    seconds: float  # To drain with the machine to itself
+    usage: Array  # The share of each resource that it takes meanwhile
+    limit: str
+    latency: float
+    dram_bytes: float
+    noc_bytes: float
+    joules: float
+
+
+def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
+    machine, traffic = fabric.machine, traffic_of(transfer, fabric)
+    link_bytes = fabric.routes @ traffic.links.ravel()
+    port_rate = machine.noc.port_rate
+    if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
+        dtype = transfer.buffer.dtype
+        port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
+    busy = {
+        "DRAM": np.array([traffic.dram_bytes / (machine.dram.bandwidth * machine.die_rows)]),
+        "network ports": np.ravel([traffic.sent, traffic.received]) / port_rate,
+        "links": link_bytes / fabric.link_rates,
+    }
+    limit = max(busy, key=lambda resource: busy[resource].max())
+    seconds = float(busy[limit].max())
+    usage = (np.concatenate(list(busy.values())) / (seconds or 1)).astype(np.float32)
+    energy = machine.energy
+    joules = link_bytes.sum() * energy.link_byte + traffic.dram_bytes * energy.dram_byte
+    joules += (traffic.sent.sum() + traffic.received.sum()) * energy.sram_byte
+    return Demand(seconds, usage, limit, traffic.latency, traffic.dram_bytes, traffic.noc_bytes, joules)
+
+
+@dataclass
+class _Job:
+    demand: Demand
+    tag: int
+    remaining: float
+
+
+class Network:
+    """Each queue sends its transfers in order. Those at the heads slow each other where they share a resource.
+
+    It keeps no clock, only how long things have left, so the caller can skip steady iterations.
+    """
+
+    def __init__(self) -> None:
+        self._queues: dict[str, deque[_Job]] = defaultdict(deque)
+        self._landing: dict[int, float] = {}  # Per tag: its last bytes have left, and arrive in this time
+        self._speeds: dict[tuple[Demand, ...], list[float]] = {}
+
+    def start(self, demand: Demand, queue: str, tag: int) -> None:
+        self._queues[queue].append(_Job(demand, tag, demand.seconds))
+
+    def backlog(self) -> float:
+        return sum(job.remaining for queue in self._queues.values() for job in queue)
+
+    def advance(self, seconds: float) -> None:
+        while seconds > 0:
+            seconds -= self._progress(seconds)
+
+    def wait(self, tag: int) -> list[tuple[str, float]]:
+        """Advances until the transfers with `tag` have arrived, and says what took how long."""
+        spent = []
+        while queue := next((q for q in self._queues.values() if any(job.tag == tag for job in q)), None):
+            spent.append((queue[0].demand.limit, self._progress(np.inf)))
+        latency = self._landing.pop(tag, 0.0)
+        self.advance(latency)
+        return [*spent, ("latency", latency)]
+
+    def _progress(self, most: float) -> float:
+        """Advances to the next transfer's end, or by `most` if that is sooner."""
+        active = [queue for queue in self._queues.values() if queue]
+        speeds = self._share(tuple(queue[0].demand for queue in active))
+        ends = [queue[0].remaining / speed for queue, speed in zip(active, speeds)]
+        elapsed = min([most, *ends])
+        self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
+        for queue, speed, end in zip(active, speeds, ends):
+            queue[0].remaining -= elapsed * speed
+            if end <= elapsed:
+                job = queue.popleft()
+                self._landing[job.tag] = max(job.demand.latency, self._landing.get(job.tag, 0.0))
+        return elapsed
+
+    def _share(self, demands: tuple[Demand, ...]) -> list[float]:
+        """Max-min fair speeds, as fractions of each transfer's speed when alone."""
+        if len(demands) < 2:
+            return [1.0] * len(demands)
+        if demands not in self._speeds:
+            usage = np.array([demand.usage for demand in demands])
+            speeds, growing = np.zeros(len(demands)), usage.any(axis=1)
+            speeds[~growing] = 1
+            while growing.any():
+                load = usage[growing].sum(axis=0)
+                room = np.divide(1 - speeds @ usage, load, out=np.full(len(load), np.inf), where=load > 1e-6)
+                speeds[growing] += max(room.min(), 0)
+                growing &= usage[:, room.argmin()] <= 1e-7
+            self._speeds[demands] = speeds.tolist()
+        return self._speeds[demands]
