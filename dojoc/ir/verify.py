@@ -1,0 +1,129 @@
+"""Checks the invariants that every pass may assume and must keep."""
+
+from __future__ import annotations
+
+from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojort.dtypes import DType
+from dojort.kernel.body import COMBINES, Step
+from dojort.kernel.scalar import CFLOAT8_FUNCTIONS, FUNCTIONS
+
+_ARITIES = {
+    **{fn: function.arity for fn, function in FUNCTIONS.items()},
+    **{f"reduce_{combine}": 1 for combine in COMBINES},
+    **{f"scatter_{combine}": 2 for combine in COMBINES},
+    **{"load": 0, "const": 0, "index": 0, "dot": 2, "cumsum": 1, "argsort": 1},
+}
+
+
+class InvalidGraphError(Exception):
+    """A fault in the compiler, never in the user's model."""
+
+
+def verify(graph: Graph) -> None:
+    defined: dict[str, Value] = {}
+
+    def define(value: Value) -> None:
+        _require(value.name not in defined, "two values are named {!r}", value.name)
+        defined[value.name] = value
+
+    def use(value: Value, user: str) -> None:
+        _require(defined.get(value.name) == value, "{} uses {}, which is not defined before it", user, value)
+
+    stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
+    for value in (*graph.inputs, *stored):
+        define(value)
+    for op in graph.ops:
+        for operand in op.operands:
+            use(operand.value, op.result.name)
+        try:
+            _verify_op(op)
+        except InvalidGraphError as error:
+            raise InvalidGraphError(f"in the op for {op.result.name!r}: {error}") from None
+        define(op.result)
+    for name, value in graph.outputs.items():
+        use(value, f"the output {name}")
+    for item in graph.state:
+        use(item.update, f"the state {item.value.name}")
+        same = (item.update.shape, item.update.dtype) == (item.value.shape, item.value.dtype)
+        _require(same, "the state {!r} is updated with another shape or type", item.value.name)
+    _require(set(graph.state_dict.values()) <= set(stored), "the state dict holds what is neither constant nor state")
+    _require(graph.weight_inputs <= set(graph.inputs), "a weight input is not an input")
+    _require(set(graph.defaults) <= {value.name for value in graph.inputs}, "a default belongs to no input")
+
+
+def _require(holds: bool, message: str, *details: object) -> None:
+    if not holds:
+        raise InvalidGraphError(message.format(*details))
+
+
+def _verify_op(op: Op) -> None:
+    _require(op.sizes[: op.rank] == op.result.shape, "its first factors are not the result's dimensions")
+    _require(min(op.sizes, default=1) > 0, "a factor is empty")
+    _require(len(op.body) > 0, "its body is empty")
+    for number, operand in enumerate(op.operands):
+        _verify_operand(op, number, operand)
+    for position, step in enumerate(op.body):
+        _verify_step(op, position, step)
+    used = {step.number for step in op.body if step.fn == "load"}.union(*(o.access.lookups for o in op.operands))
+    _require(len(used) == len(op.operands), "an operand is never read")
+    reduced = {factor for step in op.body if step.combine for factor in step.factors}
+    _require(reduced == set(range(op.rank, len(op.sizes))), "its steps must reduce just the factors past the result's")
+    _require(reduced.isdisjoint(op.step_factors[-1]), "its result varies with a reduced factor")
+    last = op.body[-1].dtype
+    _require(last == op.result.dtype or (last.is_float and op.result.dtype.is_float), "its body gives {}", last)
+
+
+def _verify_operand(op: Op, number: int, operand: Operand) -> None:
+    indexes = operand.access.indexes
+    dims = sorted(dim for index in indexes for dim in index.dims)
+    once = dims == list(range(len(operand.value.shape))) and all(index.dims for index in indexes)
+    _require(once, "operand {} must index each dimension once", number)
+    _require(operand.value.size > 0, "operand {} is empty", number)
+    for index in indexes:
+        _require(len(dict(index.terms)) == len(index.terms), "operand {} repeats a factor in one index", number)
+        for factor, coefficient in index.terms:
+            moves = 0 <= factor < len(op.sizes) and op.sizes[factor] > 1 and coefficient != 0
+            _require(moves, "operand {} has a term in factor {}, which is missing or never moves", number, factor)
+        if index.lookup is not None:
+            _require(not index.terms and not index.offset, "operand {} adds to a lookup", number)
+            _require(0 <= index.lookup < number, "operand {} looks up an operand that is not earlier", number)
+            source = op.operands[index.lookup]
+            plain = _is_integer(source.value.dtype) and not source.access.lookups
+            _require(plain, "operand {} must look up integers that are not looked up themselves", number)
+
+
+def _verify_step(op: Op, position: int, step: Step) -> None:
+    fn = step.fn
+    _require(_ARITIES.get(fn) == len(step.args), "step {}: no {} takes {} arguments", position, fn, len(step.args))
+    _require(all(0 <= arg < position for arg in step.args), "step {} uses a step that is not earlier", position)
+    count = len(step.factors) if step.combine else int(fn in ("index", "cumsum", "argsort"))
+    valid = len(set(step.factors)) == len(step.factors) == count and all(0 <= f < len(op.sizes) for f in step.factors)
+    _require(valid, "step {} has the wrong factors", position)
+    if fn == "load":
+        _require(step.value in range(len(op.operands)), "step {} loads no operand", position)
+        _require(step.dtype == op.operands[step.number].value.dtype, "step {} loads another type", position)
+    elif fn == "const":
+        _require(isinstance(step.value, bool | int | float), "step {} holds no number", position)
+    elif fn.startswith("scatter"):
+        _require(step.value in range(op.rank), "step {} scatters along no dimension of the result", position)
+    _require(_has_right_types(step, [op.body[arg].dtype for arg in step.args]), "step {} mixes types", position)
+
+
+def _has_right_types(step: Step, args: list[DType]) -> bool:
+    """Narrow floats are computed in float32, so they mix with it freely."""
+    if step.fn in ("load", "const", "cast"):
+        return True
+    if step.fn in CFLOAT8_FUNCTIONS:
+        return step.dtype == FUNCTIONS[step.fn].result
+    if step.fn in ("index", "argsort"):
+        return _is_integer(step.dtype)
+    if step.fn == "where" or step.fn.startswith("scatter"):
+        selector, *args = args
+        if not (selector is DType.BOOL if step.fn == "where" else _is_integer(selector)):
+            return False
+    result = (FUNCTIONS[step.fn].result if step.fn in FUNCTIONS else None) or args[0].wide
+    return len({dtype.wide for dtype in args}) == 1 and step.dtype.wide == result
+
+
+def _is_integer(dtype: DType) -> bool:
+    return not dtype.is_float and dtype is not DType.BOOL

@@ -1,0 +1,158 @@
+"""Decides which values are never stored, and inlines their producers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+
+from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.passes.attention import fuse_attention, hoist_scales
+from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
+from dojoc.passes.rewrite import with_live_ops
+from dojoc.passes.simplify import simplify
+from dojort.kernel.scalar import FUNCTIONS
+
+MAX_OPERANDS = 8  # Each takes a tile of SRAM and a transfer.
+_MAX_STEPS = 128  # Also keeps fusion linear in the size of the graph
+
+# An epilogue stops a reduction from being split across cores. That costs nothing past any of these limits.
+_ELEMENTS_TO_FILL_A_CORE = 256
+_SHORT_REDUCTION = 128
+_WORK_FOR_ONE_CORE = 4096
+
+# Vector issues per element that are cheaper to repeat than to store and load, and the same for a value that is far
+# larger than what it is made from, such as a mask.
+_CHEAP_ISSUES = 4
+_CHEAP_ISSUES_IF_INFLATING = 8
+
+
+def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
+    """Takes a simplified graph. The result can no longer be differentiated."""
+    detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
+    if detaches or any(constant.trainable for constant in graph.constants):
+        graph = simplify(graph, differentiable=False)
+    graph = fuse_attention(graph, sram_bytes)
+    fusion = _Fusion(graph, cores)
+    # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
+    for value in reversed(list(fusion.ops)):
+        fusion.move_into_only_reader(value)
+    # Forwards, so that a chain is judged by its whole cost.
+    for value in list(fusion.ops):
+        fusion.repeat_in_readers(value)
+    for value in reversed(list(fusion.ops)):
+        fusion.move_into_only_reader(value)
+    return with_live_ops(graph, map(hoist_scales, fusion.ops.values()))
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, cores: int) -> None:
+        self.ops = dict(graph.producers)
+        self._cores = cores
+        self._results = graph.results
+        self._readers: dict[Value, dict[Value, None]] = defaultdict(dict)
+        for op in graph.ops:
+            self._link(op)
+
+    def move_into_only_reader(self, value: Value) -> None:
+        """Chains, prologues and epilogues: nothing is computed more often than before."""
+        if value in self._results or len(self._readers[value]) != 1:
+            return
+        producer, reader = self.ops[value], self.ops[next(iter(self._readers[value]))]
+        read = _reads(reader, value)
+        if sum(evaluations(reader, operand) for operand in read) > value.size or any(
+            overhangs(reader, o) for o in read
+        ):
+            return
+        if is_elementwise(producer):
+            allowed = _may_hold(reader, producer)
+        else:
+            allowed = len(read) == 1 and self._takes_epilogue(producer, reader)
+        if allowed:
+            self._inline(producer, [reader])
+
+    def repeat_in_readers(self, value: Value) -> None:
+        """A producer that is cheaper to repeat than to store goes into all of its readers, or none."""
+        producer = self.ops[value]
+        if value in self._results or not is_elementwise(producer) or has_lookups(producer):
+            return
+        read_bytes = sum(_bytes_read(producer, operand) for operand in producer.operands)
+        inflates = 8 * read_bytes <= value.bytes
+        issues = _issues_per_element(producer)
+        if issues > (_CHEAP_ISSUES_IF_INFLATING if inflates else _CHEAP_ISSUES) or read_bytes > 1.25 * value.bytes:
+            return
+        readers = [self.ops[reader] for reader in self._readers[value]]
+        if all(_may_hold(reader, producer) and not _reads_windows(reader, value) for reader in readers):
+            self._inline(producer, readers)
+
+    def _takes_epilogue(self, producer: Op, reader: Op) -> bool:
+        last = collective_steps(producer)[-1]
+        if not (last.fn == "dot" or last.fn.startswith("reduce")) or not is_elementwise(reader) or has_lookups(reader):
+            return False
+        return (
+            reader.result.size >= _ELEMENTS_TO_FILL_A_CORE * self._cores
+            or prod(producer.sizes[factor] for factor in last.factors) <= _SHORT_REDUCTION
+            or (not producer.has_dot and prod(producer.sizes) <= _WORK_FOR_ONE_CORE)
+        )
+
+    def _inline(self, producer: Op, readers: list[Op]) -> None:
+        value = producer.result
+        fused = [inline(reader, {value: producer}) for reader in readers]
+        for old, new in zip(readers, fused):
+            too_wide = len(new.operands) > max(MAX_OPERANDS, len(old.operands))
+            if too_wide or len(new.body) > _MAX_STEPS or _reads(new, value):
+                return
+        for op in (producer, *readers):
+            for operand in op.operands:
+                self._readers[operand.value].pop(op.result, None)
+        del self.ops[value]
+        for op in fused:
+            self.ops[op.result] = op
+            self._link(op)
+
+    def _link(self, op: Op) -> None:
+        for operand in op.operands:
+            self._readers[operand.value][op.result] = None
+
+
+def _reads(op: Op, value: Value) -> list[Operand]:
+    return [operand for operand in op.operands if operand.value == value]
+
+
+def _may_hold(reader: Op, producer: Op) -> bool:
+    """Whether an elementwise producer may go where `reader` loads it."""
+    collectives = collective_steps(reader)
+    if not collectives:
+        return True
+    if has_lookups(producer):
+        return False
+    loads = {
+        position
+        for position, step in enumerate(reader.body)
+        if step.fn == "load" and reader.operands[step.number].value == producer.result
+    }
+    fed = [step for step in collectives if not step.fn.startswith("reduce") and loads.intersection(step.args)]
+    # `hoist_scales` moves a scale of queries or keys onto the scores.
+    scales = [step.fn for step in producer.body] in (["load", "const", "mul"], ["load", "const", "div"])
+    return all(scales and step.dtype.is_float and step is not collectives[-1] for step in fed)
+
+
+def _reads_windows(reader: Op, value: Value) -> bool:
+    """Whether a reduction would evaluate it once per tap, or have to test its bounds at each."""
+    return not is_elementwise(reader) and any(
+        overhangs(reader, operand) or prod(reader.sizes[f] for f in operand.access.factors) > value.size
+        for operand in _reads(reader, value)
+    )
+
+
+def _bytes_read(op: Op, operand: Operand) -> int:
+    elements = min(prod(op.sizes[factor] for factor in operand.access.factors), operand.value.size)
+    return elements * operand.value.dtype.bytes
+
+
+def _issues_per_element(op: Op) -> float:
+    issues = (
+        FUNCTIONS[step.fn].issues * prod(op.sizes[factor] for factor in factors)
+        for step, factors in zip(op.body, op.step_factors)
+        if step.fn in FUNCTIONS
+    )
+    return sum(issues) / op.result.size

@@ -1,0 +1,208 @@
+"""Chooses the type in which each float is stored and multiplied. Vector arithmetic is always float32."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.passes.inline import collective_steps, has_lookups
+from dojoc.passes.rewrite import Namer, copy_op
+from dojort.dtypes import Array, DType, convert
+from dojort.kernel.access import Access
+from dojort.kernel.body import Step, prune
+
+# An argument that is off by a rounding gives these a wholly different result.
+_BRITTLE = frozenset(
+    {"eq", "ne", "lt", "le", "sin", "cos", "floor", "ceil", "round", "trunc", "mod", "fmod", "argsort"}
+)
+
+
+def to_fp32(graph: Graph) -> Graph:
+    return _Retyping(graph, DType.F32, set(), set()).run()
+
+
+def to_bf16(graph: Graph) -> Graph:
+    """Stores floats as bfloat16 and multiplies them so, except those whose rounding would do real harm."""
+    exact = _integer_carriers(graph)
+    return _Retyping(graph, DType.BF16, _statistics(graph) | exact, exact).run()
+
+
+def _statistics(graph: Graph) -> set[Value]:
+    """State, hyperparameters, the results of reductions other than dots, and what is derived from them alone."""
+    constants = {constant.value for constant in graph.constants}
+    found = {*(item.value for item in graph.state), *(v for v in graph.inputs if v.name in graph.defaults)}
+    for op in graph.ops:
+        sources = [o.value for o in op.operands if o.value.dtype.is_float and o.value not in constants]
+        derived = found.issuperset(sources) and any(op.result.size <= source.size for source in sources)
+        if collectives := collective_steps(op):
+            last = collectives[-1]
+            # Max pooling only picks among its operand's elements, so it loses nothing in their type.
+            picks = last.combine in ("max", "min") and len(op.body) == 2 and not derived
+            if last.fn != "dot" and not picks:
+                found.add(op.result)
+        elif derived and not has_lookups(op):
+            found.add(op.result)
+    return found
+
+
+def _integer_carriers(graph: Graph) -> set[Value]:
+    """Floats made from integers and constants alone that reach a brittle step, with the constants that go into them.
+
+    Rotary angles are one case: positions times frequencies, on their way to a sine.
+    """
+    constants = {constant.value for constant in graph.constants}
+    counting: set[Value] = set()
+    for op in graph.ops:
+        sources = [o.value for o in op.operands if o.value.dtype.is_float and o.value not in constants]
+        casts = any(s.fn == "cast" and s.dtype.is_float and not op.body[s.args[0]].dtype.is_float for s in op.body)
+        if (casts or sources) and counting.issuperset(sources) and not _mixes(op):
+            counting.add(op.result)
+    reaching: set[Value] = set()
+    found: set[Value] = set()
+    for op in reversed(graph.ops):
+        sources = _brittle_sources(op, op.result in reaching)
+        reaching.update(sources)
+        if op.result in counting:
+            found.update(constants.intersection(sources))
+    return found | (counting & reaching)
+
+
+def _mixes(op: Op) -> bool:
+    return any(_is_contraction(op, step) for step in op.body)
+
+
+def _is_contraction(op: Op, step: Step) -> bool:
+    return step.fn == "dot" and prod(op.sizes[factor] for factor in step.factors) > 1
+
+
+def _brittle_sources(op: Op, result_reaches: bool) -> list[Value]:
+    """The float operands that reach a brittle step, in `op` or after it, other than through a matrix product."""
+    reaching = {len(op.body) - 1} if result_reaches else set()
+    for position, step in reversed(list(enumerate(op.body))):
+        brittle = step.fn in _BRITTLE or (step.fn == "cast" and not step.dtype.is_float)
+        if brittle or (position in reaching and not _is_contraction(op, step)):
+            reaching.update(arg for arg in step.args if op.body[arg].dtype.is_float)
+    return [op.operands[op.body[at].number].value for at in sorted(reaching) if op.body[at].fn == "load"]
+
+
+def _clamped(values: ArrayLike, dtype: DType) -> Array:
+    """Finite values stay finite in `dtype`: a mask of -3.4e38 that became -inf would turn masked rows into NaN."""
+    array = np.asarray(values)
+    array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
+    limit = float(ml_dtypes.finfo(dtype.numpy).max)
+    if -limit <= array.min(initial=0) and array.max(initial=0) <= limit:
+        return array
+    return np.where(np.isfinite(array), array.clip(-limit, limit), array)
+
+
+def _read_as(constant: Constant, dtype: DType) -> Array:
+    return convert(_clamped(convert(constant.read(), constant.value.dtype), dtype), dtype)
+
+
+class _Retyping:
+    def __init__(self, graph: Graph, dtype: DType, wide: set[Value], exact: set[Value]) -> None:
+        self._graph, self._dtype, self._exact = graph, dtype, exact
+        self._namer = Namer(graph)
+        self._state = {item.value for item in graph.state}
+        updates = {item.update for item in graph.state}
+        shown = {value for name, value in graph.outputs.items() if not _is_loss(name, value)}
+        unread = {value for value in shown if value in graph.producers and not graph.consumers[value]}
+        self._wide = (wide - unread) | updates | {v for name, v in graph.outputs.items() if _is_loss(name, v)}
+        self._ops: list[Op] = []
+        self._casts: dict[Value, Value] = {}
+
+    def run(self) -> Graph:
+        graph = self._graph
+        for op in graph.ops:
+            self._ops.append(self._op(op))
+        outputs = {
+            name: self._value(value) if _is_loss(name, value) else self._narrowed(value)
+            for name, value in graph.outputs.items()
+        }
+        return replace(
+            graph,
+            inputs=tuple(map(self._value, graph.inputs)),
+            constants=tuple(map(self._constant, graph.constants)),
+            ops=tuple(self._ops),
+            outputs=outputs,
+            state=tuple(State(self._constant(item.initial), self._value(item.update)) for item in graph.state),
+            weight_inputs=frozenset(map(self._value, graph.weight_inputs)),
+            state_dict={key: self._value(value) for key, value in graph.state_dict.items()},
+        )
+
+    def _value(self, value: Value) -> Value:
+        if not value.dtype.is_float:
+            return value
+        return Value(value.name, value.shape, DType.F32 if value in self._wide else self._dtype)
+
+    def _constant(self, constant: Constant) -> Constant:
+        value = self._value(constant.value)
+        if value == constant.value:
+            return constant
+        return replace(constant, value=value, read=partial(_read_as, constant, value.dtype))
+
+    def _narrowed(self, old: Value) -> Value:
+        """`old` in the chosen type, through one cast op that all who need it share."""
+        value = self._value(old)
+        if value.dtype == self._dtype or not value.dtype.is_float:
+            return value
+        if value not in self._casts:
+            self._casts[value] = self._namer.value(f"{value.name}.{self._dtype}", value.shape, self._dtype)
+            readers = self._graph.consumers[old]
+            self._ops.append(copy_op(value, self._casts[value], readers[0].layers[:1] if readers else ()))
+        return self._casts[value]
+
+    def _op(self, op: Op) -> Op:
+        exact = any(value in self._exact for value in (op.result, *(operand.value for operand in op.operands)))
+        dots = [s for s in op.body if s.fn == "dot" and s.dtype.is_float and (_is_contraction(op, s) or not exact)]
+        multiplied = {arg for dot in dots for arg in dot.args}
+        operands = [Operand(self._value(o.value), self._access(o)) for o in op.operands]
+        for step in (op.body[arg] for arg in sorted(multiplied)):
+            if step.fn == "load" and (old := op.operands[step.number].value) in self._state:
+                operands[step.number] = replace(operands[step.number], value=self._narrowed(old))
+        body: list[Step] = []
+        numbers: list[int] = []
+        rounded: dict[int, int] = {}
+        for position, step in enumerate(op.body):
+            args = tuple((rounded if step in dots else numbers)[arg] for arg in step.args)
+            step = replace(step, args=args, dtype=DType.F32 if step.dtype.is_float else step.dtype)
+            if step.fn == "load":
+                step = replace(step, dtype=operands[step.number].value.dtype)
+            elif step.fn == "const" and step.dtype.is_float:
+                step = replace(step, value=_clamped(step.value or 0.0, self._dtype).item())
+            if step.fn == "cast" and step.dtype.is_float and body[args[0]].dtype.is_float:
+                numbers.append(args[0])
+            else:
+                numbers.append(len(body))
+                body.append(step)
+            if position in multiplied:
+                rounded[position] = _rounded(body, numbers[-1], self._dtype)
+        return replace(op, result=self._value(op.result), operands=tuple(operands), body=prune(body, numbers[-1]))
+
+    def _access(self, operand: Operand) -> Access:
+        if not (operand.value.dtype.is_float and operand.access.fill):
+            return operand.access
+        dtype = self._value(operand.value).dtype
+        return replace(operand.access, fill=convert(_clamped(operand.access.fill, self._dtype), dtype).item())
+
+
+def _is_loss(name: str, value: Value) -> bool:
+    return name == "loss" and not value.shape
+
+
+def _rounded(body: list[Step], number: int, dtype: DType) -> int:
+    """A step that a dot multiplies as `dtype`. The matrix unit rounds what a step of that type has computed."""
+    step = body[number]
+    if step.dtype == dtype:
+        return number
+    if step.fn in ("load", "cast"):
+        body.append(Step("cast", dtype, (number,)))
+        return len(body) - 1
+    body[number] = replace(step, dtype=dtype)
+    return number
