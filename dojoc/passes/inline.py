@@ -13,9 +13,13 @@ from dojort.kernel.access import Index
 from dojort.kernel.body import Step
 
 
+def is_collective(step: Step) -> bool:
+    """Whether it combines several positions: a dot, reduction, scatter or scan."""
+    return step.fn.startswith(("dot", "reduce", "scatter", "cumsum", "argsort"))
+
+
 def collective_steps(op: Op) -> list[Step]:
-    """The steps that combine several positions: dots, reductions, scatters and scans."""
-    return [step for step in op.body if step.fn == "dot" or (step.factors and step.fn != "index") or step.combine]
+    return [step for step in op.body if is_collective(step)]
 
 
 def is_elementwise(op: Op) -> bool:

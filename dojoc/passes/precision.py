@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
-from dojoc.passes.inline import collective_steps, has_lookups
+from dojoc.passes.inline import has_lookups, is_collective
 from dojoc.passes.rewrite import Namer, copy_op
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access
@@ -40,14 +40,25 @@ def _statistics(graph: Graph) -> set[Value]:
     for op in graph.ops:
         sources = [o.value for o in op.operands if o.value.dtype.is_float and o.value not in constants]
         derived = found.issuperset(sources) and any(op.result.size <= source.size for source in sources)
-        if collectives := collective_steps(op):
-            last = collectives[-1]
+        if outermost := _outermost_collectives(op):
             # Max pooling only picks among its operand's elements, so it loses nothing in their type.
-            picks = last.combine in ("max", "min") and len(op.body) == 2 and not derived
-            if last.fn != "dot" and not picks:
+            picks = op.body[-1].combine in ("max", "min") and len(op.body) == 2 and not derived
+            if not picks and all(step.fn != "dot" for step in outermost):
                 found.add(op.result)
         elif derived and not has_lookups(op):
             found.add(op.result)
+    return found
+
+
+def _outermost_collectives(op: Op) -> list[Step]:
+    """The reductions and scans that reach the result through elementwise steps alone."""
+    reaching, found = {len(op.body) - 1}, []
+    for position, step in reversed(list(enumerate(op.body))):
+        if position in reaching:
+            if is_collective(step):
+                found.append(step)
+            else:
+                reaching.update(step.args)
     return found
 
 
