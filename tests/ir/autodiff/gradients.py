@@ -6,6 +6,7 @@ import torch
 from dojoc.ir.autodiff import vjp
 from dojoc.ir.builder import Builder
 from dojoc.ir.interpret import interpret
+from dojoc.ir.verify import verify
 from dojort.dtypes import DType
 
 
@@ -19,7 +20,9 @@ def backward_graph(function, arrays):
     inputs = [builder.input(f"x{at}", array.shape, DType.of(array.dtype)) for at, array in enumerate(arrays)]
     y = function(*inputs)
     gradients = vjp([y], [builder.input("g", y.shape, y.dtype)], inputs)
-    return builder.finish({"y": y, **{f"d{at}": d for at, d in enumerate(gradients) if d is not None}})
+    graph = builder.finish({"y": y, **{f"d{at}": d for at, d in enumerate(gradients) if d is not None}})
+    verify(graph)
+    return graph
 
 
 def assert_gradients(ours, theirs, *arrays):

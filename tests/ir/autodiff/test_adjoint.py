@@ -39,8 +39,10 @@ def test_random_accesses(kind):
                 return ops.view(x, sizes, x_access)
             if kind == "dot":
                 return dot(sizes[:-1], sizes[-1:], (x, x_access), (y, y_access))
-            body = [Step("load", x.dtype, value=1), Step("reduce_add", x.dtype, (0,), factors=(len(sizes) - 1,))]
-            return x.builder.emit(sizes[:-1], x.dtype, [(y, y_access), (x, x_access)], body, sizes[-1:])
+            reads = [(y, y_access), (x, x_access)] if kind == "lookup" else [(x, x_access)]
+            total = Step("reduce_add", x.dtype, (0,), factors=(len(sizes) - 1,))
+            body = [Step("load", x.dtype, value=len(reads) - 1), total]
+            return x.builder.emit(sizes[:-1], x.dtype, reads, body, sizes[-1:])
 
         graph = backward_graph(function, [x, y])
         g = rng.standard_normal(graph.outputs["y"].shape)
