@@ -1,1 +1,21 @@
-"""A compiler for spatial dataflow machines."""
+"""A compiler for spatial dataflow machines. The names in `__all__` are its whole Python interface."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dojoc.capture import capture
+from dojort.errors import DojocError
+
+if TYPE_CHECKING:
+    from dojoc.api import compile
+
+__all__ = ["DojocError", "capture", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts quickly.
+    if name == "compile":
+        return import_module("dojoc.api").compile
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -138,7 +137,7 @@ class Executor:
         tile = convert(tile, buffer.dtype)
         if compute.result.whole:
             layout = Split(split.sizes[:rank], split.block[:rank], split.axes)
-            self._paint(Shards(buffer, layout), replace(split, loops=split.loops[: len(counters)]), tile, offsets)
+            self._paint(Shards(buffer, layout), split, tile, offsets)
         else:
             sram.write(buffer, iteration, split.grid, tile)
 

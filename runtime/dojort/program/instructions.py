@@ -15,7 +15,8 @@ from dojort.kernel.body import Body
 from dojort.program.split import Split
 
 Space = Literal["sram", "dram"]
-Queue = Literal["fetch", "load", "prefetch", "store"]
+# From SRAM and from DRAM for the running op, the same two for a later op, and outward
+Queue = Literal["fetch", "load", "prefetch", "preload", "store"]
 
 ALIGNMENT = 64
 

@@ -105,8 +105,7 @@ def window(access: Access, tile: tuple[int, ...]) -> Window:
     runs: list[Run] = []
     local: list[Index] = []
     for index in access.indexes:
-        terms = tuple((factor, coefficient) for factor, coefficient in index.terms if tile[factor] > 1)
-        first, last = index.bounds(tile)
+        terms, (first, last) = index.terms, index.bounds(tile)
         if last - first < prod(tile[factor] for factor, _ in terms):
             runs.append(Run(first, ((1, last - first + 1),)))
             local.append(Index((len(local),), terms, index.offset - first))

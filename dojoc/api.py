@@ -1,0 +1,87 @@
+"""`dojoc.compile`: any kind of model in, a program out."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dojoc.compiler import compile_graph, progress
+from dojoc.ir.graph import Graph
+from dojoc.options import Options
+from dojort.errors import ModelError, OptionError
+from dojort.machine.load import load_machine
+from dojort.program.program import Program
+
+_TORCH_PATH = re.compile(r".*(\.pt2|\.py(:\w*)?)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as its own framework holds it: for ONNX, a path or a ModelProto."""
+
+    model: Any
+    is_torch: bool
+    example_inputs: tuple[Any, ...] | None = None
+
+
+def compile(model: Any, example_inputs: tuple[Any, ...] | None = None, **options: Any) -> Program:
+    """Compiles a model for a machine. docs/cli.md lists the options.
+
+    `model` is the path of an `.onnx` or `.pt2` file, `"FILE.py:FUNCTION"`, a ModelProto, an ExportedProgram, or an
+    `nn.Module` with its `example_inputs`. Every refusal is a `DojocError`.
+    """
+    checked = Options.from_keywords(**options)
+    return compile_source(open_source(model, checked, example_inputs), checked)
+
+
+def compile_source(source: Source, options: Options) -> Program:
+    return compile_graph(import_graph(source, options), options)
+
+
+def open_source(
+    model: Any, options: Options, example_inputs: tuple[Any, ...] | None = None, args: Mapping[str, Any] | None = None
+) -> Source:
+    """`args` are the keywords of a FUNCTION."""
+    load_machine(options.target, options.overrides)  # A mistyped target is refused before a slow model is loaded.
+    progress.info("reading the model")
+    is_path = isinstance(model, str | os.PathLike)
+    if is_path and _TORCH_PATH.fullmatch(os.fspath(model)):
+        module, examples = _torch_frontend().load_source(os.fspath(model), args or {}, options.weights)
+        return Source(module, True, example_inputs or examples)
+    if args:
+        raise OptionError("--arg applies only to FILE.py:FUNCTION")
+    torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
+    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        return Source(model, True, example_inputs)
+    if not is_path and not (onnx and isinstance(model, onnx.ModelProto)):
+        raise ModelError(
+            f"cannot compile a {type(model).__name__}: give a path, a ModelProto, an ExportedProgram or an nn.Module"
+        )
+    if example_inputs is not None:
+        raise OptionError("an ONNX model takes no example inputs; bind its dimensions with dims= or shapes=")
+    return Source(model, False)
+
+
+def import_graph(source: Source, options: Options) -> Graph:
+    training = options.train is not None
+    if source.is_torch:
+        return _torch_frontend().import_torch(
+            source.model, source.example_inputs, dims=options.dims, shapes=options.shapes, for_training=training
+        )
+    from dojoc.frontend.onnx import import_onnx
+
+    return import_onnx(source.model, dims=options.dims, shapes=options.shapes, training=training)
+
+
+def _torch_frontend() -> Any:
+    try:
+        import torch  # noqa: F401
+    except ImportError:
+        raise ModelError("PyTorch models need PyTorch: install dojoc with its extra, as dojoc[torch]") from None
+    from dojoc.frontend import torch as frontend
+
+    return frontend

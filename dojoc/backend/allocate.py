@@ -1,0 +1,55 @@
+"""Gives buffers their addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from dojort.program.instructions import Buffer, Compute, Fetch, Loop, Shards, Store, View
+
+T = TypeVar("T")
+
+
+def allocate(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Addresses in one memory, and the bytes that they span.
+
+    Buffers that live from the start are stacked at the bottom. The others, largest first, take the tightest gap
+    among those that they live beside.
+    """
+    addresses, base = {}, 0
+    for buffer in (buffer for buffer, (first, _) in lifetimes.items() if first < 0):
+        addresses[buffer], base = base, base + buffer.bytes
+    passing = sorted((buffer for buffer in lifetimes if buffer not in addresses), key=lambda buffer: -buffer.bytes)
+    firsts, lasts = np.array([lifetimes[buffer] for buffer in passing], np.int64).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(passing)), np.int64)
+    for at, buffer in enumerate(passing):
+        beside = np.flatnonzero((firsts[:at] <= lasts[at]) & (lasts[:at] >= firsts[at]))
+        beside = beside[np.argsort(starts[beside])]
+        gap_starts = np.maximum.accumulate(np.append(base, ends[beside]))
+        gaps = np.append(starts[beside] - gap_starts[:-1], np.iinfo(np.int64).max - 1)
+        starts[at] = gap_starts[np.where(gaps >= buffer.bytes, gaps, np.iinfo(np.int64).max).argmin()]
+        ends[at] = starts[at] + buffer.bytes
+    return addresses | dict(zip(passing, starts.tolist())), int(ends.max(initial=base))
+
+
+_HOLDERS = {
+    Shards: ("buffer",),
+    View: ("buffer",),
+    Fetch: ("source", "buffer", "indices"),
+    Store: ("buffer", "target"),
+    Compute: ("operands", "result", "scratch"),
+    Loop: ("body",),
+}
+
+
+def relocate(item: T, placed: Mapping[Buffer, Buffer]) -> T:
+    """`item` (an instruction, a part of one, or a tuple of either) with every buffer in it replaced."""
+    if isinstance(item, Buffer):
+        return placed[item]  # type: ignore[return-value]
+    if isinstance(item, tuple):
+        return tuple(relocate(each, placed) for each in item)  # type: ignore[return-value]
+    changes = {name: relocate(getattr(item, name), placed) for name in _HOLDERS.get(type(item), ())}
+    return replace(item, **changes) if changes else item  # type: ignore[type-var]

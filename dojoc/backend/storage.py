@@ -1,0 +1,51 @@
+"""Hands out buffers before they have addresses, and tracks where each value lives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+
+from dojoc.ir.graph import Value
+from dojort.dtypes import DType
+from dojort.kernel.access import Access
+from dojort.program.instructions import Buffer, Fetch, Instruction, Shards, Space, Wait
+from dojort.program.split import Split, window
+
+
+class Storage:
+    """Until allocation, a buffer's address is its serial number."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []  # Per serial number, for messages
+        self.homes: dict[Value, Shards] = {}
+        self.setup: list[Instruction] = []
+        self._preloaded: dict[tuple[Shards, Split, Access], Buffer] = {}
+        self._tags = count()
+
+    def tag(self) -> int:
+        return next(self._tags)
+
+    def buffer(
+        self, name: str, space: Space, shape: Sequence[int], dtype: DType, slots: int = 1, depth: int = 0
+    ) -> Buffer:
+        self.names.append(name)
+        return Buffer(space, len(self.names) - 1, tuple(shape), dtype, slots, depth)
+
+    def in_dram(self, value: Value) -> Shards:
+        return Shards(self.buffer(value.name, "dram", value.shape, value.dtype), Split.whole(value.shape))
+
+    def in_sram(self, value: Value, layout: Split) -> Shards:
+        return Shards(self.buffer(value.name, "sram", layout.tile, value.dtype), layout)
+
+    def preload(self, source: Shards, split: Split, access: Access, origin: int) -> Buffer:
+        """A window of a tensor in DRAM, fetched once before the first step."""
+        if (source, split, access) not in self._preloaded:
+            shape = window(access, split.tile).shape
+            buffer = self.buffer(self.names[source.buffer.address], "sram", shape, source.buffer.dtype)
+            fetch = Fetch(source, split, access, buffer, "load", self.tag(), origin=origin)
+            self.setup += [fetch, Wait(fetch.tag, origin)]
+            self._preloaded[source, split, access] = buffer
+        return self._preloaded[source, split, access]
+
+    def preload_shards(self, source: Shards, layout: Split, origin: int) -> Shards:
+        return Shards(self.preload(source, layout, Access.plain(range(len(layout.sizes))), origin), layout)

@@ -1,0 +1,51 @@
+"""The options of a compilation, as Python keywords."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from dojort.errors import OptionError
+from dojort.machine.load import describe, suggestion
+
+Length = Annotated[int, Field(ge=0)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    target: str | Path = "dojo-d1"
+    overrides: dict[str, Any] = {}
+    dims: dict[str, Length] = {}
+    shapes: dict[str, tuple[Length, ...]] = {}
+    precision: Literal["fp32", "bf16", "cfp8"] | None = None
+    weights: bool = True
+    train: Literal["sgd", "adamw"] | None = None
+    lr: NotNegative | None = None
+    momentum: NotNegative | None = None
+    weight_decay: NotNegative | None = None
+    loss: Literal["cross-entropy", "mse"] | None = None
+    strategy: Literal["auto", "data", "tensor", "greedy"] = "auto"
+    time_limit: Annotated[float, Field(gt=0, le=1e5)] = 30.0
+    dump_ir: Path | None = None
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """None stands for the default."""
+        for name in keywords:
+            if name not in cls.model_fields:
+                raise OptionError(f"there is no compile option {name!r}{suggestion(name, cls.model_fields)}")
+        try:
+            return cls(**{name: value for name, value in keywords.items() if value is not None})
+        except ValidationError as error:
+            raise OptionError(describe(error)) from None
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        for name in ("lr", "momentum", "weight_decay", "loss"):
+            if getattr(self, name) is not None and not self.train:
+                raise ValueError(f"--{name.replace('_', '-')} applies to training only; add --train sgd or adamw")
+        return self

@@ -1,0 +1,42 @@
+"""A time that no plan can beat."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from dojoc.ir.graph import Graph, Op, Operand
+from dojoc.plan.kinds import weights_of
+from dojort.dtypes import DType
+from dojort.machine.model import Machine
+
+
+def multiplied_types(graph: Graph) -> Counter[DType]:
+    """FLOPs by the type of the operands."""
+    flops: Counter[DType] = Counter()
+    for op in graph.ops:
+        if dots := [step for step in op.body if step.fn == "dot"]:
+            flops[op.body[dots[0].args[0]].dtype] += op.flops
+    return flops
+
+
+def bound_seconds(graph: Graph, flops: int, precision: DType, machine: Machine) -> float:
+    """The longer of the `flops` at peak, and of the bytes that must pass through DRAM at its full rate."""
+    read = {o.value for op in graph.ops for o in op.operands if _reads_everything(op, o)}
+    held = weights_of(graph) | {state.value for state in graph.state}
+    overflow = sum(value.bytes for value in read & held) - machine.cores * machine.core.sram
+    inputs = sum(value.bytes for value in graph.inputs if value in read and value not in held)
+    outputs = sum(value.bytes for value in set(graph.outputs.values()) if value in graph.producers)
+    return max(flops / machine.peak_flops(precision), (inputs + outputs + max(overflow, 0)) / machine.dram_rate)
+
+
+def _reads_everything(op: Op, operand: Operand) -> bool:
+    for index in operand.access.indexes:
+        covered = 1
+        for factor, coefficient in sorted(index.terms, key=lambda term: abs(term[1])):
+            if abs(coefficient) > covered:
+                return False
+            covered += abs(coefficient) * (op.sizes[factor] - 1)
+        first, last = index.bounds(op.sizes)
+        if index.lookup is not None or first > 0 or last < index.length(operand.value.shape) - 1:
+            return False
+    return True

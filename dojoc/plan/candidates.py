@@ -1,0 +1,104 @@
+"""The tilings among which the search chooses: each op's own best, and those that suit its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from dojoc.ir.graph import Graph, Value
+from dojoc.plan import tilings
+from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.kinds import Kind, weights_of
+from dojoc.plan.layout import result_layout, split_of
+from dojoc.plan.plan import Tiling
+from dojoc.plan.profile import Profile
+from dojort.dtypes import Array
+from dojort.machine.model import Machine
+
+Allowed = Mapping[Kind, tuple[bool, ...]]
+
+# How many splits an op gets of its own, from its producers, and from its readers
+_FOR_PRODUCTS = (5, 3, 2)
+_FOR_OTHERS = (2, 8, 3)
+_KINDS_THAT_CHOOSE_THE_MESH = 8
+
+
+def as_tiling(counts: Array) -> Tiling:
+    return Tiling(*(tuple(row) for row in counts.tolist()))
+
+
+def allowed_factors(graph: Graph, kinds: Mapping[Value, Kind], strategy: str) -> Allowed:
+    """`data` splits only what descends from the inputs' first dimension, and `tensor` only what does from weights."""
+    if strategy not in ("data", "tensor"):
+        return {kind: kind.profile.splittable for kind in kinds.values()}
+    weights = weights_of(graph) | {state.value for state in graph.state}
+    if strategy == "data":
+        marked = {value: {0} for value in graph.inputs if value not in weights}
+    else:
+        marked = {value: set(range(len(value.shape))) for value in weights}
+    allowed: dict[Kind, tuple[bool, ...]] = {}
+    for op in graph.ops:
+        factors = {
+            max(index.terms, key=lambda term: abs(term[1]))[0]
+            for operand in op.operands
+            for index in operand.access.indexes
+            if index.terms
+            and any(d in marked.get(operand.value, ()) and operand.value.shape[d] > 1 for d in index.dims)
+        }
+        marked[op.result] = factors
+        kind = kinds[op.result]
+        allowed.setdefault(kind, tuple(can and f in factors for f, can in enumerate(kind.profile.splittable)))
+    return allowed
+
+
+def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
+    """The shape of logical mesh that suits the heaviest ops best, among those close to the die's own."""
+    live, height = machine.die.live, machine.die.rows
+    near = range(max(1, int(height * 0.75)), min(int(height * 1.15), live) + 1)
+    meshes = [Rates(machine, (rows, live // rows)) for rows in near]
+    weight: dict[Profile, tuple[Kind, int]] = {}
+    for kind in kinds:
+        weight[kind.profile] = (kind, weight.get(kind.profile, (kind, 0))[1] + len(kind.members))
+    heaviest = sorted(weight.values(), key=lambda entry: -entry[1] * np.prod(entry[0].profile.op.sizes, dtype=float))
+
+    def seconds(rates: Rates) -> float:
+        total = 0.0
+        for kind, count in heaviest[:_KINDS_THAT_CHOOSE_THE_MESH]:
+            splits = tilings.best_splits(kind.profile, rates, kind.profile.splittable, kind.weights, 1)
+            total += count * tilings.standalone_seconds(Estimates(kind.profile, rates, splits), kind.weights)[-1].min()
+        return total
+
+    return min(meshes, key=seconds)
+
+
+def candidate_tilings(kinds: Sequence[Kind], rates: Rates, allowed: Allowed) -> dict[Kind, Array]:
+    """Per kind, (tiling, y/x/trips, factor)."""
+    best_splits = cache(tilings.best_splits)
+    splits: dict[Kind, Array] = {}
+
+    def quota(kind: Kind) -> tuple[int, int, int]:
+        return _FOR_PRODUCTS if kind.profile.work.products else _FOR_OTHERS
+
+    def adopt(kind: Kind, offers: list[Array], free: Sequence[int], most: int) -> None:
+        if offers:
+            taken = tilings.cheapest(kind.profile, rates, np.concatenate(offers), free, most)
+            splits[kind] = np.unique(np.concatenate([splits[kind], taken]), axis=0) if taken.size else splits[kind]
+
+    for kind in kinds:
+        splits[kind] = best_splits(kind.profile, rates, allowed[kind], kind.weights, quota(kind)[0])
+    for kind in reversed(kinds):
+        offers = [tilings.leading(kind.profile, allowed[kind], r.profile, at, splits[r]) for at, r in kind.readers]
+        adopt(kind, offers, range(len(kind.profile.op.operands)), quota(kind)[2])
+    for kind in kinds:
+        operands = kind.profile.op.operands
+        largest = max((operands[at].value.size for at, _ in kind.sources), default=0)
+        followed = [(at, source) for at, source in kind.sources if operands[at].value.size == largest]
+        offers = []
+        for at, source in followed:
+            made = (split_of(source.profile, as_tiling(counts)) for counts in splits[source])
+            layouts = [result_layout(operands[at].value.shape, split) for split in made]
+            offers.append(tilings.following(kind.profile, allowed[kind], at, layouts))
+        adopt(kind, offers, [*kind.weights, *(at for at, _ in followed)], quota(kind)[1])
+    return {kind: tilings.with_loops(kind.profile, rates, splits[kind], kind.weights) for kind in kinds}

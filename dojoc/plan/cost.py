@@ -1,0 +1,246 @@
+"""Closed-form estimates of time and memory, for many tilings of an op at once.
+
+They only rank choices. The time that users see comes from the emitted program, by other formulas.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dojoc.plan.profile import Profile
+from dojort.dtypes import Array
+from dojort.machine.mesh import EAST, SOUTH, Fabric, Mesh
+from dojort.machine.model import Machine
+from dojort.program.instructions import ALIGNMENT
+from dojort.program.split import Split
+
+# The share of a line's bytes that cross its middle when every core sends to every other
+_ALL_TO_ALL = 0.25
+
+
+class Rates:
+    """A machine as one logical mesh sees it."""
+
+    def __init__(self, machine: Machine, shape: tuple[int, int]) -> None:
+        fabric = Fabric(machine, Mesh.fit(machine, *shape))
+        self.machine, self.shape = machine, shape
+        self.rows, self.columns = fabric.rows, fabric.columns
+        self.port = machine.noc.port_rate
+        self.y, self.x = (self._line_rate(fabric, direction) for direction in (SOUTH, EAST))
+        self._arrivals = fabric.arrival_seconds
+
+    def latency(self, rows: Array, columns: Array) -> Array:
+        """Of a transfer within that corner of the mesh."""
+        setup = self.machine.noc.setup_cycles / self.machine.core.clock
+        return setup + self._arrivals[0][rows.astype(int) - 1] + self._arrivals[1][columns.astype(int) - 1]
+
+    @staticmethod
+    def _line_rate(fabric: Fabric, direction: int) -> float:
+        """What each logical link gets when all that point this way are busy."""
+        busy = np.zeros((4, fabric.rows, fabric.columns))
+        busy[direction, :, direction == EAST :] = 1
+        worst = (fabric.routes @ busy.ravel() / fabric.link_rates).max()
+        return 1 / worst if worst else fabric.machine.noc.bandwidth
+
+
+def _aligned(count: Array) -> Array:
+    return np.ceil(count / ALIGNMENT) * ALIGNMENT
+
+
+def _product(table: Array, factors: Iterable[int]) -> Array:
+    total = np.ones(table.shape[1])
+    for factor in factors:
+        total = total * table[factor]
+    return total
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The tiles of one tensor on their way to, or from, an op's cores. Arrays have an entry per tiling."""
+
+    tile_bytes: Array
+    count: Array  # Transfers in the whole op
+    row_groups: Array  # How many different tiles go down a column at once
+    column_groups: Array
+
+    @property
+    def buffer_bytes(self) -> Array:
+        return _aligned(self.tile_bytes) * np.minimum(self.count, 2)
+
+    @property
+    def distinct_bytes(self) -> Array:
+        return self.tile_bytes * self.row_groups * self.column_groups
+
+
+class Estimates:
+    """`counts` is (tiling, y/x/trips, factor)."""
+
+    def __init__(self, profile: Profile, rates: Rates, counts: Array) -> None:
+        self.profile, self.rates, self.op = profile, rates, profile.op
+        self.y, self.x, self.trips = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
+        self.tile = np.ceil(np.array(self.op.sizes, float)[:, None] / (self.y * self.x * self.trips))
+        self.rows, self.columns, self.iterations = self.y.prod(0), self.x.prod(0), self.trips.prod(0)
+        self.latency = rates.latency(self.rows, self.columns)
+        rank = self.op.rank
+        self.parts = (self.y[rank:] * self.x[rank:]).prod(0)
+        self.results = self.tile[:rank].prod(0)
+
+    @cached_property
+    def compute(self) -> Array:
+        """Seconds in which the core computes."""
+        machine, work = self.rates.machine, self.profile.work
+        unit, core = machine.matrix, machine.core
+        vector = sum(n * np.ceil(_product(self.tile, f) / core.vector_lanes) for f, n in work.vector.items())
+        loaded = sum(n * _product(self.tile, f) for f, n in work.loads.items())
+        matrix = np.zeros_like(self.rows)
+        for dot in work.products:
+            batch, m, n, k = (_product(self.tile, f) for f in (dot.batch, dot.rows, dot.columns, dot.depth))
+            lanes = batch * m * n * k / machine.lanes(dot.dtype)
+            padded = batch * np.ceil(m / unit.rows) * np.ceil(n / unit.columns) * np.ceil(k / unit.depth)
+            on_matrix = (padded <= lanes) & (dot.dtype in unit.formats)
+            matrix, vector = matrix + padded * on_matrix, vector + lanes * ~on_matrix
+            elements = np.where(on_matrix, padded * (unit.rows + unit.columns) * unit.depth, batch * (m + n) * k)
+            loaded = loaded + elements * dot.stored_bytes
+        steps = self.trips[self.op.rank :].prod(0)
+        written = self.results * np.where(
+            steps > 1, self.profile.partial_dtype.bytes, self.result.tile_bytes / self.results
+        )
+        loaded = loaded + written * (steps > 1) + self.scratch_bytes
+        ports = np.maximum(loaded / core.load_width, (written + self.scratch_bytes) / core.store_width)
+        # A reduction over time is followed by one more pass over its result, which nothing overlaps.
+        finish = (steps > 1) * (self.parts == 1) * (self.results / core.vector_lanes + core.issue_cycles) / steps
+        cycles = np.maximum(np.maximum(matrix, vector), ports) + core.issue_cycles + finish
+        return cycles * self.iterations / core.clock
+
+    @cached_property
+    def scratch_bytes(self) -> Array:
+        sizes = [_product(self.tile, factors) for factors in self.profile.work.kept]
+        return _aligned(4 * np.max([0 * self.rows, *sizes], axis=0))
+
+    @cached_property
+    def operands(self) -> list[Stream]:
+        streams = []
+        for operand, factors in zip(self.op.operands, self.op.operand_factors):
+            elements = _product(self.tile, factors - operand.access.factors)
+            for index in operand.access.indexes:
+                packed = _product(self.tile, (factor for factor, _ in index.terms))
+                hull = 1 + sum(abs(coefficient) * (self.tile[factor] - 1) for factor, coefficient in index.terms)
+                elements = elements * np.minimum(packed, hull)
+            streams.append(self._stream(elements * operand.value.dtype.bytes, factors))
+        return streams
+
+    @cached_property
+    def result(self) -> Stream:
+        element = np.where(self.parts > 1, self.profile.partial_dtype.bytes, self.op.result.dtype.bytes)
+        return self._stream(self.results * element, frozenset(range(self.op.rank)))
+
+    def _stream(self, tile_bytes: Array, factors: frozenset[int]) -> Stream:
+        count = outer = np.ones_like(self.rows)
+        for factor in self.profile.loop_order:
+            outer = outer * self.trips[factor]
+            if factor in factors:
+                count = np.where(self.trips[factor] > 1, outer, count)
+        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors))
+
+    def work_bytes(self, spilled: bool) -> Array:
+        """SRAM that the op needs beside its operands and its result's home."""
+        accumulates = (self.trips[self.op.rank :].prod(0) > 1) & (self.parts == 1)
+        accumulator = accumulates * _aligned(self.results * self.profile.partial_dtype.bytes)
+        return accumulator + self.scratch_bytes + self.result.buffer_bytes * ((self.parts > 1) | spilled)
+
+    @cached_property
+    def least_bytes(self) -> Array:
+        """SRAM that the op needs when everything comes from DRAM and goes back there."""
+        return self.work_bytes(spilled=True) + sum(stream.buffer_bytes for stream in self.operands)
+
+    def store_seconds(self, spilled: bool) -> Array:
+        """What reducing the result, or sending it to DRAM, adds to the op."""
+        if spilled:
+            return self.dram_seconds(self.result)
+        rates, rank = self.rates, self.op.rank
+        along_y, along_x = self.y[rank:].prod(0), self.x[rank:].prod(0)
+        moved = np.maximum(self.result.tile_bytes, self.parts * rates.machine.noc.packet)
+        slowest = np.maximum(1 / rates.port, np.maximum((along_y > 1) / rates.y, (along_x > 1) / rates.x / along_y))
+        return (self.parts > 1) * self._exposed(self.result, moved * slowest, self.latency, self._share(self.result))
+
+    def dram_seconds(self, stream: Stream) -> Array:
+        """What moving `stream` from or to DRAM adds to the op."""
+        rates, distinct = self.rates, stream.distinct_bytes
+        # It enters on all rows, and each column's part climbs to the rows in use.
+        climbs = np.maximum(1 - self.rows / rates.rows, 1 / stream.row_groups * (self.rows > stream.row_groups))
+        links = np.maximum(distinct / rates.rows / rates.x, distinct / stream.column_groups * climbs / rates.y)
+        drain = np.maximum(np.maximum(distinct / rates.machine.dram_rate, stream.tile_bytes / rates.port), links)
+        latency = rates.machine.dram.latency + rates.latency(np.array(rates.rows), self.columns)
+        total = sum(each.distinct_bytes * each.count for each in (*self.operands, self.result) if each is not stream)
+        # Other operands may well be on chip, so this one is never given less than half of the overlap.
+        return self._exposed(stream, drain, latency, np.maximum(0.5, 1 / (1 + total / (distinct * stream.count))))
+
+    def typical_seconds(self, operand: int) -> Array:
+        """What fetching an operand adds, when nothing is known of its layout."""
+        stream = self.operands[operand]
+        crossing = [
+            np.where(extent > groups, 1 / groups, 0) + _ALL_TO_ALL * (groups > 1)
+            for extent, groups in [(self.rows, stream.row_groups), (self.columns, stream.column_groups)]
+        ]
+        drain = self._drain(stream, self.rows, self.columns, crossing)
+        return self._exposed(stream, drain, self.latency, self._share(stream))
+
+    def fetch_seconds(self, operand: int, layouts: Sequence[Split], paired: bool = False) -> Array:
+        """What fetching an operand from SRAM adds: (layout, tiling), or per tiling if each is `paired` with a layout."""
+        stream, indexes = self.operands[operand], self.op.operands[operand].access.indexes
+        of_dim = {dim: at for at, index in enumerate(indexes) for dim in index.dims}
+        owners = np.ones((2, len(indexes), len(layouts)))
+        for column, layout in enumerate(layouts):
+            for axis in layout.axes:
+                owners[int(axis.side == "x"), of_dim[axis.factor], column] *= axis.count
+        owners = owners[:, :, None, :] if paired else owners[..., None]
+        cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
+        readers = np.reshape(cuts, (3, len(indexes), 1, len(self.rows)))
+        crossing = [
+            _crossing(owners[side], readers[side], extent) for side, extent in enumerate([self.rows, self.columns])
+        ]
+        senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
+        packets = np.maximum(np.minimum(senders / stream.tile_bytes, 1) * self.rates.machine.noc.packet, 1)
+        rows, columns = owners.prod(1)
+        drain = self._drain(stream, rows, columns, crossing) * packets
+        far = [
+            np.where(share > 0, np.maximum(*ends), 1)
+            for share, *ends in zip(crossing, (rows, columns), (self.rows, self.columns))
+        ]
+        seconds = self._exposed(stream, drain, self.rates.latency(*far), self._share(stream))
+        return seconds[0] if paired else seconds
+
+    def _drain(self, stream: Stream, rows: Array, columns: Array, crossing: Sequence[Array]) -> Array:
+        """Seconds for one transfer to leave owners of that extent."""
+        rates, distinct = self.rates, stream.distinct_bytes
+        ports = np.maximum(stream.tile_bytes, distinct / (rows * columns)) / rates.port
+        down = distinct / stream.column_groups * np.minimum(crossing[0], 1) / rates.y
+        across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
+        return np.maximum(ports, np.maximum(down, across))
+
+    def _share(self, stream: Stream) -> Array:
+        """Streams overlap the op's compute in proportion to their bytes."""
+        moving = [*self.operands, self.result] if stream is self.result else self.operands
+        return stream.tile_bytes * stream.count / sum(each.tile_bytes * each.count for each in moving)
+
+    def _exposed(self, stream: Stream, drain: Array, latency: Array, share: Array) -> Array:
+        """The first transfer is waited for in full. The others run beside compute."""
+        hidden = self.compute / stream.count
+        return (
+            drain
+            + latency
+            + (stream.count - 1) * np.maximum(np.maximum(drain - hidden * share, drain + latency - hidden), 0)
+        )
+
+
+def _crossing(owners: Array, readers: Array, extent: Array) -> Array:
+    """The share of a line's bytes on its busiest link, from how owners and readers cut each index along that side."""
+    owned, groups = owners.prod(0), readers.prod(0)
+    same_indexes = ((owners > 1) == (readers > 1)).all(0) & ((owners > 1).sum(0) == 1) | (owners == readers).all(0)
+    shifted = np.abs(owned - extent) / np.maximum(owned, extent)
+    multicast = np.where(extent > groups, 1 / groups, 0)
+    return shifted + multicast + _ALL_TO_ALL * (~same_indexes & (groups > 1))

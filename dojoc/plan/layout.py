@@ -1,0 +1,78 @@
+"""From a tiling to the splits and layouts that it implies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from dojoc.ir.graph import Operand, Shape
+from dojoc.plan.plan import Tiling
+from dojoc.plan.profile import Profile
+from dojort.kernel.access import Access, Index
+from dojort.program.split import Axis, Side, Split
+
+
+def split_of(profile: Profile, tiling: Tiling) -> Split:
+    """Later factors vary faster along each side, which puts the parts of a reduction next to each other."""
+    sizes = profile.op.sizes
+    sides: tuple[tuple[Side, Shape], ...] = (("y", tiling.y), ("x", tiling.x))
+    axes = tuple(
+        Axis(side, prod(counts[factor + 1 :]), counts[factor], factor)
+        for factor in range(len(sizes))
+        for side, counts in sides
+        if counts[factor] > 1
+    )
+    tile = tuple(-(-size // (y * x * trips)) for size, y, x, trips in zip(sizes, tiling.y, tiling.x, tiling.trips))
+    loops = tuple((factor, tiling.trips[factor]) for factor in profile.loop_order if tiling.trips[factor] > 1)
+    return Split(sizes, tile, axes, loops)
+
+
+def result_layout(shape: Shape, split: Split) -> Split:
+    """The result stays where it is computed. Partial results are reduced and scattered among the cores that made them."""
+    axes = [axis for axis in split.axes if axis.factor < len(shape)]
+    return _scattered(shape, list(split.block[: len(shape)]), axes, split)
+
+
+def sharded_layout(operand: Operand, split: Split) -> Split:
+    """One copy of a weight over the cores of `split`, each part close to those that read it."""
+    shape = operand.value.shape
+    dims = {f: _leading(index, shape) for index in operand.access.indexes for f, _ in index.terms}
+    axes = [replace(axis, factor=dims[axis.factor]) for axis in split.axes if axis.factor in dims]
+    block = [-(-size // prod(axis.count for axis in axes if axis.factor == dim)) for dim, size in enumerate(shape)]
+    return _scattered(shape, block, axes, split)
+
+
+def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -> Split:
+    """Gives each axis of `split` that `axes` lacks to the dimension that it divides with least padding."""
+    taken = {(axis.side, axis.stride) for axis in axes}
+    for axis in split.axes if shape else ():
+        if (axis.side, axis.stride) not in taken:
+            dim = min(range(len(shape)), key=lambda d: (-(-block[d] // axis.count) / block[d], -block[d]))
+            block[dim] = -(-block[dim] // axis.count)
+            axes.append(replace(axis, factor=dim))
+    return Split(shape, tuple(block), tuple(sorted(axes, key=lambda axis: axis.factor)))
+
+
+def local_access(layout: Split, split: Split, access: Access) -> Access | None:
+    """How `split` reads a tensor where it lies, if every core already holds all that it reads."""
+    shape = layout.sizes
+    if layout.grid != split.grid or access.lookups or access.overhangs(shape, split.sizes):
+        return None
+    readers = dict(zip(layout.grid_axes, split.grid_axes))
+    reach = [min(block, size) for block, size in zip(split.block, split.sizes)]
+    for index in access.indexes:
+        lead, coefficients = _leading(index, shape), dict(index.terms)
+        if any(layout.axes_of(dim) or layout.tile[dim] != shape[dim] for dim in index.dims if dim != lead):
+            return None
+        inner = index.length(shape) // shape[lead]
+        for axis in layout.axes_of(lead):
+            if coefficients.get(readers[axis].factor, 0) * split.steps[readers[axis]] != layout.steps[axis] * inner:
+                return None
+        first, last = index.bounds(reach)
+        if first < 0 or last >= layout.tile[lead] * inner:
+            return None
+    return access
+
+
+def _leading(index: Index, shape: Shape) -> int:
+    return next((dim for dim in index.dims if shape[dim] > 1), index.dims[0])

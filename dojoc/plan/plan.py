@@ -1,0 +1,41 @@
+"""A plan: the decisions that map a graph onto a machine, and nothing that follows from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+# Where an op finds a weight: streamed from DRAM on every step, kept in SRAM just as the op reads it (replicated where
+# cores share it), or kept in SRAM once, sharded over the op's cores and gathered at use.
+Residence = Literal["streamed", "resident", "sharded"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Per factor of an op: into how many parts it is cut down the mesh, across the mesh, and over time."""
+
+    y: tuple[int, ...]
+    x: tuple[int, ...]
+    trips: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OpPlan:
+    tiling: Tiling
+    home: Literal["sram", "dram"]  # Of the result
+    weights: tuple[Residence | None, ...]  # Per operand; None where it is not a weight
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: tuple[int, int]  # Logical rows and columns on each die
+    ops: dict[str, OpPlan]  # By the name of the result
+
+
+@dataclass(frozen=True)
+class Solved:
+    plan: Plan
+    status: str
+    gap: float
+    predicted_seconds: float
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,67 @@
+"""What an op's factors allow: which may be split, how its loops nest, and what a core has to hold."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from dojoc.ir.graph import Op
+from dojort.dtypes import DType
+from dojort.kernel.work import Work, work_of
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    op: Op
+
+    @cached_property
+    def reduction(self) -> int | None:
+        """The step that may be computed in parts: the largest reduction that no other one waits for."""
+        body = self.op.body
+        awaited: set[int] = set()
+        for position in reversed(range(len(body))):
+            if position in awaited or body[position].factors:
+                awaited.update(body[position].args)
+        outermost = [position for position, step in enumerate(body) if step.combine and position not in awaited]
+        return max(outermost, key=lambda at: prod(self.op.sizes[f] for f in body[at].factors), default=None)
+
+    @cached_property
+    def loopable(self) -> tuple[bool, ...]:
+        """Per factor: whether it can be cut over time."""
+        op = self.op
+        uses = Counter(f for step in op.body if step.fn != "index" for f in step.factors)
+        partial = () if self.reduction is None else op.body[self.reduction].factors
+        # Traffic is counted one index at a time, which a diagonal (a factor in two indexes) would defeat.
+        indexed = (Counter(f for index in o.access.indexes for f, _ in index.terms) for o in op.operands)
+        diagonal = {f for counts in indexed for f, count in counts.items() if count > 1}
+        return tuple(
+            size > 1 and f not in diagonal and uses[f] == (f in partial) and (f < op.rank or f in partial)
+            for f, size in enumerate(op.sizes)
+        )
+
+    @cached_property
+    def splittable(self) -> tuple[bool, ...]:
+        """Per factor: whether it can be cut across cores. Nothing may follow a reduction whose parts lie apart."""
+        is_last = self.reduction == len(self.op.body) - 1
+        return tuple(allowed and (f < self.op.rank or is_last) for f, allowed in enumerate(self.loopable))
+
+    @cached_property
+    def loop_order(self) -> tuple[int, ...]:
+        """Reduced factors innermost. Before them, those of larger operands go further out, to be fetched less often."""
+        op = self.op
+
+        def weight(factor: int) -> int:
+            return sum(o.value.bytes for o, factors in zip(op.operands, op.operand_factors) if factor in factors)
+
+        return (*sorted(range(op.rank), key=weight, reverse=True), *range(op.rank, len(op.sizes)))
+
+    @cached_property
+    def partial_dtype(self) -> DType:
+        """Partial sums of narrow floats are kept in fp32."""
+        return (self.op.result.dtype if self.reduction is None else self.op.body[self.reduction].dtype).wide
+
+    @cached_property
+    def work(self) -> Work:
+        return work_of(self.op.body, self.op.operand_factors, self.op.sizes)

@@ -1,0 +1,156 @@
+"""The tilings of one op that are worth considering."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import combinations
+
+import numpy as np
+
+from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.profile import Profile
+from dojort.dtypes import Array
+from dojort.program.split import Split
+
+_FACTORS_TRIED = 5
+# A split is offered at its best speed within each of these shares of SRAM.
+_MEMORY_SHARES = (np.inf, 0.9, 0.45, 0.15, 0.04)
+
+
+def best_splits(profile: Profile, rates: Rates, allowed: Sequence[bool], weights: Collection[int], most: int) -> Array:
+    """Promising cuts across the mesh, as (split, y/x/trips, factor): the best for each choice of factors per side."""
+    counts = all_splits(profile.op.sizes, tuple(allowed), rates.rows, rates.columns)
+    chosen: dict[int, None] = {}
+    pattern = (counts[:, :2] > 1).reshape(len(counts), -1) @ 2.0 ** np.arange(2 * counts.shape[2])
+    for scores in standalone_seconds(Estimates(profile, rates, counts), weights):
+        order = np.argsort(scores, kind="stable")[:2000]
+        _, firsts = np.unique(pattern[order], return_index=True)
+        chosen |= dict.fromkeys(order[np.sort(firsts)[:most]].tolist())
+    return counts[list(chosen)]
+
+
+def standalone_seconds(estimates: Estimates, weights: Collection[int]) -> list[Array]:
+    """Guesses that ignore the op's neighbours: with its `weights` in place, and (if it has any) gathered."""
+    moves = [estimates.typical_seconds(operand) for operand in range(len(estimates.operands))]
+    stored = estimates.store_seconds(spilled=False)
+    guesses = []
+    for free in [weights, ()] if weights else [()]:
+        moving = stored + sum(seconds for operand, seconds in enumerate(moves) if operand not in free)
+        overlap = np.minimum(estimates.compute, np.maximum(moving - estimates.latency * len(moves), 0))
+        guesses.append(estimates.compute + moving - overlap / 2)
+    return guesses
+
+
+def all_splits(sizes: tuple[int, ...], allowed: tuple[bool, ...], rows: int, columns: int) -> Array:
+    y, x = (_side_cuts(sizes, allowed, length) for length in (rows, columns))
+    counts = np.ones((len(y), len(x), 3, len(sizes)), np.int64)
+    counts[:, :, 0], counts[:, :, 1] = y[:, None], x[None]
+    counts = counts.reshape(len(y) * len(x), 3, len(sizes))
+    counts[:, 1] = _fewest(-(-np.array(sizes, np.int64) // counts[:, 0]), counts[:, 1])
+    return counts
+
+
+@lru_cache(maxsize=1024)
+def _side_cuts(sizes: tuple[int, ...], allowed: tuple[bool, ...], length: int) -> Array:
+    """Ways to share one side of the mesh: among no, one or two factors."""
+    factors = sorted((f for f in range(len(sizes)) if allowed[f]), key=lambda f: -sizes[f])[:_FACTORS_TRIED]
+    cuts: list[dict[int, int]] = [{}]
+    powers = [2**power for power in range(1, length.bit_length())]
+    for f in factors:
+        cuts += [{f: count} for count in (length, *powers, 3 * length // 4, length // 2)]
+    for f, g in combinations(factors, 2):
+        for count in {*powers, 3, 5, sizes[f], length // sizes[g]}:
+            if 2 <= count <= min(length // 2, sizes[f]):
+                cuts.append({f: count, g: length // count})
+    table = np.array([[max(cut.get(f, 1), 1) for f in range(len(sizes))] for cut in cuts], np.int64)
+    return _distinct(_fewest(np.array(sizes, np.int64), table))
+
+
+def _fewest(sizes: Array, counts: Array) -> Array:
+    """The fewest parts that are no larger than those of `counts`."""
+    return -(-sizes // -(-sizes // counts))
+
+
+def _distinct(rows: Array) -> Array:
+    return rows[list({row.tobytes(): at for at, row in enumerate(rows)}.values())]
+
+
+def following(profile: Profile, allowed: Sequence[bool], operand: int, layouts: Sequence[Split]) -> Array:
+    """The splits under which the op reads `operand` where it lies in each of `layouts`, or as nearly as it can."""
+    sizes, access = profile.op.sizes, profile.op.operands[operand].access
+    counts = np.ones((len(layouts), 3, len(sizes)), np.int64)
+    for index in access.indexes:
+        factors = [f for f, _ in sorted(index.terms, key=lambda term: -abs(term[1])) if allowed[f]]
+        for row, layout in zip(counts, layouts):
+            for axis in layout.axes if factors else ():
+                if axis.factor in index.dims:
+                    factor = next((f for f in factors if row[0, f] * row[1, f] < sizes[f]), factors[0])
+                    row[int(axis.side == "x"), factor] *= axis.count
+    return counts
+
+
+def leading(profile: Profile, allowed: Sequence[bool], reader: Profile, operand: int, splits: Array) -> Array:
+    """The splits that leave the op's result where each of a reader's `splits` wants it."""
+    sizes = profile.op.sizes
+    counts = np.ones((len(splits), 3, len(sizes)), np.int64)
+    for index in reader.op.operands[operand].access.indexes:
+        if dims := [dim for dim in index.dims if allowed[dim]]:
+            counts[:, :2, dims[0]] = splits[:, :2, [factor for factor, _ in index.terms]].prod(axis=2)
+    return counts
+
+
+def with_loops(profile: Profile, rates: Rates, splits: Array, weights: Collection[int]) -> Array:
+    """Each split with the loops that overlap its transfers best, and with those that make it fit in less SRAM."""
+    sram = rates.machine.core.sram
+    factors = np.flatnonzero(profile.loopable)
+    moves = np.ones((2 * len(factors), 3, splits.shape[2]), np.int64)
+    moves[np.arange(len(moves)), 2, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
+    path, which = [splits], np.arange(len(splits))
+    seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, weights))
+    improving = len(moves) > 0
+    while improving:
+        trials = _trimmed(profile, (path[-1][:, None] * moves).reshape(-1, *splits.shape[1:]))
+        figures = _looped_figures(profile, rates, trials, weights)
+        trial_seconds, trial_memory = (figure.reshape(len(splits), -1) for figure in figures)
+        # Take the step that costs the least time for the memory that it frees.
+        freed = np.log(memory[-1][:, None] / trial_memory)
+        price = np.where(freed > 0, (np.log(trial_seconds / seconds[-1][:, None]) + 0.02) / (freed + 1e-9), np.inf)
+        best = price.argmin(axis=1)
+        steps = np.isfinite(price[which, best])
+        path.append(np.where(steps[:, None, None], trials[which * len(moves) + best], path[-1]))
+        seconds.append(np.where(steps, trial_seconds[which, best], seconds[-1]))
+        memory.append(np.where(steps, trial_memory[which, best], memory[-1]))
+        improving = (steps & ((memory[-1] > _MEMORY_SHARES[-1] * sram) | (seconds[-1] < seconds[-2]))).any()
+    counts, times, sizes = np.array(path), np.array(seconds), np.array(memory)
+    picks = []
+    for share in _MEMORY_SHARES:
+        fitting = np.where(sizes <= np.maximum(share * sram, sizes[-1]), times, np.inf)
+        picks.append(counts[(fitting <= 1.01 * fitting.min(axis=0)).argmax(axis=0), which])
+    # Operands that are read in place need no loop, however large they are.
+    return _distinct(np.concatenate([splits[sizes[0] <= 2 * sram], *picks]))
+
+
+def _trimmed(profile: Profile, counts: Array) -> Array:
+    counts[:, 2] = _fewest(-(-np.array(profile.op.sizes) // (counts[:, 0] * counts[:, 1])), counts[:, 2])
+    return counts
+
+
+def _looped_figures(profile: Profile, rates: Rates, counts: Array, weights: Collection[int]) -> tuple[Array, Array]:
+    estimates = Estimates(profile, rates, counts)
+    seconds = estimates.compute + estimates.store_seconds(spilled=False)
+    on_chip = rates.machine.cores * rates.machine.core.sram / 4
+    for at, (operand, stream) in enumerate(zip(profile.op.operands, estimates.operands)):
+        streamed = at in weights or operand.value.bytes > on_chip
+        seconds = seconds + (estimates.dram_seconds(stream) if streamed else estimates.typical_seconds(at))
+    # A loop that pads a core's block shifts the layout away from its neighbours'.
+    block = np.ceil(np.array(profile.op.sizes)[:, None] / (estimates.y * estimates.x))
+    is_padded = (block % estimates.trips > 0).any(axis=0)
+    return seconds * (1 + 0.01 * is_padded), estimates.least_bytes
+
+
+def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
+    """The `most` of `splits` that look fastest when the operands in `free` need no transfer."""
+    splits = _distinct(splits)
+    scores = standalone_seconds(Estimates(profile, rates, splits), free)[0]
+    return splits[np.argsort(scores, kind="stable")[:most]]
