@@ -1,0 +1,126 @@
+"""Turns a module into an exported program, and that into one without mutation or nested regions."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.naming import named_outputs, parameter_names
+from dojoc.frontend.torch.registry import named_arguments
+from dojoc.frontend.torch.tensors import cause
+from dojort.errors import ModelError
+
+_GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
+
+
+def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
+    """A program that returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
+    parameter_names(module, example_inputs)
+    on_meta = any(tensor.is_meta for tensor in module.state_dict().values() if isinstance(tensor, torch.Tensor))
+    # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
+    inputs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().to("meta" if on_meta else x.device, copy=True), example_inputs
+    )
+    with (
+        module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
+        _custom_functions() as custom,
+        _refusing(f"torch.export cannot trace {type(module).__name__}"),
+    ):
+        program = torch.export.export(module, inputs)
+    if custom and for_training:
+        raise ModelError(
+            f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
+            'and detach(), or train with torch.compile(backend="dojoc")'
+        )
+    return program
+
+
+def functionalize(program: ExportedProgram) -> ExportedProgram:
+    """Keeps composite operators whole, and returns the new contents of each mutated buffer."""
+    nodes = program.graph.nodes
+    if not any(mutates(node) or node.op == "get_attr" or _updates_statistics(node) for node in nodes):
+        return program  # Tracing it again would take longer than all the rest.
+    # Left whole, instance norm would hide that it updates its running statistics.
+    instance_norm = torch.ops.aten.instance_norm.default
+    table = {instance_norm: partial(instance_norm._op_dk, torch.DispatchKey.CompositeImplicitAutograd)}
+    with _refusing("the exported program cannot be made functional"):
+        return _detach_no_grad(program).run_decompositions(table)
+
+
+def _updates_statistics(node: fx.Node) -> bool:
+    """The norms do not declare that they write to their running statistics."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    given = named_arguments(node.target, node.args, node.kwargs)
+    return given.get("running_mean") is not None and bool(given.get("training") or given.get("use_input_stats"))
+
+
+def _detach_no_grad(program: ExportedProgram) -> ExportedProgram:
+    """Detaches what `no_grad` regions return, since they are about to be inlined without a trace."""
+    if not any(_no_grad_regions(program.graph_module)):
+        return program
+    module = copy.deepcopy(program.graph_module)
+    for region in list(_no_grad_regions(module)):
+        output = region.graph.output_node()
+        for result in output.all_input_nodes:
+            if isinstance(result.meta.get("val"), torch.Tensor) and not _is_outer_tensor(result):
+                with region.graph.inserting_before(output):
+                    detached = region.graph.call_function(torch.ops.aten.detach.default, (result,))
+                detached.meta = dict(result.meta)
+                output.replace_input_with(result, detached)
+        region.recompile()
+    return program._update(module, program.graph_signature)
+
+
+def _no_grad_regions(root: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if node.target is _GRAD_MODE and not node.args[0]:
+                yield module.get_submodule(node.args[1].target)
+
+
+def _is_outer_tensor(node: fx.Node) -> bool:
+    """Whether a region's node is a tensor from outside, at most changed in place: that keeps its gradient."""
+    while mutates(node):
+        node = node.args[0]
+    return node.op == "placeholder"
+
+
+@contextmanager
+def _custom_functions() -> Iterator[set[str]]:
+    """Collects the `autograd.Function`s that gradients pass through, of which export keeps no record."""
+    names = set()
+    apply = torch.autograd.Function.apply.__func__
+
+    def record(function: type, *args: Any, **kwargs: Any) -> Any:
+        result = apply(function, *args, **kwargs)
+        is_traced = any(isinstance(x, torch.Tensor) and x.requires_grad for x in pytree.tree_leaves(result))
+        if is_traced and not function.__module__.startswith("torch."):
+            names.add(function.__name__)
+        return result
+
+    with mock.patch.object(torch.autograd.Function, "apply", classmethod(record)):
+        yield names
+
+
+@contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")  # PyTorch warns about its own code.
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(f"{problem}: {cause(error)}") from error

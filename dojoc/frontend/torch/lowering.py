@@ -1,0 +1,164 @@
+"""Walks a functional ATen graph and builds each node by its rule, or else by its decomposition."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+import dojoc.frontend.torch.rules  # noqa: F401  (Fills the registry.)
+from dojoc.frontend.torch.decompose import decompose
+from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_arguments
+from dojoc.frontend.torch.specialize import is_symbolic
+from dojoc.frontend.torch.storage import read_storage, write_storage
+from dojoc.frontend.torch.tensors import ir_dtype, to_numpy
+from dojoc.ir import ops
+from dojoc.ir.builder import Tensor
+from dojort.errors import ModelError
+
+_PLACES_SHOWN = 4
+_DATA_DEPENDENT = "its result depends on the contents of a tensor, but shapes must be known when compiling"
+
+
+class UnsupportedOpsError(ModelError):
+    """Lists every node of a graph that cannot be lowered."""
+
+    def __init__(self, reasons: Mapping[fx.Node, str], dependents: Sequence[fx.Node], advice: str = "") -> None:
+        self.reasons = reasons
+        self.dependents = dependents  # Nodes that read a result which the IR cannot even represent
+        places = defaultdict(list)
+        for node, reason in reasons.items():
+            places[f"{op_name(node)}: {reason}"].append(layer_name(node))
+        lines = [f"  {problem} (at {_first_few(names)})" for problem, names in places.items()]
+        super().__init__("\n".join(["the model uses operators that are not supported:", *lines, advice]).rstrip())
+
+
+def _first_few(names: Sequence[str]) -> str:
+    hidden = len(names) - _PLACES_SHOWN
+    return ", ".join(names[:_PLACES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def op_name(node: fx.Node) -> str:
+    is_aten = isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target).removesuffix(".default") if is_aten else getattr(node.target, "__name__", str(node.target))
+
+
+def layer_name(node: fx.Node) -> str:
+    """The path of the module that the node came from, or else the node's own name."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next((path for path, _ in reversed(stack.values())), "")
+    # Dynamo spells a path as the expression that reaches it: L['self']._modules['layers'][0].
+    path = re.sub(r"\[(?:'([^']*)'|(\d+))\]", lambda found: f".{found[1] or found[2]}", path)
+    return re.sub(r"^[LG]\.(self(\.|$))?", "", path).replace("_modules.", "") or node.name
+
+
+class _Missing:
+    """The result of a refused node, where not even a stand-in can be built."""
+
+
+@dataclass
+class _Walk:
+    context: Context
+    module: fx.GraphModule
+    traced: Mapping[fx.Node, Any]
+    expanding: tuple[torch._ops.OpOverload, ...] = ()  # The decompositions that this graph lies within
+
+    def run(self, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
+        self.built = dict(zip(self.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        reasons, dependents = {}, []
+        for node in self.module.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            if any(self.built[source] is _Missing for source in node.all_input_nodes):
+                dependents.append(node)
+                self.built[node] = self._stand_in(node)
+                continue
+            try:
+                self.built[node] = self._build(node) if self.expanding else self._build_named(node)
+            except ModelError as error:
+                if self.expanding:
+                    raise ModelError(f"needs {op_name(node)}: {error}") from error
+                reasons[node] = str(error)
+                self.built[node] = self._stand_in(node)
+        if reasons:
+            raise UnsupportedOpsError(reasons, dependents)
+        return self.built
+
+    def _stand_in(self, node: fx.Node) -> Any:
+        """Zeros, so that the rest of the graph can still be tried."""
+        try:
+            if self.traced[node] is None or is_symbolic(self.traced[node]):
+                return _Missing
+            return pytree.tree_map_only(torch.Tensor, lambda x: Call(self.context, x).full(0), self.traced[node])
+        except ModelError:
+            return _Missing
+
+    def _build_named(self, node: fx.Node) -> Any:
+        with self.context.builder.layer(layer_name(node)):
+            return self._build(node)
+
+    def _build(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            found = operator.attrgetter(node.target)(self.module)
+            if not isinstance(found, torch.Tensor):
+                return found
+            return self.context.builder.constant(to_numpy(found).copy(), ir_dtype(found.dtype))
+        traced = self.traced[node]
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise ModelError("control flow and other operators with subgraphs have no lowering")
+        if is_symbolic(traced):
+            raise ModelError(_DATA_DEPENDENT)
+        if isinstance(traced, int | float):
+            return traced
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.built.__getitem__)
+        if node.target is operator.getitem:
+            result = args[0][args[1]]
+        elif not isinstance(node.target, torch._ops.OpOverload):
+            raise ModelError("no lowering")
+        else:
+            result = self._build_op(node, args, kwargs)
+        return self._conform(result, traced) if isinstance(traced, torch.Tensor) else result
+
+    def _build_op(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        op, call, draws = node.target, Call(self.context, self.traced[node]), self.context.draws
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        arguments = named_arguments(op, args, kwargs)
+        if op in (torch.ops.aten.as_strided.default, torch.ops.prims.as_strided.default):
+            return read_storage(node.args[0], self.traced, self.built, *list(arguments.values())[1:])
+        if op is torch.ops.aten.as_strided_scatter.default:
+            return write_storage(self.traced[node.args[0]], *arguments.values())
+        result = apply_rule(op, call, arguments)
+        if result is NotImplemented:
+            if op in self.expanding:
+                raise ModelError("no lowering")
+            parts = decompose(op, *fx.node.map_arg((node.args, node.kwargs), self.traced.__getitem__))
+            traced = {part: part.meta.get("val") for part in parts.graph.nodes}
+            result = returned(parts, _Walk(self.context, parts, traced, (*self.expanding, op)).run(tensors))
+        literals = self.context.literals
+        if isinstance(result, Tensor) and draws == self.context.draws and all(x.value in literals for x in tensors):
+            literals.add(result.value)
+        return result
+
+    def _conform(self, result: Any, traced: torch.Tensor) -> Tensor:
+        result = result() if callable(result) else result
+        if result.shape != tuple(traced.shape):
+            raise ModelError(f"its lowering gives the shape {result.shape}, not {tuple(traced.shape)}")
+        return ops.cast(result, ir_dtype(traced.dtype))
+
+
+def lower(
+    context: Context, module: fx.GraphModule, traced: Mapping[fx.Node, Any], inputs: Sequence[Any]
+) -> dict[fx.Node, Any]:
+    """What each node becomes, given a tensor or number for each input and what `trace_values` found."""
+    return _Walk(context, module, traced).run(inputs)
+
+
+def returned(module: fx.GraphModule, built: Mapping[fx.Node, Any]) -> Any:
+    return fx.node.map_arg(module.graph.output_node().args[0], built.__getitem__)

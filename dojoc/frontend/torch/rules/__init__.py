@@ -1,0 +1,20 @@
+"""The rules, a file per family of operators. Importing a file registers its rules."""
+
+from dojoc.frontend.torch.rules import (  # noqa: F401
+    activation,
+    attention,
+    backward,
+    contraction,
+    convolution,
+    creation,
+    elementwise,
+    embedding,
+    indexing,
+    loss,
+    movement,
+    normalization,
+    pooling,
+    random,
+    reduction,
+    resampling,
+)

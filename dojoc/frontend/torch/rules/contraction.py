@@ -1,0 +1,65 @@
+"""Matrix products. Batch dimensions stay apart, so that each can be sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from dojoc.frontend.torch.registry import Call, rule
+from dojoc.ir import ops
+from dojoc.ir.builder import Tensor
+from dojort.dtypes import Scalar
+
+
+@rule("mm", "bmm", "mv", "dot", "vdot", "matmul")
+def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return ops.matmul(call.tensor(a), call.tensor(b))
+
+
+@rule("addmm", "baddbmm", "addmv")
+def add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
+    product = matmul(call, a, b)
+    product = product if alpha == 1 else product * alpha
+    if beta == 0:  # The bias may then hold anything, even NaN.
+        return product
+    return product + call.tensor(bias if beta == 1 else bias * beta)
+
+
+@rule("linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows, columns = list(range(x.rank - 1)), ["n"] * (weight.rank - 1)
+    operands = [(call.tensor(x), [*rows, "k"]), (call.tensor(weight), [*columns, "k"])]
+    product = ops.einsum(operands, [*rows, *columns])
+    return product if bias is None else product + call.tensor(bias)
+
+
+@rule("einsum", "dojoc.einsum")
+def einsum(call: Call, equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Tensor:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    labels = [_labels(term, x.rank) for term, x in zip(terms, operands, strict=True)]
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    return ops.einsum([(call.tensor(x), names) for x, names in zip(operands, labels)], _labels(right, len(call.shape)))
+
+
+def _labels(term: str, rank: int) -> list[Hashable]:
+    """An ellipsis stands for dimensions numbered from its end, as they broadcast."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+@rule("_trilinear")
+def trilinear(
+    call: Call,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_lacks: Sequence[int],
+    b_lacks: Sequence[int],
+    c_lacks: Sequence[int],
+    summed: Sequence[int],
+    _unrolled: int,
+) -> Tensor:
+    axes = range(a.rank + len(a_lacks))
+    operands = [(x, [d for d in axes if d not in lacks]) for x, lacks in ((a, a_lacks), (b, b_lacks), (c, c_lacks))]
+    return ops.einsum(operands, [axis for axis in axes if axis not in summed])

@@ -1,0 +1,105 @@
+"""Loads the PyTorch models that a command line can name: `MODEL.pt2` and `FILE.py:FUNCTION`."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import sys
+import zipfile
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from dojoc.frontend.torch.tensors import cause, memory_key
+from dojort.errors import ModelError
+
+
+def load_source(
+    spec: str, args: Mapping[str, Any], weights: bool
+) -> tuple[torch.nn.Module | ExportedProgram, tuple[Any, ...] | None]:
+    """The model and its example inputs. `args` go to the function. Without `weights`, the model holds none."""
+    if spec.lower().endswith(".pt2"):
+        if args:
+            raise ModelError(f"--arg applies only to FILE.py:FUNCTION, not to {spec}")
+        return _load_program(_existing(spec), weights), None
+    file, colon, name = spec.rpartition(":")
+    if not (colon and file.endswith(".py") and name):
+        raise ModelError(f"{spec} does not name a function: write FILE.py:FUNCTION")
+    path = _existing(file)
+    # Standard output belongs to the command's own result.
+    with _importing_from(path.resolve().parent), redirect_stdout(sys.stderr):
+        function = getattr(_run(f"importing {path}", lambda: _import_file(path)), name, None)
+        if not callable(function):
+            raise ModelError(f"{path} has no function named {name!r}")
+        with nullcontext() if weights else torch.device("meta"):
+            result = _run(spec, lambda: function(**args))
+    match result:
+        case (torch.nn.Module() as module, tuple() | list() as inputs):
+            return module, tuple(inputs)
+        case (torch.nn.Module() as module, torch.Tensor() as single):
+            return module, (single,)
+    raise ModelError(f"{spec} must return (module, example_inputs_tuple), but returned a {type(result).__name__}")
+
+
+def _existing(file: str) -> Path:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise ModelError(f"{file}: no such file")
+    return path
+
+
+def _run(what: str, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"{what} raised {cause(error)}") from error
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets the file import its neighbours, as it could if Python ran it."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_dojoc_model_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # Dataclasses look their module up.
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load_program(path: Path, weights: bool) -> ExportedProgram:
+    problem = f"{path} is not a program saved by torch.export.save"
+    if not zipfile.is_zipfile(path):
+        raise ModelError(f"{problem}, or is incomplete")
+    logger = logging.getLogger("torch.export")
+    logger.disabled, was_disabled = True, logger.disabled  # It logs a traceback before it raises.
+    try:
+        with path.open("rb") as file:
+            program = torch.export.load(file)
+    except Exception as error:
+        raise ModelError(f"{problem} ({cause(error.__context__ or error)})") from error
+    finally:
+        logger.disabled = was_disabled
+    if not weights:
+        _release_parameters(program)
+    return program
+
+
+def _release_parameters(program: ExportedProgram) -> None:
+    """PyTorch has no way to load a program without its weights, but they need not be kept."""
+    empty: dict[Hashable, torch.Tensor] = {}
+    for name, tensor in list(program.state_dict.items()):
+        if isinstance(tensor, torch.nn.Parameter):
+            meta = torch.nn.Parameter(tensor.detach().to("meta"), tensor.requires_grad)
+            program.state_dict[name] = empty.setdefault(memory_key(tensor), meta)

@@ -1,0 +1,47 @@
+"""PyTorch's tensors and types as NumPy's and the IR's, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+
+from dojort.dtypes import Array, DType
+from dojort.errors import ModelError
+
+
+def ir_dtype(dtype: torch.dtype) -> DType:
+    try:
+        return DType(str(dtype).removeprefix("torch."))
+    except ValueError:
+        raise ModelError(f"the type {dtype} is not supported") from None
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.value)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    """Shares the memory of a CPU tensor."""
+    if tensor.dtype == torch.bfloat16:  # NumPy has it only through ml_dtypes, which PyTorch does not know.
+        return tensor.detach().view(torch.int16).numpy(force=True).view(DType.BF16.numpy)
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    """A copy."""
+    array = np.array(array, order="C")
+    if array.dtype == DType.BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights, even on the meta device or once loading has made them separate objects."""
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def cause(error: BaseException) -> str:
+    """An exception in one line. PyTorch follows the cause with pages of advice for its own developers."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
