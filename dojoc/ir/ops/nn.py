@@ -100,9 +100,17 @@ def softplus(x: Tensor) -> Tensor:
     return where(positive, x, 0) + apply("log1p", apply("exp", where(positive, -x, x)))
 
 
-def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+def log_softmax(x: Tensor, axes: Sequence[int], exact: bool = False) -> Tensor:
+    """With `exact`, which costs one more reduction, the log-probability of a near-certain class does not round to 0."""
     shifted = widen(x) - widen(detach(reduce(x, "max", axes, keepdims=True)))
-    return cast(shifted - apply("log", reduce(apply("exp", shifted), "add", axes, keepdims=True)), x.dtype)
+    powers = apply("exp", shifted)
+    if not exact:
+        return cast(shifted - apply("log", reduce(powers, "add", axes, keepdims=True)), x.dtype)
+    # At a maximum, `shifted` has the value and the slope of `powers - 1`.
+    top = apply("eq", shifted, 0)
+    rest = reduce(where(top, shifted, powers), "add", axes, keepdims=True)
+    ties = reduce(cast(top, rest.dtype), "add", axes, keepdims=True)
+    return cast(shifted - apply("log1p", rest + (ties - 1)), x.dtype)
 
 
 def logsumexp(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
