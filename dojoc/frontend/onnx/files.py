@@ -64,7 +64,7 @@ def tensor_reader(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path
     def read_or_refuse() -> Array:
         try:
             return read()
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError) as error:
             raise ModelError(f"the data of the tensor {header(tensor).name!r} is damaged: {error}") from None
 
     return read_or_refuse

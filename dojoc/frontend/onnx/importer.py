@@ -20,7 +20,7 @@ from dojoc.frontend.onnx.inputs import abridged, bind_inputs, check_names
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
 from dojoc.frontend.onnx.static import MAX_OPERATIONS, LimitedBuilder, ancestors, check_limit
-from dojoc.frontend.onnx.structure import all_nodes, in_order, label
+from dojoc.frontend.onnx.structure import all_nodes, check_text, in_order, label
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
 from dojort.dtypes import Array, DType
@@ -44,6 +44,7 @@ def import_onnx(
         model, path = source, None
     else:
         model, path = read_model(Path(source)), Path(source).absolute()
+    check_text(model)
     return _Importer(model, path, training).run(dims or {}, shapes or {}, values or {})
 
 

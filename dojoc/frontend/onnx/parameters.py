@@ -27,7 +27,10 @@ def trainable_names(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorP
     }
     scores = {name for node in nodes if node.op_type == "Softmax" for name in node.input}
     excluded = {info.name for info in graph.value_info if _is_torch_buffer(info)}
+    constant = {"", *initializers}
     for node in nodes:
+        if on_weights_alone := constant.issuperset(node.input):
+            constant.update(node.output)
         operator = OPERATORS.get(qualified(node.domain, node.op_type))
         fixed = operator.fixed if operator else _FIXED_IN_FUNCTIONS.get(node.op_type, ())
         for position, name in enumerate(node.input):
@@ -39,8 +42,10 @@ def trainable_names(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorP
                 continue
             long_dims = sum(length > 1 for length in initializers[name].dims)
             mask = node.op_type == "Add" and long_dims > 1 and not scores.isdisjoint(node.output)
-            # A learned gain is a vector. One number is a fixed factor, and a matrix a mask or a rotary table.
-            if position in fixed or mask or (node.op_type in _SCALING and long_dims != 1):
+            # A learned gain is a vector. One number is a fixed factor. A matrix that scales an activation is a mask or
+            # a rotary table, but weight normalisation scales one by its own norm.
+            factor = node.op_type in _SCALING and (long_dims == 0 or (long_dims > 1 and not on_weights_alone))
+            if position in fixed or mask or factor:
                 excluded.add(name)
     return {name for name, tensor in initializers.items() if name not in excluded and _could_train(tensor)}
 

@@ -28,6 +28,19 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def check_text(model: onnx.ModelProto) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    graph = model.graph
+    names = [named.name for group in (graph.input, graph.output, graph.initializer) for named in group]
+    names += [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
+    names += [entry.key for info in graph.value_info for entry in info.metadata_props]
+    for nodes in (graph.node, *(function.node for function in model.functions)):
+        names += [name for node in all_nodes(nodes) for name in (node.name, node.op_type, node.domain, *node.output)]
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"the model is damaged: the name {name!r} is not UTF-8")
+
+
 def _reads(node: NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from around it."""
     names = list(node.input)

@@ -5,6 +5,8 @@ from dojoc.frontend.onnx.operators import (  # noqa: F401
     arithmetic,
     control,
     creation,
+    fused,
+    fused_attention,
     indexing,
     linear,
     normalization,

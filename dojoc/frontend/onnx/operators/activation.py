@@ -94,7 +94,7 @@ def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
 
 @operator("LogSoftmax")
 def log_softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
-    return nn.log_softmax(x, _softmax_axes(node, x, axis))
+    return nn.log_softmax(x, _softmax_axes(node, x, axis), exact=True)
 
 
 @operator("Hardmax")

@@ -33,10 +33,12 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2 or a.shape[not transA] != b.shape[bool(transB)]:
-        raise ModelError(f"cannot multiply {a.shape} by {b.shape} with transA={transA} and transB={transB}")
-    result = scaled(ops.einsum([(a, "km" if transA else "mk"), (b, "nk" if transB else "kn")], "mn"), alpha)
+    result = scaled(ops.matmul(transposed(a, transA), transposed(b, transB)), alpha)
     return result if c is None or beta == 0 else result + scaled(c, beta)
+
+
+def transposed(x: Tensor, wanted: int) -> Tensor:
+    return ops.transpose(x, [*range(x.rank - 2), -1, -2]) if wanted and x.rank > 1 else x
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

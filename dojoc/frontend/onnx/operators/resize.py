@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -50,12 +51,18 @@ def _targets(
         if scales is None or not (known(scales) > 0).all():
             raise ModelError("it needs sizes, or scales that are positive")
         # The product is rounded to float32, as in shape inference: 10 x 0.7 is 7.
-        return [(int(np.float32(n * s)), s) for n, s in zip(lengths, known(scales).tolist(), strict=True)]
+        return [(int(np.float32(n * s)), _as_meant(s)) for n, s in zip(lengths, known(scales).tolist(), strict=True)]
     wanted = [(size, size / length) for length, size in zip(lengths, ints(sizes), strict=True)]
     if policy == "stretch":
         return wanted
     scale = choose("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})(s for _, s in wanted)
     return [(int(length * scale + 0.5), scale) for length in lengths]
+
+
+def _as_meant(scale: float) -> float:
+    """The simple fraction that a float32 scale stands for, if any, so that its rounding error decides no tie."""
+    simple = float(Fraction(scale).limit_denominator(1000))
+    return simple if np.float32(simple) == scale else scale
 
 
 @operator("Resize", note="Constant scales, sizes and region", fixed=(1, 2))
