@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from math import isfinite, log
 
 import numpy as np
@@ -50,25 +51,47 @@ def training_step(
     graph, weight_values = _weights_as_state(graph)
     builder = Builder.resume(graph)
     weights = [Tensor(builder, value) for value in weight_values]
-    with builder.layer("loss"):
-        objective = _objective(builder, graph, loss)
-        gradients = vjp([objective], [ops.full(builder, (), 1, objective.dtype)], weights)
-    trained = [(weight, gradient) for weight, gradient in zip(weights, gradients) if gradient is not None]
-    if not trained:
-        raise ModelError("there is nothing to train: the loss depends on no trainable weight")
-
     rate = builder.input("lr", (), DType.F32, np.asarray(_LR if lr is None else lr, np.float32))
     with builder.layer("optimizer"):
-        rate = ops.cast(rate, max((weight.dtype for weight, _ in trained), key=lambda dtype: dtype.bytes))
+        rate = ops.cast(rate, DType.F64 if any(weight.dtype is DType.F64 for weight in weights) else DType.F32)
         if optimizer == "sgd":
             update = _sgd(rate, momentum or 0, weight_decay or 0)
         else:
             update = _adamw(rate, _ADAMW_DECAY if weight_decay is None else weight_decay)
-    for weight, gradient in trained:
-        with builder.layer(weight.value.name):
-            builder.update(weight, update(weight, gradient))
+    with builder.layer("loss"):
+        objective = _objective(builder, graph, loss)
+        gradients = vjp([objective], [ops.full(builder, (), 1, objective.dtype)], weights)
+    if all(gradient is None for gradient in gradients):
+        raise ModelError("there is nothing to train: the loss depends on no trainable weight")
+
+    backward = builder.finish({})
+    for weight, gradient in zip(weights, gradients):
+        if gradient is not None:
+            with builder.layer(weight.value.name):
+                builder.update(weight, update(weight, gradient))
     step = builder.finish({"loss": objective})
-    return replace(step, weight_inputs=graph.weight_inputs, state_dict=graph.state_dict)
+    ordered = _with_early_updates(backward, step.ops[len(backward.ops) :])
+    return replace(step, ops=ordered, weight_inputs=graph.weight_inputs, state_dict=graph.state_dict)
+
+
+def _with_early_updates(backward: Graph, updates: Sequence[Op]) -> tuple[Op, ...]:
+    """Updates each weight as soon as its gradient is known and its old value is done with.
+
+    Fusion moves a gradient into its update, so updates left to the end would keep every activation alive until then.
+    """
+    turns = {op.result: turn for turn, op in enumerate(backward.ops)}
+    last_read: dict[Value, int] = {}
+    for op in reversed(backward.ops):
+        turn = last_read.get(op.result, turns[op.result]) if op.is_view else turns[op.result]
+        for operand in op.operands:
+            last_read[operand.value] = max(last_read.get(operand.value, 0), turn)
+    ordered = list(enumerate(backward.ops))
+    for _, group in groupby(updates, key=lambda op: op.layers):
+        update = list(group)
+        read = [operand.value for op in update for operand in op.operands]
+        turn = max(turns[value] if value in turns else last_read.get(value, 0) for value in read)
+        ordered += [(turn, op) for op in update]
+    return tuple(op for _, op in sorted(ordered, key=lambda entry: entry[0]))
 
 
 def is_training_step(graph: Graph) -> bool:

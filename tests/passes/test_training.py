@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from dojoc.ir import ops
 from dojoc.ir.builder import Builder
 from dojoc.ir.interpret import interpret
+from dojoc.ir.verify import verify
+from dojoc.passes.fuse import fuse
+from dojoc.passes.precision import to_bf16
 from dojoc.passes.simplify import simplify
 from dojoc.passes.training import training_step
 from dojort.dtypes import DType, convert
@@ -35,6 +38,7 @@ def model(shape, dtype=DType.F64, input_name="x", read=WEIGHTS.__getitem__):
 
 
 def follow_eager(step, make_optimizer, eager_loss, x, labels, rates=(None,) * 5):
+    verify(step)
     w = {name: torch.tensor(array, requires_grad=name != "frozen") for name, array in WEIGHTS.items()}
     optimizer, state = make_optimizer(list(w.values())), {}
     for rate in rates:
@@ -92,6 +96,7 @@ def test_a_label_that_names_no_class_is_refused(label):
 
 def test_narrow_weights_have_float32_masters():
     step = training_step(model((3, 4), DType.BF16), "sgd", lr=1e-5, loss="mse")
+    verify(step)
     assert step.state_dict["head"] == step.state_dict["tied"] and step.state_dict["tied"].dtype == DType.F32
     assert step.state_dict["tied"] in [item.value for item in step.state]
     state = {}
@@ -131,3 +136,30 @@ def test_a_models_own_loss():
     assert (found["loss"].tolist(), state["w"].tolist()) == (9, [1.5])
     with pytest.raises(ModelError, match="nothing to train"):
         training_step(builder.finish({"y": ops.detach(weight)}), "sgd")
+
+
+def test_a_weight_is_updated_after_its_last_use_and_before_earlier_layers_gradients():
+    builder = Builder()
+    x = builder.input("x", (3, 4), DType.F32)
+    for at in range(3):
+        with builder.layer(f"layer{at}"):
+            x = ops.matmul(x, builder.weight(f"w{at}", (4, 4), DType.F32, lambda: normal(4, 4), trainable=True))
+    step = training_step(builder.finish({"y": x}), "adamw", loss="mse")
+    names = [op.label for op in step.ops if op.has_dot or op.result in step.results]
+    assert names[names.index("loss") + 1 :] == [
+        *["layer2"] * 2 + ["w2"] * 3,
+        *["layer1"] * 2 + ["w1"] * 3,
+        *["layer0"] * 1 + ["w0"] * 3,
+    ]
+
+
+@pytest.mark.parametrize("window", [None, ops.Window(2, 2), ops.Window(3, 2, 1, 1, 1)])
+def test_a_maximum_still_finds_its_element_after_fusion_and_rounding(window):
+    builder = Builder()
+    weight = builder.weight("x", (4, 12), DType.F32, lambda: normal(4, 12), trainable=True)
+    x = weight * 1.5 + builder.input("shift", (4, 12), DType.F32)
+    largest = ops.pool(x, "max", [window]) if window else ops.reduce(x, "max", [1], keepdims=True)
+    step = training_step(simplify(builder.finish({"y": ops.reduce(largest, "add", [0, 1])})), "sgd", lr=1)
+    state = {}
+    interpret(to_bf16(fuse(simplify(step), 4, 1 << 20)), {"shift": normal(4, 12, seed=2)}, state)
+    assert (normal(4, 12) - state["x"]).sum() == pytest.approx(1.5 * largest.size)
