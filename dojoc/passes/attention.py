@@ -14,6 +14,7 @@ from dojort.kernel.body import Step
 
 _MAX_HEAD_SIZE = 256
 _MAX_REGION_OPS = 64
+_MAX_SIDE_OPS = 16  # For the row statistics, and along the chain that makes a mask
 _MAX_SINK_OPERANDS = 12
 _SCORE_ROWS = 4  # Held beside one head's keys and values
 _SRAM_SHARE = 1 / 3
@@ -113,7 +114,7 @@ def _add_private_producers(graph: Graph, inner: dict[Value, Op]) -> None:
             for r in readers
         )
         depth[op.result] = 1 + max((depth.get(reader.result, 0) for reader in readers), default=0)
-        if plain and is_elementwise(op) and not has_lookups(op) and depth[op.result] <= _MAX_REGION_OPS:
+        if plain and is_elementwise(op) and not has_lookups(op) and depth[op.result] <= _MAX_SIDE_OPS:
             inner[op.result] = op
 
 
@@ -129,7 +130,7 @@ def _with_whole_rows(
     pending = list(rows)
     while pending:
         value = pending.pop()
-        if value in graph.results or len(rows) > _MAX_REGION_OPS:
+        if value in graph.results or len(rows) > _MAX_SIDE_OPS:
             return None
         for reader in graph.consumers[value]:
             if reader.result not in region.inner and reader.result not in rows:

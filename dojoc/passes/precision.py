@@ -148,7 +148,7 @@ class _Retyping:
         )
 
     def _value(self, value: Value) -> Value:
-        if not value.dtype.is_float:
+        if not _is_retyped(value.dtype):
             return value
         return Value(value.name, value.shape, DType.F32 if value in self._wide else self._dtype)
 
@@ -161,7 +161,7 @@ class _Retyping:
     def _narrowed(self, old: Value) -> Value:
         """`old` in the chosen type, through one cast op that all who need it share."""
         value = self._value(old)
-        if value.dtype == self._dtype or not value.dtype.is_float:
+        if value.dtype == self._dtype or not _is_retyped(value.dtype):
             return value
         if value not in self._casts:
             self._casts[value] = self._namer.value(f"{value.name}.{self._dtype}", value.shape, self._dtype)
@@ -182,12 +182,12 @@ class _Retyping:
         rounded: dict[int, int] = {}
         for position, step in enumerate(op.body):
             args = tuple((rounded if step in dots else numbers)[arg] for arg in step.args)
-            step = replace(step, args=args, dtype=DType.F32 if step.dtype.is_float else step.dtype)
+            step = replace(step, args=args, dtype=DType.F32 if _is_retyped(step.dtype) else step.dtype)
             if step.fn == "load":
                 step = replace(step, dtype=operands[step.number].value.dtype)
-            elif step.fn == "const" and step.dtype.is_float:
+            elif step.fn == "const" and step.dtype is DType.F32:
                 step = replace(step, value=_clamped(step.value or 0.0, self._dtype).item())
-            if step.fn == "cast" and step.dtype.is_float and body[args[0]].dtype.is_float:
+            if step.fn == "cast" and step.dtype is DType.F32 and _is_retyped(body[args[0]].dtype):
                 numbers.append(args[0])
             else:
                 numbers.append(len(body))
@@ -197,10 +197,15 @@ class _Retyping:
         return replace(op, result=self._value(op.result), operands=tuple(operands), body=prune(body, numbers[-1]))
 
     def _access(self, operand: Operand) -> Access:
-        if not (operand.value.dtype.is_float and operand.access.fill):
+        if not (_is_retyped(operand.value.dtype) and operand.access.fill):
             return operand.access
         dtype = self._value(operand.value).dtype
         return replace(operand.access, fill=convert(_clamped(operand.access.fill, self._dtype), dtype).item())
+
+
+def _is_retyped(dtype: DType) -> bool:
+    """A quantised model's 8-bit floats, and its roundings to them, are part of what it computes."""
+    return dtype.is_float and dtype.bytes > 1
 
 
 def _is_loss(name: str, value: Value) -> bool:

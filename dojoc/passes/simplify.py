@@ -14,7 +14,7 @@ from dojoc.passes.draft import Draft, step_key
 from dojoc.passes.inline import has_lookups, is_elementwise, overhangs
 from dojoc.passes.rewrite import Namer, with_live_ops, with_results
 from dojoc.passes.statics import Statics, is_full
-from dojoc.passes.views import absorb_views, push_views_into_producers, split_merged_factor
+from dojoc.passes.views import absorb_views, push_views_into_producers, split_merged_factor, whole_dims
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
 from dojort.kernel.scalar import FUNCTIONS
@@ -57,7 +57,7 @@ class _Sweep:
         self.renamed: dict[Value, Value] = {}
         self.statics = Statics(c for c in graph.constants if not (differentiable and c.trainable))
         self._differentiable = differentiable
-        self._results = graph.results
+        self._whole_dims = whole_dims(graph)
         self._namer = Namer(graph)
         self._views: dict[Value, Op] = {}
         self._seen: dict[Hashable, Value] = {}
@@ -67,8 +67,9 @@ class _Sweep:
         operands = tuple(Operand(self.renamed.get(o.value, o.value), o.access) for o in op.operands)
         op = self._tidy(replace(op, operands=operands))
         # A view's factors are not split: its readers split their own, and only if the merge outlives the whole chain.
-        while not op.is_view and (split := split_merged_factor(op, keep_shape=result in self._results)):
-            op = self._tidy(split)
+        whole = self._whole_dims[result]
+        while not op.is_view and (split := split_merged_factor(op, whole)):
+            op, whole = self._tidy(split[0]), {dim + (dim > split[1]) for dim in whole}
         if op.result.shape != result.shape:
             fine = self._namer.value(f"{result.name}.split", op.result.shape, result.dtype)
             self._emit(replace(op, result=fine))

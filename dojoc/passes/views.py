@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.passes.accesses import normalize, pinned_factors, separating_splits, through_view
@@ -26,19 +28,39 @@ def absorb_views(op: Op, views: Mapping[Value, Op]) -> Op:
     return replace(op, operands=tuple(map(absorbed, op.operands)))
 
 
-def split_merged_factor(op: Op, keep_shape: bool) -> Op | None:
-    """`op` with a factor split so that it no longer reads merged dimensions. Its result keeps its row-major order.
+def whole_dims(graph: Graph) -> dict[Value, set[int]]:
+    """The dimensions not to split: those of results, and those that a window will slide along.
+
+    A window needs its dimension in one piece, so splitting on the way there would only spread the merge.
+    """
+    windowed: dict[Value, set[int]] = defaultdict(set)
+    for op in reversed(graph.ops):
+        for operand in op.operands:
+            for index in operand.access.indexes:
+                if len(index.terms) == 1:
+                    slides = index.terms[0][0] in windowed[op.result]
+                else:
+                    first, last = index.bounds(op.sizes)
+                    slides = prod(op.sizes[factor] for factor, _ in index.terms) > last + 1 - first
+                if slides and len(index.dims) == 1:
+                    windowed[operand.value].update(index.dims)
+    windowed.update((value, set(range(len(value.shape)))) for value in graph.results)
+    return windowed
+
+
+def split_merged_factor(op: Op, kept_dims: Collection[int]) -> tuple[Op, int] | None:
+    """`op` with a factor split so that it reads merged dimensions apart, and that factor. Row-major order is kept.
 
     y[m, n] = dot(x[(b, s): m, k], w[k, n])   becomes   y[b, s, n] = dot(x[b, s, k], w[k, n])
     """
     merged = [(i, operand.value.shape) for operand in op.operands for i in operand.access.indexes if len(i.dims) > 1]
     if not merged or sum(size > 1 for size in op.sizes) >= _MAX_FACTORS:
         return None
-    fixed = pinned_factors(op).union(range(op.rank if keep_shape else 0))
+    fixed = pinned_factors(op).union(kept_dims)
     for index, shape in merged:
         for factor, inner in separating_splits(index, shape, op.sizes):
             if factor not in fixed:
-                return _split(op, factor, inner)
+                return _split(op, factor, inner), factor
     return None
 
 
