@@ -68,8 +68,10 @@ def _trace(op: torch._ops.OpOverload, structure: pytree.TreeSpec, *leaves: Any) 
 
 
 def _definition(op: torch._ops.OpOverload) -> Callable[..., Any]:
-    if op._can_decompose():  # The definition that PyTorch itself runs and differentiates
-        return op.decompose
-    if op in decomposition_table:
+    """The one that PyTorch itself runs and differentiates, unless that is a native kernel."""
+    is_native = op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
+    if op in decomposition_table and (is_native or not op._can_decompose()):
         return decomposition_table[op]
+    if op._can_decompose():
+        return op.decompose
     raise ModelError("no lowering")

@@ -51,6 +51,8 @@ _ADJOINTS = {f"{name}_backward": _Adjoint(name) for name in _BY_SUFFIX} | {
     "nll_loss2d_backward": _Adjoint("nll_loss2d_forward"),
     "_cdist_backward": _Adjoint("_cdist_forward", ("x1",)),
     "_pdist_backward": _Adjoint("_pdist_forward"),
+    "_weight_norm_interface_backward": _Adjoint("_weight_norm_interface", ("v", "g"), {"v": "saved_v", "g": "saved_g"}),
+    "masked_scatter_backward": _Adjoint("masked_scatter", ("source",)),
     "select_backward": _Adjoint("select.int"),
     "slice_backward": _Adjoint("slice.Tensor"),
     "diagonal_backward": _Adjoint("diagonal"),
@@ -74,6 +76,8 @@ def _backward(name: str, call: Call, *args: Any, **kwargs: Any) -> Tensor | Resu
     for key, result in wanted.items():
         # PyTorch does not pass the arguments in which the operator is linear, since any value gives the same gradient.
         arguments[key] = ops.detach(arguments[key] or Call(call.context, result).full(0))
+    if name == "masked_scatter_backward":
+        arguments["self"] = cotangent  # Anything of this shape will do.
     output = _forward_output(call, forward, arguments, cotangent)
     found = dict(zip(wanted, vjp([output], [cotangent], [arguments[key] for key in wanted])))
     gradients = [

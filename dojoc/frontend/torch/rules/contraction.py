@@ -26,9 +26,8 @@ def add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar,
 
 @rule("linear")
 def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows, columns = list(range(x.rank - 1)), ["n"] * (weight.rank - 1)
-    operands = [(call.tensor(x), [*rows, "k"]), (call.tensor(weight), [*columns, "k"])]
-    product = ops.einsum(operands, [*rows, *columns])
+    rows, columns = range(x.rank - 1), ["n"] * (weight.rank - 1)
+    product = ops.einsum([(call.tensor(x), [*rows, "k"]), (call.tensor(weight), [*columns, "k"])], [*rows, *columns])
     return product if bias is None else product + call.tensor(bias)
 
 

@@ -51,7 +51,7 @@ def iota(call: Call, length: int, *, start: int, step: int, requires_grad: bool)
 
 @rule("alias", "alias_copy", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "_to_copy", "to.*", "type_as")
 @rule("prims.convert_element_type", "prims.view_of", "resolve_conj", "resolve_neg")
-def same(call: Call, x: Tensor, *_: Any) -> Tensor:
+def same(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x
 
 

@@ -165,6 +165,12 @@ def signbit(call: Call, x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
 
 
+@rule("copysign.Tensor", "copysign.Scalar")
+def copysign(call: Call, x: Tensor, sign: Operand) -> Tensor:
+    size = ops.apply("abs", call.tensor(x))
+    return ops.where(signbit(call, call.tensor(sign)), -size, size)
+
+
 @rule("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther", "prims.where")
 def where(call: Call, condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return ops.where(ops.cast(condition, DType.BOOL), _promoted(call, x), _promoted(call, y), call.dtype)

@@ -96,6 +96,12 @@ def _ranks(mask: Tensor) -> Tensor:
     return ops.where(mask, ops.reshape(counts, mask.shape) - 1, 0)
 
 
+@rule("put")
+def put(call: Call, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    flat = ops.reshape(x, (x.size,))
+    return ops.reshape(index_put(call, flat, [indices], ops.reshape(values, indices.shape), accumulate), x.shape)
+
+
 @rule("masked_scatter")
 def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.size == 0:

@@ -33,6 +33,14 @@ def rms_norm(call: Call, x: Tensor, shape: Sequence[int], weight: Tensor | None,
     return _affine(nn.rms_normalize(nn.widen(x), range(-len(shape), 0), epsilon), weight, None)
 
 
+@rule("_weight_norm_interface")
+def weight_norm(call: Call, direction: Tensor, length: Tensor, axis: int) -> Results:
+    direction = nn.widen(direction)
+    others = [dim for dim in range(direction.rank) if dim != direction.axis(axis)]
+    norm = ops.apply("sqrt", ops.reduce(direction * direction, "add", others, keepdims=True))
+    return direction * (nn.widen(length) / norm), norm
+
+
 @rule("native_group_norm")
 def group_norm(
     call: Call,

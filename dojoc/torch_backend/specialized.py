@@ -1,0 +1,98 @@
+"""One ATen graph at one set of input shapes: its program, and how tensors get in and out."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from dojoc.capture import record
+from dojoc.frontend.torch.lowering import lower
+from dojoc.frontend.torch.registry import Context
+from dojoc.frontend.torch.specialize import empty_like, trace_values
+from dojoc.frontend.torch.tensors import from_numpy, ir_dtype, to_numpy
+from dojoc.ir.builder import Builder, Tensor
+from dojoc.ir.graph import Graph
+from dojort.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from dojort import Program
+
+_SEED = "seed"
+
+
+def input_views(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """The input whose memory each node shares, for the inputs themselves and for mere views of them."""
+    bases = {node: node for node in graph.find_nodes(op="placeholder")}
+    for node in graph.nodes:
+        if (getattr(node.target, "is_view", False) or node.target is operator.getitem) and node.args[0] in bases:
+            bases[node] = bases[node.args[0]]
+    return bases
+
+
+class Specialized:
+    """Outputs that are inputs, views of them or sizes involve no computing, and bypass the program."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        args: Sequence[Any],
+        weights: frozenset[str],
+        compile_graph: Callable[[Graph], Program],
+    ) -> None:
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._returned = module.graph.output_node().args[0]
+        self._views = input_views(module.graph)
+        self._traced = trace_values(module, args)
+        builder = Builder()
+        inputs = [
+            builder.input(node.name, x.shape, ir_dtype(x.dtype)) if isinstance(x, torch.Tensor) else x
+            for node, x in zip(self._placeholders, args, strict=True)
+        ]
+        context = Context(builder, lambda: builder.input(_SEED, (), DType.I64))
+        built = lower(context, module, self._traced, inputs)
+        outputs = {
+            node.name: x
+            for node in module.graph.output_node().all_input_nodes
+            if isinstance(x := built[node], Tensor) and x.size and node not in self._views
+        }
+        graph = builder.finish(outputs)
+        graph = replace(graph, weight_inputs=frozenset(value for value in graph.inputs if value.name in weights))
+        self._is_random = context.seed is not None
+        self._program = compile_graph(graph) if outputs else None
+
+    def run(self, args: Sequence[Any]) -> Any:
+        known = dict(zip(self._placeholders, args))
+        arrays: dict[str, Array] = {}
+        if self._program is not None:
+            feeds = {node.name: to_numpy(x) for node, x in known.items() if isinstance(x, torch.Tensor)}
+            if self._is_random:
+                feeds[_SEED] = np.asarray(torch.empty((), dtype=torch.int64).random_().item(), np.int64)
+            record(self._program)
+            arrays = self._program.run(feeds)
+
+        def result(node: fx.Node) -> Any:
+            if node in known:
+                return known[node]
+            if node in self._views:
+                known[node] = node.target(*fx.node.map_arg(node.args, result), **fx.node.map_arg(node.kwargs, result))
+            elif isinstance(traced := self._traced[node], torch.Tensor):
+                known[node] = _laid_out(arrays[node.name], traced) if traced.numel() else empty_like(traced)
+            else:
+                known[node] = traced
+            return known[node]
+
+        return fx.node.map_arg(self._returned, result)
+
+
+def _laid_out(array: Array, traced: torch.Tensor) -> torch.Tensor:
+    """With the strides that were traced, on which the code after a graph break and the backward graph rely."""
+    tensor = empty_like(traced)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    tensor[distinct] = from_numpy(array)[distinct]
+    return tensor
