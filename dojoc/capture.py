@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dojort import Program
+    from dojort.program.program import Program
 
 # Not a context variable: autograd may run a backward pass on a thread of its own.
 _open: dict[object, list[Program]] = {}

@@ -35,9 +35,9 @@ class CompiledGraph:
         return self._cache[key](args)
 
     def _compile(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        compile_graph, host_fallback = settings.parse(self._keywords)
+        options, host_fallback = settings.parse(self._keywords)
         try:
-            return Specialized(self._module, args, self._weights, compile_graph).run
+            return Specialized(self._module, args, self._weights, options).run
         except UnsupportedOpsError as error:
             if not host_fallback:
                 raise UnsupportedOpsError(error.reasons, error.dependents, _ADVICE) from None

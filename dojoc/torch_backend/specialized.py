@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 
 from dojoc.capture import record
+from dojoc.compiler import compile_graph
 from dojoc.frontend.torch.lowering import lower
 from dojoc.frontend.torch.registry import Context
 from dojoc.frontend.torch.specialize import empty_like, trace_values
 from dojoc.frontend.torch.tensors import from_numpy, ir_dtype, to_numpy
 from dojoc.ir.builder import Builder, Tensor
-from dojoc.ir.graph import Graph
+from dojoc.options import Options
 from dojort.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from dojort import Program
 
 _SEED = "seed"
 
@@ -38,13 +36,7 @@ def input_views(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 class Specialized:
     """Outputs that are inputs, views of them or sizes involve no computing, and bypass the program."""
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        args: Sequence[Any],
-        weights: frozenset[str],
-        compile_graph: Callable[[Graph], Program],
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, args: Sequence[Any], weights: frozenset[str], options: Options) -> None:
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._returned = module.graph.output_node().args[0]
         self._views = input_views(module.graph)
@@ -64,7 +56,7 @@ class Specialized:
         graph = builder.finish(outputs)
         graph = replace(graph, weight_inputs=frozenset(value for value in graph.inputs if value.name in weights))
         self._is_random = context.seed is not None
-        self._program = compile_graph(graph) if outputs else None
+        self._program = compile_graph(graph, options) if outputs else None
 
     def run(self, args: Sequence[Any]) -> Any:
         known = dict(zip(self._placeholders, args))

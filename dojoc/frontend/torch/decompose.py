@@ -49,6 +49,7 @@ def _trace(op: torch._ops.OpOverload, structure: pytree.TreeSpec, *leaves: Any) 
     def run(*tensors: torch.Tensor) -> Any:
         remaining = iter(tensors)
         args, kwargs = structure.unflatten([next(remaining) if isinstance(x, _Layout) else x for x in leaves])
+        args = [list(x) if isinstance(x, list) else x for x in args]  # Those of a graph refuse changes.
         result = definition(*args, **kwargs)
         return tuple(result) if isinstance(result, tuple) else result  # A named tuple would be traced as a call.
 

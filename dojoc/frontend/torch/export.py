@@ -55,12 +55,14 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     instance_norm = torch.ops.aten.instance_norm.default
     table = {instance_norm: partial(instance_norm._op_dk, torch.DispatchKey.CompositeImplicitAutograd)}
     with _refusing("the exported program cannot be made functional"):
-        return _detach_no_grad(program).run_decompositions(table)
+        functional = _detach_no_grad(program).run_decompositions(table)
+    functional.example_inputs = program.example_inputs
+    return functional
 
 
 def _updates_statistics(node: fx.Node) -> bool:
     """The norms do not declare that they write to their running statistics."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, torch._ops.OpOverload) or "_functional" in node.target.name():
         return False
     given = named_arguments(node.target, node.args, node.kwargs)
     return given.get("running_mean") is not None and bool(given.get("training") or given.get("use_input_stats"))

@@ -56,7 +56,7 @@ def layer_name(node: fx.Node) -> str:
     path = next((path for path, _ in reversed(stack.values())), "")
     # Dynamo spells a path as the expression that reaches it: L['self']._modules['layers'][0].
     path = re.sub(r"\[(?:'([^']*)'|(\d+))\]", lambda found: f".{found[1] or found[2]}", path)
-    return re.sub(r"^[LG]\.(self(\.|$))?", "", path).replace("_modules.", "") or node.name
+    return re.sub(r"^[LG]\.((self|fn)(\.|$))?", "", path).replace("_modules.", "") or node.name
 
 
 class _Missing:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
 from dojort.errors import ModelError
 
@@ -92,6 +93,7 @@ def _load_program(path: Path, weights: bool) -> ExportedProgram:
     finally:
         logger.disabled = was_disabled
     if not weights:
+        program = functionalize(program)  # Tracing would refuse meta weights beside inputs on the CPU.
         _release_parameters(program)
     return program
 

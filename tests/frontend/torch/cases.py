@@ -184,7 +184,7 @@ CASES = {
     "zero_norm": (lambda x: [(x * 0).norm(dim=1), F.normalize(x), F.cosine_similarity(x, x.flip(0))], M),
     "distances": (lambda x, y: [torch.cdist(x, y), torch.cdist(x, y, 1), F.pdist(x)], M, (2, 4)),
     "scans": (lambda x, m: [x.cumsum(1), m.cumsum(0), x.detach().cumprod(1)], M, MASK),
-    "sort": (lambda x: [*x.sort(0), *x.sort(descending=True, stable=True), *x.topk(2), x.argsort()], M),
+    "sort": (lambda x: [*x.sort(0), *x.sort(descending=True, stable=True), *x.topk(2), x.argsort(), *x.median(1)], M),
     # Products
     "matmul": (lambda a, b, v: [a @ b, a[0] @ b[0], a @ b[0], a @ v, v @ v, a[:, None] @ b], B, (2, 4, 5), (4,)),
     "addmm": (lambda c, a, b: [c.addmm(a[0], b[0], beta=2, alpha=3), c.baddbmm(a, b, beta=0)], V, B, (2, 4, 5)),
@@ -259,7 +259,7 @@ CASES = {
         (5, 3),
         PICKS,
     ),
-    "bag_sum": (bags("sum", padding_idx=2), (5, 3), WORDS, OFFSETS),
+    "bag_sum": (bags("sum", padding_idx=-3), (5, 3), WORDS, OFFSETS),
     "bag_mean": (bags("mean", include_last_offset=True), (5, 3), WORDS[:5], OFFSETS),
     "bag_max": (bags("max"), (5, 3), WORDS, OFFSETS),
     "bag_weighted": (lambda w, i, s: F.embedding_bag(i, w, mode="sum", per_sample_weights=s), (5, 3), PICKS, (3, 2)),

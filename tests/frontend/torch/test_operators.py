@@ -27,5 +27,4 @@ def test_every_rule_names_a_real_operator():
     for name in RULES.keys() - {"dojoc.einsum"}:
         namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
         packet, _, overload = name.removeprefix("prims.").partition(".")
-        assert overload == "*" or (overload or "default") in getattr(namespace, packet).overloads(), name
-        assert hasattr(namespace, packet)
+        assert (overload or "default") in [*getattr(namespace, packet).overloads(), "*"], name

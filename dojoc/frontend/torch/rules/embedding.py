@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def embedding(
     return rows
 
 
-@rule("_embedding_bag", "_embedding_bag_forward_only", "embedding_bag", "embedding_bag.padding_idx")
+@rule("_embedding_bag", "_embedding_bag_forward_only", "embedding_bag")
 def embedding_bag(
     call: Call,
     table: Tensor,
@@ -79,6 +80,13 @@ def embedding_bag(
         lambda: fitted(2, ops.reshape(sizes, (sizes.size,))),
         lambda: fitted(3, sources),
     )
+
+
+@rule("embedding_bag.padding_idx")
+def padded_embedding_bag(call: Call, table: Tensor, *arguments: Any) -> Results:
+    """Here alone, a negative padding index counts from the end."""
+    *rest, padding_index = arguments
+    return embedding_bag(call, table, *[*rest, padding_index and padding_index % table.shape[0]])
 
 
 def _pooling(call: Call, offsets: Tensor, bag: Tensor) -> Callable[[Tensor, str], Tensor]:

@@ -37,6 +37,8 @@ def index_select(call: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
 
 @rule("gather")
 def gather(call: Call, x: Tensor, axis: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
+    if indices.size == 0:
+        return call.full(0)
     return ops.reshape(ops.gather_elements(_at_least_vector(x), _at_least_vector(indices), axis), call.shape)
 
 

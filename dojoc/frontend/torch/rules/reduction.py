@@ -142,6 +142,16 @@ def cumprod(call: Call, x: Tensor, axis: int) -> Tensor:
     return x
 
 
+@rule("median.dim")
+def median(call: Call, x: Tensor, axis: int, _keepdim: bool) -> Results:
+    """The lower of the two middle elements, or NaN if there is one."""
+    x = x if x.rank else ops.reshape(x, (1,))
+    middle = ops.slice_axis(ops.argsort(x, axis), axis, (x.shape[axis] - 1) // 2, (x.shape[axis] + 1) // 2)
+    has_nan = ops.reduce(ops.apply("ne", x, x), "max", [axis], keepdims=True)
+    position = ops.where(has_nan, nn.argmax(x, axis, keepdims=True), middle)
+    return ops.reshape(ops.gather_elements(x, position, axis), call.shape), ops.reshape(position, call.shape)
+
+
 @rule("topk")
 def topk(call: Call, x: Tensor, k: int, axis: int, largest: bool, _sorted: bool = True) -> Results:
     return nn.topk(x, k, axis, largest) if x.rank else (x, ops.full(call.builder, (), 0, DType.I64))

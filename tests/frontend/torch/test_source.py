@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from dojoc.frontend.torch import import_torch, load_source
+from dojort.errors import ModelError
+from tests.frontend.torch.test_importer import Tied, X
+
+MODEL = """
+import torch
+from sizes_beside_the_model import WIDTH
+
+def build(outputs=2):
+    print("building")
+    return torch.nn.Linear(WIDTH, outputs), (torch.ones(1, WIDTH),)
+
+def bare():
+    return torch.nn.ReLU()
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "sizes_beside_the_model.py").write_text("WIDTH = 3")
+    (tmp_path / "broken.py").write_text("def build(:")
+    (tmp_path / "text.pt2").write_text("not an archive")
+    torch.save({}, tmp_path / "checkpoint.pt2")
+    return tmp_path
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_function_gets_its_arguments_and_keeps_off_standard_output(folder, capsys, weights):
+    module, inputs = load_source(f"{folder}/model.py:build", {"outputs": 5}, weights)
+    assert module.weight.is_meta != weights
+    assert import_torch(module, inputs).outputs["output"].shape == (1, 5)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_saved_program_keeps_its_names_and_ties(tmp_path, weights):
+    torch.export.save(torch.export.export(Tied(), (X,)), tmp_path / "tied.pt2")
+    program, inputs = load_source(str(tmp_path / "tied.pt2"), {}, weights)
+    assert program.state_dict["first.weight"].is_meta != weights
+    graph = import_torch(program, inputs)
+    assert [value.name for value in graph.inputs] == ["X"]
+    assert graph.state_dict["first.weight"] == graph.state_dict["second.weight"] != graph.state_dict["unused.weight"]
+    assert sum(constant.trainable for constant in graph.constants) == 6
+
+
+@pytest.mark.parametrize(
+    ("spec", "args", "message"),
+    [
+        ("absent.py:build", {}, "no such file"),
+        ("model.py", {}, "write FILE.py:FUNCTION"),
+        ("model.py:other", {}, "no function named 'other'"),
+        ("model.py:build", {"depth": 1}, "unexpected keyword argument 'depth'"),
+        ("model.py:bare", {}, r"must return \(module, example_inputs_tuple\)"),
+        ("broken.py:build", {}, "SyntaxError"),
+        ("text.pt2", {}, "not a program saved by torch.export.save"),
+        ("checkpoint.pt2", {}, "not a program saved by torch.export.save"),
+        ("text.pt2", {"depth": 1}, "--arg applies only"),
+    ],
+)
+def test_bad_sources_are_refused(folder, spec, args, message):
+    with pytest.raises(ModelError, match=message):
+        load_source(f"{folder}/{spec}", args, True)
