@@ -13,10 +13,11 @@ from torch import fx
 
 from dojoc.capture import record
 from dojoc.compiler import compile_graph
-from dojoc.frontend.torch.lowering import lower
+from dojoc.frontend.torch.lowering import lower, unpacked
 from dojoc.frontend.torch.registry import Context
+from dojoc.frontend.torch.rules.complex_numbers import Complex
 from dojoc.frontend.torch.specialize import empty_like, trace_values
-from dojoc.frontend.torch.tensors import from_numpy, ir_dtype, to_numpy
+from dojoc.frontend.torch.tensors import from_numpy, ir_dtype, packed, to_numpy
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.options import Options
 from dojort.dtypes import Array, DType
@@ -43,15 +44,15 @@ class Specialized:
         self._traced = trace_values(module, args)
         builder = Builder()
         inputs = [
-            builder.input(node.name, x.shape, ir_dtype(x.dtype)) if isinstance(x, torch.Tensor) else x
+            _input(builder, node.name, x) if isinstance(x, torch.Tensor) else x
             for node, x in zip(self._placeholders, args, strict=True)
         ]
         context = Context(builder, lambda: builder.input(_SEED, (), DType.I64))
         built = lower(context, module, self._traced, inputs)
         outputs = {
-            node.name: x
+            node.name: x.pack() if isinstance(x := built[node], Complex) else x
             for node in module.graph.output_node().all_input_nodes
-            if isinstance(x := built[node], Tensor) and x.size and node not in self._views
+            if isinstance(built[node], Tensor | Complex) and self._traced[node].numel() and node not in self._views
         }
         graph = builder.finish(outputs)
         graph = replace(graph, weight_inputs=frozenset(value for value in graph.inputs if value.name in weights))
@@ -62,7 +63,7 @@ class Specialized:
         known = dict(zip(self._placeholders, args))
         arrays: dict[str, Array] = {}
         if self._program is not None:
-            feeds = {node.name: to_numpy(x) for node, x in known.items() if isinstance(x, torch.Tensor)}
+            feeds = {node.name: to_numpy(packed(x)) for node, x in known.items() if isinstance(x, torch.Tensor)}
             if self._is_random:
                 feeds[_SEED] = np.asarray(torch.empty((), dtype=torch.int64).random_().item(), np.int64)
             record(self._program)
@@ -82,9 +83,13 @@ class Specialized:
         return fx.node.map_arg(self._returned, result)
 
 
+def _input(builder: Builder, name: str, x: torch.Tensor) -> Tensor | Complex:
+    return unpacked(builder.input(name, packed(x).shape, ir_dtype(packed(x).dtype)), x)
+
+
 def _laid_out(array: Array, traced: torch.Tensor) -> torch.Tensor:
     """With the strides that were traced, on which the code after a graph break and the backward graph rely."""
     tensor = empty_like(traced)
     distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    tensor[distinct] = from_numpy(array)[distinct]
+    packed(tensor)[distinct] = from_numpy(array)[distinct]
     return tensor

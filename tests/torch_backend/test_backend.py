@@ -139,7 +139,7 @@ def test_host_fallback_runs_only_the_unsupported_operators_and_says_so():
             check_compile(module, arguments([(length, 2)]), options={"host_fallback": True})
     assert str(warned[0].message).endswith(": aten.lgamma, aten.cummax")
     assert str(warned[1].message).endswith("aten.digamma")
-    assert len(programs) == 3 * (3 + 2)
+    assert len(programs) == 3 * (3 + 3)
 
 
 def test_shapes_that_depend_on_values_are_refused_or_hosted():

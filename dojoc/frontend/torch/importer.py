@@ -13,12 +13,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.export import export, functionalize
-from dojoc.frontend.torch.lowering import lower, returned
+from dojoc.frontend.torch.lowering import lower, returned, unpacked
 from dojoc.frontend.torch.naming import named_outputs, program_input_names
 from dojoc.frontend.torch.registry import Context
+from dojoc.frontend.torch.rules.complex_numbers import Complex
 from dojoc.frontend.torch.shapes import concrete_inputs
 from dojoc.frontend.torch.specialize import trace_values
-from dojoc.frontend.torch.tensors import ir_dtype, memory_key, to_numpy
+from dojoc.frontend.torch.tensors import ir_dtype, memory_key, packed, to_numpy
 from dojoc.ir import ops
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph
@@ -82,6 +83,8 @@ def _import(
     mutated = [spec.target for spec in signature.output_specs if spec.kind in _MUTATIONS]
     if for_training and (trained := [name for name in mutated if tensors[name].requires_grad]):
         raise ModelError(f"the model changes its parameter {trained[0]} in place, so a compiled step cannot train it")
+    if for_training and any(x.is_complex() and x.requires_grad for x in program.state_dict.values()):
+        raise ModelError("a compiled step cannot train complex parameters: store their real and imaginary parts")
     weights = _Weights(builder, {memory_key(tensors[name]) for name in mutated})
     kept = {name: weights.add(name, x).value for name, x in state_dict.items() if isinstance(x, torch.Tensor)}
 
@@ -91,7 +94,8 @@ def _import(
         if spec.kind is InputKind.USER_INPUT:
             pairs.append(next(user_inputs))
         elif isinstance(tensors.get(spec.target), torch.Tensor):
-            pairs.append((weights.add(spec.target, tensors[spec.target]), tensors[spec.target]))
+            tensor = tensors[spec.target]
+            pairs.append((unpacked(weights.add(spec.target, tensor), tensor), tensor))
         else:
             raise ModelError(f"the exported program holds {spec.arg.name}, a {spec.kind.name.lower()} and not a tensor")
     traced = trace_values(program.graph_module, [example for _, example in pairs])
@@ -100,6 +104,8 @@ def _import(
 
     results = []
     for spec, result in zip(signature.output_specs, returned(program.graph_module, built), strict=True):
+        if isinstance(result, Complex):
+            raise ModelError("the model returns or stores a complex tensor: pass it through torch.view_as_real")
         if spec.kind in _MUTATIONS:
             state = weights.add(spec.target, tensors[spec.target])
             builder.update(state, ops.broadcast_to(ops.cast(result, state.dtype), state.shape))
@@ -126,16 +132,16 @@ class _Weights:
         def read() -> Array:
             if tensor.is_meta:
                 raise ModelError(f"{name} is on the meta device and has no values: compile with --no-weights")
-            return to_numpy(tensor)
+            return to_numpy(packed(tensor))
 
         if tensor.layout != torch.strided:
             raise ModelError(f"{name} is a sparse tensor: store it with to_dense()")
         key = memory_key(tensor)
         if key not in self._built:
-            dtype = ir_dtype(tensor.dtype)
+            shape, dtype = packed(tensor).shape, ir_dtype(packed(tensor).dtype)
             if key in self._mutated:
-                self._built[key] = self._builder.state(name, tensor.shape, dtype, read)
+                self._built[key] = self._builder.state(name, shape, dtype, read)
             else:
                 trainable = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-                self._built[key] = self._builder.weight(name, tensor.shape, dtype, read, trainable)
+                self._built[key] = self._builder.weight(name, shape, dtype, read, trainable)
         return self._built[key]

@@ -13,12 +13,12 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-import dojoc.frontend.torch.rules  # noqa: F401  (Fills the registry.)
 from dojoc.frontend.torch.decompose import decompose
 from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_arguments
+from dojoc.frontend.torch.rules.complex_numbers import Complex, apply_complex_rule
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import read_storage, write_storage
-from dojoc.frontend.torch.tensors import ir_dtype, to_numpy
+from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.errors import ModelError
@@ -96,9 +96,13 @@ class _Walk:
         try:
             if self.traced[node] is None or is_symbolic(self.traced[node]):
                 return _Missing
-            return pytree.tree_map_only(torch.Tensor, lambda x: Call(self.context, x).full(0), self.traced[node])
+            return pytree.tree_map_only(torch.Tensor, self._zeros, self.traced[node])
         except ModelError:
             return _Missing
+
+    def _zeros(self, like: torch.Tensor) -> Tensor | Complex:
+        zeros = ops.full(self.context.builder, like.shape, 0, ir_dtype(like.dtype.to_real()))
+        return Complex(zeros, zeros) if like.is_complex() else zeros
 
     def _build_named(self, node: fx.Node) -> Any:
         with self.context.builder.layer(layer_name(node)):
@@ -109,7 +113,7 @@ class _Walk:
             found = operator.attrgetter(node.target)(self.module)
             if not isinstance(found, torch.Tensor):
                 return found
-            return self.context.builder.constant(to_numpy(found).copy(), ir_dtype(found.dtype))
+            return unpacked(self.context.builder.constant(to_numpy(packed(found)).copy()), found)
         traced = self.traced[node]
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise ModelError("control flow and other operators with subgraphs have no lowering")
@@ -128,13 +132,18 @@ class _Walk:
 
     def _build_op(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         op, call, draws = node.target, Call(self.context, self.traced[node]), self.context.draws
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor | Complex)]
         arguments = named_arguments(op, args, kwargs)
-        if op in (torch.ops.aten.as_strided.default, torch.ops.prims.as_strided.default):
-            return read_storage(node.args[0], self.traced, self.built, *list(arguments.values())[1:])
-        if op is torch.ops.aten.as_strided_scatter.default:
-            return write_storage(self.traced[node.args[0]], *arguments.values())
-        result = apply_rule(op, call, arguments)
+        involved = pytree.tree_leaves([self.traced[each] for each in (node, *node.all_input_nodes)])
+        is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in involved)
+        if is_complex:
+            result = apply_complex_rule(op, call, arguments)
+        elif op in (torch.ops.aten.as_strided.default, torch.ops.prims.as_strided.default):
+            result = read_storage(node.args[0], self.traced, self.built, *list(arguments.values())[1:])
+        elif op is torch.ops.aten.as_strided_scatter.default:
+            result = write_storage(self.traced[node.args[0]], *arguments.values())
+        else:
+            result = apply_rule(op, call, arguments)
         if result is NotImplemented:
             if op in self.expanding:
                 raise ModelError("no lowering")
@@ -142,15 +151,18 @@ class _Walk:
             traced = {part: part.meta.get("val") for part in parts.graph.nodes}
             result = returned(parts, _Walk(self.context, parts, traced, (*self.expanding, op)).run(tensors))
         literals = self.context.literals
-        if isinstance(result, Tensor) and draws == self.context.draws and all(x.value in literals for x in tensors):
+        is_literal = all(isinstance(x, Tensor) and x.value in literals for x in tensors)
+        if isinstance(result, Tensor) and is_literal and draws == self.context.draws:
             literals.add(result.value)
         return result
 
-    def _conform(self, result: Any, traced: torch.Tensor) -> Tensor:
+    def _conform(self, result: Any, traced: torch.Tensor) -> Any:
+        if isinstance(result, Complex):
+            return result.map(lambda part: self._conform(part, traced))
         result = result() if callable(result) else result
         if result.shape != tuple(traced.shape):
             raise ModelError(f"its lowering gives the shape {result.shape}, not {tuple(traced.shape)}")
-        return ops.cast(result, ir_dtype(traced.dtype))
+        return ops.cast(result, ir_dtype(traced.dtype.to_real()))
 
 
 def lower(
@@ -158,6 +170,11 @@ def lower(
 ) -> dict[fx.Node, Any]:
     """What each node becomes, given a tensor or number for each input and what `trace_values` found."""
     return _Walk(context, module, traced).run(inputs)
+
+
+def unpacked(built: Tensor, source: torch.Tensor) -> Tensor | Complex:
+    """What rules take for `source`, given the value that holds it `packed`."""
+    return Complex.unpack(built) if source.is_complex() else built
 
 
 def returned(module: fx.GraphModule, built: Mapping[fx.Node, Any]) -> Any:

@@ -84,8 +84,9 @@ class Call:
 def rule(*names: str) -> Callable[[Rule], Rule]:
     """Registers `function(call, *arguments, **keywords)`, which gets the schema's arguments with defaults filled in.
 
-    A name is `add.Tensor`, `relu` for the default overload, `add.*` for every overload, or `prims.iota`. The result
-    is cast to the traced type. A rule returns `NotImplemented` to leave a case to PyTorch's decomposition.
+    A name is `add.Tensor`, `relu` for the default overload, `add.*` for every overload, `prims.iota`, or
+    `complex:abs` for calls that involve complex tensors. The result is cast to the traced type. A rule returns
+    `NotImplemented` to leave a case to PyTorch's decomposition.
     """
 
     def register(function: Rule) -> Rule:
@@ -96,8 +97,8 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def find_rule(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
-    packet, _, overload = str(op).removeprefix("aten.").rpartition(".")
+def find_rule(op: torch._ops.OpOverload, family: str = "") -> Callable[..., Any] | None:
+    packet, _, overload = (family + str(op).removeprefix("aten.")).rpartition(".")
     return RULES.get(packet if overload == "default" else f"{packet}.{overload}") or RULES.get(f"{packet}.*")
 
 
@@ -114,8 +115,8 @@ def named_arguments(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapp
     }
 
 
-def apply_rule(op: torch._ops.OpOverload, call: Call, arguments: Mapping[str, Any]) -> Any:
-    if (function := find_rule(op)) is None:
+def apply_rule(op: torch._ops.OpOverload, call: Call, arguments: Mapping[str, Any], family: str = "") -> Any:
+    if (function := find_rule(op, family)) is None:
         return NotImplemented
     formals = op._schema.arguments
     keywords = {f.name: arguments[f.name] for f in formals if f.kwarg_only and f.name not in _IGNORED_KEYWORDS}

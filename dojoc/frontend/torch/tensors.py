@@ -22,6 +22,11 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.value)
 
 
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor with its two parts along a new last axis, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def to_numpy(tensor: torch.Tensor) -> Array:
     """Shares the memory of a CPU tensor."""
     if tensor.dtype == torch.bfloat16:  # NumPy has it only through ml_dtypes, which PyTorch does not know.

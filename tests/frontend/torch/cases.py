@@ -45,6 +45,17 @@ def without_gradient(x):
     return x * scale + x.detach() * x
 
 
+def rotary(x, angles):
+    turned = torch.view_as_complex(x.reshape(2, 3, 2, 2)) * torch.polar(torch.ones_like(angles), angles.detach())
+    return torch.view_as_real(turned).flatten(2)
+
+
+def spectral(x):
+    bins = torch.fft.rfft2(x, norm="ortho")
+    mixed = (bins @ bins[0].conj() - 1j) / (bins + 9)
+    return torch.fft.irfft2(mixed, (3, 5)), torch.fft.irfft(bins[..., :2], 4), torch.fft.fft(x, dim=1).imag
+
+
 def bags(mode, **kwargs):
     return lambda table, words, offsets: F.embedding_bag(words, table, offsets, mode=mode, **kwargs)
 
@@ -263,6 +274,10 @@ CASES = {
     "bag_mean": (bags("mean", include_last_offset=True), (5, 3), WORDS[:5], OFFSETS),
     "bag_max": (bags("max"), (5, 3), WORDS, OFFSETS),
     "bag_weighted": (lambda w, i, s: F.embedding_bag(i, w, mode="sum", per_sample_weights=s), (5, 3), PICKS, (3, 2)),
+    # Complex numbers
+    "rotary": (rotary, B, (3, 2)),
+    "spectrogram": (lambda x: torch.stft(x, 8, 3, window=torch.hann_window(8), return_complex=True).abs(), (2, 20)),
+    "spectral": (spectral, B),
     # Losses
     "cross_entropy": (
         lambda x, y: [

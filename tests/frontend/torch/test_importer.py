@@ -203,3 +203,11 @@ def test_a_custom_backward_is_refused_for_training_only():
     assert import_torch(module, (X,)).flops == 48
     with pytest.raises(ModelError, match="custom backward of Reverse"):
         import_torch(module, (X,), for_training=True)
+
+
+def test_complex_tensors_may_be_buffers_but_not_outputs():
+    module = Function(lambda x: (x * module.turns).imag)
+    module.register_buffer("turns", torch.polar(torch.ones(3), torch.arange(3.0)))
+    check_import(module, (X,))
+    with pytest.raises(ModelError, match="view_as_real"):
+        import_torch(Function(lambda x: (x, x * 1j)), (X,))

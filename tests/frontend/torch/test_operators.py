@@ -24,7 +24,7 @@ def test_the_cheaper_spellings_for_inference_match_eager(name):
 
 
 def test_every_rule_names_a_real_operator():
-    for name in RULES.keys() - {"dojoc.einsum"}:
+    for name in {name.removeprefix("complex:") for name in RULES} - {"dojoc.einsum"}:
         namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
         packet, _, overload = name.removeprefix("prims.").partition(".")
         assert (overload or "default") in [*getattr(namespace, packet).overloads(), "*"], name

@@ -4,6 +4,7 @@ from dojoc.frontend.torch.rules import (  # noqa: F401
     activation,
     attention,
     backward,
+    complex_numbers,
     contraction,
     convolution,
     creation,
