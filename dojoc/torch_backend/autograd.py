@@ -17,6 +17,9 @@ from dojoc.torch_backend.compiled import CompiledGraph
 from dojoc.torch_backend.products import keep_batch_dimensions
 from dojoc.torch_backend.specialized import input_views
 
+# Otherwise Dynamo leaves recurrent layers to eager PyTorch without a word. It decides before it calls any backend.
+torch._dynamo.config.allow_rnn = True
+
 
 def backend(
     module: fx.GraphModule,

@@ -10,6 +10,7 @@ from dojoc.capture import capture
 from dojoc.torch_backend.compiled import HostFallbackWarning
 from dojort.dtypes import DType
 from dojort.errors import DojocError, OptionError
+from tests.frontend.torch.architectures import build
 from tests.frontend.torch.support import Function, arguments, assert_close, check_compile, gradients
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -167,3 +168,29 @@ def test_shapes_that_depend_on_values_are_refused_or_hosted():
 def test_bad_options_are_refused(settings, message):
     with pytest.raises(OptionError, match=message):
         compiled(torch.sin, **settings)(torch.ones(1))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_recurrent_layers_are_compiled(name):
+    with capture() as programs:
+        check_compile(*build(name))
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_the_fused_encoder_layer_of_inference(norm_first, activation):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 12, activation=activation, batch_first=True, norm_first=norm_first).eval()
+    x, padding, causal = torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool(), torch.ones(3, 3).triu(1) > 0
+    with torch.no_grad():
+        check_compile(Function(lambda x: [layer(x), layer(x, causal), layer(x, None, padding)]), (x,), fullgraph=True)
+
+
+def test_a_compiled_optimizer_step():
+    ours, theirs = (nn.Parameter(torch.ones(3)) for _ in range(2))
+    ours.grad = theirs.grad = torch.tensor([1.0, -2.0, 0.0])
+    with capture() as programs:
+        compiled(torch.optim.AdamW([ours], 0.1).step)()
+    torch.optim.AdamW([theirs], 0.1).step()
+    assert programs
+    assert_close([ours], [theirs])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import io
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -73,6 +75,8 @@ def _detach_no_grad(program: ExportedProgram) -> ExportedProgram:
     if not any(_no_grad_regions(program.graph_module)):
         return program
     module = copy.deepcopy(program.graph_module)
+    for original, copied in zip(program.graph.nodes, module.graph.nodes):
+        copied.name = original.name  # Copying renames those that Python has as builtins, such as `input`.
     for region in list(_no_grad_regions(module)):
         output = region.graph.output_node()
         for result in output.all_input_nodes:
@@ -118,7 +122,8 @@ def _custom_functions() -> Iterator[set[str]]:
 
 @contextmanager
 def _refusing(problem: str) -> Iterator[None]:
-    with warnings.catch_warnings(), torch.enable_grad():
+    # Before it fails, PyTorch prints the graph so far.
+    with warnings.catch_warnings(), torch.enable_grad(), redirect_stderr(io.StringIO()) as printed:
         warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")  # PyTorch warns about its own code.
         try:
             yield
@@ -126,3 +131,4 @@ def _refusing(problem: str) -> Iterator[None]:
             raise
         except Exception as error:
             raise ModelError(f"{problem}: {cause(error)}") from error
+    sys.stderr.write(printed.getvalue())

@@ -126,6 +126,7 @@ def test_random_numbers_have_their_distributions_and_change_each_step():
             "coin": torch.bernoulli(x * 0.3),
             "die": torch.randint(1, 7, x.shape),
             "wait": torch.empty_like(x).exponential_(2),
+            "leaky": nn.functional.rrelu(-x, training=True),
             "order": torch.randperm(9),
         }
 
@@ -189,9 +190,10 @@ def test_every_unsupported_operator_is_listed_with_its_place():
         (Function(lambda x: None), (X,), "returns no tensor"),
     ],
 )
-def test_models_that_cannot_be_exported_are_refused(model, inputs, message):
+def test_models_that_cannot_be_exported_are_refused(model, inputs, message, capsys):
     with pytest.raises(ModelError, match=message):
         import_torch(model, inputs)
+    assert "def forward" not in capsys.readouterr().err
 
 
 def test_a_custom_backward_is_refused_for_training_only():
@@ -211,3 +213,8 @@ def test_complex_tensors_may_be_buffers_but_not_outputs():
     check_import(module, (X,))
     with pytest.raises(ModelError, match="view_as_real"):
         import_torch(Function(lambda x: (x, x * 1j)), (X,))
+
+
+def test_no_grad_regions_work_beside_an_input_named_input():
+    module = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
+    check_import(module, (X,))

@@ -18,4 +18,5 @@ from dojoc.frontend.torch.rules import (  # noqa: F401
     random,
     reduction,
     resampling,
+    transformer,
 )

@@ -26,8 +26,7 @@ def attention(
     scale: float | None,
     enable_gqa: bool = True,
 ) -> Tensor:
-    scores = _scores(call, query, key, mask, is_causal, scale)
-    weights = ops.softmax(scores, [-1]) if mask is None else safe_softmax(call, scores, -1)
+    weights = attention_weights(call, query, key, mask, is_causal, scale)
     if dropout:
         weights = drop(call, weights, dropout)[0]
     return ops.matmul(call.tensor(weights), _per_query_head(call.tensor(value), query))
@@ -49,6 +48,13 @@ def flash_attention(
         attention(call, query, key, value, attn_mask, dropout, is_causal, scale=scale),
         lambda: nn.logsumexp(_scores(call, query, key, attn_mask, is_causal, scale), [-1]),
     )
+
+
+def attention_weights(
+    call: Call, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    scores = _scores(call, query, key, mask, is_causal, scale)
+    return ops.softmax(scores, [-1]) if mask is None else safe_softmax(call, scores, -1)
 
 
 def _scores(

@@ -124,6 +124,11 @@ rule("fmax")(partial(_ignoring_nan, "max"))
 rule("fmin")(partial(_ignoring_nan, "min"))
 
 
+@rule("prims.fma")
+def multiply_add(call: Call, x: Operand, y: Operand, z: Operand) -> Tensor:
+    return call.wide(x) * call.wide(y) + call.wide(z)
+
+
 @rule("hypot")
 def hypot(call: Call, x: Tensor, y: Tensor) -> Tensor:
     x, y = call.wide(x), call.wide(y)

@@ -86,7 +86,8 @@ def embedding_bag(
 def padded_embedding_bag(call: Call, table: Tensor, *arguments: Any) -> Results:
     """Here alone, a negative padding index counts from the end."""
     *rest, padding_index = arguments
-    return embedding_bag(call, table, *[*rest, padding_index and padding_index % table.shape[0]])
+    rest.append(padding_index and padding_index % table.shape[0])
+    return embedding_bag(call, table, *rest)
 
 
 def _pooling(call: Call, offsets: Tensor, bag: Tensor) -> Callable[[Tensor, str], Tensor]:

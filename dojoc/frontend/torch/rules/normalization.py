@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, per_channel: 
 @rule("native_layer_norm")
 def layer_norm(
     call: Call, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, epsilon: float
-) -> Results:
+) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
     y, centre, variance = nn.normalize(nn.widen(x), range(-len(shape), 0), epsilon)
     return _affine(y, weight, bias), centre, lambda: nn.inverse_deviation(variance, epsilon)
 

@@ -80,6 +80,12 @@ def randperm(call: Call, _length: int) -> Tensor:
     return ops.argsort(_draw(call), 0)
 
 
+@rule("rrelu_with_noise_functional")
+def rrelu(call: Call, x: Tensor, noise: Tensor, low: float, high: float, training: bool, _generator: object) -> Results:
+    slopes = ops.where(x > 0, 1, call.tensor(uniform(call, x, low, high) if training else (low + high) / 2))
+    return x * slopes, slopes if training else noise
+
+
 def drop(call: Call, x: Tensor, probability: float) -> tuple[Tensor, Tensor]:
     """`x` after dropout, and which elements were kept."""
     kept = _draw(call, x.shape) >= probability
