@@ -13,7 +13,6 @@ from dojoc.compiler import compile_graph, progress
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojort.errors import ModelError, OptionError
-from dojort.machine.load import load_machine
 from dojort.program.program import Program
 
 _TORCH_PATH = re.compile(r".*(\.pt2|\.py(:\w*)?)", re.IGNORECASE | re.DOTALL)
@@ -46,7 +45,7 @@ def open_source(
     model: Any, options: Options, example_inputs: tuple[Any, ...] | None = None, args: Mapping[str, Any] | None = None
 ) -> Source:
     """`args` are the keywords of a FUNCTION."""
-    load_machine(options.target, options.overrides)  # A mistyped target is refused before a slow model is loaded.
+    options.machine()  # A mistyped target is refused before a slow model is loaded.
     progress.info("reading the model")
     is_path = isinstance(model, str | os.PathLike)
     if is_path and _TORCH_PATH.fullmatch(os.fspath(model)):

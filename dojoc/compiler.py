@@ -27,7 +27,6 @@ from dojoc.plan.planner import Planner
 from dojort.dtypes import Array, DType
 from dojort.errors import DoesNotFitError
 from dojort.files import replacing
-from dojort.machine.load import load_machine
 from dojort.machine.model import Machine
 from dojort.program.code import Code, Facts
 from dojort.program.program import Program
@@ -41,7 +40,7 @@ _REPLANS = 6
 
 
 def compile_graph(model: Graph, options: Options) -> Program:
-    machine = load_machine(options.target, options.overrides)
+    machine = options.machine()
     run = _PassRunner(options)
     graph = run("simplify", simplify, model if options.train else _without_constant_keys(model))
     if options.train:
@@ -49,7 +48,8 @@ def compile_graph(model: Graph, options: Options) -> Program:
         graph = run("differentiate", partial(training_step, optimizer=options.train, **settings), graph)
         graph = run("simplify", simplify, graph)
     unfused = graph
-    graph = run("fuse", partial(fuse, cores=machine.cores, sram_bytes=machine.core.sram), graph)
+    room = machine.core.sram * (2 if options.precision in ("bf16", "cfp8") else 1)  # Fusion sees the wide types.
+    graph = run("fuse", partial(fuse, cores=machine.cores, sram_bytes=room), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
     graph = run("legalize", legalize, graph)

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dojort.errors import OptionError
-from dojort.machine.load import describe, suggestion
+from dojort.machine.load import describe, load_machine, suggestion
+from dojort.machine.model import Machine
 
+Count = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -19,6 +21,7 @@ class Options(BaseModel):
 
     target: str | Path = "dojo-d1"
     overrides: dict[str, Any] = {}
+    slice: tuple[Count, Count] | None = None
     dims: dict[str, Length] = {}
     shapes: dict[str, tuple[Length, ...]] = {}
     precision: Literal["fp32", "bf16", "cfp8"] | None = None
@@ -42,6 +45,9 @@ class Options(BaseModel):
             return cls(**{name: value for name, value in keywords.items() if value is not None})
         except ValidationError as error:
             raise OptionError(describe(error)) from None
+
+    def machine(self) -> Machine:
+        return load_machine(self.target, self.overrides | ({"system.slice": self.slice} if self.slice else {}))
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:

@@ -60,7 +60,7 @@ def emit(graph: Graph, plan: Plan, machine: Machine, facts: Facts) -> Code:
     if dram_bytes > machine.dram_bytes:
         lifetimes = _within("dram", scheduled)
         raise DoesNotFitError(
-            _shortfall(graph, storage, lifetimes, dram_bytes, machine.dram.size, "dram.size", machine.die_rows)
+            _shortfall(graph, storage, lifetimes, dram_bytes, machine.dram.size, "dram.size", machine.dram_devices)
         )
     placed = {buffer: replace(buffer, address=address) for buffer, address in (sram | dram).items()}
     placed |= {twin: placed[held] for twin, held in scheduled.aliases.items()}

@@ -41,8 +41,8 @@ class Rates:
     @staticmethod
     def _line_rate(fabric: Fabric, direction: int) -> float:
         """What each logical link gets when all that point this way are busy."""
-        busy = np.zeros((4, fabric.rows, fabric.columns))
-        busy[direction, :, direction == EAST :] = 1
+        busy = fabric.no_loads()
+        busy[direction, :, direction == EAST : -1] = 1
         worst = (fabric.routes @ busy.ravel() / fabric.link_rates).max()
         return 1 / worst if worst else fabric.machine.noc.bandwidth
 
@@ -66,6 +66,7 @@ class Stream:
     count: Array  # Transfers in the whole op
     row_groups: Array  # How many different tiles go down a column at once
     column_groups: Array
+    multicast: tuple[Array, Array]  # Down and across: the share of a line's tiles that replication puts on one link
 
     @property
     def buffer_bytes(self) -> Array:
@@ -144,7 +145,8 @@ class Estimates:
             outer = outer * self.trips[factor]
             if factor in factors:
                 count = np.where(self.trips[factor] > 1, outer, count)
-        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors))
+        multicast = (_multicast_share(self.y, factors), _multicast_share(self.x, factors))
+        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors), multicast)
 
     def work_bytes(self, spilled: bool) -> Array:
         """SRAM that the op needs beside its operands and its result's home."""
@@ -171,8 +173,11 @@ class Estimates:
         """What moving `stream` from or to DRAM adds to the op."""
         rates, distinct = self.rates, stream.distinct_bytes
         # It enters on all rows, and each column's part climbs to the rows in use.
-        climbs = np.maximum(1 - self.rows / rates.rows, 1 / stream.row_groups * (self.rows > stream.row_groups))
-        links = np.maximum(distinct / rates.rows / rates.x, distinct / stream.column_groups * climbs / rates.y)
+        climbs = np.minimum(np.maximum(1 - self.rows / rates.rows, _ALL_TO_ALL) + stream.multicast[0], 1)
+        links = np.maximum(
+            distinct / rates.rows / rates.machine.dram_sides / rates.x,
+            distinct / stream.column_groups * climbs / rates.y,
+        )
         drain = np.maximum(np.maximum(distinct / rates.machine.dram_rate, stream.tile_bytes / rates.port), links)
         latency = rates.machine.dram.latency + rates.latency(np.array(rates.rows), self.columns)
         total = sum(each.distinct_bytes * each.count for each in (*self.operands, self.result) if each is not stream)
@@ -182,10 +187,8 @@ class Estimates:
     def typical_seconds(self, operand: int) -> Array:
         """What fetching an operand adds, when nothing is known of its layout."""
         stream = self.operands[operand]
-        crossing = [
-            np.where(extent > groups, 1 / groups, 0) + _ALL_TO_ALL * (groups > 1)
-            for extent, groups in [(self.rows, stream.row_groups), (self.columns, stream.column_groups)]
-        ]
+        groups = (stream.row_groups, stream.column_groups)
+        crossing = [share + _ALL_TO_ALL * (count > 1) for share, count in zip(stream.multicast, groups)]
         drain = self._drain(stream, self.rows, self.columns, crossing)
         return self._exposed(stream, drain, self.latency, self._share(stream))
 
@@ -200,17 +203,13 @@ class Estimates:
         owners = owners[:, :, None, :] if paired else owners[..., None]
         cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
         readers = np.reshape(cuts, (3, len(indexes), 1, len(self.rows)))
-        crossing = [
-            _crossing(owners[side], readers[side], extent) for side, extent in enumerate([self.rows, self.columns])
-        ]
+        extents = (self.rows, self.columns)
+        crossing = [_moved_share(owners[s], readers[s], extents[s]) + stream.multicast[s] for s in (0, 1)]
         senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
         packets = np.maximum(np.minimum(senders / stream.tile_bytes, 1) * self.rates.machine.noc.packet, 1)
         rows, columns = owners.prod(1)
         drain = self._drain(stream, rows, columns, crossing) * packets
-        far = [
-            np.where(share > 0, np.maximum(*ends), 1)
-            for share, *ends in zip(crossing, (rows, columns), (self.rows, self.columns))
-        ]
+        far = [np.where(share > 0, np.maximum(*ends), 1) for share, *ends in zip(crossing, (rows, columns), extents)]
         seconds = self._exposed(stream, drain, self.rates.latency(*far), self._share(stream))
         return seconds[0] if paired else seconds
 
@@ -237,10 +236,20 @@ class Estimates:
         )
 
 
-def _crossing(owners: Array, readers: Array, extent: Array) -> Array:
+def _moved_share(owners: Array, readers: Array, extent: Array) -> Array:
     """The share of a line's bytes on its busiest link, from how owners and readers cut each index along that side."""
     owned, groups = owners.prod(0), readers.prod(0)
     same_indexes = ((owners > 1) == (readers > 1)).all(0) & ((owners > 1).sum(0) == 1) | (owners == readers).all(0)
     shifted = np.abs(owned - extent) / np.maximum(owned, extent)
-    multicast = np.where(extent > groups, 1 / groups, 0)
-    return shifted + multicast + _ALL_TO_ALL * (~same_indexes & (groups > 1))
+    return shifted + _ALL_TO_ALL * (~same_indexes & (groups > 1))
+
+
+def _multicast_share(counts: Array, factors: frozenset[int]) -> Array:
+    """Groups that vary faster than a replicating factor are interleaved, so all their multicasts share the links."""
+    share, apart = np.zeros(counts.shape[1]), np.ones(counts.shape[1])
+    for factor, count in enumerate(counts):
+        if factor in factors:
+            apart = apart * count
+        else:
+            share = np.maximum(share, (count > 1) / apart)
+    return share

@@ -19,6 +19,17 @@ _WIDENINGS = (0, 2, 6)
 # Solver limits are counts of work, never seconds, so that the same input gives the same plan.
 _NODES_PER_EFFORT = 2
 _PIVOTS_PER_EFFORT = 20_000
+# Cuts, probing and strong branching cost these models ten times what they save.
+_SCIP_SETTINGS = """
+separating/maxrounds = 0
+separating/maxroundsroot = 0
+presolving/maxrestarts = 0
+presolving/maxrounds = 2
+propagating/probing/maxprerounds = 0
+branching/pscost/priority = 100000
+misc/usesymmetry = 0
+misc/catchctrlc = FALSE
+"""
 
 
 @dataclass(frozen=True)
@@ -56,11 +67,14 @@ def solve(problem: Problem, start: Picks, effort: float, good_gap: float = GOOD_
             for pick, share, price in zip(best, shares, prices)
         ]
         limits = f"limits/totalnodes = {1 + int(effort * _NODES_PER_EFFORT)}\nlimits/gap = {good_gap / 4}"
-        solver = _run(_model(problem, kept, unit, integral=True), "scip", f"{limits}\nmisc/catchctrlc = FALSE")
+        solver = _run(_model(problem, kept, unit, integral=True), "scip", f"{limits}\n{_SCIP_SETTINGS}")
+        before = problem.seconds(best)
         if solver.has_solution():
             picks = [int(o[share.argmax()]) for o, share in zip(kept, _by_node(solver.variable_values(), kept))]
             if problem.fits(picks):
                 best = min(best, greedy(problem, picks, foresight=True), key=problem.seconds)
+        if extra and problem.seconds(best) > before * (1 - good_gap / 2):
+            break
     return Solution(best, bound, problem.seconds(best), relaxed=True)
 
 

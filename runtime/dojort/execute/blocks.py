@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
@@ -25,12 +26,14 @@ def _nesting(split: Split) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(map(order.index, split.grid_axes)), tuple(map(order.index, range(len(split.sizes))))
 
 
+@lru_cache(maxsize=4096)
 def _nested_shape(split: Split) -> tuple[int, ...]:
     grid, tiles = _nesting(split)
     lengths = dict(zip((*grid, *tiles), (*(axis.count for axis in split.grid_axes), *split.tile)))
     return tuple(lengths[axis] for axis in range(len(lengths)))
 
 
+@lru_cache(maxsize=4096)
 def padded_shape(split: Split) -> tuple[int, ...]:
     return tuple(block * prod(axis.count for axis in split.axes_of(f)) for f, block in enumerate(split.block))
 
@@ -80,25 +83,40 @@ def tile_offsets(split: Split, counters: Sequence[int]) -> list[int]:
     return offsets
 
 
-def frame_of(split: Split, offsets: Sequence[int]) -> Frame:
+@lru_cache(maxsize=256)
+def _first_frame(split: Split) -> Frame:
     grid, tiles = _nesting(split)
     shape = _nested_shape(split)
     coordinates = np.indices(shape, sparse=True)
-    positions = [coordinates[axis] + offset for axis, offset in zip(tiles, offsets)]
+    positions = [coordinates[axis] for axis in tiles]
     for axis, at in zip(split.grid_axes, grid):
         positions[axis.factor] = positions[axis.factor] + coordinates[at] * split.steps[axis]
     return Frame(shape, tiles, tuple(positions), split.sizes)
 
 
+def frame_of(split: Split, offsets: Sequence[int]) -> Frame:
+    first = _first_frame(split)
+    return replace(
+        first, positions=tuple(at + offset if offset else at for at, offset in zip(first.positions, offsets))
+    )
+
+
 def into_frame(blocks: Array, split: Split, access: Access, offsets: Sequence[int]) -> Array:
     """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
+    is_shared = tuple(length == 1 for length in blocks.shape[: len(split.axes)])
+    indexes = _frame_indexes(split, access, is_shared, tuple(offsets))
+    return affine_view(blocks, indexes, _nested_shape(split), 0)
+
+
+@lru_cache(maxsize=4096)
+def _frame_indexes(split: Split, access: Access, is_shared: tuple[bool, ...], offsets: tuple[int, ...]) -> list[Index]:
     grid, tiles = _nesting(split)
-    indexes = [Index((dim,), ((axis, 1),) if blocks.shape[dim] > 1 else ()) for dim, axis in enumerate(grid)]
+    indexes = [Index((dim,), () if is_shared[dim] else ((axis, 1),)) for dim, axis in enumerate(grid)]
     for index in access.indexes:
         offset = index.offset + sum(coefficient * offsets[factor] for factor, coefficient in index.terms)
         terms = tuple((tiles[factor], coefficient) for factor, coefficient in index.terms)
         indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), terms, offset))
-    return affine_view(blocks, indexes, _nested_shape(split), 0)
+    return indexes
 
 
 def out_of_frame(array: Array, split: Split, rank: int) -> Array:

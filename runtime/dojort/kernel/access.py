@@ -28,8 +28,13 @@ class Index:
 
     def bounds(self, sizes: Sequence[int]) -> tuple[int, int]:
         """The first and last position read, when each factor runs over `sizes`."""
-        reaches = [coefficient * (sizes[factor] - 1) for factor, coefficient in self.terms]
-        return self.offset + sum(min(r, 0) for r in reaches), self.offset + sum(max(r, 0) for r in reaches)
+        first = last = self.offset
+        for factor, coefficient in self.terms:
+            if coefficient > 0:
+                last += coefficient * (sizes[factor] - 1)
+            else:
+                first += coefficient * (sizes[factor] - 1)
+        return first, last
 
     def overhangs(self, shape: Sequence[int], sizes: Sequence[int]) -> bool:
         first, last = self.bounds(sizes)

@@ -41,7 +41,7 @@ class Frame:
         shape = list(array.shape)
         for factor in factors:
             shape[self.axes[factor]] = self.shape[self.axes[factor]]
-        return np.broadcast_to(array, shape)
+        return array if array.shape == tuple(shape) else np.broadcast_to(array, shape)
 
     def mask(self, array: Array, factors: Sequence[int], neutral: Scalar) -> Array:
         """`array` spread along `factors`, with `neutral` in their padding."""

@@ -32,10 +32,34 @@ def _power(a: Array, b: Array) -> Array:
     return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
 
 
-def _erf(x: Array) -> Array:
-    from scipy.special import erf
+# erf(x) = tanh(x * P(x^2)) on [-4, 4]: a minimax fit, highest power first, with a relative error of 2e-7 in float32
+_ERF = (
+    5.41964937e-9,
+    2.76222714e-8,
+    -4.79499639e-6,
+    8.45980753e-5,
+    -6.14840876e-4,
+    -1.9528618e-4,
+    0.102769864,
+    1.12837925,
+)
 
-    return erf(x)
+
+def _erf(x: Array) -> Array:
+    """SciPy's takes several times as long, which would make GELU the executor's slowest part."""
+    if x.dtype != np.float32:
+        from scipy.special import erf
+
+        return erf(x)
+    x = np.clip(x, -4, 4)
+    square = x * x
+    total = square * _ERF[0]
+    for coefficient in _ERF[1:-1]:
+        total += coefficient
+        total *= square
+    total += _ERF[-1]
+    total *= x
+    return np.tanh(total)
 
 
 def _mix(bits: Array) -> Array:

@@ -16,6 +16,8 @@ from dojort.kernel.access import Index
 def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
     """`array` with one axis per index."""
     order = [dim for index in indexes for dim in index.dims]
+    if len(order) == len(indexes):
+        return array.transpose(order)
     return array.transpose(order).reshape([index.length(array.shape) for index in indexes])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -97,7 +97,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _field_names() -> list[str]:
     names = []
     for name, field in Machine.model_fields.items():
-        kind = field.annotation
-        is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
-        names += [f"{name}.{key}" for key in kind.model_fields] if kind and is_section else [name]
+        kinds = (field.annotation, *get_args(field.annotation))  # A section may be optional.
+        sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        names += [f"{name}.{key}" for key in sections[0].model_fields] if sections else [name]
     return names

@@ -24,18 +24,31 @@ class Mesh:
 
     @staticmethod
     def fit(machine: Machine, die_rows: int, die_columns: int) -> Mesh:
-        """Each logical row takes the next live cores in reading order, sorted west to east: neighbours stay close."""
-        cores = machine.die.live_cores()[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
-        ordered = np.take_along_axis(cores, np.argsort(cores[..., :1], axis=1, kind="stable"), axis=1)
-        return Mesh(die_rows, die_columns, tuple(map(tuple, ordered.reshape(-1, 2).tolist())))
+        """Keeps neighbours close. Lines that fit the die's own just skip their dead cores; longer ones wrap."""
+        cores = machine.die.live_cores()
+        if (table := _by_lines(cores, 1, die_rows, die_columns)) is None:
+            table = _by_lines(cores, 0, die_columns, die_rows)
+            table = None if table is None else table.swapaxes(0, 1)
+        if table is None:
+            bands = cores[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
+            table = np.take_along_axis(bands, np.argsort(bands[..., :1], axis=1, kind="stable"), axis=1)
+        return Mesh(die_rows, die_columns, tuple(map(tuple, table.reshape(-1, 2).tolist())))
+
+
+def _by_lines(cores: Array, coordinate: int, lines: int, length: int) -> Array | None:
+    """The first `length` cores of each of the first `lines` physical lines that have so many."""
+    ordered = cores[np.argsort(cores[:, coordinate], kind="stable")]
+    _, starts, counts = np.unique(ordered[:, coordinate], return_index=True, return_counts=True)
+    starts = starts[counts >= length][:lines]
+    return ordered[starts[:, None] + np.arange(length)] if len(starts) == lines else None
 
 
 class Fabric:
     """A mesh on a machine.
 
     Traffic follows the logical mesh, and each logical link is a route along x and then y; a dead core's router still
-    forwards. Link arrays are (direction, row, column). A link is numbered like the core at its east or south end,
-    so column 0 holds the links to and from DRAM.
+    forwards. Link arrays are (direction, row, column). A link is numbered like the core at its east or south end, and
+    there is one column more than there are cores: the first and the last hold the links to and from DRAM.
     """
 
     def __init__(self, machine: Machine, mesh: Mesh) -> None:
@@ -48,6 +61,10 @@ class Fabric:
         self.x = within[..., 0] + column // mesh.die_columns * machine.die.columns
         self.y = within[..., 1] + row // mesh.die_rows * machine.die.rows
 
+    def no_loads(self) -> Array:
+        """Zero for every logical link."""
+        return np.zeros((4, self.rows, self.columns + 1))
+
     @cached_property
     def link_rates(self) -> Array:
         """Bytes a second of each physical link, flattened."""
@@ -56,7 +73,7 @@ class Fabric:
         for border, side, shape in zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1))):
             edges = [np.inf, die.edge_bandwidth, machine.tile.edge_bandwidth, machine.dram.link_bandwidth]
             along = np.minimum(np.take(edges, border) / side, machine.noc.bandwidth)
-            rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width))] * 2
+            rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width + 1))] * 2
         return np.ravel(rates)
 
     @cached_property
@@ -78,34 +95,36 @@ class Fabric:
     @cached_property
     def routes(self) -> sparse.csr_array:
         """The share of each logical link's bytes (columns) that each physical link carries (rows)."""
-        link = np.arange(self.rows * self.columns).reshape(self.rows, self.columns)
-        # Every port along the DRAM edge serves the logical rows beside it, all ports and all rows equally.
+        link = np.arange(self.rows * (self.columns + 1)).reshape(self.rows, -1)
+        # Every port along a DRAM edge serves the logical rows beside it, all ports and all rows equally.
         cuts = np.union1d(np.arange(self.rows + 1) * self.height, np.arange(self.height + 1) * self.rows)
-        row, port = cuts[:-1] // self.height, cuts[:-1] // self.rows
+        row, port, served = cuts[:-1] // self.height, cuts[:-1] // self.rows, np.diff(cuts) / self.height
         x, y = self.x, self.y
         legs = [
-            (EAST, link[:, 1:], (x[:, :-1], y[:, :-1]), (x[:, 1:], y[:, 1:]), 1.0),
-            (SOUTH, link[1:], (x[:-1], y[:-1]), (x[1:], y[1:]), 1.0),
-            (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), np.diff(cuts) / self.height),
+            (EAST, link[:, 1:-1], (x[:, :-1], y[:, :-1]), (x[:, 1:], y[:, 1:]), 1.0),
+            (SOUTH, link[1:, :-1], (x[:-1], y[:-1]), (x[1:], y[1:]), 1.0),
+            (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), served),
+            (WEST, link[row, -1], (np.full_like(port, self.width), port), (x[row, -1], y[row, -1]), served),
         ]
         entries = []
         for direction, links, start, end, share in legs:
             for way, (physical, route) in enumerate([self._hops(start, end), self._hops(end, start, y_first=True)]):
-                logical = (direction + way) * link.size + links.ravel()[route]
+                logical = (direction ^ way) * link.size + links.ravel()[route]
                 entries.append((np.broadcast_to(share, links.size)[route], physical, logical))
         shares, physical, logical = map(np.concatenate, zip(*entries))
-        return sparse.csr_array((shares, (physical, logical)), shape=(4 * self.height * self.width, 4 * link.size))
+        return sparse.csr_array((shares, (physical, logical)), shape=(len(self.link_rates), 4 * link.size))
 
     @cached_property
     def _borders(self) -> tuple[Array, Array]:
         """For each x and each y, what its incoming link crosses: 0 nothing, 1 a die's edge, 2 a tile's, 3 the rim."""
         die, tile = self.machine.die, self.machine.tile
 
-        def borders(length: int, per_die: int, dies_per_tile: int) -> Array:
-            at = np.arange(length)
-            return (at % per_die == 0).astype(int) + (at % (per_die * dies_per_tile) == 0) + (at == 0)
+        def borders(at: Array, per_die: int, dies_per_tile: int) -> Array:
+            return (at % per_die == 0).astype(int) + (at % (per_die * dies_per_tile) == 0)
 
-        return borders(self.width, die.columns, tile.columns), borders(self.height, die.rows, tile.rows)
+        across = borders(np.arange(self.width + 1), die.columns, tile.columns)
+        across[[0, -1]] = 3
+        return across, borders(np.arange(self.height) + self.machine.system.slice_row * die.rows, die.rows, tile.rows)
 
     def _hops(self, start: tuple[Array, Array], end: tuple[Array, Array], y_first: bool = False) -> tuple[Array, Array]:
         """The physical links on the routes from `start` to `end`, and the number of the route that each is on."""
@@ -113,8 +132,8 @@ class Fabric:
         row, column = (y1, x0) if y_first else (y0, x1)
         x, across = expand_ranges(np.minimum(x0, x1) + 1, np.abs(x1 - x0))
         y, down = expand_ranges(np.minimum(y0, y1) + 1, np.abs(y1 - y0))
-        horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row[across]) * self.width + x
-        vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * self.width + column[down]
+        horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row[across]) * (self.width + 1) + x
+        vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * (self.width + 1) + column[down]
         return np.concatenate([horizontal, vertical]), np.concatenate([across, down])
 
 

@@ -1,4 +1,4 @@
-"""The machine: a grid of tiles, of dies, of cores, with DRAM along its west edge. See docs/targets.md."""
+"""The machine: a grid of tiles, of dies, of cores, with DRAM along its edges. See docs/targets.md."""
 
 from __future__ import annotations
 
@@ -93,14 +93,25 @@ class Die(Tier):
 class System(Section):
     columns: Count = 1
     rows: Count = 1
+    dead: tuple[tuple[StrictInt, StrictInt], ...] = ()  # Dies
+    slice: tuple[Count, Count] | None = None  # Only so many dies across and down are used,
+    slice_row: Cycles = 0  # from this row of dies
 
 
 class Dram(Section):
-    """One device. Each row of dies has one, at its west end."""
+    """One device. Each row of dies has one at its west end, and with two `sides` one at its east end too."""
 
     size: Bytes
     bandwidth: Rate
     link_bandwidth: Rate
+    latency: Seconds
+    sides: Literal[1, 2] = 1
+
+
+class Ethernet(Section):
+    """A shortcut from each DRAM device to any other."""
+
+    bandwidth: Rate
     latency: Seconds
 
 
@@ -111,6 +122,11 @@ class Energy(Section):
     link_byte: Joules
     dram_byte: Joules
     core_idle: Watts
+
+
+def _scaled(section: Section, share: float, *fields: str) -> Section:
+    values = {field: getattr(section, field) for field in fields}
+    return section.model_copy(update={field: type(value)(value * share) for field, value in values.items()})
 
 
 class Machine(Section):
@@ -125,33 +141,85 @@ class Machine(Section):
     tile: Tier
     system: System = System()
     dram: Dram
+    ethernet: Ethernet | None = None
     energy: Energy
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
+        columns, rows = self._all_dies
         if self.cores > MAX_CORES:
             raise ValueError(f"its {self.cores:,} cores are more than the limit of {MAX_CORES:,}")
+        if self.die_columns > columns or self.system.slice_row + self.die_rows > rows:
+            raise ValueError(f"the slice {self.die_columns}x{self.die_rows} is larger than its {columns}x{rows} dies")
+        for x, y in self.system.dead:
+            if not (0 <= x < columns and 0 <= y < rows):
+                raise ValueError(f"system.dead names [{x}, {y}], outside its {columns}x{rows} dies")
+        if not self.whole_die_rows:
+            raise ValueError("system.dead leaves no whole row of dies")
         return self
 
     @property
+    def _all_dies(self) -> tuple[int, int]:
+        return self.system.columns * self.tile.columns, self.system.rows * self.tile.rows
+
+    @property
     def die_columns(self) -> int:
-        return self.system.columns * self.tile.columns
+        return (self.system.slice or self._all_dies)[0]
 
     @property
     def die_rows(self) -> int:
-        return self.system.rows * self.tile.rows
+        return (self.system.slice or self._all_dies)[1]
+
+    @property
+    def dead_dies(self) -> set[tuple[int, int]]:
+        """Within the slice, and counted from its corner."""
+        moved = {(x, y - self.system.slice_row) for x, y in self.system.dead}
+        return {(x, y) for x, y in moved if x < self.die_columns and 0 <= y < self.die_rows}
+
+    @property
+    def whole_die_rows(self) -> list[int]:
+        broken = {y for _, y in self.dead_dies}
+        return [row for row in range(self.die_rows) if row not in broken]
 
     @property
     def cores(self) -> int:
-        return self.die.live * self.die_columns * self.die_rows
+        return self.die.live * (self.die_columns * self.die_rows - len(self.dead_dies))
+
+    @property
+    def dram_sides(self) -> int:
+        """A slice reaches the east edge only if it is as wide as the machine."""
+        return self.dram.sides if self.die_columns == self._all_dies[0] else 1
+
+    @property
+    def dram_devices(self) -> int:
+        return self.die_rows * self.dram_sides
 
     @property
     def dram_bytes(self) -> int:
-        return self.dram.size * self.die_rows
+        return self.dram.size * self.dram_devices
 
     @property
     def dram_rate(self) -> float:
-        return min(self.dram.bandwidth, self.dram.link_bandwidth) * self.die_rows
+        return min(self.dram.bandwidth, self.dram.link_bandwidth) * self.dram_devices
+
+    def band(self, first_row: int, rows: int) -> Machine:
+        """So many rows of cores, at full width, as a machine: whole rows of dies, or a part of one row.
+
+        A part of a die gets that share of the links along the die's side, and of the DRAM behind them.
+        """
+        die, dram = self.die, self.dram
+        die_row, within = divmod(first_row, die.rows)
+        assert within + rows <= die.rows or (within == 0 and rows % die.rows == 0)
+        dies = {"slice": (self.die_columns, -(-rows // die.rows)), "slice_row": self.system.slice_row + die_row}
+        changes: dict[str, Section] = {"system": self.system.model_copy(update=dies)}
+        if rows < die.rows:
+            dead = tuple((x, y - within) for x, y in die.dead if within <= y < within + rows)
+            changes |= {
+                "die": _scaled(die, rows / die.rows, "edge_bandwidth").model_copy(update={"rows": rows, "dead": dead}),
+                "tile": _scaled(self.tile, rows / die.rows, "edge_bandwidth"),
+                "dram": _scaled(dram, rows / die.rows, "size", "bandwidth", "link_bandwidth"),
+            }
+        return self.model_copy(update=changes)
 
     def lanes(self, dtype: DType) -> float:
         """Lanes are 32 bits wide."""

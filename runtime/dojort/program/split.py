@@ -35,6 +35,9 @@ class Split:
     axes: tuple[Axis, ...] = ()
     loops: tuple[tuple[int, int], ...] = ()  # (factor, trips), outermost first
 
+    def __hash__(self) -> int:
+        return hash((self.sizes, self.tile, self.loops))  # Hashing the axes too would show in the executor's time.
+
     @staticmethod
     def whole(sizes: tuple[int, ...]) -> Split:
         return Split(sizes, sizes)

@@ -34,7 +34,7 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
     busy = {
-        "DRAM": np.array([traffic.dram_bytes / (machine.dram.bandwidth * machine.die_rows)]),
+        "DRAM": np.array([traffic.dram_bytes / (machine.dram.bandwidth * machine.dram_devices)]),
         "network ports": np.ravel([traffic.sent, traffic.received]) / port_rate,
         "links": link_bytes / fabric.link_rates,
     }

@@ -23,7 +23,7 @@ from dojort.timing.overlap import Key, Overlap, overlaps
 
 @dataclass(frozen=True)
 class Traffic:
-    """Per iteration. On links and ports, a message takes at least a packet."""
+    """Per iteration. A link or a port takes at least a packet for each message."""
 
     links: Array  # (direction, row, column) of the logical mesh
     sent: Array  # (row, column)
@@ -53,39 +53,36 @@ def _fetch_traffic(
     varying = access.factors | looked_up
     row_groups, column_groups = (_Groups(split, side, varying) for side in ("y", "x"))
     owner_rows, owner_columns = ([(True, a) for a in layout.grid_axes if a.side == side] for side in ("y", "x"))
+    from_rows, from_columns = np.arange(layout.extent("y")), np.arange(layout.extent("x"))
+    if in_dram:  # An equal share enters at the ends of every row.
+        from_rows, from_columns = np.arange(fabric.rows), np.array([-1, fabric.columns][: machine.dram_sides])
+    at_row, at_column = fabric.arrival_seconds
+    across = _Lines(parts, owner_rows, owner_columns, column_groups, from_columns, at_column)
+    down = _Lines(parts, column_groups.keys, owner_rows, row_groups, from_rows, at_row)
 
-    def table(*groups: Sequence[Key]) -> tuple[Array, Array]:
-        """Payload bytes, and bytes as packets, with one axis per group."""
-        elements, messages = _product(parts, groups)
+    def as_packets(counts: Array) -> Array:
+        elements, messages = counts
         if access.lookups:
             messages = elements / _looked_up_row(split, access)
-        return elements * element_bytes, np.maximum(elements * element_bytes, messages * machine.noc.packet)
+        return np.maximum(elements * element_bytes, messages * machine.noc.packet)
 
-    _, across = table(owner_rows, owner_columns, column_groups.keys)
-    payload, down = table(column_groups.keys, owner_rows, row_groups.keys)
-    if in_dram:  # An equal share enters at the west end of every row.
-        across = np.repeat(across / fabric.rows, fabric.rows, axis=0)
-        down = np.repeat(down / fabric.rows, fabric.rows, axis=1)
-
-    links = np.zeros((4, fabric.rows, fabric.columns))
-    at_row, at_column = fabric.arrival_seconds
-    from_columns, from_rows = np.arange(across.shape[1]) - in_dram, np.arange(down.shape[1])
-    links[[EAST, WEST], : len(across)] = column_groups.line_loads(across, from_columns, fabric.columns)
-    vertical = row_groups.line_loads(down, from_rows, fabric.rows)[:, column_groups.of_position]
+    links = fabric.no_loads()
+    links[[EAST, WEST], : len(from_rows)] = as_packets(across.loads()) / (fabric.rows if in_dram else 1)
+    vertical = as_packets(down.loads())[:, column_groups.of_position, :-1]
     links[[SOUTH, NORTH], :, : vertical.shape[1]] = vertical.swapaxes(1, 2)
 
-    def per_reader(amounts: Array) -> Array:
-        return amounts.sum(axis=1).T[np.ix_(row_groups.of_position, column_groups.of_position)]
-
-    latency = (
-        machine.noc.setup_cycles / machine.core.clock
-        + in_dram * machine.dram.latency
-        + column_groups.farthest(across, at_column[from_columns.clip(0)], at_column)
-        + row_groups.farthest(down, at_row[from_rows], at_row)
+    by_group = down.by_group()
+    delivered = by_group.swapaxes(1, 2)[:, row_groups.of_position][:, :, column_groups.of_position]
+    sent = _on_mesh(np.zeros((0, 0)) if in_dram else as_packets(across.by_source()), fabric)
+    latency = machine.noc.setup_cycles / machine.core.clock + in_dram * machine.dram.latency
+    return Traffic(
+        links,
+        sent,
+        _on_mesh(as_packets(delivered), fabric),
+        by_group[0].sum() * element_bytes * in_dram,
+        delivered[0].sum() * element_bytes,
+        latency + across.farthest() + down.farthest(),
     )
-    sent = _on_mesh(across.sum(axis=2) * (not in_dram), fabric)
-    received = _on_mesh(per_reader(down), fabric)
-    return Traffic(links, sent, received, payload.sum() * in_dram, per_reader(payload).sum(), latency)
 
 
 class _Groups:
@@ -99,25 +96,63 @@ class _Groups:
         members = np.argsort(self.of_position, kind="stable").reshape(prod(axis.count for axis in axes), -1)
         self.first, self.last = members[:, 0], members[:, -1]
 
-    def line_loads(self, amounts: Array, sources: Array, length: int) -> Array:
-        """From (line, source, group) to (direction, line, link): each amount is added over the span that it crosses."""
-        changes = np.zeros((2, len(amounts), length + 1))
-        for way, (ends, sign) in enumerate([(self.last, 1), (self.first, -1)]):
-            crossing = amounts * (sign * (ends - sources[:, None]) > 0)
-            changes[way][:, sources + 1] += sign * crossing.sum(axis=2)
-            changes[way][:, ends + 1] -= sign * crossing.sum(axis=1)
-        return changes.cumsum(axis=2)[..., :length].clip(0)
 
-    def farthest(self, amounts: Array, source_times: Array, times: Array) -> float:
-        spans = np.maximum(times[self.last] - source_times[:, None], source_times[:, None] - times[self.first])
-        return float(spans[amounts.any(axis=0)].max(initial=0))
+class _Lines:
+    """What parallel lines of the mesh carry, from sources at `positions` to groups of readers.
+
+    Every figure starts with an axis of (elements, messages). Overlaps that only scale whole lines are applied last,
+    so that lines which are alike cost as much as one.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Overlap],
+        lines: Sequence[Key],
+        sources: Sequence[Key],
+        groups: _Groups,
+        positions: Array,
+        arrivals: Array,
+    ) -> None:
+        self._groups, self._positions, self._arrivals = groups, positions, arrivals
+        along = [*sources, *groups.keys]
+        shaping = [part for part in parts if not part.coordinates.keys().isdisjoint(along)]
+        self._scale = _product([part for part in parts if part.coordinates.keys().isdisjoint(along)], lines)
+        amounts = _product(shaping, [*lines, *along])
+        amounts = amounts.reshape(*amounts.shape[: 1 + len(lines)], -1, len(groups.first))
+        shared = len(positions) // amounts.shape[-2]  # DRAM is one owner at many positions.
+        self._amounts = amounts if shared == 1 else np.repeat(amounts / shared, shared, axis=-2)
+
+    def by_source(self) -> Array:
+        return self._scaled(self._amounts.sum(axis=-1))
+
+    def by_group(self) -> Array:
+        return self._scaled(self._amounts.sum(axis=-2))
+
+    def loads(self) -> Array:
+        """(direction, line, link): each amount is added over the span that it crosses."""
+        amounts, sources = self._amounts, self._positions
+        loads = []
+        for ends, sign in [(self._groups.last, 1), (self._groups.first, -1)]:
+            crosses = (sign * (ends - sources[:, None]) > 0) * float(sign)
+            changes = np.zeros((*amounts.shape[:-2], len(self._arrivals) + 2))
+            changes[..., sources + 1] += np.einsum("...sg,sg->...s", amounts, crosses)
+            changes[..., ends + 1] -= np.einsum("...sg,sg->...g", amounts, crosses)
+            loads.append(self._scaled(changes.cumsum(axis=-1)[..., :-1].clip(0)))
+        return np.stack(loads, axis=1)
+
+    def farthest(self) -> float:
+        """The latency of the longest span in use."""
+        start = self._arrivals.take(self._positions, mode="clip")[:, None]
+        spans = np.maximum(self._arrivals[self._groups.last] - start, start - self._arrivals[self._groups.first])
+        return float(spans[self._amounts[0].reshape(-1, *spans.shape).any(axis=0)].max(initial=0))
+
+    def _scaled(self, figures: Array) -> Array:
+        return (figures * self._scale[..., None]).reshape(2, -1, figures.shape[-1])
 
 
-def _product(parts: Sequence[Overlap], groups: Sequence[Sequence[Key]]) -> Array:
-    keys = [key for group in groups for key in group]
+def _product(parts: Sequence[Overlap], keys: Sequence[Key]) -> Array:
     tables = sorted((part.dense(keys) for part in parts), key=np.size)
-    total = reduce(np.multiply, tables, np.ones((2,) + (1,) * len(keys)))
-    return total.reshape(2, *(prod(axis.count for _, axis in group) for group in groups))
+    return reduce(np.multiply, tables, np.ones((2,) + (1,) * len(keys)))
 
 
 def _looked_up_row(split: Split, access: Access) -> int:
