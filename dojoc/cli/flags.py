@@ -1,0 +1,119 @@
+"""The flags that commands share, and values as people type them."""
+
+from __future__ import annotations
+
+import ast
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dojort.errors import OptionError
+
+if TYPE_CHECKING:
+    from dojoc.options import Options
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Whoever opens the file says what is wrong with it, so that it is a refusal and not wrong usage.
+PATH = click.Path(path_type=Path, readable=False)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+
+
+def path(*names: str, metavar: str, help: str) -> Decorator:
+    return click.option(*names, type=PATH, metavar=metavar, help=help)
+
+
+def model_file(model: str) -> Path:
+    """MODEL without its `:FUNCTION`."""
+    return Path(re.sub(r"(?<=\.py):\w*$", "", model))
+
+
+def checked_options(**keywords: Any) -> Options:
+    from dojoc.options import Options
+
+    try:
+        return Options.from_keywords(**keywords)
+    except OptionError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def target_value(text: str) -> Any:
+    """As in a target file, except that a string needs no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return python_value(text)
+
+
+def python_value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def length(text: str) -> int:
+    if not re.fullmatch(r"\s*\d+\s*", text):
+        raise ValueError(f"{text!r} is not a whole number, zero or more")
+    return int(text)
+
+
+def shape(text: str) -> tuple[int, ...]:
+    """`1x3x8`, `1,3,8`, `[1, 3, 8]` or `(8,)`; nothing for a scalar."""
+    inner = text.strip("[]() ").removesuffix(",")
+    return tuple(map(length, re.split(r"[xX,\N{MULTIPLICATION SIGN}]", inner))) if inner else ()
+
+
+def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help: str, from_right: bool) -> Decorator:
+    """A repeatable KEY=VALUE flag, as a dict. A model's own names may hold `=`, so those are split `from_right`."""
+
+    def to_dict(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+        pairs = {}
+        for pair in given:
+            key, equals, value = pair.rpartition("=") if from_right else pair.partition("=")
+            if not (equals and key.strip()):
+                raise click.BadParameter(f"write {metavar}, not {pair!r}")
+            try:
+                pairs[key.strip()] = parse(value.strip())
+            except ValueError as error:
+                raise click.BadParameter(f"write {metavar}: {error}") from None
+        return pairs
+
+    return click.option(flag, name, metavar=metavar, multiple=True, callback=to_dict, help=help)
+
+
+_COMPILE_OPTIONS = [
+    click.option("-t", "--target", metavar="NAME_OR_FILE", help="See `dojoc targets`.  [default: dojo-d1]"),
+    _pairs("--set", "overrides", "KEY=VALUE", target_value, "Change a field of the target: core.sram=512KiB.", False),
+    _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
+    _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
+    _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION: a literal, else a string.", False),
+    click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
+    click.option("--train", type=click.Choice(["sgd", "adamw"]), help="Compile one training step, which gives `loss`."),
+    click.option("--lr", type=float, help="The learning rate, unless a run gives the input `lr`.  [default: 0.001]"),
+    click.option("--momentum", type=float, help="For sgd.  [default: 0]"),
+    click.option("--weight-decay", type=float, help="[default: 0 for sgd, 0.01 for adamw]"),
+    click.option(
+        "--loss",
+        type=click.Choice(["cross-entropy", "mse"]),
+        help="Add a loss and an input `labels`. Without it the first output is the loss.",
+    ),
+    click.option(
+        "--strategy",
+        type=click.Choice(["auto", "data", "tensor", "greedy"]),
+        help="auto is the optimiser, and the default; the others are baselines.",
+    ),
+    click.option("--time-limit", type=float, metavar="SECONDS", help="Search effort, converted to deterministic work."),
+    path("--dump-ir", metavar="FOLDER", help="Write the graph there after each pass."),
+]
+
+
+def compile_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_COMPILE_OPTIONS):
+        command = option(command)
+    return command

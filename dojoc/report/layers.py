@@ -1,0 +1,41 @@
+"""The layers that take the most time, and how each is split."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+
+from dojoc.report.text import counted, dimensions, layer_name, percent, table
+from dojort.machine.units import format_seconds
+from dojort.program.code import Code
+from dojort.program.instructions import Compute, walk
+from dojort.timing.clock import Timing
+
+_SHOWN = 5
+
+
+def slowest_layers(code: Code, timing: Timing) -> list[str]:
+    limits: dict[int, dict[str, float]] = defaultdict(dict)
+    for (origin, limit), seconds in timing.spent.items():
+        if seconds:
+            limits[origin][limit] = seconds
+    totals = {origin: sum(spent.values()) for origin, spent in limits.items()}
+    computes = {compute.origin: compute for compute in walk(code.step) if isinstance(compute, Compute)}
+    rows = []
+    for origin in sorted(totals, key=lambda origin: -totals[origin])[:_SHOWN]:
+        name, limit = layer_name(code.layers[origin]), max(limits[origin], key=limits[origin].__getitem__)
+        rows.append((format_seconds(totals[origin]), percent(totals[origin] / timing.seconds), f"{name} ({limit})"))
+        if origin in computes:
+            rows.append(("", "", f"  {split_in_words(computes[origin])}"))
+    return table(rows)
+
+
+def split_in_words(compute: Compute) -> str:
+    split, rank = compute.split, len(compute.result.buffer.shape)
+    cuts = []
+    for factor, size in enumerate(split.sizes):
+        if (parts := prod(axis.count for axis in split.axes_of(factor))) > 1:
+            cuts.append(f"dim {factor} in {parts}" if factor < rank else f"a reduction over {size} in {parts}")
+    words = f"{dimensions(split.sizes[:rank])} result on {counted(split.extent('y') * split.extent('x'), 'core')}"
+    words += f", cutting {', '.join(cuts)}" if cuts else ""
+    return words + (f"; {split.iterations():,} tiles in turn on each" if split.iterations() > 1 else "")
