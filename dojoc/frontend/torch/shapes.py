@@ -26,6 +26,14 @@ def example_leaves(program: ExportedProgram, example_inputs: tuple[Any, ...] | N
     return leaves
 
 
+def _symbol_names(shape_env: Any, symbol: Any) -> list[str]:
+    """Export's own name for a dimension and, until the program is saved, that of the user's `Dim`."""
+    given = (
+        shape_env.source_name_to_debug_name.get(source.name) for source in shape_env.var_to_sources.get(symbol, ())
+    )
+    return [str(symbol), *filter(None, given)]
+
+
 def concrete_inputs(
     program: ExportedProgram,
     example_inputs: tuple[Any, ...] | None,
@@ -40,11 +48,12 @@ def concrete_inputs(
     traced = [node.meta.get("val") for node in nodes]
     tensors = {name: value for name, value in zip(names, traced) if isinstance(value, torch.Tensor)}
     symbols = {
-        str(symbol): symbol
+        name: symbol
         for value in tensors.values()
         for length in value.shape
         if isinstance(length, torch.SymInt)
         for symbol in length.node.expr.free_symbols
+        for name in _symbol_names(length.node.shape_env, symbol)
     }
     described = ", ".join(f"{name}{list(value.shape)}" for name, value in tensors.items())
     for kind, given, known in (("dimension", dims, symbols), ("input", shapes, tensors)):

@@ -150,6 +150,7 @@ def dynamic():
 def test_dynamic_shapes_follow_the_examples_or_the_options(dynamic):
     symbol = str(next(iter(dynamic.range_constraints)))
     choices = [{}, {"example_inputs": (torch.ones(5, 3),)}, {"dims": {symbol: 6}}, {"shapes": {"args_0": (7, 3)}}]
+    choices.append({"dims": {"batch": 8}})
     for batch, choice in enumerate(choices, 4):
         found = interpret(import_torch(dynamic, **choice), {"args_0": np.ones((batch, 3))})
         assert_close([found["output"]], [torch.full((batch * 3,), 1 / batch)])
