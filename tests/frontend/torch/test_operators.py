@@ -24,7 +24,12 @@ def test_the_cheaper_spellings_for_inference_match_eager(name):
 
 
 def test_every_rule_names_a_real_operator():
-    for name in {name.removeprefix("complex:") for name in RULES} - {"dojoc.einsum"}:
+    defined_on_demand = {"dojoc.einsum", "prims.fma"}
+    for name in {name.removeprefix("complex:") for name in RULES} - defined_on_demand:
         namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
         packet, _, overload = name.removeprefix("prims.").partition(".")
         assert (overload or "default") in [*getattr(namespace, packet).overloads(), "*"], name
+
+
+def test_resizing_keeps_the_leading_elements():
+    check_import(Function(lambda x: (x * 2).resize_(2, 2)), (torch.arange(6.0),))

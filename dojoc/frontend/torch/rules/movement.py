@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 from dojoc.frontend.torch.registry import Call, Results, rule
@@ -19,6 +20,12 @@ from dojort.kernel.access import Access, Index
 @rule("squeeze.*", "unsqueeze", "unflatten.int", "prims.squeeze", "prims.split_dim", "prims.collapse_view")
 def reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
     return ops.reshape(x, call.shape)
+
+
+@rule("resize")
+def resize(call: Call, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """New elements, which PyTorch leaves undefined, are zeros."""
+    return ops.reshape(ops.pad(ops.reshape(x, (x.size,)), [(0, prod(shape) - x.size)]), shape)
 
 
 @rule("expand", "expand_as", "broadcast_to")
