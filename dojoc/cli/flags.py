@@ -69,6 +69,18 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(length, re.split(r"[xX,\N{MULTIPLICATION SIGN}]", inner))) if inner else ()
 
 
+def core(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"[\s(\[]*(-?\d+)\s*,\s*(-?\d+)[\s)\]]*", text)):
+        raise ValueError(f"write X,Y, such as 0,0, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def rectangle(text: str) -> tuple[int, ...]:
+    if len(sides := shape(text)) != 2:
+        raise ValueError(f"write WxH, such as 2x1, not {text!r}")
+    return sides
+
+
 def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help: str, from_right: bool) -> Decorator:
     """A repeatable KEY=VALUE flag, as a dict. A model's own names may hold `=`, so those are split `from_right`."""
 
@@ -90,6 +102,7 @@ def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help
 _COMPILE_OPTIONS = [
     click.option("-t", "--target", metavar="NAME_OR_FILE", help="See `dojoc targets`.  [default: dojo-d1]"),
     _pairs("--set", "overrides", "KEY=VALUE", target_value, "Change a field of the target: core.sram=512KiB.", False),
+    click.option("--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION: a literal, else a string.", False),

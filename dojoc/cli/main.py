@@ -12,6 +12,7 @@ from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import interruptible, progress, working
 from dojoc.cli.refusals import RefusingGroup
 from dojoc.cli.streams import print_json, print_lines
+from dojort.errors import DojocError
 
 _MODEL_HELP = """MODEL is an .onnx file, a .pt2 file from torch.export.save, or FILE.py:FUNCTION, where the function
 returns (module, example_inputs_tuple). The last two can run code, so use only ones that you trust."""
@@ -94,6 +95,52 @@ def run_command(path: Path, inputs: Path | None, outputs: Path | None, save: Pat
     else:
         values = array_lines(results) if results else ["Timed only. Give --inputs IN.npz to compute values."]
         print_lines([*summary_lines(program), "", *values, *(f"Wrote {file}." for file in (outputs, save) if file)])
+
+
+@main.command("check", epilog=_MODEL_HELP)
+@click.argument("model")
+@flags.compile_options
+@flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name.  [default: example or seeded inputs]")
+@flags.as_json
+def check_command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool, **keywords: Any) -> None:
+    """Compile and run a model, and compare with onnxruntime or PyTorch."""
+    with working():
+        from dojoc.api import import_graph, open_source
+        from dojoc.check import Checker
+        from dojoc.cli.npz import read_npz
+        from dojoc.compiler import compile_graph
+        from dojoc.report.summary import summary_lines
+        from dojoc.report.verdict import verdict_fields, verdict_lines
+
+        options = flags.checked_options(**keywords)
+        given = read_npz(inputs) if inputs else None
+        source = open_source(model, options, args=args)
+        graph = import_graph(source, options)
+        checker = Checker(source, graph, options)
+        program = interruptible(lambda: compile_graph(graph, options))
+        verdict = checker.check(program, given)
+        summary = program.summary()
+    if as_json:
+        print_json({**summary, "notes": [*summary["notes"], *verdict.notes], **verdict_fields(verdict)})
+    else:
+        print_lines([*summary_lines(program), "", *verdict_lines(verdict)])
+    if not verdict.passed:
+        wrong = ", ".join(repr(each.name) for each in verdict.comparisons if not each.passed)
+        raise DojocError(f"the program disagrees with {verdict.reference} in {wrong}")
+
+
+@main.command("dis")
+@click.argument("path", metavar="PROGRAM.dojo", type=flags.PATH)
+@click.option("--core", type=flags.core, required=True, metavar="X,Y", help="Its physical column and row, from 0.")
+def dis_command(path: Path, core: tuple[int, int]) -> None:
+    """List one core's instructions, with its addresses, tiles and peers."""
+    with working():
+        from dojoc.report.listing import listing
+        from dojort import load
+
+        progress.info(f"listing {path}")
+        lines = listing(load(path).code, *core)
+    print_lines(lines)
 
 
 @main.command("targets")

@@ -8,6 +8,7 @@ from typing import Any
 
 from dojoc.report.layers import slowest_layers
 from dojoc.report.text import counted, percent, table
+from dojort.machine.mesh import Fabric
 from dojort.machine.units import format_bytes, format_seconds, format_si
 from dojort.program.code import Code
 from dojort.program.instructions import Buffer, Fetch, Instruction, Store, walk
@@ -69,9 +70,8 @@ def _size(buffers: Iterable[Buffer]) -> str:
 
 
 def _mesh(code: Code, summary: Summary) -> str:
-    machine, mesh = code.machine, code.mesh
-    rows, columns = mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns
-    dies = machine.die_rows * machine.die_columns
+    fabric = Fabric(code.machine, code.mesh)
+    rows, columns, dies = fabric.rows, fabric.columns, fabric.x.size // len(code.mesh.table)
     used = f"{summary['cores_used']:,} of {counted(summary['cores'], 'core')}"
     return (
         f"{counted(len(code.layers), 'op')} on a mesh of {counted(rows, 'row')} by {counted(columns, 'column')}"

@@ -1,0 +1,98 @@
+"""Compiles a model, runs it, and compares the result with the model's own framework."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from dojoc.api import Source
+from dojoc.check.compare import Comparison, Tolerance, compare, tolerance_of
+from dojoc.check.inputs import seeded_inputs
+from dojoc.check.reference import OnnxReference, Reference
+from dojoc.compiler import progress
+from dojoc.ir.graph import Graph
+from dojoc.options import Options
+from dojoc.passes.training import training_step
+from dojort.dtypes import Array
+from dojort.errors import ModelError
+from dojort.program.feeds import checked_feeds
+from dojort.program.program import Program
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reference: str
+    inputs: str  # "given", "example" or "seeded"
+    tolerance: Tolerance
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+
+class Checker:
+    """Refuses a model that cannot be checked when it is made, which is before the compile."""
+
+    def __init__(self, source: Source, graph: Graph, options: Options) -> None:
+        _refuse_random(graph)
+        self._graph, self._options = graph, options
+        self._reference: Reference
+        if source.is_torch:
+            from dojoc.check.pytorch import TorchReference
+
+            self._reference = TorchReference(source, options)
+        else:
+            progress.info("loading the model into onnxruntime")
+            self._reference = OnnxReference(source.model, options, first_output=next(iter(graph.outputs), ""))
+
+    def check(self, program: Program, given: Mapping[str, Array] | None) -> Verdict:
+        reference, tolerance = self._reference, tolerance_of(self._graph, self._options.precision)
+        inputs, chosen = ("given", given) if given is not None else self._own_inputs()
+        feeds = checked_feeds(program.code.inputs, chosen)
+        progress.info("computing values")
+        outputs = program.run(feeds)
+        progress.info(f"running {reference.name}")
+        if self._options.train:
+            comparisons, notes = reference.compare_step(feeds, outputs["loss"], program.state_dict, tolerance)
+        else:
+            expected, notes = reference.outputs(feeds), []
+            comparisons = [compare(name, outputs.get(name), expected[name], tolerance.outputs) for name in expected]
+        return Verdict(reference.name, inputs, tolerance, tuple(comparisons), tuple(notes))
+
+    def _own_inputs(self) -> tuple[str, dict[str, Array]]:
+        """The first candidate that the reference accepts and that gives it no NaN, which would hide errors."""
+        graph, options = self._graph, self._options
+        progress.info("choosing inputs")
+        examples = self._reference.examples()
+        kept = {
+            v.name: examples[v.name] for v in graph.inputs if v.name in examples and examples[v.name].shape == v.shape
+        }
+        kind = "example" if kept and len(kept) == len(graph.inputs) else "seeded"
+        candidates = seeded_inputs(training_step(graph, "sgd", loss=options.loss) if options.loss else graph)
+        if kind == "example":
+            return kind, next(candidates) | kept
+        accepted, refusals = [], []
+        for feeds in candidates:
+            try:
+                outputs = self._reference.outputs(feeds | kept)
+            except ModelError as error:
+                refusals.append(error)
+                continue
+            if not any(np.isnan(array).any() for array in outputs.values()):
+                return kind, feeds | kept
+            accepted.append(feeds | kept)
+        if not accepted:
+            raise ModelError(f"found no valid inputs; give some with --inputs. On seeded ones, {refusals[0]}")
+        return kind, accepted[0]
+
+
+def _refuse_random(graph: Graph) -> None:
+    if random := [op.label for op in graph.ops if any(step.fn == "uniform" for step in op.body)]:
+        raise ModelError(
+            f"the model draws random numbers (first in the layer {random[0]!r}), so no two implementations agree. "
+            "To check it, turn dropout and sampling off, as module.eval() does."
+        )

@@ -1,0 +1,128 @@
+"""Eager PyTorch and `torch.optim` as the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from dojoc.api import Source
+from dojoc.check.compare import Comparison, Tolerance, compare, largest
+from dojoc.check.reference import Arrays, class_axis
+from dojoc.frontend.torch import run_eager
+from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
+from dojoc.frontend.torch.shapes import example_leaves
+from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
+from dojoc.options import Options
+from dojort.dtypes import Array
+from dojort.errors import ModelError
+
+
+class TorchReference:
+    name = "eager PyTorch"
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source, self._options = source, options
+        model, inputs = source.model, source.example_inputs or ()
+        if isinstance(model, ExportedProgram):
+            self._module, names, self._structure = model.module(), program_input_names(model), model.call_spec.in_spec
+            traced = [node.meta.get("val") for node in self._module.graph.find_nodes(op="placeholder")]
+            leaves = example_leaves(model, source.example_inputs) or traced
+        else:
+            self._module = getattr(model, "_orig_mod", model)
+            names = input_names(parameter_names(self._module, inputs), inputs)
+            leaves, self._structure = pytree.tree_flatten((inputs, {}))
+        self._leaves = dict(zip(names, leaves))
+
+    def examples(self) -> Arrays:
+        """A traced tensor, which is of a subclass, has no values."""
+        return {name: to_numpy(x) for name, x in self._leaves.items() if type(x) is torch.Tensor and not x.is_meta}
+
+    def outputs(self, feeds: Arrays) -> Arrays:
+        return run_eager(self._source.model, self._source.example_inputs, feeds)
+
+    def compare_step(
+        self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance
+    ) -> tuple[list[Comparison], list[str]]:
+        """Leaves gradients and new running statistics in the model."""
+        try:
+            expected = self._loss(feeds)
+            self._module.zero_grad()
+            expected.backward()
+        except Exception as error:
+            raise ModelError(f"the training step fails in PyTorch itself: {cause(error)}") from error
+        actual = state()
+        weights, notes = self._compare_weights(actual, float(feeds["lr"]), tolerance.updates)
+        comparisons = [compare("loss", _doubles(loss), _doubles(to_numpy(expected)), tolerance.outputs), weights]
+        buffers = {
+            key: _doubles(to_numpy(buffer))
+            for key, buffer in self._module.named_buffers()
+            if key in actual and buffer.is_floating_point()
+        }
+        if buffers:
+            scale = max(map(largest, buffers.values()))
+            each = [compare(key, _doubles(actual[key]), buffers[key], tolerance.outputs, scale) for key in buffers]
+            comparisons.append(_worst("buffers", each))
+        return comparisons, notes
+
+    def _loss(self, feeds: Arrays) -> Any:
+        leaves = [from_numpy(feeds[name]) if isinstance(x, torch.Tensor) else x for name, x in self._leaves.items()]
+        args, kwargs = self._structure.unflatten(leaves)
+        first = _widened(next(iter(named_outputs(self._module(*args, **kwargs), torch.Tensor).values())))
+        if self._options.loss == "mse":
+            return functional.mse_loss(first, _widened(from_numpy(feeds["labels"])))
+        if self._options.loss:
+            logits = first.movedim(class_axis(first.dim()), -1)
+            return functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), from_numpy(feeds["labels"]).ravel())
+        return first.reshape(())
+
+    def _compare_weights(self, actual: Arrays, lr: float, tolerance: float) -> tuple[Comparison, list[str]]:
+        """Errors count against the size of the step. Against the weights' own size, any small step would pass."""
+        weights = {key: weight for key, weight in self._module.named_parameters() if key in actual}
+        masters = {key: _widened(weight.detach()).clone() for key, weight in weights.items()}
+        gradients = {key: _widened(weight.grad) for key, weight in weights.items() if weight.grad is not None}
+        for key, gradient in gradients.items():
+            masters[key].grad = gradient
+        optimizer = torch.optim.SGD if self._options.train == "sgd" else torch.optim.AdamW
+        settings = self._options.model_dump(include={"momentum", "weight_decay"}, exclude_none=True)
+        optimizer(masters.values(), lr, **settings).step()
+
+        step = max(largest(to_numpy(masters[key] - weights[key])) for key in weights)
+        noise = tolerance * max((largest(to_numpy(gradient)) for gradient in gradients.values()), default=0)
+        each, undecided = [], 0
+        for key, master in masters.items():
+            expected = to_numpy(master)
+            ours = actual[key].astype(expected.dtype)
+            slack = 2 * np.spacing(np.abs(expected))  # A step can be finer than the weight's own rounding.
+            if self._options.train == "adamw" and key in gradients:
+                # Its first step is lr times the gradient's sign, which rounding decides where the gradient is tiny.
+                is_tiny = np.abs(to_numpy(gradients[key])) < noise
+                slack, undecided = slack + 2 * lr * is_tiny, undecided + int(is_tiny.sum())
+            beyond = ours - np.clip(ours - expected, -slack, slack)
+            each.append(compare(key, np.asarray(beyond, expected.dtype), expected, tolerance, step))
+        total = sum(master.numel() for master in masters.values())
+        note = (
+            f"{undecided:,} of {total:,} weights have a gradient within the tolerance of zero, "
+            "so AdamW may step either way for them."
+        )
+        return _worst("weights", each), [note] * bool(undecided)
+
+
+def _worst(name: str, comparisons: list[Comparison]) -> Comparison:
+    worst = max(comparisons, key=lambda comparison: comparison.error)
+    return replace(worst, name=name, detail="; ".join(filter(None, [f"worst in {worst.name}", worst.detail])))
+
+
+def _widened(tensor: Any) -> Any:
+    """Losses and master weights are at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _doubles(array: Array) -> Array:
+    return array.astype(np.float64)
