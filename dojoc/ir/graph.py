@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 
 from dojort.dtypes import Array, DType
@@ -105,6 +106,7 @@ class State:
 
     initial: Constant
     update: Value
+    persistent: bool = True  # False for an accumulator, which starts afresh in each step and is never saved
 
     @property
     def value(self) -> Value:
@@ -126,6 +128,14 @@ class Graph:
     weight_inputs: frozenset[Value] = frozenset()
     # The constants and state that users read back by key. Tied weights have several keys. Passes keep them all.
     state_dict: Mapping[str, Value] = field(default_factory=dict)
+    # Where in `ops` each section after the first starts. A schedule runs a section once, or once per microbatch.
+    sections: tuple[int, ...] = ()
+    # The ring size of a value that is used outside the section run that made it: slot = microbatch % copies. Default 1.
+    copies: Mapping[Value, int] = field(default_factory=dict)
+
+    @property
+    def section_ops(self) -> list[tuple[Op, ...]]:
+        return [self.ops[start:end] for start, end in pairwise((0, *self.sections, len(self.ops)))]
 
     @cached_property
     def producers(self) -> dict[Value, Op]:

@@ -12,9 +12,9 @@ from dojort.kernel.evaluate import Frame, evaluate
 from dojort.kernel.views import affine_view, look_up
 
 
-def run_op(op: Op, arrays: Sequence[Array]) -> Array:
+def run_op(op: Op, arrays: Sequence[Array], microbatch: int = 0, replica: int = 0) -> Array:
     """The op's result from its operands' arrays, all in their carrier types."""
-    frame = Frame.whole(op.sizes)
+    frame = Frame.whole(op.sizes, microbatch, replica)
     views: list[Array] = []
     for operand, array in zip(op.operands, arrays):
         access = operand.access

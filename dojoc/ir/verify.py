@@ -11,7 +11,7 @@ _ARITIES = {
     **{fn: function.arity for fn, function in FUNCTIONS.items()},
     **{f"reduce_{combine}": 1 for combine in COMBINES},
     **{f"scatter_{combine}": 2 for combine in COMBINES},
-    **{"load": 0, "const": 0, "index": 0, "dot": 2, "cumsum": 1, "argsort": 1},
+    **{"load": 0, "const": 0, "index": 0, "dot": 2, "cumsum": 1, "argsort": 1, "microbatch": 0, "replica": 0},
 }
 
 
@@ -49,6 +49,13 @@ def verify(graph: Graph) -> None:
     _require(set(graph.state_dict.values()) <= set(stored), "the state dict holds what is neither constant nor state")
     _require(graph.weight_inputs <= set(graph.inputs), "a weight input is not an input")
     _require(set(graph.defaults) <= {value.name for value in graph.inputs}, "a default belongs to no input")
+    bounds = [0, *graph.sections, len(graph.ops)]
+    _require(not graph.sections or bounds == sorted(set(bounds)), "a section is empty or out of order")
+    updates = {item.update for item in graph.state}
+    for value, copies in graph.copies.items():
+        use(value, "a ring")
+        _require(copies >= 1, "the ring of {!r} has no slot", value.name)
+        _require(copies == 1 or not (value in updates or value in stored), "the stored {!r} has a ring", value.name)
 
 
 def _require(holds: bool, message: str, *details: object) -> None:
@@ -115,6 +122,8 @@ def _has_right_types(step: Step, args: list[DType]) -> bool:
         return True
     if step.fn in CFLOAT8_FUNCTIONS:
         return step.dtype == FUNCTIONS[step.fn].result
+    if step.fn in ("microbatch", "replica"):
+        return step.dtype is DType.I64
     if step.fn in ("index", "argsort"):
         return _is_integer(step.dtype)
     if step.fn == "where" or step.fn.startswith("scatter"):

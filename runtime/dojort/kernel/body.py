@@ -22,6 +22,8 @@ class Step:
     | load              | operand number `value`                                                                |
     | const             | the number `value`                                                                    |
     | index             | the position along `factors[0]`                                                       |
+    | microbatch        | the number of the running microbatch                                                  |
+    | replica           | the number of the replica that runs it                                                |
     | a scalar function | see scalar.py                                                                         |
     | reduce_COMBINE    | args[0] combined over `factors`                                                       |
     | dot               | the sum of args[0] * args[1] over `factors`: the matrix unit's work                   |

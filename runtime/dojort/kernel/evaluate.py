@@ -31,10 +31,13 @@ class Frame:
     axes: tuple[int, ...]  # Per factor
     positions: tuple[Array, ...]  # Per factor, counted in the whole op
     sizes: tuple[int, ...]  # Per factor; positions from here on are padding
+    microbatch: int = 0
+    replica: int = 0
 
     @staticmethod
-    def whole(sizes: tuple[int, ...]) -> Frame:
-        return Frame(sizes, tuple(range(len(sizes))), tuple(np.indices(sizes, sparse=True)), sizes)
+    def whole(sizes: tuple[int, ...], microbatch: int = 0, replica: int = 0) -> Frame:
+        positions = tuple(np.indices(sizes, sparse=True))
+        return Frame(sizes, tuple(range(len(sizes))), positions, sizes, microbatch, replica)
 
     def spread(self, array: Array, factors: Sequence[int]) -> Array:
         """`array` at the tile's full length along `factors`."""
@@ -88,6 +91,10 @@ def _evaluate_step(step: Step, args: list[Array], operands: Sequence[Array], fra
             return np.full((1,) * len(frame.shape), step.value, step.dtype.carrier)
         case "index":
             return frame.positions[step.factors[0]]
+        case "microbatch":
+            return np.full((1,) * len(frame.shape), frame.microbatch)
+        case "replica":
+            return np.full((1,) * len(frame.shape), frame.replica)
         case "cast":
             return convert(args[0], step.dtype)
         case "cumsum":

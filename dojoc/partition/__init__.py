@@ -1,0 +1,1 @@
+"""Cuts one graph into replicas, pipeline stages and microbatches, and chooses what to recompute."""
