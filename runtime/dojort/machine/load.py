@@ -37,7 +37,8 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
     fields = _changed(_read_fields(str(target)), overrides or {})
     for key in fields:
         if key not in _field_names():
-            raise TargetError(f"target {target}: there is no field {key!r}{suggestion(key, _field_names())}")
+            near = suggestion(key, [*_field_names(), "extends"])
+            raise TargetError(f"target {target}: there is no field {key!r}{near}")
     nested: dict[str, Any] = {}
     for key, value in fields.items():
         section, _, name = key.rpartition(".")
@@ -45,7 +46,9 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
     try:
         return Machine.model_validate(nested)
     except ValidationError as error:
-        raise TargetError(f"target {target}: {describe(error)}") from None
+        is_partial = any(fault["type"] == "missing" and len(fault["loc"]) < 3 for fault in error.errors())
+        hint = '. A file that begins with extends = "dojo-d1" needs only the fields that differ.' * is_partial
+        raise TargetError(f"target {target}: {describe(error)}{hint}") from None
 
 
 def describe(error: ValidationError) -> str:
@@ -61,17 +64,22 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {near[0]!r}?)" if near else ""
 
 
-def _read_fields(target: str) -> dict[str, Any]:
-    path = Path(target)
+def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    path = (extended_by[-1].parent if extended_by else Path()) / target
     is_file = target not in target_names() and (path.suffix or path.is_file())
+    if is_file and path.resolve() in map(Path.resolve, extended_by):
+        raise TargetError(f"target {path} extends itself")
     try:
         fields = _flatten(tomllib.loads(path.read_text("utf-8-sig") if is_file else target_text(target)))
-    except (OSError, ValueError) as error:
-        raise TargetError(f"cannot read the target file {target} as UTF-8 TOML: {error}") from None
+    except OSError as error:
+        raise TargetError(f"cannot read the target file {path}: {error.strerror}") from None
+    except ValueError as error:
+        hint = ' Text and units need quotes, as in sram = "1.25MiB".' * isinstance(error, tomllib.TOMLDecodeError)
+        raise TargetError(f"cannot read the target file {path} as UTF-8 TOML: {error}.{hint}") from None
     if fields.get("format", 1) != 1:
         raise TargetError(f"target {target} has format {fields['format']!r}, but this dojoc reads 1. Upgrade dojoc.")
     if "extends" in fields:
-        base = _flatten(tomllib.loads(target_text(str(fields.pop("extends")))))
+        base = _read_fields(str(fields.pop("extends")), (*extended_by, path))
         fields = _changed(base, {"name": path.stem, "description": "", **fields})
     return {"name": path.stem, **fields}
 
@@ -81,7 +89,7 @@ def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     merged = {**fields, **changes}
     if "die.dead" not in changes and changes.keys() & {"die.columns", "die.rows"}:
         # Shrinking the die takes the dead cores beyond its new edge with it. Validation names any malformed field.
-        with suppress(KeyError, TypeError, ValueError):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
             columns, rows = int(merged["die.columns"]), int(merged["die.rows"])
             merged["die.dead"] = [[x, y] for x, y in fields["die.dead"] if x < columns and y < rows]
     return merged

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from dojort.dtypes import Array, DType
-from dojort.machine.units import parse_quantity
+from dojort.machine.units import not_boolean, parse_quantity
 
 MAX_CORES = 2**24
 MAX_DIE_SIDE = 1024
@@ -19,8 +19,8 @@ Hertz = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "freq
 Seconds = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "time")), Field(ge=0)]
 Joules = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "energy")), Field(ge=0)]
 Watts = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "power")), Field(ge=0)]
-Count = Annotated[int, Field(gt=0)]
-Cycles = Annotated[int, Field(ge=0)]
+Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0, lt=2**31)]
+Cycles = Annotated[int, BeforeValidator(not_boolean), Field(ge=0, lt=2**31)]
 
 
 class Section(BaseModel):
@@ -105,7 +105,7 @@ class Dram(Section):
     bandwidth: Rate
     link_bandwidth: Rate
     latency: Seconds
-    sides: Literal[1, 2] = 1
+    sides: Annotated[Count, Field(le=2)] = 1
 
 
 class Ethernet(Section):

@@ -11,12 +11,13 @@ _SMALL = {"": 1, "m": 1e-3, "u": 1e-6, "\N{MICRO SIGN}": 1e-6, "\N{GREEK SMALL L
 _SMALL |= {"n": 1e-9, "p": 1e-12, "f": 1e-15}
 
 _BYTES = {f"{prefix}B": scale for prefix, scale in (_DECIMAL | _BINARY).items()}
+_BYTE_RATES = {f"{unit}{per}": scale for unit, scale in _BYTES.items() for per in ("/s", "ps")}
 _BIT_RATES = {f"{prefix}{unit}": scale / 8 for prefix, scale in _DECIMAL.items() for unit in ("b/s", "bps", "bit/s")}
 
 # kind: (the scale of each unit, an example)
 _KINDS: dict[str, tuple[dict[str, float], str]] = {
     "size": (_BYTES, "1.25MiB"),
-    "rate": ({f"{unit}/s": scale for unit, scale in _BYTES.items()} | _BIT_RATES, "128GB/s"),
+    "rate": (_BYTE_RATES | _BIT_RATES, "128GB/s"),
     "frequency": ({f"{prefix}Hz": scale for prefix, scale in _DECIMAL.items()}, "2GHz"),
     "time": ({f"{prefix}s": scale for prefix, scale in _SMALL.items()}, "100ns"),
     "energy": ({f"{prefix}J": scale for prefix, scale in _SMALL.items()}, "0.5pJ"),
@@ -26,13 +27,26 @@ _QUANTITY = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*
 
 
 def parse_quantity(written: object, kind: str) -> float:
-    """Units are case-sensitive, since `Gb/s` and `GB/s` differ."""
+    """A unit may be in lower case only where that has one meaning: `gb/s` could be `Gb/s` or `GB/s`."""
     units, example = _KINDS[kind]
     match = _QUANTITY.fullmatch(str(written).strip())
     unit = "".join(match[2].split()) if match else ""
+    meant = {scale: name for name, scale in units.items() if name.lower() == unit and unit not in units}
+    if len(meant) > 1:
+        raise ValueError(f"{written!r} is ambiguous; write {' or '.join(meant.values())}, for bytes or bits")
+    unit = next(iter(meant.values()), unit)
     if not match or (unit and unit not in units) or not math.isfinite(value := float(match[1]) * units.get(unit, 1)):
-        raise ValueError(f"{written!r} is not a {kind}; write it like {example}, or as a plain number in SI units")
+        raise ValueError(
+            f"{written!r} is not a valid {kind}; write it like {example}, or as a plain number in SI units"
+        )
     return value
+
+
+def not_boolean(written: object) -> object:
+    """Pydantic would take `true` for 1."""
+    if isinstance(written, bool):
+        raise ValueError(f"{str(written).lower()} is not a whole number")
+    return written
 
 
 def format_bytes(count: float) -> str:

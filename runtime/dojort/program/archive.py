@@ -20,6 +20,7 @@ from dojort.machine.load import describe
 from dojort.program.code import Code
 
 VERSION = 1
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @cache
@@ -46,16 +47,21 @@ def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | No
 def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
     """Arrays are read when they are first used."""
     try:
+        with open(path, "rb") as file:  # Python's own errors name the cause, where safetensors' do not.
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ProgramError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
         archive = safe_open(path, "numpy")
         version = int((archive.metadata() or {}).get("dojo", 0))
         if version > VERSION:
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         code = _schema().validate_json(zlib.decompress(archive.get_tensor("code")))
     except OSError as error:
-        raise ProgramError(f"cannot read {path}: {error}") from None
+        raise ProgramError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, zlib.error, ValueError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
-        raise ProgramError(f"{path} is damaged or is not a .dojo program ({cause}). Compile it again.") from None
+        raise ProgramError(
+            f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
+        ) from None
     return code, _StoredArrays(path, archive, code) if len(archive.keys()) > 1 else None
 
 

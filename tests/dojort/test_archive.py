@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+import dojoc
+import dojort
+from dojort.errors import ProgramError
+from dojort.program import archive
+from tests.cli.support import dense
+
+FEEDS = {"x": np.ones((4, 6), np.float32)}
+
+
+@pytest.fixture(scope="module")
+def program():
+    return dojoc.compile(dense(), overrides={"die.columns": 2, "die.rows": 2})
+
+
+@pytest.fixture
+def path(program, tmp_path):
+    program.save(tmp_path / "p.dojo")
+    return tmp_path / "p.dojo"
+
+
+def test_round_trip(program, path):
+    loaded, before = dojort.load(path), path.read_bytes()
+    assert loaded.summary()["step_seconds"] == program.summary()["step_seconds"]
+    loaded.save(path)
+    assert path.read_bytes() == before
+    assert np.array_equal(loaded.run(FEEDS)["y"], program.run(FEEDS)["y"])
+
+
+def test_every_truncation_is_refused(path):
+    data = path.read_bytes()
+    for length in range(0, len(data), 7):
+        path.write_bytes(data[:length])
+        with pytest.raises(ProgramError, match=r"p\.dojo is damaged"):
+            dojort.load(path)
+
+
+def test_no_flipped_bit_changes_a_result(program, path):
+    data, expected, refused = path.read_bytes(), program.run(FEEDS)["y"], 0
+    for at in range(len(data)):
+        damaged = path.with_name(f"{at}.dojo")
+        damaged.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        try:
+            assert np.array_equal(dojort.load(damaged).run(FEEDS)["y"], expected)
+        except ProgramError:
+            refused += 1
+    assert refused > 0.95 * len(data)
+
+
+def test_a_newer_format_asks_for_an_upgrade(program, path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "VERSION", archive.VERSION + 1)
+        program.save(path)
+    with pytest.raises(ProgramError, match="Upgrade dojoc"):
+        dojort.load(path)
+
+
+def test_what_is_not_a_program(path):
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    for wrong, words in [
+        (path, "git lfs pull"),
+        (path.parent, "directory"),
+        (path.with_name("absent"), "No such file"),
+    ]:
+        with pytest.raises(ProgramError, match=words):
+            dojort.load(wrong)
