@@ -37,9 +37,12 @@ def checked_options(**keywords: Any) -> Options:
     from dojoc.options import Options
 
     try:
-        return Options.from_keywords(**keywords)
+        options = Options.from_keywords(**keywords)
     except OptionError as error:
         raise click.UsageError(str(error)) from None
+    if options.dump_ir:
+        options.dump_ir.mkdir(parents=True, exist_ok=True)
+    return options
 
 
 def target_value(text: str) -> Any:

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from dojoc.cli.streams import print_lines, stdout_to_stderr
+from dojoc.cli.streams import stdout_to_stderr
 from dojoc.report.text import printable
 
 T = TypeVar("T")
@@ -55,6 +55,7 @@ class _Stages(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._started, self._stage = time.monotonic(), "starting"
+        self._stream = sys.stderr  # PyTorch swaps it now and then.
         self.prints = False
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -67,7 +68,7 @@ class _Stages(logging.Handler):
 
     def print(self) -> None:
         self.prints = True
-        print_lines([self.line()], err=True)
+        print(self.line(), file=self._stream, flush=True)
 
 
 @contextmanager
@@ -90,5 +91,5 @@ def _status_line(stages: _Stages) -> Iterator[None]:
     def line() -> Text:
         return Text(stages.line(), no_wrap=True, overflow="ellipsis")
 
-    with Live(console=Console(stderr=True), get_renderable=line, transient=True):
+    with Live(console=Console(file=sys.stderr), get_renderable=line, transient=True):
         yield

@@ -1,0 +1,33 @@
+import dojoc
+from dojoc.report.summary import summary_lines
+from dojort.machine.units import format_seconds
+from tests.cli.support import dense, model
+
+SMALL = {"die.columns": 3, "die.rows": 2}
+
+
+def test_answers_the_four_questions():
+    program = dojoc.compile(dense(), overrides=SMALL)
+    text, summary = "\n".join(summary_lines(program)), program.summary()
+    assert "120 B stay in SRAM" in text and "Activations: all stay in SRAM" in text
+    assert f"{summary['cores_used']} of 6 cores" in text
+    assert f"{format_seconds(summary['step_seconds'])} a step (modelled)" in text
+    assert f"waits on: {summary['bottleneck']}" in text
+    assert "project" in text and "4x5 result on" in text
+    assert "not validated on silicon" in text
+
+
+def test_says_what_does_not_stay_in_sram():
+    text = "g (float[128, 128] x) => (float[128, 128] y) { h = MatMul(x, w)  y = MatMul(h, w) }"
+    lines = "\n".join(summary_lines(dojoc.compile(model(text, w=(128, 128)), overrides=SMALL | {"core.sram": "8KiB"})))
+    assert "64 KiB are read from DRAM" in lines
+    assert "64 KiB in 1 tensor pass through DRAM" in lines
+
+
+def test_names_stay_text():
+    proto = dense()
+    for node in proto.graph.node:
+        node.name = "[bold]\x1b[2J\nx"
+    lines = summary_lines(dojoc.compile(proto, overrides=SMALL))
+    assert all(line.isprintable() for line in lines)
+    assert any(r"[bold]\x1b[2J\nx" in line for line in lines)
