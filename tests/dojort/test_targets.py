@@ -79,6 +79,7 @@ def test_extends_a_built_in_or_a_file_beside_it(tmp_path):
         (b"core.sram = 1MiB", "need quotes"),
         (b'core.sram = "1MiB"', 'extends = "dojo-d1"'),
         (b"format = 2", "Upgrade"),
+        (b"format = 0", "format: Input should be 1"),
         ("name = 'x'".encode("utf-16"), "UTF-8"),
     ],
 )

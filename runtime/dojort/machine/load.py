@@ -76,8 +76,8 @@ def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, A
     except ValueError as error:
         hint = ' Text and units need quotes, as in sram = "1.25MiB".' * isinstance(error, tomllib.TOMLDecodeError)
         raise TargetError(f"cannot read the target file {path} as UTF-8 TOML: {error}.{hint}") from None
-    if fields.get("format", 1) != 1:
-        raise TargetError(f"target {target} has format {fields['format']!r}, but this dojoc reads 1. Upgrade dojoc.")
+    if isinstance(version := fields.get("format"), int) and version > 1:
+        raise TargetError(f"target {target} has format {version}, but this dojoc reads 1. Upgrade dojoc.")
     if "extends" in fields:
         base = _read_fields(str(fields.pop("extends")), (*extended_by, path))
         fields = _changed(base, {"name": path.stem, "description": "", **fields})
