@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dojoc.compiler import compile_graph, progress
+from dojoc.compiler import compile_graph
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
+from dojoc.progress import progress
 from dojort.errors import ModelError, OptionError
 from dojort.program.program import Program
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dojoc.backend.emit import SramOverflowError, emit
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
+from dojoc.mapping.stage import Effort
+from dojoc.mapping.system import Job, map_graph
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
 from dojoc.passes.fuse import fuse
@@ -23,24 +21,29 @@ from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
 from dojoc.passes.training import training_step
 from dojoc.plan.bound import bound_seconds, multiplied_types
-from dojoc.plan.planner import Planner
+from dojoc.progress import progress
 from dojort.dtypes import Array, DType
-from dojort.errors import DoesNotFitError
+from dojort.execute.footprint import require_host_memory
 from dojort.files import replacing
 from dojort.machine.model import Machine
-from dojort.program.code import Code, Facts
+from dojort.program.code import Code, Facts, Port
 from dojort.program.program import Program
-from dojort.timing.clock import time_step
+from dojort.timing.step import Timer
 
-progress = logging.getLogger("dojoc.progress")
-
-_BASELINES = ("greedy", "tensor", "data")
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
-_REPLANS = 6
 
 
 def compile_graph(model: Graph, options: Options) -> Program:
     machine = options.machine()
+    unfused, graph = run_passes(model, machine, options)
+    effort = Effort(options, Timer())
+    code = map_graph(Job(graph, machine, *_ports(unfused), _facts(unfused, graph, machine, options), effort))
+    arrays = _read_arrays(graph, code) if options.weights else None
+    return Program(code, arrays, effort.solver_seconds, effort.timer)
+
+
+def run_passes(model: Graph, machine: Machine, options: Options) -> tuple[Graph, Graph]:
+    """The step as the user asked for it, and as it will be mapped."""
     run = _PassRunner(options)
     graph = run("simplify", simplify, model if options.train else _without_constant_keys(model))
     if options.train:
@@ -52,11 +55,7 @@ def compile_graph(model: Graph, options: Options) -> Program:
     graph = run("fuse", partial(fuse, cores=machine.cores, sram_bytes=room), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
-    graph = run("legalize", legalize, graph)
-
-    mapper = _Mapper(graph, machine, options, min(unfused.flops, graph.flops))
-    code = _with_types_of(unfused, mapper.best_code())
-    return Program(code, _read_arrays(graph) if options.weights else None, mapper.solver_seconds)
+    return unfused, run("legalize", legalize, graph)
 
 
 class _PassRunner:
@@ -79,48 +78,12 @@ class _PassRunner:
                 draft.write_text(to_text(graph), "utf-8")
 
 
-class _Mapper:
-    """Plans and emits."""
-
-    def __init__(self, graph: Graph, machine: Machine, options: Options, flops: int) -> None:
-        self._graph, self._machine, self._strategy = graph, machine, options.strategy
-        self._planner = Planner(graph, machine, options.time_limit)
-        self.solver_seconds = 0.0
-        types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
-        precision = max(types, key=machine.peak_flops)
-        bound = bound_seconds(graph, flops, precision, machine)
-        self._facts = partial(Facts, flops, graph.flops - flops, precision, bound)
-
-    def best_code(self) -> Code:
-        """The planner only estimates, so `auto` also emits and times each baseline that might be faster."""
-        best = self._code(self._strategy)
-        seconds = time_step(best).seconds if self._strategy == "auto" else 0.0
-        for baseline in _BASELINES:
-            if seconds and self._planner.compute_floor(baseline) < seconds:
-                with suppress(DoesNotFitError):
-                    rival = self._code(baseline)
-                    if (rival_seconds := time_step(rival).seconds) < seconds:
-                        note = f"The {baseline} baseline's program is faster than the solver's, so it is the one used."
-                        facts = replace(best.facts, predicted_seconds=rival.facts.predicted_seconds, notes=(note,))
-                        best, seconds = replace(rival, facts=facts), rival_seconds
-        return best
-
-    def _code(self, strategy: str) -> Code:
-        budget, attempt = float(self._machine.core.sram), 0
-        while True:
-            progress.info(f"planning ({strategy}): {len(self._graph.ops):,} ops on {self._machine.cores:,} cores")
-            started = time.perf_counter()
-            solved = self._planner.plan(strategy, budget)
-            self.solver_seconds += time.perf_counter() - started
-            progress.info(f"emitting and timing ({strategy})")
-            facts = self._facts(self._strategy, solved.status, solved.gap, solved.predicted_seconds, solved.notes)
-            try:
-                return emit(self._graph, solved.plan, self._machine, facts)
-            except SramOverflowError as overflow:
-                attempt += 1
-                if attempt > _REPLANS:
-                    raise
-                budget -= max(overflow.excess, budget * 0.01 * 2**attempt)
+def _facts(unfused: Graph, graph: Graph, machine: Machine, options: Options) -> Facts:
+    flops = min(unfused.flops, graph.flops)  # Fusion recomputes some products, and folds those of weights alone.
+    types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
+    precision = max(types, key=machine.peak_flops)
+    bound = bound_seconds(graph, flops, precision, machine)
+    return Facts(flops, precision, bound, options.train is not None, options.strategy)
 
 
 def _without_constant_keys(graph: Graph) -> Graph:
@@ -129,16 +92,17 @@ def _without_constant_keys(graph: Graph) -> Graph:
     return replace(graph, state_dict={key: value for key, value in graph.state_dict.items() if value in changing})
 
 
-def _with_types_of(model: Graph, code: Code) -> Code:
+def _ports(model: Graph) -> tuple[dict[str, Port], dict[str, Port]]:
     """Whatever the precision, users give and get the model's own types."""
-    inputs = {value.name: replace(code.inputs[value.name], dtype=value.dtype) for value in model.inputs}
-    outputs = {name: replace(code.outputs[name], dtype=value.dtype) for name, value in model.outputs.items()}
-    return replace(code, inputs=inputs, outputs=outputs)
+    defaults = {name: array.item() for name, array in model.defaults.items()}
+    inputs = {value.name: Port(value.shape, value.dtype, defaults.get(value.name)) for value in model.inputs}
+    return inputs, {name: Port(value.shape, value.dtype) for name, value in model.outputs.items()}
 
 
-def _read_arrays(graph: Graph) -> dict[str, Array]:
+def _read_arrays(graph: Graph, code: Code) -> dict[str, Array]:
     """Copies, so that later changes to the model or its files leave the program as it is."""
     progress.info("reading the weights")
-    stored = (*graph.constants, *(state.initial for state in graph.state))
+    stored = [each for each in (*graph.constants, *(s.initial for s in graph.state)) if each.value.name in code.images]
+    require_host_memory(sum(each.value.bytes for each in stored), "the weights", "Use --no-weights to time it only.")
     with np.errstate(all="ignore"):
         return {each.value.name: np.array(each.read(), each.value.dtype.numpy, order="C") for each in stored}

@@ -32,6 +32,11 @@ class Options(BaseModel):
     weight_decay: NotNegative | None = None
     loss: Literal["cross-entropy", "mse"] | None = None
     strategy: Literal["auto", "data", "tensor", "greedy"] = "auto"
+    replicas: Count | None = None
+    stages: Count | None = None
+    microbatches: Count | None = None
+    recompute: Literal["auto", "none", "all"] = "auto"
+    plan: Path | dict[str, Any] | None = None
     time_limit: Annotated[float, Field(gt=0, le=1e5)] = 30.0
     dump_ir: Path | None = None
 

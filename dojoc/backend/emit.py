@@ -1,9 +1,9 @@
-"""A graph and its plan as the code of a program."""
+"""A graph and its plan as one stage of a program."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from dojoc.backend.allocate import allocate, relocate
@@ -11,14 +11,14 @@ from dojoc.backend.lower import lower_op
 from dojoc.backend.schedule import Schedule, schedule
 from dojoc.backend.storage import Storage
 from dojoc.ir.graph import Graph, Value
+from dojoc.plan.kinds import lasting_results
 from dojoc.plan.layout import result_layout, split_of
 from dojoc.plan.plan import Plan
 from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError
-from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
-from dojort.program.code import Code, Facts, Port
+from dojort.program.code import Stage, Total
 from dojort.program.instructions import Buffer, Fetch, Shards, Space
 
 # The shares of SRAM that scheduling may fill, tried in turn: gaps between buffers take some of the rest.
@@ -33,8 +33,18 @@ class SramOverflowError(DoesNotFitError):
         self.excess = excess
 
 
-def emit(graph: Graph, plan: Plan, machine: Machine, facts: Facts) -> Code:
-    storage = Storage()
+def emit(
+    graph: Graph,
+    plan: Plan,
+    machine: Machine,
+    runs: Sequence[tuple[int, int]],
+    totals: Sequence[tuple[int, Value, str]],
+) -> Stage:
+    """For a `machine` the size of one band. The stage is yet to be given its bands.
+
+    `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce.
+    """
+    storage = Storage(graph.copies)
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
@@ -45,11 +55,13 @@ def emit(graph: Graph, plan: Plan, machine: Machine, facts: Facts) -> Code:
     blocks = [lower_op(p, plan.ops[p.op.result.name], storage, origin) for origin, p in enumerate(profiles)]
 
     homes = storage.homes
-    lasting = [homes[value].buffer for value in (*graph.inputs, *graph.outputs.values())]
+    outliving = lasting_results(graph).union(value for _, value, _ in totals)
+    kept = [value for value in graph.producers if value in outliving]
+    lasting = [homes[value].buffer for value in (*graph.inputs, *graph.outputs.values(), *kept)]
     lasting += [image.buffer for image in images.values()]
     lasting += [fetch.buffer for fetch in storage.setup if isinstance(fetch, Fetch)]
     for fill in _FILLS:
-        scheduled = schedule(blocks, lasting, fill * machine.core.sram)
+        scheduled = schedule(blocks, graph.sections, lasting, fill * machine.core.sram)
         sram, sram_bytes = allocate(_within("sram", scheduled))
         if sram_bytes <= machine.core.sram:
             break
@@ -68,20 +80,19 @@ def emit(graph: Graph, plan: Plan, machine: Machine, facts: Facts) -> Code:
     def home(value: Value) -> Shards:
         return relocate(homes[value], placed)
 
-    defaults = {name: array.item() for name, array in graph.defaults.items()}
-    return Code(
-        machine,
-        Mesh.fit(machine, *plan.mesh),
+    zeroed = {state.value for state in graph.state if not state.persistent}
+    return Stage(
+        bands=(),
         setup=relocate(tuple(storage.setup), placed),
-        step=relocate(scheduled.instructions, placed),
-        inputs={value.name: Port(home(value), value.dtype, defaults.get(value.name)) for value in graph.inputs},
-        outputs={name: Port(home(value), value.dtype) for name, value in graph.outputs.items()},
-        images={value.name: relocate(image, placed) for value, image in images.items()},
-        state={value.name: home(value) for value in changed.values()},
-        state_dict={key: value.name for key, value in graph.state_dict.items()},
+        sections=relocate(scheduled.sections, placed),
+        schedule=tuple(runs),
+        inputs={value.name: home(value) for value in graph.inputs},
+        outputs={name: home(value) for name, value in graph.outputs.items()},
+        images={value.name: relocate(image, placed) for value, image in images.items() if value not in zeroed},
+        zeroed=tuple(relocate(image, placed) for value, image in images.items() if value in zeroed),
+        state={value.name: home(value) for value in changed.values() if value not in zeroed},
+        totals=tuple(Total(section, home(value), combine) for section, value, combine in totals),
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
-        facts=facts,
-        plan=asdict(plan),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -16,13 +17,18 @@ _EARLY: dict[Queue, tuple[Queue, int]] = {"load": ("preload", 12), "fetch": ("pr
 
 @dataclass(frozen=True)
 class Schedule:
-    instructions: tuple[Instruction, ...]
+    sections: tuple[tuple[Instruction, ...], ...]
     lifetimes: dict[Buffer, tuple[int, int]]  # The first and last block that each is needed in
     aliases: dict[Buffer, Buffer]  # Buffers that were never fetched, since the other one already held the same
 
 
-def schedule(blocks: Sequence[Block], lasting: Collection[Buffer], sram_bytes: float) -> Schedule:
-    """`lasting` buffers hold their addresses throughout. No moment that grows is let past `sram_bytes`."""
+def schedule(blocks: Sequence[Block], cuts: Sequence[int], lasting: Collection[Buffer], sram_bytes: float) -> Schedule:
+    """Nothing moves across the `cuts` between sections, and no moment that grows is let past `sram_bytes`.
+
+    `lasting` buffers hold their addresses throughout.
+    """
+    sections = list(pairwise([0, *cuts, len(blocks)]))
+    boundaries = {0, *cuts, len(blocks)}
     memory = _Occupancy(blocks, lasting, sram_bytes)
     starts: list[list[Instruction]] = [[] for _ in blocks]
     early: list[list[Instruction]] = [[] for _ in blocks]
@@ -33,6 +39,8 @@ def schedule(blocks: Sequence[Block], lasting: Collection[Buffer], sram_bytes: f
     ready: dict[Buffer, int] = {}  # The first block in which each written buffer may be read
 
     for at, block in enumerate(blocks):
+        if at in boundaries:
+            fetched, latest = {}, dict.fromkeys(_EARLY, at)
         for fetch in block.first:
             contents = (_contents(fetch), ready.get(fetch.source.buffer))
             if not fetch.buffer.depth and contents in fetched and memory.merge(fetched[contents], fetch.buffer):
@@ -52,12 +60,12 @@ def schedule(blocks: Sequence[Block], lasting: Collection[Buffer], sram_bytes: f
         end = at
         if block.last:
             store = next(each for each in walk(block.main) if isinstance(each, Store))
-            is_needed_next = at + 1 == len(blocks) or store.target.buffer in memory.touched[at + 1]
+            is_needed_next = at + 1 in boundaries or store.target.buffer in memory.touched[at + 1]
             end += not is_needed_next and memory.end_late([store.buffer, store.target.buffer], at + 1)
             ends[end].append(block.last)
         ready |= dict.fromkeys(_written(block), end + 1)
-    ordered = [each for at, block in enumerate(blocks) for each in (*starts[at], *early[at], *block.main, *ends[at])]
-    return Schedule(tuple(ordered), memory.lifetimes, aliases)
+    ordered = [(*starts[at], *early[at], *block.main, *ends[at]) for at, block in enumerate(blocks)]
+    return Schedule(tuple(tuple(chain(*ordered[first:end])) for first, end in sections), memory.lifetimes, aliases)
 
 
 def _contents(fetch: Fetch) -> Hashable:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 
 from dojoc.ir.graph import Value
@@ -15,7 +16,8 @@ from dojort.program.split import Split, window
 class Storage:
     """Until allocation, a buffer's address is its serial number."""
 
-    def __init__(self) -> None:
+    def __init__(self, copies: Mapping[Value, int]) -> None:
+        self._copies = copies
         self.names: list[str] = []  # Per serial number, for messages
         self.homes: dict[Value, Shards] = {}
         self.setup: list[Instruction] = []
@@ -32,10 +34,14 @@ class Storage:
         return Buffer(space, len(self.names) - 1, tuple(shape), dtype, slots, depth)
 
     def in_dram(self, value: Value) -> Shards:
-        return Shards(self.buffer(value.name, "dram", value.shape, value.dtype), Split.whole(value.shape))
+        return self._home(value, "dram", Split.whole(value.shape))
 
     def in_sram(self, value: Value, layout: Split) -> Shards:
-        return Shards(self.buffer(value.name, "sram", layout.tile, value.dtype), layout)
+        return self._home(value, "sram", layout)
+
+    def _home(self, value: Value, space: Space, layout: Split) -> Shards:
+        buffer = self.buffer(value.name, space, layout.tile, value.dtype)
+        return Shards(replace(buffer, copies=self._copies.get(value, 1)), layout)
 
     def preload(self, source: Shards, split: Split, access: Access, origin: int) -> Buffer:
         """A window of a tensor in DRAM, fetched once before the first step."""

@@ -124,6 +124,13 @@ _COMPILE_OPTIONS = [
         type=click.Choice(["auto", "data", "tensor", "greedy"]),
         help="auto is the optimiser, and the default; the others are baselines.",
     ),
+    click.option("--replicas", type=int, metavar="N", help="Pin the number of data-parallel replicas."),
+    click.option("--stages", type=int, metavar="N", help="Pin the number of pipeline stages."),
+    click.option("--microbatches", type=int, metavar="N", help="Pin the number of micro-batches in a step."),
+    click.option(
+        "--recompute", type=click.Choice(["auto", "none", "all"]), help="What training redoes to save memory."
+    ),
+    path("--plan", metavar="FILE.json", help="Pin every decision to those of a saved plan."),
     click.option("--time-limit", type=float, metavar="SECONDS", help="Search effort, converted to deterministic work."),
     path("--dump-ir", metavar="FOLDER", help="Write the graph there after each pass."),
 ]

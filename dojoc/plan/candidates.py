@@ -60,7 +60,7 @@ def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
     meshes = [Rates(machine, (rows, live // rows)) for rows in near]
     weight: dict[Profile, tuple[Kind, int]] = {}
     for kind in kinds:
-        weight[kind.profile] = (kind, weight.get(kind.profile, (kind, 0))[1] + len(kind.members))
+        weight[kind.profile] = (kind, weight.get(kind.profile, (kind, 0))[1] + kind.runs * len(kind.members))
     heaviest = sorted(weight.values(), key=lambda entry: -entry[1] * np.prod(entry[0].profile.op.sizes, dtype=float))
 
     def seconds(rates: Rates) -> float:

@@ -193,7 +193,7 @@ class Estimates:
         return self._exposed(stream, drain, self.latency, self._share(stream))
 
     def fetch_seconds(self, operand: int, layouts: Sequence[Split], paired: bool = False) -> Array:
-        """What fetching an operand from SRAM adds: (layout, tiling), or per tiling if each is `paired` with a layout."""
+        """What fetching an operand from SRAM adds: (layout, tiling), or per tiling if `paired` with its own layout."""
         stream, indexes = self.operands[operand], self.op.operands[operand].access.indexes
         of_dim = {dim: at for at, index in enumerate(indexes) for dim in index.dims}
         owners = np.ones((2, len(indexes), len(layouts)))
@@ -202,7 +202,7 @@ class Estimates:
                 owners[int(axis.side == "x"), of_dim[axis.factor], column] *= axis.count
         owners = owners[:, :, None, :] if paired else owners[..., None]
         cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
-        readers = np.reshape(cuts, (3, len(indexes), 1, len(self.rows)))
+        readers: Array = np.array(cuts).reshape(3, len(indexes), 1, len(self.rows))
         extents = (self.rows, self.columns)
         crossing = [_moved_share(owners[s], readers[s], extents[s]) + stream.multicast[s] for s in (0, 1)]
         senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)

@@ -127,7 +127,7 @@ def _model(problem: Problem, kept: Sequence[Array], unit: float, integral: bool)
     for table, passing in zip(problem.tables, sums):
         keys = [keys[kept[node]] for node, keys in zip(table.nodes, table.keys)]
         if len(keys) == 1:
-            variables, entries = chosen[table.nodes[0]], (keys[0],)
+            variables, entries = chosen[table.nodes[0]], tuple(keys)
         else:
             used, positions = zip(*(np.unique(each, return_inverse=True) for each in keys))
             variables, entries = lp.new_variables(used[0].size * used[1].size).reshape(-1, used[1].size), np.ix_(*used)
@@ -148,7 +148,8 @@ def _model(problem: Problem, kept: Sequence[Array], unit: float, integral: bool)
     low, high = np.zeros(lp.constraints), np.zeros(lp.constraints)
     low[: len(kept)] = high[: len(kept)] = 1
     low[rows], high[rows] = -np.inf, 1 - 1e-5 * integral  # Within the solver's tolerance of full is still not over.
-    objective = np.bincount(*map(np.concatenate, zip(*lp.costs)), minlength=lp.variables)
+    costed, costs = map(np.concatenate, zip(*lp.costs))
+    objective = np.bincount(costed, costs, lp.variables)
     model = ortools.ModelBuilderHelper()
     model.fill_model_from_sparse_data(np.zeros(lp.variables), np.ones(lp.variables), objective, low, high, matrix)
     for variable in range(choices * integral):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dojoc.ir.graph import Graph, Op, Value
@@ -17,7 +18,8 @@ class Kind:
     profile: Profile
     weights: tuple[int, ...]  # The operands that may stay in SRAM from step to step
     is_output: bool
-    is_state: bool
+    copies: int  # Of a result that outlives its section and so always takes its memory; 0 for any other
+    runs: int  # Of each member in a step
     members: list[Op] = field(default_factory=list)
     sources: Counter[tuple[int, Kind]] = field(default_factory=Counter)  # Members by (operand, its producer's kind)
     readers: list[tuple[int, Kind]] = field(default_factory=list)
@@ -35,19 +37,38 @@ def makers_of(graph: Graph) -> dict[Value, Op]:
     return graph.producers | {state.value: graph.producers[state.update] for state in changed}
 
 
-def kinds_of(graph: Graph) -> dict[Value, Kind]:
-    """By each op's result, in the graph's order."""
+def shape_of(op: Op, weights: Collection[Value]) -> Hashable:
+    """All of an op that its cost depends on. The values of constants are not."""
+    operands = tuple((o.value.shape, o.value.dtype, o.access, o.value in weights) for o in op.operands)
+    steps = tuple((step.fn, step.dtype, step.args, step.factors, step.fn == "const" or step.value) for step in op.body)
+    return op.sizes, op.rank, op.result.dtype, operands, steps
+
+
+def sections_of(graph: Graph) -> list[int]:
+    """Of each op."""
+    return [bisect_right(graph.sections, position) for position in range(len(graph.ops))]
+
+
+def lasting_results(graph: Graph) -> set[Value]:
+    """The state's updates, and the results that another section reads."""
+    section = dict(zip(graph.producers, sections_of(graph)))
+    crossing = {
+        o.value
+        for op in graph.ops
+        for o in op.operands
+        if section.get(o.value, section[op.result]) != section[op.result]
+    }
+    return crossing | {state.update for state in graph.state} & graph.producers.keys()
+
+
+def kinds_of(graph: Graph, runs: Mapping[int, int]) -> dict[Value, Kind]:
+    """By each op's result, in the graph's order. `runs` is by section."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
-    updates = {state.update for state in graph.state}
+    lasting = lasting_results(graph)
     profiles: dict[Hashable, Profile] = {}
     profile: dict[Value, Profile] = {}
     for op in graph.ops:
-        operands = tuple((o.value.shape, o.value.dtype, o.access, o.value in weights) for o in op.operands)
-        # Constants change no cost, and NaN equals nothing.
-        steps = tuple(
-            (step.fn, step.dtype, step.args, step.factors, step.fn == "const" or step.value) for step in op.body
-        )
-        profile[op.result] = profiles.setdefault((op.sizes, op.rank, op.result.dtype, operands, steps), Profile(op))
+        profile[op.result] = profiles.setdefault(shape_of(op, weights), Profile(op))
     readers: dict[Value, set[Profile]] = defaultdict(set)
     for op in graph.ops:
         for operand in op.operands:
@@ -56,9 +77,9 @@ def kinds_of(graph: Graph) -> dict[Value, Kind]:
 
     by_key: dict[Hashable, Kind] = {}
     kinds: dict[Value, Kind] = {}
-    for op in graph.ops:
+    for op, section in zip(graph.ops, sections_of(graph)):
         made_by = tuple(profile[makers[o.value].result] if o.value in makers else None for o in op.operands)
-        roles = (op.result in outputs, op.result in updates)
+        roles = (op.result in outputs, graph.copies.get(op.result, 1) * (op.result in lasting), runs[section])
         key = (profile[op.result], made_by, frozenset(readers[op.result]), roles)
         held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
         kinds[op.result] = by_key.setdefault(key, Kind(profile[op.result], held, *roles))

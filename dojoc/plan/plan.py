@@ -36,6 +36,6 @@ class Plan:
 class Solved:
     plan: Plan
     status: str
-    gap: float
-    predicted_seconds: float
+    gap: float | None
+    predicted_seconds: float | None
     notes: tuple[str, ...] = ()

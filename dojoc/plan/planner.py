@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from dojoc.ir.graph import Graph
@@ -19,9 +20,9 @@ from dojort.machine.model import Machine
 class Planner:
     """All strategies share the mesh, the costs and the loops. `auto` and `greedy` share their options too."""
 
-    def __init__(self, graph: Graph, machine: Machine, effort: float) -> None:
+    def __init__(self, graph: Graph, runs: Mapping[int, int], machine: Machine, effort: float) -> None:
         self._graph, self._machine, self._effort = graph, machine, effort
-        self._kind_of = kinds_of(graph)
+        self._kind_of = kinds_of(graph, runs)
         self._kinds = list(dict.fromkeys(self._kind_of.values()))
         self._shardings: dict[str, Sharding] = {}
 
@@ -50,7 +51,7 @@ class Planner:
         total = 0.0
         for kind in self._kinds:
             splits = all_splits(kind.profile.op.sizes, allowed[kind], self._rates.rows, self._rates.columns)
-            total += len(kind.members) * Estimates(kind.profile, self._rates, splits).compute.min()
+            total += kind.runs * len(kind.members) * Estimates(kind.profile, self._rates, splits).compute.min()
         return total
 
     def _sharding(self, strategy: str) -> Sharding:

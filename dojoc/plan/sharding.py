@@ -46,11 +46,13 @@ class _Menu:
         homes = [result_layout(self.op.result.shape, split) for split in self.splits]
         held = np.array([_block_bytes(home.tile, self.op.result.dtype) for home in homes])
         spilled = np.flatnonzero(estimates.work_bytes(spilled=True) <= sram)
-        staying = np.flatnonzero((held + estimates.work_bytes(spilled=False) <= sram) & (not kind.is_output))
+        staying = np.flatnonzero(
+            (held * max(kind.copies, 1) + estimates.work_bytes(spilled=False) <= sram) & (not kind.is_output)
+        )
         self.tiling = np.concatenate([spilled, staying])
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled
-        numbers = {home: 0 for home in (homes[at] for at in staying)}
+        numbers = dict.fromkeys((homes[at] for at in staying), 0)
         numbers = {home: number for number, home in enumerate(numbers, 1)}
         self.layouts = list(numbers)
         self.layout = np.array([0] * len(spilled) + [numbers[homes[at]] for at in staying], int)  # 0 is DRAM
@@ -114,8 +116,10 @@ class Sharding:
         count, members = sharded[picks[node]], len(kind.members)
         return "sharded" if rank * count % members < count else "streamed"
 
-    def _add(self, nodes: tuple[int, ...], keys: tuple[Array, ...], *figures: Array | float) -> int:
-        self._tables.append(Table(nodes, keys, *np.broadcast_arrays(*figures)))
+    def _add(self, menu: _Menu, nodes: tuple[int, ...], keys: tuple[Array, ...], *figures: Array | float) -> int:
+        """`figures` are the seconds of one run, the passing bytes and the lasting bytes."""
+        seconds, passing, lasting = np.broadcast_arrays(*figures)
+        self._tables.append(Table(nodes, keys, seconds * menu.kind.runs, passing, lasting))
         return len(self._tables) - 1
 
     def _add_op(self, menu: _Menu) -> None:
@@ -127,8 +131,10 @@ class Sharding:
             seconds = seconds + estimates.dram_seconds(stream)[menu.tiling]
             work = work + stream.buffer_bytes[menu.tiling]
         nodes, keys = (self._node[kind],), (np.arange(len(menu.tiling)),)
-        self._running[kind].append(self._add(nodes, keys, members * seconds, work, members * menu.held * kind.is_state))
-        self._holding[kind] = self._add(nodes, keys, 0.0, menu.held * (not kind.is_state), 0.0)
+        self._running[kind].append(
+            self._add(menu, nodes, keys, members * seconds, work, members * menu.held * kind.copies)
+        )
+        self._holding[kind] = self._add(menu, nodes, keys, 0.0, menu.held * (not kind.copies), 0.0)
 
     def _add_edge(self, menu: _Menu, operand: int, source: _Menu) -> None:
         stream, access = menu.estimates.operands[operand], menu.op.operands[operand].access
@@ -147,10 +153,10 @@ class Sharding:
         if source is menu:
             entries = (menu.layout, menu.tiling)
             keys: tuple[Array, ...] = (np.arange(len(menu.tiling)),)
-            table = self._add((self._node[menu.kind],), keys, seconds[entries], buffers[entries], 0.0)
+            table = self._add(menu, (self._node[menu.kind],), keys, seconds[entries], buffers[entries], 0.0)
         else:
             nodes = (self._node[source.kind], self._node[menu.kind])
-            table = self._add(nodes, (source.layout, menu.tiling), seconds, buffers, 0.0)
+            table = self._add(menu, nodes, (source.layout, menu.tiling), seconds, buffers, 0.0)
         self._fetching[menu.kind, operand, source.kind] = table
 
     def _add_weight(self, menu: _Menu, at: int) -> None:
@@ -173,7 +179,7 @@ class Sharding:
         self._options.append(len(seconds))
         self._residence[menu.kind, at] = (node, counts.ravel().astype(int).tolist())
         nodes, keys = (node, self._node[menu.kind]), (np.arange(len(seconds)), menu.tiling)
-        self._running[menu.kind].append(self._add(nodes, keys, seconds, passing, lasting))
+        self._running[menu.kind].append(self._add(menu, nodes, keys, seconds, passing, lasting))
 
     @cached_property
     def _rows(self) -> sparse.csc_array:
@@ -206,7 +212,7 @@ class Sharding:
         largest = sorted(zip(shares, values), key=lambda entry: -entry[0])[:3]
         listed = ", ".join(f"{v.name} {v.dtype}{list(v.shape)} ({format_bytes(share)} a core)" for share, v in largest)
         return DoesNotFitError(
-            f"the model does not fit: the op {op.label!r} needs {format_bytes(needed)} of SRAM on a core in its smallest "
-            f"tiles, and core.sram is {format_bytes(sram)}: {format_bytes(needed - capacity)} short. "
+            f"the model does not fit: the op {op.label!r} needs {format_bytes(needed)} of SRAM on a core even in "
+            f"its smallest tiles, and core.sram is {format_bytes(sram)}: {format_bytes(needed - capacity)} short. "
             f"Its largest tensors: {listed}. Raise it with --set core.sram={needed:.0f} or more."
         )

@@ -44,7 +44,7 @@ def standalone_seconds(estimates: Estimates, weights: Collection[int]) -> list[A
 
 def all_splits(sizes: tuple[int, ...], allowed: tuple[bool, ...], rows: int, columns: int) -> Array:
     y, x = (_side_cuts(sizes, allowed, length) for length in (rows, columns))
-    counts = np.ones((len(y), len(x), 3, len(sizes)), np.int64)
+    counts: Array = np.ones((len(y), len(x), 3, len(sizes)), np.int64)
     counts[:, :, 0], counts[:, :, 1] = y[:, None], x[None]
     counts = counts.reshape(len(y) * len(x), 3, len(sizes))
     counts[:, 1] = _fewest(-(-np.array(sizes, np.int64) // counts[:, 0]), counts[:, 1])

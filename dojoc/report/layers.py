@@ -9,21 +9,23 @@ from dojoc.report.text import counted, dimensions, layer_name, percent, table
 from dojort.machine.units import format_seconds
 from dojort.program.code import Code
 from dojort.program.instructions import Compute, walk
-from dojort.timing.clock import Timing
+from dojort.timing.step import Timing
 
 _SHOWN = 5
 
 
 def slowest_layers(code: Code, timing: Timing) -> list[str]:
+    """Of the busiest stage."""
+    stage = code.stages[timing.stage]
     limits: dict[int, dict[str, float]] = defaultdict(dict)
     for (origin, limit), seconds in timing.spent.items():
         if seconds:
             limits[origin][limit] = seconds
     totals = {origin: sum(spent.values()) for origin, spent in limits.items()}
-    computes = {compute.origin: compute for compute in walk(code.step) if isinstance(compute, Compute)}
+    computes = {compute.origin: compute for compute in walk(stage.instructions) if isinstance(compute, Compute)}
     rows = []
     for origin in sorted(totals, key=lambda origin: -totals[origin])[:_SHOWN]:
-        name, limit = layer_name(code.layers[origin]), max(limits[origin], key=limits[origin].__getitem__)
+        name, limit = layer_name(stage.layers[origin]), max(limits[origin], key=limits[origin].__getitem__)
         rows.append((format_seconds(totals[origin]), percent(totals[origin] / timing.seconds), f"{name} ({limit})"))
         if origin in computes:
             rows.append(("", "", f"  {split_in_words(computes[origin])}"))

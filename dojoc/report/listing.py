@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from textwrap import wrap
 
 import numpy as np
 
@@ -12,40 +13,71 @@ from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
-from dojort.program.code import Code
+from dojort.program.code import Code, Stage
 from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Loop, Store, Wait
 from dojort.program.split import Split, window
 
 
 def listing(code: Code, x: int, y: int) -> list[str]:
     """For the core at physical column `x` and row `y`."""
-    machine, fabric = code.machine, Fabric(code.machine, code.mesh)
+    machine = code.machine
+    width, height = machine.die_columns * machine.die.columns, machine.die_rows * machine.die.rows
     name = f"Core ({x},{y}) of {machine.name}"
-    if not (0 <= x < fabric.width and 0 <= y < fabric.height):
+    if not (0 <= x < width and 0 <= y < height):
         raise ProgramError(
             f"the core ({x},{y}) is out of range: on {machine.name}, "
-            f"X runs from 0 to {fabric.width - 1} and Y from 0 to {fabric.height - 1}"
+            f"X runs from 0 to {width - 1} and Y from 0 to {height - 1}"
         )
     if (x // machine.die.columns, y // machine.die.rows) in machine.dead_dies:
         return [f"{name} is on a dead die (system.dead). It has no instructions."]
     if (x % machine.die.columns, y % machine.die.rows) in machine.die.dead:
         return [f"{name} is dead (die.dead). It has no instructions; its router still forwards traffic."]
-    places = np.argwhere((fabric.x == x) & (fabric.y == y)).tolist()
-    if not places:
-        return [f"{name} is a spare: it is live, but not in this program's mesh, so it has no instructions."]
-    row, column = places[0]
-    lister = _Lister(code, fabric, (row, column))
-    lines = [f"{name}: row {row}, column {column} of the {fabric.rows} x {fabric.columns} mesh"]
-    for title, instructions in (("setup (once, before the first step)", code.setup), ("step", code.step)):
-        lines += ["", f"{title}:", *_indented(list(lister.section(instructions)) or ["(nothing on this core)"])]
+    for number, stage in enumerate(code.stages):
+        for replica, band in enumerate(stage.bands):
+            if band.first_row <= y < band.first_row + band.rows:
+                fabric = Fabric(code.machine_of(band), band.mesh)
+                fabric.y = fabric.y + band.first_row  # Peers are named by their places in the whole machine.
+                for row, column in np.argwhere((fabric.x == x) & (fabric.y == y)).tolist():
+                    place = f"row {row}, column {column} of the {fabric.rows} x {fabric.columns} mesh"
+                    owner = f" of stage {number}, replica {replica}" * (len(code.stages) * code.replicas > 1)
+                    return [
+                        f"{name}: {place}{owner}",
+                        *_stage_lines(code, number, _Lister(stage, fabric, (row, column))),
+                    ]
+    return [f"{name} is a spare: it is live, but not in this program's mesh, so it has no instructions."]
+
+
+def _stage_lines(code: Code, number: int, lister: _Lister) -> list[str]:
+    stage = code.stages[number]
+
+    def block(title: str, lines: Iterable[str]) -> list[str]:
+        return ["", f"{title}:", *_indented(list(lines) or ["(nothing on this core)"])]
+
+    lines = block("setup (once, before the first step)", lister.section(stage.setup))
+    if len(stage.schedule) > 1:
+        order = " ".join(f"{section}.{microbatch}" for section, microbatch in stage.schedule)
+        lines += block("step, as section.micro-batch", wrap(order, 100))
+    for at, section in enumerate(stage.sections):
+        awaited = [
+            f"await    {e.name} from stage {e.source}" for e in code.links if (e.target, e.before) == (number, at)
+        ]
+        totals = [
+            f"allreduce {_buffer(total.home.buffer)} in {total.home.buffer.space.upper()} ({total.combine}) "
+            "among the replicas, after the last run"
+            for total in stage.totals
+            if total.section == at
+        ]
+        sent = [f"link     {e.name} to stage {e.target}" for e in code.links if (e.source, e.after) == (number, at)]
+        title = f"section {at}" if len(stage.schedule) > 1 else "step"
+        lines += block(title, [*awaited, *lister.section(section), *totals, *sent])
     return lines
 
 
 class _Lister:
-    def __init__(self, code: Code, fabric: Fabric, core: tuple[int, int]) -> None:
-        self._code, self._fabric, self._core = code, fabric, core
+    def __init__(self, stage: Stage, fabric: Fabric, core: tuple[int, int]) -> None:
+        self._stage, self._fabric, self._core = stage, fabric, core
         self._started: set[int] = set()  # The tags of the transfers that this core takes part in
-        homes = {**code.images, **{name: port.home for name, port in (code.inputs | code.outputs).items()}}
+        homes = stage.images | stage.inputs | stage.outputs
         self._lasting = {home.buffer: name for name, home in homes.items()}
         self._names = dict(self._lasting)  # What each buffer holds at this point of the program
 
@@ -55,7 +87,7 @@ class _Lister:
             lines = self._lines(instruction, 0)
             if lines and instruction.origin != origin:
                 origin = instruction.origin
-                yield f"# {', '.join(self._code.layers[origin])}"
+                yield f"# {', '.join(self._stage.layers[origin])}"
             yield from lines
 
     def _lines(self, instruction: Instruction, depth: int) -> list[str]:
@@ -81,7 +113,7 @@ class _Lister:
         return lines
 
     def _record(self, buffer: Buffer, origin: int) -> None:
-        self._names[buffer] = self._lasting.get(buffer) or f"<{self._code.layers[origin][0]}>"
+        self._names[buffer] = self._lasting.get(buffer) or f"<{self._stage.layers[origin][0]}>"
 
     def _fetch(self, fetch: Fetch, depth: int) -> list[str]:
         peers, source, tag = self._peers(fetch), fetch.source.buffer, f"t{fetch.tag}"
@@ -165,7 +197,7 @@ class _Lister:
 
 def _buffer(buffer: Buffer) -> str:
     slots = "|".join(f"{buffer.address + slot * buffer.slot_bytes:#08x}" for slot in range(buffer.slots))
-    return f"{slots} {buffer.dtype}[{dimensions(buffer.shape)}]"
+    return f"{slots} {buffer.dtype}[{dimensions(buffer.shape)}]{f' (ring of {buffer.copies})' * (buffer.copies > 1)}"
 
 
 def _span(start: int, stride: int, length: int) -> str:

@@ -22,7 +22,7 @@ def summary_lines(program: Program) -> list[str]:
     sections = {
         "Target": [": ".join(filter(None, [code.machine.name, code.machine.description]))],
         "Fit": [_sram(summary), _weights(code), _activations(code)],
-        "Mapping": [_mesh(code, summary), _solver(code, summary)],
+        "Mapping": [_pipeline(code), _mesh(code, summary), _recomputation(summary), _solver(code, summary)],
         "Time": _time(code, summary),
         "Limits": [_limits(summary), _traffic(summary)],
         "Slowest": slowest_layers(code, program.timing),
@@ -40,24 +40,26 @@ def _sram(summary: Summary) -> str:
 
 
 def _weights(code: Code) -> str:
-    weights = {image.buffer for image in code.images.values()}
-    streamed = weights & _fetched(code.step)
-    resident = (weights & _fetched(code.setup)) - streamed
+    streamed: list[Buffer] = []
+    resident: list[Buffer] = []
+    for stage in code.stages:
+        weights, fetched = {image.buffer for image in stage.images.values()}, _fetched(stage.instructions)
+        streamed += weights & fetched
+        resident += (weights & _fetched(stage.setup)) - fetched
     places = [f"{_size(resident)} stay in SRAM"] if resident else []
     places += [f"{_size(streamed)} are read from DRAM during each step"] if streamed else []
-    return f"Weights{' and state' * bool(code.state)}: {'; '.join(places) or 'none'}."
+    return f"Weights{' and state' * any(stage.state for stage in code.stages)}: {'; '.join(places) or 'none'}."
 
 
 def _activations(code: Code) -> str:
-    lasting = {port.home.buffer for port in code.outputs.values()} | {home.buffer for home in code.state.values()}
-    spilled = {
-        (store.origin, store.target.buffer)
-        for store in walk(code.step)
-        if isinstance(store, Store) and store.target.buffer.space == "dram" and store.target.buffer not in lasting
-    }
+    spilled: list[Buffer] = []
+    for stage in code.stages:
+        lasting = {home.buffer for home in (*stage.outputs.values(), *stage.state.values(), *stage.zeroed)}
+        targets = {(each.origin, each.target.buffer) for each in walk(stage.instructions) if isinstance(each, Store)}
+        spilled += [buffer for _, buffer in targets if buffer.space == "dram" and buffer not in lasting]
     if not spilled:
         return "Activations: all stay in SRAM between the inputs and the outputs."
-    size = _size(buffer for _, buffer in spilled)
+    size = _size(spilled)
     return f"Activations: {size} in {counted(len(spilled), 'tensor')} pass through DRAM; the rest stay in SRAM."
 
 
@@ -69,12 +71,29 @@ def _size(buffers: Iterable[Buffer]) -> str:
     return format_bytes(sum(prod(buffer.shape) * buffer.dtype.bytes for buffer in buffers))
 
 
+def _pipeline(code: Code) -> str:
+    if code.replicas == len(code.stages) == code.microbatches == 1:
+        return ""
+    batches = f"{code.microbatches:,} micro-batch{'es' * (code.microbatches > 1)}"
+    return (
+        f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
+        f"Each runs on a band of {counted(code.stages[0].bands[0].rows, 'row')} of cores."
+    )
+
+
+def _recomputation(summary: Summary) -> str:
+    redone = summary["plan"]["recomputed_flops"]
+    return f"It recomputes {format_si(redone, 'FLOP')} to save memory." if redone else ""
+
+
 def _mesh(code: Code, summary: Summary) -> str:
-    fabric = Fabric(code.machine, code.mesh)
-    rows, columns, dies = fabric.rows, fabric.columns, fabric.x.size // len(code.mesh.table)
+    band = code.stages[0].bands[0]
+    fabric = Fabric(code.machine_of(band), band.mesh)
+    meshes = "a mesh" if code.replicas == len(code.stages) == 1 else "meshes"
+    ops, dies = sum(len(stage.layers) for stage in code.stages), fabric.x.size // len(band.mesh.table)
     used = f"{summary['cores_used']:,} of {counted(summary['cores'], 'core')}"
     return (
-        f"{counted(len(code.layers), 'op')} on a mesh of {counted(rows, 'row')} by {counted(columns, 'column')}"
+        f"{counted(ops, 'op')} on {meshes} of {counted(fabric.rows, 'row')} by {counted(fabric.columns, 'column')}"
         f"{f' over {dies:,} dies' * (dies > 1)}; {used} compute."
     )
 

@@ -5,12 +5,10 @@ from dojort.dtypes import DType
 from dojort.errors import InputError
 from dojort.program.code import Port
 from dojort.program.feeds import checked_feeds
-from dojort.program.instructions import Buffer, Shards
-from dojort.program.split import Split
 
 
 def port(dtype, shape=(2,), default=None):
-    return Port(Shards(Buffer("dram", 0, shape, dtype), Split.whole(shape)), dtype, default)
+    return Port(shape, dtype, default)
 
 
 @pytest.mark.parametrize(

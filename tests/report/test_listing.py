@@ -11,6 +11,7 @@ from dojoc.report.listing import listing
 from dojoc.report.peers import cores_in_words, is_within, peers_of
 from dojort.execute import blocks
 from dojort.machine.mesh import Fabric, Mesh
+from dojort.program.code import Band
 from dojort.program.instructions import Compute, Fetch, walk
 from tests.cli.support import embedding
 
@@ -24,9 +25,13 @@ def code():
 
 
 def test_peers_are_the_cores_whose_data_the_executor_delivers(code):
-    fabric = Fabric(code.machine, code.mesh)
+    fabric = Fabric(code.machine, code.stages[0].bands[0].mesh)
     cores = list(product(range(fabric.rows), range(fabric.columns)))
-    fetches = [each for each in walk(code.step) if isinstance(each, Fetch) and each.source.buffer.space == "sram"]
+    fetches = [
+        each
+        for each in walk(code.stages[0].instructions)
+        if isinstance(each, Fetch) and each.source.buffer.space == "sram"
+    ]
     assert fetches
     for fetch in fetches:
         layout, split, depth = fetch.source.layout, fetch.split, fetch.buffer.depth
@@ -47,8 +52,8 @@ def test_peers_are_the_cores_whose_data_the_executor_delivers(code):
 
 
 def test_each_core_lists_its_own_tiles_and_waits_for_its_transfers(code):
-    fabric = Fabric(code.machine, code.mesh)
-    first = next(each for each in walk(code.step) if isinstance(each, Compute))
+    fabric = Fabric(code.machine, code.stages[0].bands[0].mesh)
+    first = next(each for each in walk(code.stages[0].instructions) if isinstance(each, Compute))
     for core in product(range(first.split.extent("y")), range(first.split.extent("x"))):
         text = "\n".join(listing(code, fabric.x[core], fabric.y[core]))
         address, tile = re.search(r"compute +(0x\w+).*\n +tile \[(.*?)\]", text).groups()
@@ -60,7 +65,7 @@ def test_each_core_lists_its_own_tiles_and_waits_for_its_transfers(code):
 
 def test_cores_without_instructions(code):
     assert "is dead" in listing(code, 1, 1)[0]
-    narrow = replace(code, mesh=Mesh(1, 1, ((0, 0),)))
+    narrow = replace(code, stages=(replace(code.stages[0], bands=(Band(0, 3, Mesh(1, 1, ((0, 0),))),)),))
     assert "is a spare" in listing(narrow, 3, 2)[0]
     for x, y in [(4, 0), (0, 3), (-1, 0)]:
         with pytest.raises(dojoc.DojocError, match=r"out of range.*0 to 3.*0 to 2"):

@@ -101,6 +101,11 @@ def frame_of(split: Split, offsets: Sequence[int]) -> Frame:
     )
 
 
+def reducing_axes(split: Split, rank: int) -> list[int]:
+    """The frame's axes that run over the cores among which a reduction is split."""
+    return [at for axis, at in zip(split.grid_axes, _nesting(split)[0]) if axis.factor >= rank]
+
+
 def into_frame(blocks: Array, split: Split, access: Access, offsets: Sequence[int]) -> Array:
     """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
     is_shared = tuple(length == 1 for length in blocks.shape[: len(split.axes)])

@@ -1,9 +1,10 @@
-"""Runs instructions on the memories of all cores."""
+"""Runs instructions on the memories of all the cores of one band."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from dojort.dtypes import Array, convert
 from dojort.errors import DojocError, ProgramError
 from dojort.execute import blocks
 from dojort.execute.memory import Extent, Memory
-from dojort.kernel.evaluate import UFUNCS, evaluate, reduce_axes
+from dojort.kernel.access import Access
+from dojort.kernel.evaluate import UFUNCS, evaluate
 from dojort.kernel.views import look_up
-from dojort.program.code import Code
+from dojort.machine.model import Machine
 from dojort.program.instructions import (
     Buffer,
     Compute,
@@ -32,46 +34,51 @@ Counters = tuple[int, ...]
 
 
 class Executor:
-    def __init__(self, code: Code) -> None:
-        self._code = code
-        self._memories = {
-            "sram": Memory("SRAM", code.machine.core.sram),
-            "dram": Memory("DRAM", code.machine.dram_bytes),
-        }
+    def __init__(self, machine: Machine, layers: Sequence[Sequence[str]], replica: int = 0) -> None:
+        self._machine, self._layers, self._replica = machine, layers, replica
+        self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_bytes)}
         self._in_flight: dict[int, list[Extent]] = defaultdict(list)
         # Per looping fetch: the source data, and all its windows
         self._windows: dict[int, tuple[Array, Array]] = {}
         self._painting: list[Extent] = []
 
     def copy(self) -> Executor:
-        """Cheap, since data is shared. A step runs on a copy, so that one which fails changes nothing."""
-        twin = Executor(self._code)
+        """Cheap, since data is shared."""
+        twin = Executor(self._machine, self._layers, self._replica)
         twin._memories = {space: memory.copy() for space, memory in self._memories.items()}
         return twin
 
-    def put(self, home: Shards, array: Array) -> None:
-        """The host writes a tensor into DRAM."""
+    def put(self, home: Shards, array: Array, microbatch: int = 0) -> None:
+        """Writes a tensor from outside the band."""
+        self._begin(microbatch)
         if array.size:
-            self._memories["dram"].write(home.buffer, 0, (), convert(array, home.buffer.dtype))
+            layout, tensor = home.layout, convert(array, home.buffer.dtype)
+            data = blocks.windows(tensor, layout, Access.plain(range(array.ndim)), 0)
+            self._memories[home.buffer.space].write(home.buffer, 0, layout.grid, data)
 
-    def get(self, home: Shards) -> Array:
-        """The host reads a tensor."""
+    def get(self, home: Shards, microbatch: int = 0) -> Array:
+        self._begin(microbatch)
         if 0 in home.layout.sizes:
             return np.zeros(home.layout.sizes, home.buffer.dtype.carrier)
         return _tensor(self._read(home.buffer, 0, home.layout.grid), home.layout)
 
-    def run(self, instructions: Sequence[Instruction]) -> None:
+    def run(self, instructions: Sequence[Instruction], microbatch: int = 0) -> None:
+        self._begin(microbatch)
         for instruction in instructions:
             try:
                 self._execute(instruction, ())
             except DojocError as error:
-                layers = self._code.layers[instruction.origin]
+                layers = self._layers[instruction.origin]
                 raise type(error)(f"in layer {layers[0]!r}: {error}") from None
             for extent in self._painting:
                 extent.canvas = None
             self._painting.clear()
         if self._in_flight:
             raise ProgramError(f"the program ends without waiting for the transfers tagged {sorted(self._in_flight)}")
+
+    def _begin(self, microbatch: int) -> None:
+        for memory in self._memories.values():
+            memory.microbatch = microbatch
 
     def _execute(self, instruction: Instruction, counters: Counters) -> None:
         match instruction:
@@ -127,7 +134,11 @@ class Executor:
         sram, rank = self._memories["sram"], len(buffer.shape)
         operands = [self._operand(view, split, counters) for view in compute.operands]
         offsets = blocks.tile_offsets(split, counters)
-        tile = blocks.out_of_frame(evaluate(compute.body, operands, blocks.frame_of(split, offsets)), split, rank)
+        frame = replace(blocks.frame_of(split, offsets), microbatch=sram.microbatch, replica=self._replica)
+        # Summing partial results inside the kernel spares making each core's. Only a combining store may read them.
+        apart = blocks.reducing_axes(split, rank)
+        merged = compute.body[-1].combine if apart else None
+        tile = blocks.out_of_frame(evaluate(compute.body, operands, frame, apart), split, rank)
         if compute.scratch:
             sram.write(compute.scratch, 0, split.grid, np.zeros(()))
         iteration = iteration_number(split, counters, buffer.depth)
@@ -139,19 +150,15 @@ class Executor:
             layout = Split(split.sizes[:rank], split.block[:rank], split.axes)
             self._paint(Shards(buffer, layout), split, tile, offsets)
         else:
-            sram.write(buffer, iteration, split.grid, tile)
+            sram.write(buffer, iteration, split.grid, tile).merged = merged
 
     def _store(self, store: Store, counters: Counters) -> None:
         split, target, rank = store.split, store.target, len(store.buffer.shape)
         source = self._read(store.buffer, iteration_number(split, counters, store.buffer.depth), split.grid)
-        counts = [axis.count for axis in split.grid_axes]
-        tile = np.broadcast_to(source.data, (*counts, *store.buffer.shape))
         partial = tuple(at for at, axis in enumerate(split.grid_axes) if axis.factor >= rank)
-        if partial:
-            if store.combine is None:
-                raise ProgramError("several cores store to the same place without combining")
-            with np.errstate(all="ignore"):
-                tile = reduce_axes(tile, store.combine, partial).squeeze(partial)
+        if store.combine != source.merged or bool(partial) != bool(store.combine):
+            raise ProgramError("a store does not combine the cores' partial results as their reduction requires")
+        tile = source.data.squeeze(partial)
         tile = convert(tile, target.buffer.dtype)
         offsets = blocks.tile_offsets(split, counters)
         self._start(store.tag, source, self._paint(target, split, tile, offsets))
@@ -180,6 +187,8 @@ class Executor:
 
     def _operand(self, view: View, split: Split, counters: Counters) -> Array:
         extent = self._read(view.buffer, iteration_number(split, counters, view.buffer.depth), split.grid)
+        if extent.merged:
+            raise ProgramError("it reads a partial result that has not been combined across cores")
         operand = blocks.into_frame(extent.data, split, view.access, blocks.tile_offsets(split, counters * view.whole))
         return operand if extent.canvas is None else operand.copy()
 

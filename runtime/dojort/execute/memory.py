@@ -28,6 +28,8 @@ class Extent:
     leaving: set[int] = field(default_factory=set)  # Tags of the transfers that are reading it
     # While a loop fills it tile by tile: the private array that `data` is a view of. Readers must copy.
     canvas: Array | None = None
+    # Set on partial results, which can only be stored with this combine: they are held already merged across cores.
+    merged: str | None = None
 
 
 class Memory:
@@ -38,6 +40,7 @@ class Memory:
 
     def __init__(self, name: str, capacity: int) -> None:
         self.name, self.capacity = name, capacity
+        self.microbatch = 0
         self._extents: dict[int, Extent] = {}
         self._starts: list[int] = []
 
@@ -48,7 +51,7 @@ class Memory:
         return twin
 
     def find(self, buffer: Buffer, iteration: int, grid: Grid) -> Extent | None:
-        extent = self._extents.get(_address(buffer, iteration))
+        extent = self._extents.get(self._address(buffer, iteration))
         matches = extent and (extent.shape, extent.dtype, extent.grid) == (buffer.shape, buffer.dtype, grid)
         return extent if matches else None
 
@@ -56,16 +59,18 @@ class Memory:
         extent = self.find(buffer, iteration, grid)
         if extent is None:
             raise ProgramError(
-                f"it reads {buffer.dtype}{list(buffer.shape)} at {self.name} {_address(buffer, iteration):#x}, "
+                f"it reads {buffer.dtype}{list(buffer.shape)} at {self.name} {self._address(buffer, iteration):#x}, "
                 "which was never written or has been overwritten"
             )
         # A loop that updates a tensor in place reads tiles that it has yet to write.
         if extent.arriving and extent.canvas is None:
-            raise ProgramError(f"it reads {self.name} {_address(buffer, iteration):#x} before waiting for its transfer")
+            raise ProgramError(
+                f"it reads {self.name} {self._address(buffer, iteration):#x} before waiting for its transfer"
+            )
         return extent
 
     def write(self, buffer: Buffer, iteration: int, grid: Grid, data: Array) -> Extent:
-        start = _address(buffer, iteration)
+        start = self._address(buffer, iteration)
         end = start + buffer.slot_bytes
         if start < 0 or end > self.capacity:
             raise ProgramError(f"it writes {start:#x} to {end:#x}, outside the {self.capacity} bytes of {self.name}")
@@ -81,6 +86,6 @@ class Memory:
         self._extents[start] = extent = Extent(end, buffer.shape, buffer.dtype, grid, data)
         return extent
 
-
-def _address(buffer: Buffer, iteration: int) -> int:
-    return buffer.address + iteration % buffer.slots * buffer.slot_bytes
+    def _address(self, buffer: Buffer, iteration: int) -> int:
+        slot = self.microbatch % buffer.copies * buffer.slots + iteration % buffer.slots
+        return buffer.address + slot * buffer.slot_bytes

@@ -24,7 +24,7 @@ _SHORT_AXIS = 8
 class Frame:
     """The axes that all of a body's arrays share. An array has length 1 along an axis that it does not vary with.
 
-    Each factor has one axis within the tile. Any further axes run over cores, and nothing is combined along them.
+    Each factor has one axis within the tile. Any further axes run over cores.
     """
 
     shape: tuple[int, ...]
@@ -41,9 +41,12 @@ class Frame:
 
     def spread(self, array: Array, factors: Sequence[int]) -> Array:
         """`array` at the tile's full length along `factors`."""
+        return self.spread_axes(array, [self.axes[factor] for factor in factors])
+
+    def spread_axes(self, array: Array, axes: Sequence[int]) -> Array:
         shape = list(array.shape)
-        for factor in factors:
-            shape[self.axes[factor]] = self.shape[self.axes[factor]]
+        for axis in axes:
+            shape[axis] = self.shape[axis]
         return array if array.shape == tuple(shape) else np.broadcast_to(array, shape)
 
     def mask(self, array: Array, factors: Sequence[int], neutral: Scalar) -> Array:
@@ -63,8 +66,8 @@ def _already(array: Array, padding: Array, neutral: Scalar) -> bool:
     return bool((spread[lanes] == neutral).all())
 
 
-def evaluate(body: Body, operands: Sequence[Array], frame: Frame) -> Array:
-    """The last step's value, not yet rounded to the type that stores it."""
+def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
+    """The last step's value, not yet rounded to the type that stores it. That step also reduces the axes `across`."""
     last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
     values: dict[int, Array] = {}
     with np.errstate(all="ignore"):  # Padding lanes hold anything.
@@ -72,7 +75,8 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame) -> Array:
             args = [values[arg] for arg in step.args]
             if step.fn == "dot":
                 args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
-            values[position] = np.asarray(_evaluate_step(step, args, operands, frame), step.dtype.carrier)
+            also = across if position == len(body) - 1 else ()
+            values[position] = np.asarray(_evaluate_step(step, args, operands, frame, also), step.dtype.carrier)
             for arg in step.args:
                 if last_use[arg] == position:
                     values.pop(arg, None)
@@ -83,7 +87,9 @@ def _as_multiplied(array: Array, source: Step) -> Array:
     return array if source.fn in ("load", "cast") or source.fn.startswith("decode") else convert(array, source.dtype)
 
 
-def _evaluate_step(step: Step, args: list[Array], operands: Sequence[Array], frame: Frame) -> Array:
+def _evaluate_step(
+    step: Step, args: list[Array], operands: Sequence[Array], frame: Frame, across: Sequence[int]
+) -> Array:
     match step.fn:
         case "load":
             return operands[step.number]
@@ -101,18 +107,20 @@ def _evaluate_step(step: Step, args: list[Array], operands: Sequence[Array], fra
             return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
         case "argsort":
             return np.argsort(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], kind="stable")
-        case "dot":
-            left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
-            return _dot(left, right, [frame.axes[factor] for factor in step.factors])
     if step.combine is None:
         return FUNCTIONS[step.fn].apply(*args)
+    reduced = [*(frame.axes[factor] for factor in step.factors), *across]
+    args = [frame.spread_axes(arg, across) for arg in args]
+    if step.fn == "dot":
+        left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
+        return _dot(left, right, reduced)
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
     if step.fn.startswith("scatter"):
-        return _scatter(step, step.combine, args[0], masked, frame)
-    return reduce_axes(masked, step.combine, [frame.axes[factor] for factor in step.factors])
+        return _scatter(step, step.combine, args[0], masked, frame, reduced)
+    return _reduce(masked, step.combine, reduced)
 
 
-def reduce_axes(array: Array, combine: str, axes: Sequence[int]) -> Array:
+def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     ufunc = UFUNCS[combine]
     long_axes = tuple(axis for axis in axes if array.shape[axis] > _SHORT_AXIS)
     if long_axes:
@@ -149,12 +157,11 @@ def _matrices(array: Array, batch: list[int], rows: list[int], columns: list[int
     return stack if dense_rows else np.ascontiguousarray(stack)
 
 
-def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame) -> Array:
+def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame, summed: list[int]) -> Array:
     """Each core keeps the updates that fall within its own tile of the target factor."""
     axis = frame.axes[step.number]
     bins = frame.shape[axis]
     targets, updates = np.broadcast_arrays(targets - frame.positions[step.number].take([0], axis), updates)
-    summed = {frame.axes[factor] for factor in step.factors}
     shape = [bins if a == axis else 1 if a in summed else length for a, length in enumerate(targets.shape)]
     strides = [prod(shape[a + 1 :]) for a in range(len(shape))]
     lanes = np.indices([1 if a == axis else length for a, length in enumerate(shape)], sparse=True)

@@ -43,9 +43,9 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
         points = _sorted(frozenset(step.factors).union(*(varies[arg] for arg in step.args)))
         if step.fn == "dot":
             left, right = (varies[arg].difference(step.factors) for arg in step.args)
-            groups = (_sorted(group) for group in (left & right, left - right, right - left))
+            batch, rows, columns = map(_sorted, (left & right, left - right, right - left))
             stored = max(_stored(body, arg).bytes for arg in step.args)
-            products.append(Product(*groups, step.factors, body[step.args[0]].dtype, stored))  # type: ignore[call-arg]
+            products.append(Product(batch, rows, columns, step.factors, body[step.args[0]].dtype, stored))
         elif step.fn == "load":
             if position in vector_args or position == len(body) - 1:
                 points = _sorted(varies[position])

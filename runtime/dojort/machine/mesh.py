@@ -100,7 +100,7 @@ class Fabric:
         cuts = np.union1d(np.arange(self.rows + 1) * self.height, np.arange(self.height + 1) * self.rows)
         row, port, served = cuts[:-1] // self.height, cuts[:-1] // self.rows, np.diff(cuts) / self.height
         x, y = self.x, self.y
-        legs = [
+        legs: list[tuple[int, Array, tuple[Array, Array], tuple[Array, Array], Array | float]] = [
             (EAST, link[:, 1:-1], (x[:, :-1], y[:, :-1]), (x[:, 1:], y[:, 1:]), 1.0),
             (SOUTH, link[1:, :-1], (x[:-1], y[:-1]), (x[1:], y[1:]), 1.0),
             (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), served),

@@ -1,4 +1,4 @@
-"""The instruction set. All cores share one stream, and each takes part in the instructions whose splits include it."""
+"""The instruction set. A band's cores share one stream, and each takes part where an instruction's split has it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def aligned(count: int) -> int:
 class Buffer:
     """A row-major array at the same address on every core, or in DRAM.
 
-    Its contents change with the `depth` outermost loops, whose iterations take its `slots` in turn.
+    Its contents change with the `depth` outermost loops, whose iterations take its `slots` in turn. Micro-batches
+    take its `copies` in turn.
     """
 
     space: Space
@@ -38,6 +39,7 @@ class Buffer:
     dtype: DType
     slots: int = 1
     depth: int = 0
+    copies: int = 1
 
     @property
     def slot_bytes(self) -> int:
@@ -45,7 +47,7 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return self.slots * self.slot_bytes
+        return self.copies * self.slots * self.slot_bytes
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class Loop:
     kind: Literal["loop"] = "loop"
 
 
-# `origin` numbers an instruction's entry in the program's table of layers.
+# `origin` numbers an instruction's entry in its stage's table of layers.
 Instruction = Annotated[Fetch | Store | Compute | Wait | Loop, Field(discriminator="kind")]
 
 

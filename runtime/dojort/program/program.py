@@ -12,44 +12,44 @@ from numpy.typing import ArrayLike
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
-from dojort.execute.executor import Executor
+from dojort.execute.footprint import host_bytes, require_host_memory
+from dojort.execute.system import System, has_weight_inputs
 from dojort.program.archive import read_archive, write_archive
 from dojort.program.code import Code
 from dojort.program.feeds import checked_feeds
 from dojort.program.summary import summarize
-from dojort.timing.clock import Timing, time_step
+from dojort.timing.step import Timer, Timing
 
 
 class Program:
     """Comes from `dojoc.compile` or `dojort.load`. Its interface is `run`, `summary`, `state_dict` and `save`."""
 
-    def __init__(self, code: Code, arrays: Mapping[str, Array] | None, solver_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        code: Code,
+        arrays: Mapping[str, Array] | None,
+        solver_seconds: float | None = None,
+        timer: Timer | None = None,
+    ) -> None:
         self.code = code
         self._arrays = arrays
         self._solver_seconds = solver_seconds
-        self._machine: Executor | None = None  # As the last step left it
+        self._timer = timer or Timer()
+        self._system: System | None = None  # As the last step left it
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Runs one step, and gives the outputs in the model's order. A step that is refused changes no state."""
-        code = self.code
+        code, system = self.code, self._system
         self._weights()
+        if system is None:
+            require_host_memory(host_bytes(code), "computing values", "Run it without --inputs, to time it only.")
         feeds = checked_feeds(code.inputs, inputs)
-        # Weights that arrive as inputs have to be loaded again.
-        input_homes = {port.home for port in code.inputs.values()}
-        is_loaded = self._machine and not any(getattr(load, "source", None) in input_homes for load in code.setup)
-        machine = self._machine.copy() if self._machine and is_loaded else Executor(code)
-        for name, array in feeds.items():
-            machine.put(code.inputs[name].home, array)
-        if not is_loaded:
-            for name, home in code.images.items():
-                machine.put(home, self._array(name))
-            machine.run(code.setup)
-        machine.run(code.step)
+        if system is None or has_weight_inputs(code):
+            system = System.loaded(code, self._array, feeds)
+        system = system.stepped(feeds)
         with np.errstate(all="ignore"):
-            outputs = {
-                name: machine.get(port.home).astype(port.dtype.numpy, "C") for name, port in code.outputs.items()
-            }
-        self._machine = machine
+            outputs = {name: system.output(name).astype(port.dtype.numpy, "C") for name, port in code.outputs.items()}
+        self._system = system
         return outputs
 
     def summary(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Program:
 
     @cached_property
     def timing(self) -> Timing:
-        return time_step(self.code)
+        return self._timer.step(self.code)
 
     def _weights(self) -> Mapping[str, Array]:
         if self._arrays is None:
@@ -75,10 +75,8 @@ class Program:
         return self._arrays
 
     def _array(self, name: str) -> Array:
-        if self._machine and name in self.code.state:
-            home = self.code.state[name]
-            return self._machine.get(home).astype(home.buffer.dtype.numpy, copy=False)
-        return self._weights()[name]
+        current = self._system.state(name) if self._system else None
+        return self._weights()[name] if current is None else current
 
 
 def load(path: str | Path) -> Program:

@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from dojort.program.code import Code
+from dojort.dtypes import Array
+from dojort.program.code import Code, Stage
 from dojort.program.instructions import Compute, buffers, walk
 from dojort.program.split import Side, Split
-from dojort.timing.clock import Timing
+from dojort.timing.step import Timing
 
 
 def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[str, Any]:
     machine, facts = code.machine, code.facts
     peak_flops = machine.peak_flops(facts.precision)
     limits = timing.by_limit()
-    touched = [buffer for instruction in walk((*code.setup, *code.step)) for buffer in buffers(instruction)]
+    instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
+    touched = (buffer for instruction in instructions for buffer in buffers(instruction))
     return {
         "target": machine.name,
         "cores": machine.cores,
-        "cores_used": _cores_used(code),
+        "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
         "step_seconds": timing.seconds,
         "flops": facts.flops,
         "peak_flops": peak_flops,
@@ -33,7 +35,12 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
         "dram_bytes": round(timing.dram_bytes),
         "noc_bytes": round(timing.noc_bytes),
         "energy_joules": timing.joules,
-        "plan": {"replicas": 1, "stages": 1, "microbatches": 1, "recomputed_flops": facts.recomputed_flops},
+        "plan": {
+            "replicas": code.replicas,
+            "stages": len(code.stages),
+            "microbatches": code.microbatches,
+            "recomputed_flops": facts.recomputed_flops,
+        },
         "solver": {
             "status": facts.solver_status,
             "gap": facts.solver_gap,
@@ -44,17 +51,17 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
     }
 
 
-def _cores_used(code: Code) -> int:
+def _cores_used(stage: Stage) -> int:
     """Cores whose tile is more than padding in some compute instruction."""
-    machine, mesh = code.machine, code.mesh
-    used = np.zeros((mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns), bool)
-    for split in {instruction.split for instruction in walk(code.step) if isinstance(instruction, Compute)}:
+    splits = {instruction.split for instruction in walk(stage.instructions) if isinstance(instruction, Compute)}
+    used = np.zeros([max((split.extent(side) for split in splits), default=0) for side in ("y", "x")], bool)
+    for split in splits:
         rows, columns = _origins(split, "y"), _origins(split, "x")
         used[: len(rows), : len(columns)] |= (rows[:, None] + columns < np.array(split.sizes, int)).all(axis=-1)
     return int(used.sum())
 
 
-def _origins(split: Split, side: Side) -> Any:
+def _origins(split: Split, side: Side) -> Array:
     """(position, factor): what each position along `side` adds to a block's origin."""
     positions = np.arange(split.extent(side))
     origins = np.zeros((len(positions), len(split.sizes)), int)

@@ -1,4 +1,4 @@
-"""Walks a program's step and keeps its time.
+"""Walks a section's instructions and keeps their time.
 
 The cores run one stream on equal tiles, and a wait ends when the whole transfer has arrived, so one clock (that of the
 slowest core) serves them all.
@@ -6,13 +6,13 @@ slowest core) serves them all.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import isclose
 
-from dojort.machine.mesh import Fabric
-from dojort.program.code import Code
+from dojort.machine.mesh import Fabric, Mesh
+from dojort.machine.model import Machine
 from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Store, Wait, iteration_number
 from dojort.timing.compute import ComputeCost, compute_cost
 from dojort.timing.network import Demand, Network, demand_of
@@ -22,34 +22,12 @@ _MOST_ITERATIONS = 24
 
 
 @dataclass(frozen=True)
-class Timing:
+class SectionTime:
     seconds: float
     dram_bytes: float
     noc_bytes: float
     joules: float
-    spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it); they add up to the step
-
-    def by_limit(self) -> list[tuple[str, float]]:
-        """Largest first."""
-        totals: Counter[str] = Counter()
-        for (_, limit), seconds in self.spent.items():
-            totals[limit] += seconds  # type: ignore[assignment]
-        return [(limit, float(seconds)) for limit, seconds in totals.most_common() if seconds]
-
-
-def time_step(code: Code) -> Timing:
-    clock = _Clock(code)
-    spent: dict[tuple[int, str], float] = {}
-    counts: dict[str, float] = dict.fromkeys(_COUNTS, 0.0)
-    for instruction in code.step:
-        for key, amount in clock.run(instruction, ()).items():
-            if key in counts:
-                counts[key] += amount
-            else:
-                spent[instruction.origin, key] = spent.get((instruction.origin, key), 0.0) + amount
-    seconds = sum(spent.values())
-    idle = seconds * code.machine.cores * code.machine.energy.core_idle
-    return Timing(seconds, counts["dram_bytes"], counts["noc_bytes"], counts["joules"] + idle, spent)
+    spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
 
 
 # Seconds by limit, and the counts
@@ -66,14 +44,28 @@ def _seconds(tally: Tally) -> float:
     return sum(amount for key, amount in tally.items() if key not in _COUNTS)
 
 
-class _Clock:
-    def __init__(self, code: Code) -> None:
-        self._fabric = Fabric(code.machine, code.mesh)
+class Clock:
+    """Of one band."""
+
+    def __init__(self, machine: Machine, mesh: Mesh) -> None:
+        self._fabric = Fabric(machine, mesh)
         self._network = Network()
         self._costs: dict[int, ComputeCost] = {}
         self._demands: dict[Hashable, Demand] = {}
 
-    def run(self, instruction: Instruction, counters: tuple[int, ...]) -> Tally:
+    def time(self, section: Sequence[Instruction]) -> SectionTime:
+        self._costs.clear()
+        spent: dict[tuple[int, str], float] = defaultdict(float)
+        counts: dict[str, float] = dict.fromkeys(_COUNTS, 0.0)
+        for instruction in section:
+            for key, amount in self._run(instruction, ()).items():
+                if key in counts:
+                    counts[key] += float(amount)
+                else:
+                    spent[instruction.origin, key] += float(amount)
+        return SectionTime(sum(spent.values()), spent=dict(spent), **counts)
+
+    def _run(self, instruction: Instruction, counters: tuple[int, ...]) -> Tally:
         match instruction:
             case Loop():
                 return self._loop(instruction, counters)
@@ -102,7 +94,7 @@ class _Clock:
         while counter < loop.trips:
             iteration: Tally = {}
             for instruction in loop.body:
-                _add(iteration, self.run(instruction, (*counters, counter)))
+                _add(iteration, self._run(instruction, (*counters, counter)))
             seconds, backlog = _seconds(iteration), self._network.backlog()
             steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
             times = max(loop.trips - 1 - counter, 1) if steady or counter >= _MOST_ITERATIONS else 1

@@ -1,0 +1,1 @@
+"""Drives partitioning, planning and emission, and keeps whichever program is fastest."""

@@ -1,0 +1,142 @@
+"""A whole program's decisions as JSON that users read, edit and pin. docs/plans.md describes it."""
+
+from __future__ import annotations
+
+import json
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dojoc.ir.graph import Graph, Op
+from dojoc.plan.kinds import weights_of
+from dojoc.plan.plan import OpPlan, Plan, Residence, Tiling
+from dojoc.plan.profile import Profile
+from dojort.errors import OptionError
+from dojort.files import replacing
+from dojort.machine.load import describe, suggestion
+from dojort.machine.model import Machine
+
+VERSION = 1
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class OpEntry(_Entry):
+    layer: str = ""  # This and `sizes` are for the reader.
+    sizes: tuple[int, ...] = ()
+    y: tuple[Count, ...]
+    x: tuple[Count, ...]
+    trips: tuple[Count, ...]
+    home: Literal["sram", "dram"]
+    weights: tuple[Residence | None, ...]
+
+
+class StageEntry(_Entry):
+    first_rows: tuple[int, ...] = Field(min_length=1)  # Per replica
+    mesh: tuple[Count, Count]
+    ops: dict[str, OpEntry]
+
+    @staticmethod
+    def of(graph: Graph, plan: Plan, first_rows: tuple[int, ...]) -> StageEntry:
+        def entry(op: Op, decided: OpPlan) -> OpEntry:
+            cuts = vars(decided.tiling)
+            return OpEntry(layer=op.label, sizes=op.sizes, home=decided.home, weights=decided.weights, **cuts)
+
+        ops = {op.result.name: entry(op, plan.ops[op.result.name]) for op in graph.ops}
+        return StageEntry(first_rows=first_rows, mesh=plan.mesh, ops=ops)
+
+    def checked(self, graph: Graph, band: Machine) -> Plan:
+        """The plan for `graph`, or a refusal that says what is wrong with it."""
+        if prod(self.mesh) > band.die.live:
+            raise OptionError(
+                f"the mesh {list(self.mesh)} takes more than the {band.die.live} live cores of a die's band"
+            )
+        names = {op.result.name: op for op in graph.ops}
+        if missing := [name for name in names if name not in self.ops]:
+            raise OptionError(
+                f"it has no entry for the op {missing[0]!r} ({names[missing[0]].label}). "
+                "A plan fits only the model, shapes, options and kind of machine that it was saved for"
+            )
+        if unknown := [name for name in self.ops if name not in names]:
+            raise OptionError(f"the model has no op {unknown[0]!r}{suggestion(unknown[0], names)}")
+        sides = (self.mesh[0] * band.die_rows, self.mesh[1] * band.die_columns)
+        weights, outputs = weights_of(graph), set(graph.outputs.values())
+        for name, op in names.items():
+            is_weight = [operand.value in weights for operand in op.operands]
+            if fault := _fault(self.ops[name], op, sides, is_weight, op.result in outputs):
+                raise OptionError(f"the op {name!r} ({op.label}) {fault}")
+        ops = {name: OpPlan(Tiling(e.y, e.x, e.trips), e.home, e.weights) for name, e in self.ops.items()}
+        return Plan(self.mesh, ops)
+
+
+def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool], is_output: bool) -> str | None:
+    profile = Profile(op)
+    if entry.sizes not in ((), op.sizes):
+        return f"has factors of the sizes {list(op.sizes)}, not {list(entry.sizes)}: the plan is for other shapes"
+    for key, allowed in [("y", profile.splittable), ("x", profile.splittable), ("trips", profile.loopable)]:
+        counts = getattr(entry, key)
+        if len(counts) != len(op.sizes):
+            return f"needs {len(op.sizes)} numbers in {key!r}, one for each of its factors {list(op.sizes)}"
+        for factor, (count, size) in enumerate(zip(counts, op.sizes)):
+            if count > 1 and not allowed[factor]:
+                return f"cannot cut its factor {factor} (of size {size}) in {key!r}: the op needs all of it together"
+            if key == "trips" and count > size:
+                return f"has {count} trips over its factor {factor}, which has only {size} positions"
+    for key, length, word in zip("yx", sides, ("rows", "columns")):
+        if (needed := prod(getattr(entry, key))) > length:
+            return f"takes {needed} {word} in {key!r}, but the mesh has {length}"
+    if is_output and entry.home != "dram":
+        return "gives an output, so its home must be 'dram'"
+    if [residence is not None for residence in entry.weights] != is_weight:
+        return f"needs 'weights' like {json.dumps(['streamed' if each else None for each in is_weight])}"
+    if any(residence == "resident" and o.access.lookups for residence, o in zip(entry.weights, op.operands)):
+        return "looks rows up in a table, which can be 'streamed' or 'sharded' but not 'resident'"
+    return None
+
+
+class PlanFile(_Entry):
+    format: Literal[1] = 1
+    microbatches: Count
+    band_rows: Count
+    partition: dict[str, Any]
+    stages: tuple[StageEntry, ...] = Field(min_length=1)
+
+    @staticmethod
+    def read(source: Path | dict[str, Any]) -> PlanFile:
+        try:
+            fields = json.loads(source.read_bytes()) if isinstance(source, Path) else source
+            if isinstance(fields, dict) and fields.get("format", VERSION) != VERSION:
+                raise OptionError(f"it has format {fields['format']!r}, but this dojoc reads {VERSION}. Upgrade dojoc")
+            return PlanFile.model_validate(fields)
+        except ValidationError as error:
+            raise OptionError(describe(error)) from None
+        except (OSError, ValueError) as error:
+            raise OptionError(f"it cannot be read as JSON: {error}") from None
+
+
+def write_plan(path: Path, plan: dict[str, Any]) -> None:
+    """As JSON with one op to a line."""
+
+    def block(value: Any, depth: int) -> str:
+        is_nested = isinstance(value, dict | list) and value and (depth < 2 or (depth < 4 and _holds_tables(value)))
+        if not is_nested:
+            return json.dumps(value)
+        if isinstance(value, list):
+            brackets, items = "[]", [block(item, depth + 1) for item in value]
+        else:
+            brackets, items = "{}", [f"{json.dumps(key)}: {block(item, depth + 1)}" for key, item in value.items()]
+        lines = ",\n".join("  " * (depth + 1) + item for item in items)
+        return f"{brackets[0]}\n{lines}\n{'  ' * depth}{brackets[1]}"
+
+    with replacing(path) as draft:
+        draft.write_text(block(plan, 0) + "\n", "utf-8")
+
+
+def _holds_tables(value: Any) -> bool:
+    return isinstance(value, dict) and any(isinstance(item, dict) for item in value.values())

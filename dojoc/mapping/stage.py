@@ -1,0 +1,122 @@
+"""Plans and emits the stages of one partition."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from dojoc.backend.emit import SramOverflowError, emit
+from dojoc.ir.graph import Graph, Value
+from dojoc.options import Options
+from dojoc.partition.partition import Partition
+from dojoc.plan.kinds import shape_of, weights_of
+from dojoc.plan.plan import Plan, Solved
+from dojoc.plan.planner import Planner
+from dojoc.progress import progress
+from dojort.errors import DoesNotFitError
+from dojort.machine.mesh import Mesh
+from dojort.machine.model import Machine
+from dojort.program.code import Band, Stage
+from dojort.timing.step import Timer
+
+_BASELINES = ("greedy", "tensor", "data")
+_REPLANS = 6
+
+
+@dataclass
+class Effort:
+    """What is shared by everything that one compilation tries."""
+
+    options: Options
+    timer: Timer
+    solver_seconds: float = 0.0
+
+
+class StageMapper:
+    """Every stage is planned for the band with the fewest live cores, so that any may be placed on any band."""
+
+    def __init__(self, parts: Partition, machine: Machine, starts: Sequence[int], rows: int, effort: Effort) -> None:
+        self._parts, self._machine, self._rows, self._effort = parts, machine, rows, effort
+        self._start = min(starts, key=lambda start: machine.band(start, rows).cores)
+        self.band = machine.band(self._start, rows)
+        self._solved: dict[Hashable, Solved] = {}
+
+    def solve(self, number: int) -> tuple[Solved, Stage]:
+        """Stages that differ only in their names share one search."""
+        graph = self._parts.stages[number]
+        key = (_structure(graph), frozenset(self._runs(number).items()))
+        if key not in self._solved:
+            self._solved[key], stage = self._fastest(number)
+            return self._solved[key], stage
+        twin = self._solved[key]
+        plan = Plan(twin.plan.mesh, dict(zip((op.result.name for op in graph.ops), twin.plan.ops.values())))
+        return replace(twin, plan=plan), self.emit(number, plan)
+
+    def emit(self, number: int, plan: Plan) -> Stage:
+        parts = self._parts
+        totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
+        stage = emit(parts.stages[number], plan, self.band, parts.schedule[number], totals)
+        return replace(stage, bands=self.bands(plan, [self._start]))
+
+    def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:
+        return tuple(Band(at, self._rows, Mesh.fit(self._machine.band(at, self._rows), *plan.mesh)) for at in starts)
+
+    def _runs(self, number: int) -> Counter[int]:
+        return Counter(section for section, _ in self._parts.schedule[number])
+
+    def _fastest(self, number: int) -> tuple[Solved, Stage]:
+        """The planner only estimates, so `auto` also emits and times each baseline that might be faster."""
+        options, timer = self._effort.options, self._effort.timer
+        planner = Planner(self._parts.stages[number], self._runs(number), self.band, options.time_limit)
+        solved, stage = self._fitting(number, planner, options.strategy)
+        if options.strategy != "auto":
+            return solved, stage
+        seconds = timer.busy_seconds(self._machine, stage)
+        for baseline in _BASELINES:
+            if planner.compute_floor(baseline) < seconds:
+                with suppress(DoesNotFitError):
+                    rival, emitted = self._fitting(number, planner, baseline)
+                    if (rival_seconds := timer.busy_seconds(self._machine, emitted)) < seconds:
+                        note = f"The {baseline} baseline's sharding was faster than the solver's, so it is used."
+                        solved = replace(solved, plan=rival.plan, predicted_seconds=rival.predicted_seconds)
+                        solved, stage, seconds = replace(solved, notes=(note,)), emitted, rival_seconds
+        return solved, stage
+
+    def _fitting(self, number: int, planner: Planner, strategy: str) -> tuple[Solved, Stage]:
+        """Gaps between buffers can make a plan overflow SRAM. It is then made again, for less."""
+        budget, attempt = float(self.band.core.sram), 0
+        where = f" stage {number + 1} of {len(self._parts.stages)}" * (len(self._parts.stages) > 1)
+        while True:
+            ops = len(self._parts.stages[number].ops)
+            progress.info(f"planning{where} ({strategy}): {ops:,} ops on {self.band.cores:,} cores")
+            started = time.perf_counter()
+            solved = planner.plan(strategy, budget)
+            self._effort.solver_seconds += time.perf_counter() - started
+            progress.info(f"emitting and timing{where} ({strategy})")
+            try:
+                return solved, self.emit(number, solved.plan)
+            except SramOverflowError as overflow:
+                attempt += 1
+                if attempt > _REPLANS:
+                    raise
+                budget -= max(overflow.excess, budget * 0.01 * 2**attempt)
+
+
+def _structure(graph: Graph) -> Hashable:
+    """The graph without its names."""
+    weights, outputs = weights_of(graph), set(graph.outputs.values())
+    updates = {state.value: state.update for state in graph.state}
+    numbers = {value: number for number, value in enumerate(graph.producers)}
+
+    def described(value: Value) -> Hashable:
+        number = numbers.setdefault(value, len(numbers))
+        return number, graph.copies.get(value), value in outputs, numbers.get(updates.get(value, value))
+
+    ops = tuple(
+        (shape_of(op, weights), *(described(v) for v in (op.result, *(o.value for o in op.operands))))
+        for op in graph.ops
+    )
+    return ops, graph.sections

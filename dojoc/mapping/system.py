@@ -1,0 +1,196 @@
+"""Maps a graph onto the whole machine: chooses replicas, stages and micro-batches, maps each stage, and places them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from dojoc.ir.graph import Graph
+from dojoc.mapping.plan_file import PlanFile, StageEntry
+from dojoc.mapping.stage import Effort, StageMapper
+from dojoc.partition.partition import Partition
+from dojoc.plan.kinds import sections_of
+from dojoc.plan.placement import Placement, band_starts, place
+from dojoc.plan.plan import Solved
+from dojoc.progress import progress
+from dojort.errors import DoesNotFitError, OptionError
+from dojort.machine.model import Machine
+from dojort.program.code import Code, Facts, Link, Port, Stage
+from dojort.timing.between import Spine
+
+_CANDIDATES_TRIED = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    machine: Machine
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    facts: Facts  # Those that no plan changes
+    effort: Effort
+
+
+class Shape(NamedTuple):
+    replicas: int
+    stages: int
+    microbatches: int
+    rows: int
+    seconds: float
+
+
+def ranked(graph: Graph, machine: Machine, *pins: object) -> list[Shape]:
+    return [Shape(1, 1, 1, machine.die.rows * min(machine.die_rows, max(75 // machine.die_columns, 1)), 0)]
+
+
+def partition(graph: Graph, *shape: object) -> Partition:
+    return Partition(1, 1, (graph,), (((0, 0),),))
+
+
+def map_graph(job: Job) -> Code:
+    """The first of the most promising shapes that fits."""
+    options = job.effort.options
+    if options.plan is not None:
+        try:
+            return _pinned(job, PlanFile.read(options.plan))
+        except (OptionError, DoesNotFitError) as error:
+            name = f" {options.plan}" if not isinstance(options.plan, dict) else ""
+            raise type(error)(f"the plan{name} is refused: {error}") from None
+    refusals = []
+    for shape in ranked(
+        job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute
+    )[:_CANDIDATES_TRIED]:
+        progress.info(
+            f"trying {shape.replicas} replica(s), {shape.stages} stage(s), {shape.microbatches} micro-batch(es)"
+        )
+        try:
+            return _searched(job, shape)
+        except (OptionError, DoesNotFitError) as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _searched(job: Job, shape: Shape) -> Code:
+    starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
+    parts = partition(
+        job.graph, job.machine, shape.replicas, shape.stages, shape.microbatches, job.effort.options.recompute
+    )
+    mapper = StageMapper(parts, job.machine, starts, shape.rows, job.effort)
+    solved, stages = zip(*map(mapper.solve, range(len(parts.stages))))
+    progress.info("placing and timing the stages")
+    codes = [
+        _code(job, parts, mapper, solved, stages, rows) for rows in _placements(job, parts, stages, starts, shape.rows)
+    ]
+    best = min(codes, key=lambda code: job.effort.timer.step(code).seconds)
+    is_plain = len(stages) == shape.replicas == 1
+    return best if is_plain else replace(best, facts=replace(best.facts, predicted_seconds=shape.seconds))
+
+
+def _pinned(job: Job, plan: PlanFile) -> Code:
+    first_rows = [entry.first_rows for entry in plan.stages]
+    replicas, used = len(first_rows[0]), [row for rows in first_rows for row in rows]
+    options = job.effort.options
+    for name, decided in [("replicas", replicas), ("stages", len(plan.stages)), ("microbatches", plan.microbatches)]:
+        if getattr(options, name) not in (None, decided):
+            raise OptionError(f"it has {decided} {name}, but --{name} asks for {getattr(options, name)}")
+    starts = band_starts(job.machine, plan.band_rows, len(used))
+    if {len(rows) for rows in first_rows} != {replicas} or len(set(used).intersection(starts)) < len(used):
+        raise OptionError(f"every stage needs {replicas} 'first_rows', all different, from among {starts}")
+    parts = partition(
+        job.graph, job.machine, replicas, len(plan.stages), plan.microbatches, options.recompute, plan.partition
+    )
+    mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
+    plans = [entry.checked(graph, mapper.band) for entry, graph in zip(plan.stages, parts.stages)]
+    stages = [mapper.emit(number, each) for number, each in enumerate(plans)]
+    return _code(job, parts, mapper, [Solved(each, "pinned", None, None) for each in plans], stages, first_rows)
+
+
+def _placements(
+    job: Job, parts: Partition, stages: Sequence[Stage], starts: Sequence[int], rows: int
+) -> list[list[Sequence[int]]]:
+    """The solver's placement and the row-major one, each as the first rows of every stage's replicas."""
+    replicas, items = parts.replicas, parts.replicas * len(stages)
+    row_major = list(range(items))
+    orders = [row_major]
+    if items > 1:
+        flows: dict[tuple[int, ...], float] = {}
+        sends = [(link, stages[link.source]) for link in _links(parts)]
+        for link, source in sends:
+            size = source.outputs[link.name].buffer.slot_bytes * source.runs[link.after]
+            for replica in range(replicas):
+                ends = (link.source * replicas + replica, link.target * replicas + replica)
+                flows[ends] = flows.get(ends, 0) + size
+        for number, stage in enumerate(stages):
+            if size := sum(2 * prod(t.home.layout.sizes) * t.home.buffer.dtype.bytes for t in stage.totals):
+                flows[tuple(range(number * replicas, (number + 1) * replicas))] = size
+        hops = Spine(job.machine).arrivals * job.machine.core.clock
+        positions = [round(hops[start + rows // 2]) + start for start in starts]
+        by_replica = [item % replicas * len(stages) + item // replicas for item in row_major]
+        solved = place(
+            Placement(positions, items, list(flows.items())), [row_major, by_replica], job.effort.options.time_limit
+        )
+        orders += [solved] * (solved != row_major)
+    return [
+        [[starts[slot] for slot in order[at : at + replicas]] for at in range(0, items, replicas)] for order in orders
+    ]
+
+
+def _links(parts: Partition) -> tuple[Link, ...]:
+    sections = [dict(zip(graph.producers, sections_of(graph))) for graph in parts.stages]
+    links = []
+    for link in parts.links:
+        source, target = parts.stages[link.source], parts.stages[link.target]
+        received = next(value for value in target.inputs if value.name == link.name)
+        after = sections[link.source][source.outputs[link.name]]
+        before = sections[link.target][target.consumers[received][0].result]
+        links.append(Link(link.name, link.source, after, link.target, before))
+    return tuple(links)
+
+
+def _code(
+    job: Job,
+    parts: Partition,
+    mapper: StageMapper,
+    solved: Sequence[Solved],
+    stages: Sequence[Stage],
+    first_rows: Sequence[Sequence[int]],
+) -> Code:
+    placed = tuple(
+        replace(stage, bands=mapper.bands(each.plan, rows)) for stage, each, rows in zip(stages, solved, first_rows)
+    )
+    entries = tuple(StageEntry.of(g, each.plan, tuple(rows)) for g, each, rows in zip(parts.stages, solved, first_rows))
+    plan = PlanFile(
+        microbatches=parts.microbatches,
+        band_rows=placed[0].bands[0].rows,
+        partition=dict(parts.decisions),
+        stages=entries,
+    )
+    executed = parts.replicas * sum(
+        op.flops * stage.runs[section]
+        for graph, stage in zip(parts.stages, stages)
+        for op, section in zip(graph.ops, sections_of(graph))
+    )
+    worst = max(solved, key=lambda each: each.gap or 0)
+    facts = replace(
+        job.facts,
+        recomputed_flops=max(executed - job.facts.flops, 0),
+        solver_status=worst.status,
+        solver_gap=worst.gap,
+        predicted_seconds=worst.predicted_seconds,
+        notes=tuple(dict.fromkeys([*parts.notes, *(note for each in solved for note in each.notes)])),
+    )
+    return Code(
+        job.machine,
+        parts.microbatches,
+        placed,
+        _links(parts),
+        inputs={name: replace(port, batch_dim=parts.input_batch_dims.get(name)) for name, port in job.inputs.items()},
+        outputs={
+            name: replace(port, batch_dim=parts.output_batch_dims.get(name)) for name, port in job.outputs.items()
+        },
+        state_dict={key: value.name for key, value in job.graph.state_dict.items()},
+        facts=facts,
+        plan=plan.model_dump(mode="json"),
+    )

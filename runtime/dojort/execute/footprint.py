@@ -1,0 +1,47 @@
+"""Whether the host can hold a program's values, decided before anything is allocated."""
+
+from __future__ import annotations
+
+import os
+from math import prod
+
+import numpy as np
+
+from dojort.errors import DojocError
+from dojort.machine.units import format_bytes
+from dojort.program.code import Code
+from dojort.program.instructions import Compute, Store, buffers, walk
+
+
+def require_host_memory(needed: float, what: str, remedy: str) -> None:
+    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
+    if needed > available:
+        raise DojocError(
+            f"{what} would take about {format_bytes(needed)} of memory; this host has {format_bytes(available)}. "
+            f"{remedy}"
+        )
+
+
+def host_bytes(code: Code) -> float:
+    """What computing values holds at the least: each address's largest tensor, with multicast copies counted once."""
+    total = 0.0
+    for stage in code.stages:
+        instructions = list(walk((*stage.setup, *stage.instructions)))
+        spans = {"sram": [(0, 0, 0.0)], "dram": [(0, 0, 0.0)]}
+        for instruction in instructions:
+            cores = (
+                prod(axis.count for axis in instruction.split.axes) if isinstance(instruction, Compute | Store) else 1
+            )
+            written = [instruction.result.buffer] if isinstance(instruction, Compute) else buffers(instruction)
+            for buffer in written:
+                widening = buffer.dtype.carrier.itemsize / buffer.dtype.bytes * (cores if buffer.space == "sram" else 1)
+                spans[buffer.space].append((buffer.address, buffer.address + buffer.bytes, widening))
+        total += code.replicas * sum(map(_weighted_cover, spans.values()))
+    return total
+
+
+def _weighted_cover(spans: list[tuple[int, int, float]]) -> float:
+    """The addresses that `spans` cover, each at the weight of the first span to reach it."""
+    starts, ends, weights = np.array(sorted(spans), float).T
+    reached = np.append(0, np.maximum.accumulate(ends)[:-1])
+    return float(np.maximum(ends - np.maximum(starts, reached), 0) @ weights)
