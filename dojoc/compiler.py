@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -74,6 +75,8 @@ class _PassRunner:
     def _dump(self, name: str, graph: Graph) -> None:
         self._count += 1
         if self._folder:
+            with suppress(OSError):  # Writing the file names the cause.
+                self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(self._folder / f"{self._count}-{name}.txt") as draft:
                 draft.write_text(to_text(graph), "utf-8")
 

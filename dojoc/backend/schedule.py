@@ -42,11 +42,11 @@ def schedule(blocks: Sequence[Block], cuts: Sequence[int], lasting: Collection[B
         if at in boundaries:
             fetched, latest = {}, dict.fromkeys(_EARLY, at)
         for fetch in block.first:
-            contents = (_contents(fetch), ready.get(fetch.source.buffer))
-            if not fetch.buffer.depth and contents in fetched and memory.merge(fetched[contents], fetch.buffer):
+            contents = None if fetch.buffer.depth else (_contents(fetch), ready.get(fetch.source.buffer))
+            if contents in fetched and memory.merge(fetched[contents], fetch.buffer):
                 aliases[fetch.buffer] = fetched[contents]
                 continue
-            if not fetch.buffer.depth:
+            if contents:
                 fetched[contents] = fetch.buffer
             queue, reach = _EARLY[fetch.queue]
             start = memory.start_early(

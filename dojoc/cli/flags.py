@@ -40,8 +40,6 @@ def checked_options(**keywords: Any) -> Options:
         options = Options.from_keywords(**keywords)
     except OptionError as error:
         raise click.UsageError(str(error)) from None
-    if options.dump_ir:
-        options.dump_ir.mkdir(parents=True, exist_ok=True)
     return options
 
 

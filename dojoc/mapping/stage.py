@@ -23,6 +23,7 @@ from dojort.program.code import Band, Stage
 from dojort.timing.step import Timer
 
 _BASELINES = ("greedy", "tensor", "data")
+_FIRST_BUDGET = 0.96
 _REPLANS = 6
 
 
@@ -74,20 +75,22 @@ class StageMapper:
         solved, stage = self._fitting(number, planner, options.strategy)
         if options.strategy != "auto":
             return solved, stage
-        seconds = timer.busy_seconds(self._machine, stage)
+        fastest, seconds = "auto", timer.busy_seconds(self._machine, stage)
         for baseline in _BASELINES:
             if planner.compute_floor(baseline) < seconds:
                 with suppress(DoesNotFitError):
                     rival, emitted = self._fitting(number, planner, baseline)
                     if (rival_seconds := timer.busy_seconds(self._machine, emitted)) < seconds:
-                        note = f"The {baseline} baseline's sharding was faster than the solver's, so it is used."
+                        fastest, stage, seconds = baseline, emitted, rival_seconds
                         solved = replace(solved, plan=rival.plan, predicted_seconds=rival.predicted_seconds)
-                        solved, stage, seconds = replace(solved, notes=(note,)), emitted, rival_seconds
+        if fastest != "auto":
+            note = f"The {fastest} baseline's program beat the solver's and is the one used; the gap is the solver's."
+            solved = replace(solved, notes=(*solved.notes, note))
         return solved, stage
 
     def _fitting(self, number: int, planner: Planner, strategy: str) -> tuple[Solved, Stage]:
         """Gaps between buffers can make a plan overflow SRAM. It is then made again, for less."""
-        budget, attempt = float(self.band.core.sram), 0
+        budget, attempt = self.band.core.sram * _FIRST_BUDGET, 0
         where = f" stage {number + 1} of {len(self._parts.stages)}" * (len(self._parts.stages) > 1)
         while True:
             ops = len(self._parts.stages[number].ops)
@@ -102,7 +105,7 @@ class StageMapper:
                 attempt += 1
                 if attempt > _REPLANS:
                     raise
-                budget -= max(overflow.excess, budget * 0.01 * 2**attempt)
+                budget -= max(2 * overflow.excess, budget * 0.015 * 2**attempt)
 
 
 def _structure(graph: Graph) -> Hashable:

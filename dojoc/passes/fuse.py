@@ -24,6 +24,9 @@ _WORK_FOR_ONE_CORE = 4096
 # larger than what it is made from, such as a mask.
 _CHEAP_ISSUES = 4
 _CHEAP_ISSUES_IF_INFLATING = 8
+# A few dozen values of this share of all SRAM would spill, and a trip through DRAM is worth many more issues.
+_LARGE_SHARE = 1 / 100
+_CHEAP_ISSUES_IF_LARGE = 24
 
 
 def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
@@ -32,7 +35,7 @@ def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
     if detaches or any(constant.trainable for constant in graph.constants):
         graph = simplify(graph, differentiable=False)
     graph = fuse_attention(graph, sram_bytes)
-    fusion = _Fusion(graph, cores)
+    fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE)
     # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
@@ -45,9 +48,9 @@ def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, cores: int) -> None:
+    def __init__(self, graph: Graph, cores: int, large_bytes: float) -> None:
         self.ops = dict(graph.producers)
-        self._cores = cores
+        self._cores, self._large_bytes = cores, large_bytes
         self._results = graph.results
         self._readers: dict[Value, dict[Value, None]] = defaultdict(dict)
         for op in graph.ops:
@@ -77,8 +80,9 @@ class _Fusion:
             return
         read_bytes = sum(_bytes_read(producer, operand) for operand in producer.operands)
         inflates = 8 * read_bytes <= value.bytes
-        issues = _issues_per_element(producer)
-        if issues > (_CHEAP_ISSUES_IF_INFLATING if inflates else _CHEAP_ISSUES) or read_bytes > 1.25 * value.bytes:
+        cheap = _CHEAP_ISSUES_IF_INFLATING if inflates else _CHEAP_ISSUES
+        cheap = _CHEAP_ISSUES_IF_LARGE if value.bytes >= self._large_bytes else cheap
+        if _issues_per_element(producer) > cheap or read_bytes > 1.25 * value.bytes:
             return
         readers = [self.ops[reader] for reader in self._readers[value]]
         if all(_may_hold(reader, producer) and not _reads_windows(reader, value) for reader in readers):

@@ -34,8 +34,8 @@ class Planner:
         if not self._kinds:
             return Solved(Plan(self._rates.shape, {}), "optimal", 0.0, 0.0)
         sharding = self._sharding("auto" if strategy == "greedy" else strategy)
-        start = sharding.frugal_picks(sram_bytes)
-        problem = sharding.problem(sram_bytes)
+        start, least_bytes = sharding.frugal()
+        problem = sharding.problem(max(sram_bytes, least_bytes))
         picks = greedy(problem, start)
         if strategy == "greedy":
             solution = ilp.Solution(picks, ilp.separable_bound(problem), problem.seconds(picks), relaxed=False)

@@ -85,16 +85,16 @@ class Sharding:
     def problem(self, capacity: float) -> Problem:
         return Problem(tuple(self._options), tuple(self._tables), self._rows, capacity)
 
-    def frugal_picks(self, capacity: float) -> Picks:
-        """Everything in DRAM, and each op's fastest tiling that fits beside nothing else. If this fails, all does."""
-        picks = [0] * len(self._options)
+    def frugal(self) -> tuple[Picks, float]:
+        """Everything in DRAM and each op in its smallest tiles, and the SRAM that takes. If this fails, all does."""
+        picks, most = [0] * len(self._options), 0.0
         for node, menu in enumerate(self._menus.values()):
             needed = menu.estimates.least_bytes
-            if needed.min() > capacity:
-                raise self._does_not_fit(menu, capacity)
-            # Small tiles leave the most room for the choices that follow.
+            most = max(most, needed.min())
+            if most > self._rates.machine.core.sram:
+                raise self._does_not_fit(menu)
             picks[node] = int(np.where(menu.spilled, needed[menu.tiling], np.inf).argmin())
-        return picks
+        return picks, most
 
     def plan(self, picks: Picks) -> Plan:
         ops = {}
@@ -203,7 +203,7 @@ class Sharding:
         shape = (len(moments), len(self._tables))
         return sparse.csc_array((entries[:, 2].astype(float), (entries[:, 0], entries[:, 1])), shape=shape)
 
-    def _does_not_fit(self, menu: _Menu, capacity: float) -> DoesNotFitError:
+    def _does_not_fit(self, menu: _Menu) -> DoesNotFitError:
         estimates, op = menu.estimates, menu.kind.members[0]
         best = int(estimates.least_bytes.argmin())
         needed, sram = estimates.least_bytes[best], self._rates.machine.core.sram
@@ -213,6 +213,6 @@ class Sharding:
         listed = ", ".join(f"{v.name} {v.dtype}{list(v.shape)} ({format_bytes(share)} a core)" for share, v in largest)
         return DoesNotFitError(
             f"the model does not fit: the op {op.label!r} needs {format_bytes(needed)} of SRAM on a core even in "
-            f"its smallest tiles, and core.sram is {format_bytes(sram)}: {format_bytes(needed - capacity)} short. "
+            f"its smallest tiles, and core.sram is {format_bytes(sram)}: {format_bytes(needed - sram)} short. "
             f"Its largest tensors: {listed}. Raise it with --set core.sram={needed:.0f} or more."
         )

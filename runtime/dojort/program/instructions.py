@@ -41,6 +41,9 @@ class Buffer:
     depth: int = 0
     copies: int = 1
 
+    def __hash__(self) -> int:
+        return hash((self.address, self.shape))  # The backend keys many tables by buffer.
+
     @property
     def slot_bytes(self) -> int:
         return aligned(prod(self.shape) * self.dtype.bytes)
