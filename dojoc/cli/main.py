@@ -9,6 +9,7 @@ import click
 
 from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
+from dojoc.cli.ingest import ingest_command
 from dojoc.cli.progress import interruptible, progress, working
 from dojoc.cli.refusals import RefusingGroup
 from dojoc.cli.streams import print_json, print_lines
@@ -162,3 +163,6 @@ def targets_command(name: str | None) -> None:
     from dojort.machine.load import target_text
 
     print_lines(target_lines() if name is None else target_text(name).splitlines())
+
+
+main.add_command(ingest_command)
