@@ -37,10 +37,9 @@ def checked_options(**keywords: Any) -> Options:
     from dojoc.options import Options
 
     try:
-        options = Options.from_keywords(**keywords)
+        return Options.from_keywords(**keywords)
     except OptionError as error:
         raise click.UsageError(str(error)) from None
-    return options
 
 
 def target_value(text: str) -> Any:

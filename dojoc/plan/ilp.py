@@ -19,6 +19,7 @@ _WIDENINGS = (0, 2, 6)
 # Solver limits are counts of work, never seconds, so that the same input gives the same plan.
 _NODES_PER_EFFORT = 2
 _PIVOTS_PER_EFFORT = 20_000
+_GLOP_SETTINGS = "use_dual_simplex: true use_preprocessing: false"
 # Cuts, probing and strong branching cost these models ten times what they save.
 _SCIP_SETTINGS = """
 separating/maxrounds = 0
@@ -54,7 +55,7 @@ def solve(problem: Problem, start: Picks, effort: float, good_gap: float = GOOD_
     unit = problem.seconds(best) / 1000 or 1.0
     everything = [np.arange(count) for count in problem.options]
     limit = f"max_number_of_iterations: {int(effort * _PIVOTS_PER_EFFORT)}"
-    relaxation = _run(_model(problem, everything, unit, integral=False), "glop", f"use_dual_simplex: true {limit}")
+    relaxation = _run(_model(problem, everything, unit, integral=False), "glop", f"{_GLOP_SETTINGS} {limit}")
     if relaxation.status() != ortools.SolveStatus.OPTIMAL:
         return Solution(best, separable_bound(problem), problem.seconds(best), relaxed=False)
     bound = relaxation.objective_value() * unit
