@@ -12,8 +12,9 @@ import numpy as np
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
+from dojoc.mapping.plan_file import Fusion, PlanFile, blaming
 from dojoc.mapping.stage import Effort
-from dojoc.mapping.system import Job, map_graph
+from dojoc.mapping.system import Job, map_graph, map_pinned
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
 from dojoc.passes.fuse import fuse
@@ -36,14 +37,23 @@ _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to
 
 def compile_graph(model: Graph, options: Options) -> Program:
     machine = options.machine()
-    unfused, graph = run_passes(model, machine, options)
+    with blaming(options.plan):
+        pinned = None if options.plan is None else PlanFile.read(options.plan)
+    fusion = pinned.fusion if pinned else fusion_for(machine, options)
+    unfused, graph = run_passes(model, fusion, options)
     effort = Effort(options, Timer())
-    code = map_graph(Job(graph, machine, *_ports(unfused), _facts(unfused, graph, machine, options), effort))
+    job = Job(graph, machine, fusion, *_ports(unfused), _facts(unfused, graph, machine, options), effort)
+    code = map_pinned(job, pinned) if pinned else map_graph(job)
     arrays = _read_arrays(graph, code) if options.weights else None
     return Program(code, arrays, effort.solver_seconds, effort.timer)
 
 
-def run_passes(model: Graph, machine: Machine, options: Options) -> tuple[Graph, Graph]:
+def fusion_for(machine: Machine, options: Options) -> Fusion:
+    narrowing = 2 if options.precision in ("bf16", "cfp8") else 1  # Fusion comes first, so it sees the wide types.
+    return Fusion(cores=machine.cores, sram_bytes=machine.core.sram * narrowing)
+
+
+def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
     """The step as the user asked for it, and as it will be mapped."""
     run = _PassRunner(options)
     graph = run("simplify", simplify, model if options.train else _without_constant_keys(model))
@@ -52,8 +62,7 @@ def run_passes(model: Graph, machine: Machine, options: Options) -> tuple[Graph,
         graph = run("differentiate", partial(training_step, optimizer=options.train, **settings), graph)
         graph = run("simplify", simplify, graph)
     unfused = graph
-    room = machine.core.sram * (2 if options.precision in ("bf16", "cfp8") else 1)  # Fusion sees the wide types.
-    graph = run("fuse", partial(fuse, cores=machine.cores, sram_bytes=room), graph)
+    graph = run("fuse", partial(fuse, cores=fusion.cores, sram_bytes=fusion.sram_bytes), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
     return unfused, run("legalize", legalize, graph)

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from dojoc.ir.graph import Graph
-from dojoc.mapping.plan_file import PlanFile, StageEntry
+from dojoc.mapping.plan_file import Fusion, PlanFile, StageEntry, blaming
 from dojoc.mapping.stage import Effort, StageMapper
 from dojoc.partition.partition import Partition
 from dojoc.plan.kinds import sections_of
@@ -27,6 +27,7 @@ _CANDIDATES_TRIED = 4
 class Job:
     graph: Graph
     machine: Machine
+    fusion: Fusion
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     facts: Facts  # Those that no plan changes
@@ -52,12 +53,6 @@ def partition(graph: Graph, *shape: object) -> Partition:
 def map_graph(job: Job) -> Code:
     """The first of the most promising shapes that fits."""
     options = job.effort.options
-    if options.plan is not None:
-        try:
-            return _pinned(job, PlanFile.read(options.plan))
-        except (OptionError, DoesNotFitError) as error:
-            name = f" {options.plan}" if not isinstance(options.plan, dict) else ""
-            raise type(error)(f"the plan{name} is refused: {error}") from None
     refusals = []
     for shape in ranked(
         job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute
@@ -70,6 +65,11 @@ def map_graph(job: Job) -> Code:
         except (OptionError, DoesNotFitError) as error:
             refusals.append(error)
     raise refusals[0]
+
+
+def map_pinned(job: Job, plan: PlanFile) -> Code:
+    with blaming(job.effort.options.plan):
+        return _pinned(job, plan)
 
 
 def _searched(job: Job, shape: Shape) -> Code:
@@ -162,6 +162,7 @@ def _code(
     )
     entries = tuple(StageEntry.of(g, each.plan, tuple(rows)) for g, each, rows in zip(parts.stages, solved, first_rows))
     plan = PlanFile(
+        fusion=job.fusion,
         microbatches=parts.microbatches,
         band_rows=placed[0].bands[0].rows,
         partition=dict(parts.decisions),

@@ -25,6 +25,7 @@ def summary_lines(program: Program) -> list[str]:
         "Mapping": [_pipeline(code), _mesh(code, summary), _recomputation(summary), _solver(code, summary)],
         "Time": _time(code, summary),
         "Limits": [_limits(summary), _traffic(summary)],
+        "Feed": [_feed(summary)],
         "Slowest": slowest_layers(code, program.timing),
         "Notes": [*summary["notes"], code.machine.caveat],
     }
@@ -133,3 +134,13 @@ def _traffic(summary: Summary) -> str:
         f"It moves {format_bytes(summary['dram_bytes'])} to or from DRAM and {format_bytes(summary['noc_bytes'])} "
         f"over the network, and takes {format_si(summary['energy_joules'], 'J')} (modelled)."
     )
+
+
+def _feed(summary: Summary) -> str:
+    if "feed" not in summary:
+        return ""
+    size, hosts = summary["feed"]["bytes"], summary["feed"]["hosts"]
+    rate = f"A step takes {format_bytes(size)} of input, or {format_si(size / summary['step_seconds'], 'B/s')}."
+    if hosts is None:
+        return f"{rate} No number of hosts can keep it fed: that is more than its interface processors take in."
+    return f"{rate} {counted(hosts, 'host')} can keep it fed, with one 100 Gb/s card to a host."

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from dojoc.compiler import compile_graph, run_passes
+from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir.interpret import interpret
 from dojoc.mapping.plan_file import StageEntry
 from dojoc.options import Options
@@ -46,7 +46,7 @@ def test_random_plans(seed):
     graph, feeds = random_graph(seed)
     options = Options(overrides=small(6, 4, [[1, 1]]), strategy="greedy", stages=1, replicas=1, microbatches=1)
     machine = options.machine()
-    _, fused = run_passes(graph, machine, options)
+    _, fused = run_passes(graph, fusion_for(machine, options), options)
     plan = compile_graph(graph, options).code.plan
     (stage,) = plan["stages"]
     for _ in range(3):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from dojort.dtypes import Array
+from dojort.ingest import hosts_needed
 from dojort.program.code import Code, Stage
 from dojort.program.instructions import Compute, buffers, walk
 from dojort.program.split import Side, Split
@@ -48,7 +50,15 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
             "predicted_seconds": facts.predicted_seconds,
         },
         "notes": list(facts.notes),
+        **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
     }
+
+
+def _feed(code: Code, seconds: float) -> dict[str, int | None]:
+    """What the hosts must send for each step, at the precision that the machine stores."""
+    stored = {name: home.buffer.dtype for stage in code.stages for name, home in stage.inputs.items()}
+    size = sum(prod(port.shape) * stored[name].bytes for name, port in code.inputs.items() if name in stored)
+    return {"bytes": size, "hosts": hosts_needed(size, seconds, code.machine.dram_devices)}
 
 
 def _cores_used(stage: Stage) -> int:

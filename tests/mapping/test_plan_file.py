@@ -1,0 +1,67 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+import dojoc
+from dojoc.mapping.plan_file import write_plan
+from tests.machines import small
+
+CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+
+
+@pytest.fixture(scope="module")
+def program():
+    return dojoc.compile(CNN, overrides=small())
+
+
+def test_an_unedited_plan_gives_the_same_program(program, tmp_path):
+    write_plan(tmp_path / "plan.json", program.code.plan)
+    windows = b"\xef\xbb\xbf" + (tmp_path / "plan.json").read_bytes().replace(b"\n", b"\r\n")
+    (tmp_path / "plan.json").write_bytes(windows)
+    pinned = dojoc.compile(CNN, overrides=small(), plan=str(tmp_path / "plan.json"))
+    assert pinned.code.stages == program.code.stages
+    assert pinned.summary()["solver"]["status"] == "pinned"
+
+
+def test_an_edit_takes_effect(program):
+    plan = copy.deepcopy(program.code.plan)
+    for op in plan["stages"][0]["ops"].values():
+        op["y"] = op["x"] = [1] * len(op["sizes"])
+    summary = dojoc.compile(CNN, overrides=small(), plan=plan).summary()
+    assert summary["cores_used"] == 1
+    assert summary["step_seconds"] > program.summary()["step_seconds"]
+
+
+def first(plan):
+    return next(iter(plan["stages"][0]["ops"].values()))
+
+
+EDITS = {
+    "but the mesh has": lambda plan: first(plan).update(y=[4, 4] + [1] * (len(first(plan)["y"]) - 2)),
+    "numbers in 'x'": lambda plan: first(plan).update(x=[1]),
+    "greater than or equal to 1": lambda plan: first(plan)["trips"].__setitem__(0, 0),
+    "the plan is for other shapes": lambda plan: first(plan)["sizes"].__setitem__(0, 99),
+    "must be 'dram'": lambda plan: list(plan["stages"][0]["ops"].values())[-1].update(home="sram"),
+    "needs 'weights' like": lambda plan: first(plan).update(weights=[]),
+    "no entry for the op": lambda plan: plan["stages"][0]["ops"].popitem(),
+    "live cores": lambda plan: plan["stages"][0].update(mesh=[4, 4]),
+    "first_rows": lambda plan: plan["stages"][0].update(first_rows=[1]),
+    "Upgrade dojoc": lambda plan: plan.update(format=2),
+    "hom: Extra inputs": lambda plan: first(plan).update(hom="sram"),
+}
+
+
+@pytest.mark.parametrize("reason", EDITS)
+def test_an_invalid_edit_is_refused_with_the_reason(program, reason, tmp_path):
+    plan = copy.deepcopy(program.code.plan)
+    EDITS[reason](plan)
+    (tmp_path / "edited.json").write_text(json.dumps(plan))
+    with pytest.raises(dojoc.DojocError, match=rf"edited\.json.*{reason}"):
+        dojoc.compile(CNN, overrides=small(), plan=tmp_path / "edited.json")
+
+
+def test_a_plan_that_needs_more_sram_is_refused(program):
+    with pytest.raises(dojoc.DojocError, match=r"plan is refused.*core\.sram"):
+        dojoc.compile(CNN, overrides=small(core__sram=1024), plan=program.code.plan)
