@@ -11,6 +11,7 @@ from dojoc.backend.lower import lower_op
 from dojoc.backend.schedule import Schedule, schedule
 from dojoc.backend.storage import Storage
 from dojoc.ir.graph import Graph, Value
+from dojoc.plan.dram import dram_layouts
 from dojoc.plan.kinds import lasting_results
 from dojoc.plan.layout import result_layout, split_of
 from dojoc.plan.plan import Plan
@@ -44,7 +45,7 @@ def emit(
 
     `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce.
     """
-    storage = Storage(graph.copies)
+    storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
@@ -69,10 +70,12 @@ def emit(
         message = _shortfall(graph, storage, _within("sram", scheduled), sram_bytes, machine.core.sram, "core.sram", 1)
         raise SramOverflowError(message, sram_bytes - machine.core.sram)
     dram, dram_bytes = allocate(_within("dram", scheduled))
-    if dram_bytes > machine.dram_bytes:
+    if dram_bytes > machine.dram_addresses:
         lifetimes = _within("dram", scheduled)
+        # The cores of a die each address a share of its one device.
+        shares, devices = (machine.die.live, 1) if machine.dram.is_local else (1, machine.dram_devices)
         raise DoesNotFitError(
-            _shortfall(graph, storage, lifetimes, dram_bytes, machine.dram.size, "dram.size", machine.dram_devices)
+            _shortfall(graph, storage, lifetimes, dram_bytes * shares, machine.dram.size, "dram.size", devices)
         )
     placed = {buffer: replace(buffer, address=address) for buffer, address in (sram | dram).items()}
     placed |= {twin: placed[held] for twin, held in scheduled.aliases.items()}

@@ -15,13 +15,13 @@ from functools import cached_property
 from math import prod
 
 from dojoc.backend.storage import Storage
-from dojoc.plan.layout import local_access, sharded_layout, split_of
+from dojoc.plan.layout import local_access, own_windows, sharded_layout, split_of
 from dojoc.plan.plan import OpPlan
 from dojoc.plan.profile import Profile
 from dojort.dtypes import DType
-from dojort.kernel.access import Access
+from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Body, Step, prune
-from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Loop, Queue, Store, View, Wait
+from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Loop, Queue, Shards, Store, View, Wait
 from dojort.program.split import window
 
 
@@ -70,6 +70,12 @@ class _Lowering:
             home = storage.preload_shards(home, sharded_layout(operand, split), self._origin)
         if home.buffer.space == "sram" and (local := local_access(home.layout, split, access)):
             return View(home.buffer, local, whole=True)
+        if self._plan.weights[number] == "replicated":
+            places = (Index(()),) * len(split.axes)
+            leading = replace(access, indexes=places + access.indexes)
+            replicas = storage.preload(home, split.unlooped, leading, self._origin, "dram")
+            layout, split, access = own_windows(split, access)
+            home = Shards(replicas, layout)
 
         factors = self._op.operand_factors[number]
         depth = max((level for level, (factor, _) in enumerate(split.loops, 1) if factor in factors), default=0)
@@ -89,7 +95,9 @@ class _Lowering:
         self._before[depth].append(Wait(tag, self._origin))
         if depth:
             self._before[depth].append(replace(fetch, ahead=True))
-        return View(buffer, part.access)
+        # The factors that pick a core's own replica are the fetch's alone.
+        indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
+        return View(buffer, Access(tuple(indexes)))
 
     def _result(self) -> Wait | None:
         op, split, profile = self._op, self._split, self._profile

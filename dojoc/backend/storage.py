@@ -16,12 +16,12 @@ from dojort.program.split import Split, window
 class Storage:
     """Until allocation, a buffer's address is its serial number."""
 
-    def __init__(self, copies: Mapping[Value, int]) -> None:
-        self._copies = copies
+    def __init__(self, copies: Mapping[Value, int], dram_layouts: Mapping[Value, Split]) -> None:
+        self._copies, self._dram_layouts = copies, dram_layouts
         self.names: list[str] = []  # Per serial number, for messages
         self.homes: dict[Value, Shards] = {}
         self.setup: list[Instruction] = []
-        self._preloaded: dict[tuple[Shards, Split, Access], Buffer] = {}
+        self._preloaded: dict[tuple[Shards, Split, Access, Space], Buffer] = {}
         self._tags = count()
 
     def tag(self) -> int:
@@ -34,7 +34,7 @@ class Storage:
         return Buffer(space, len(self.names) - 1, tuple(shape), dtype, slots, depth)
 
     def in_dram(self, value: Value) -> Shards:
-        return self._home(value, "dram", Split.whole(value.shape))
+        return self._home(value, "dram", self._dram_layouts.get(value) or Split.whole(value.shape))
 
     def in_sram(self, value: Value, layout: Split) -> Shards:
         return self._home(value, "sram", layout)
@@ -43,15 +43,15 @@ class Storage:
         buffer = self.buffer(value.name, space, layout.tile, value.dtype)
         return Shards(replace(buffer, copies=self._copies.get(value, 1)), layout)
 
-    def preload(self, source: Shards, split: Split, access: Access, origin: int) -> Buffer:
+    def preload(self, source: Shards, split: Split, access: Access, origin: int, space: Space = "sram") -> Buffer:
         """A window of a tensor in DRAM, fetched once before the first step."""
-        if (source, split, access) not in self._preloaded:
+        if (source, split, access, space) not in self._preloaded:
             shape = window(access, split.tile).shape
-            buffer = self.buffer(self.names[source.buffer.address], "sram", shape, source.buffer.dtype)
+            buffer = self.buffer(self.names[source.buffer.address], space, shape, source.buffer.dtype)
             fetch = Fetch(source, split, access, buffer, "load", self.tag(), origin=origin)
             self.setup += [fetch, Wait(fetch.tag, origin)]
-            self._preloaded[source, split, access] = buffer
-        return self._preloaded[source, split, access]
+            self._preloaded[source, split, access, space] = buffer
+        return self._preloaded[source, split, access, space]
 
     def preload_shards(self, source: Shards, layout: Split, origin: int) -> Shards:
         return Shards(self.preload(source, layout, Access.plain(range(len(layout.sizes))), origin), layout)

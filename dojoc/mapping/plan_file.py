@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +15,7 @@ from dojoc.ir.graph import Graph, Op
 from dojoc.plan.kinds import weights_of
 from dojoc.plan.plan import OpPlan, Plan, Residence, Tiling
 from dojoc.plan.profile import Profile
-from dojort.errors import OptionError
+from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing
 from dojort.machine.load import describe, suggestion
 from dojort.machine.model import Machine
@@ -71,6 +73,10 @@ class StageEntry(_Entry):
             is_weight = [operand.value in weights for operand in op.operands]
             if fault := _fault(self.ops[name], op, sides, is_weight, op.result in outputs):
                 raise OptionError(f"the op {name!r} ({op.label}) {fault}")
+            if "replicated" in self.ops[name].weights and not band.dram.is_local:
+                raise OptionError(
+                    f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die"
+                )
         ops = {name: OpPlan(Tiling(e.y, e.x, e.trips), e.home, e.weights) for name, e in self.ops.items()}
         return Plan(self.mesh, ops)
 
@@ -95,13 +101,33 @@ def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool]
         return "gives an output, so its home must be 'dram'"
     if [residence is not None for residence in entry.weights] != is_weight:
         return f"needs 'weights' like {json.dumps(['streamed' if each else None for each in is_weight])}"
-    if any(residence == "resident" and o.access.lookups for residence, o in zip(entry.weights, op.operands)):
-        return "looks rows up in a table, which can be 'streamed' or 'sharded' but not 'resident'"
+    if any(
+        residence in ("resident", "replicated") and o.access.lookups for residence, o in zip(entry.weights, op.operands)
+    ):
+        return "looks rows up in a table, which can be 'streamed' or 'sharded' but not 'resident' or 'replicated'"
     return None
+
+
+class Fusion(_Entry):
+    """What fusion was told of the machine. It decides which ops there are, so a plan keeps it on another machine."""
+
+    cores: Count
+    sram_bytes: Count
+
+
+@contextmanager
+def blaming(source: Path | dict[str, Any] | None) -> Iterator[None]:
+    """Names the plan in a refusal."""
+    try:
+        yield
+    except (OptionError, DoesNotFitError) as error:
+        name = f" {source}" if isinstance(source, Path) else ""
+        raise OptionError(f"the plan{name} is refused: {error}") from None
 
 
 class PlanFile(_Entry):
     format: Literal[1] = 1
+    fusion: Fusion
     microbatches: Count
     band_rows: Count
     partition: dict[str, Any]

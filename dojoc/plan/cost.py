@@ -13,6 +13,7 @@ import numpy as np
 
 from dojoc.plan.profile import Profile
 from dojort.dtypes import Array
+from dojort.kernel.order import Turned
 from dojort.machine.mesh import EAST, SOUTH, Fabric, Mesh
 from dojort.machine.model import Machine
 from dojort.program.instructions import ALIGNMENT
@@ -31,12 +32,30 @@ class Rates:
         self.rows, self.columns = fabric.rows, fabric.columns
         self.port = machine.noc.port_rate
         self.y, self.x = (self._line_rate(fabric, direction) for direction in (SOUTH, EAST))
-        self._arrivals = fabric.arrival_seconds
+        self.own_dram = machine.dram_rate / machine.cores
+        self.columns_per_link = fabric.columns_per_link
+        # Nothing on a ring is more than half a lap away.
+        self._arrivals = [
+            arrivals if lap is None else np.minimum(arrivals, lap / 2)
+            for arrivals, lap in zip(fabric.arrival_seconds, fabric.lap_seconds)
+        ]
 
     def latency(self, rows: Array, columns: Array) -> Array:
         """Of a transfer within that corner of the mesh."""
         setup = self.machine.noc.setup_cycles / self.machine.core.clock
         return setup + self._arrivals[0][rows.astype(int) - 1] + self._arrivals[1][columns.astype(int) - 1]
+
+    def relief(self, side: int, span: Array) -> Array | float:
+        """The share of its time that a collective over `span` cores takes, down (0) or across (1), against a long line.
+
+        A ring carries it both ways, and within a die it avoids the shared links.
+        """
+        share: Array | float = 1.0
+        if self.machine.wraps[side]:
+            share = (self.rows, self.columns)[side] / np.maximum(2 * span, (self.rows, self.columns)[side])
+        if side and self.columns_per_link > 1:
+            share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.bandwidth, share)
+        return share
 
     @staticmethod
     def _line_rate(fabric: Fabric, direction: int) -> float:
@@ -67,6 +86,7 @@ class Stream:
     row_groups: Array  # How many different tiles go down a column at once
     column_groups: Array
     multicast: tuple[Array, Array]  # Down and across: the share of a line's tiles that replication puts on one link
+    down_rate: Array | float  # What a column gets of the links down the mesh
 
     @property
     def buffer_bytes(self) -> Array:
@@ -97,15 +117,24 @@ class Estimates:
         unit, core = machine.matrix, machine.core
         vector = sum(n * np.ceil(_product(self.tile, f) / core.vector_lanes) for f, n in work.vector.items())
         loaded = sum(n * _product(self.tile, f) for f, n in work.loads.items())
-        matrix = np.zeros_like(self.rows)
-        for dot in work.products:
+        matrix, ramp = np.zeros((2, len(self.rows)))
+        turning = self._turning(self.profile.transposes.vector)
+        for dot, turned in zip(work.products, self.profile.transposes.products):
             batch, m, n, k = (_product(self.tile, f) for f in (dot.batch, dot.rows, dot.columns, dot.depth))
             lanes = batch * m * n * k / machine.lanes(dot.dtype)
-            padded = batch * np.ceil(m / unit.rows) * np.ceil(n / unit.columns) * np.ceil(k / unit.depth)
-            on_matrix = (padded <= lanes) & (dot.dtype in unit.formats)
-            matrix, vector = matrix + padded * on_matrix, vector + lanes * ~on_matrix
-            elements = np.where(on_matrix, padded * (unit.rows + unit.columns) * unit.depth, batch * (m + n) * k)
-            loaded = loaded + elements * dot.stored_bytes
+            turns, fill = self._turning(turned[0]), 0
+            if load := unit.weight_load_cycles:
+                (padded, fed), (swapped, fed_swapped) = self._streamed(batch, m, n, k), self._streamed(batch, n, m, k)
+                swaps = np.maximum(swapped, self._turning(turned[1])) < np.maximum(padded, turns)
+                padded, fed = np.where(swaps, swapped, padded), np.where(swaps, fed_swapped, fed)
+                turns, fill = np.where(swaps, self._turning(turned[1]), turns), load + unit.depth + unit.columns
+            else:
+                passes = batch * np.ceil(m / unit.rows) * np.ceil(n / unit.columns) * np.ceil(k / unit.depth)
+                padded, fed = passes / unit.units, passes * (unit.rows + unit.columns) * unit.depth
+            on_matrix = (padded + fill <= lanes) & (dot.dtype in unit.formats)
+            matrix, vector = matrix + padded * on_matrix, vector + lanes * core.vector_slots * ~on_matrix
+            turning, ramp = turning + turns * on_matrix, ramp + fill * on_matrix
+            loaded = loaded + np.where(on_matrix, fed, batch * (m + n) * k) * dot.stored_bytes
         steps = self.trips[self.op.rank :].prod(0)
         written = self.results * np.where(
             steps > 1, self.profile.partial_dtype.bytes, self.result.tile_bytes / self.results
@@ -114,8 +143,19 @@ class Estimates:
         ports = np.maximum(loaded / core.load_width, (written + self.scratch_bytes) / core.store_width)
         # A reduction over time is followed by one more pass over its result, which nothing overlaps.
         finish = (steps > 1) * (self.parts == 1) * (self.results / core.vector_lanes + core.issue_cycles) / steps
-        cycles = np.maximum(np.maximum(matrix, vector), ports) + core.issue_cycles + finish
-        return cycles * self.iterations / core.clock
+        busiest = np.maximum(np.maximum(matrix, vector / core.vector_slots), np.maximum(ports, turning))
+        return (busiest + ramp + core.issue_cycles + finish) * self.iterations / core.clock
+
+    def _streamed(self, batch: Array, m: Array, n: Array, k: Array) -> tuple[Array, Array]:
+        """The cycles of `m` rows passing systolic arrays that hold the other operand, and the elements read."""
+        unit = self.rates.machine.matrix
+        held = batch * np.ceil(n / unit.columns) * np.ceil(k / unit.depth)
+        loading = np.ceil(held / unit.units) * (unit.weight_load_cycles or 0)
+        return np.maximum(held * m / unit.rows / unit.units, loading), held * unit.depth * (m + unit.columns)
+
+    def _turning(self, turned: Turned) -> Array | float:
+        width = self.rates.machine.core.transpose_width
+        return sum(count * _product(self.tile, factors) for factors, count in turned) / width if width else 0.0
 
     @cached_property
     def scratch_bytes(self) -> Array:
@@ -145,8 +185,15 @@ class Estimates:
             outer = outer * self.trips[factor]
             if factor in factors:
                 count = np.where(self.trips[factor] > 1, outer, count)
-        multicast = (_multicast_share(self.y, factors), _multicast_share(self.x, factors))
-        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors), multicast)
+        rates, down, across = self.rates, _multicast_share(self.y, factors), _multicast_share(self.x, factors)
+        multicast = (down * rates.relief(0, down * self.rows), across * rates.relief(1, across * self.columns))
+        down_rate: Array | float = rates.y
+        if rates.columns_per_link > 1:  # Neighbours that read the same tile have their shared link to themselves.
+            alike = np.ones(len(self.rows), bool)
+            for factor, cuts in enumerate(self.x):
+                alike = np.where(cuts > 1, factor not in factors, alike)
+            down_rate = rates.y * np.where(alike, rates.columns_per_link, 1)
+        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors), multicast, down_rate)
 
     def work_bytes(self, spilled: bool) -> Array:
         """SRAM that the op needs beside its operands and its result's home."""
@@ -166,12 +213,21 @@ class Estimates:
         rates, rank = self.rates, self.op.rank
         along_y, along_x = self.y[rank:].prod(0), self.x[rank:].prod(0)
         moved = np.maximum(self.result.tile_bytes, self.parts * rates.machine.noc.packet)
-        slowest = np.maximum(1 / rates.port, np.maximum((along_y > 1) / rates.y, (along_x > 1) / rates.x / along_y))
+        down = (along_y > 1) * rates.relief(0, along_y) / self.result.down_rate
+        slowest = np.maximum(
+            1 / rates.port, np.maximum(down, (along_x > 1) * rates.relief(1, along_x) / rates.x / along_y)
+        )
         return (self.parts > 1) * self._exposed(self.result, moved * slowest, self.latency, self._share(self.result))
 
     def dram_seconds(self, stream: Stream) -> Array:
         """What moving `stream` from or to DRAM adds to the op."""
         rates, distinct = self.rates, stream.distinct_bytes
+        if rates.machine.dram.is_local:  # One copy lies among the cores that use it.
+            drain = self._drain(stream, self.rows, self.columns, stream.multicast, in_dram=True)
+            far = [np.where(share > 0, side, 1) for share, side in zip(stream.multicast, (self.rows, self.columns))]
+            return self._exposed(
+                stream, drain, rates.machine.dram.latency + rates.latency(*far), self._dram_share(stream)
+            )
         # It enters on all rows, and each column's part climbs to the rows in use.
         climbs = np.minimum(np.maximum(1 - self.rows / rates.rows, _ALL_TO_ALL) + stream.multicast[0], 1)
         links = np.maximum(
@@ -184,16 +240,32 @@ class Estimates:
         # Other operands may well be on chip, so this one is never given less than half of the overlap.
         return self._exposed(stream, drain, latency, np.maximum(0.5, 1 / (1 + total / (distinct * stream.count))))
 
+    def replica_seconds(self, stream: Stream) -> Array:
+        """What streaming an operand adds when each core has all that it reads in its own DRAM."""
+        rates = self.rates
+        latency = rates.machine.dram.latency + rates.latency(np.array(1), np.array(1))
+        drain = stream.tile_bytes / min(rates.own_dram, rates.port)
+        return self._exposed(stream, drain, latency, self._dram_share(stream))
+
+    def _dram_share(self, stream: Stream) -> Array:
+        """A core's own DRAM is slow beside its units, so all the op's streams contend for the overlap."""
+        total = sum(each.tile_bytes * each.count for each in (*self.operands, self.result))
+        return stream.tile_bytes * stream.count / total
+
     def typical_seconds(self, operand: int) -> Array:
         """What fetching an operand adds, when nothing is known of its layout."""
         stream = self.operands[operand]
-        groups = (stream.row_groups, stream.column_groups)
-        crossing = [share + _ALL_TO_ALL * (count > 1) for share, count in zip(stream.multicast, groups)]
+        groups, extents = (stream.row_groups, stream.column_groups), (self.rows, self.columns)
+        crossing = [
+            stream.multicast[s] + _ALL_TO_ALL * (groups[s] > 1) * self.rates.relief(s, extents[s]) for s in (0, 1)
+        ]
         drain = self._drain(stream, self.rows, self.columns, crossing)
         return self._exposed(stream, drain, self.latency, self._share(stream))
 
-    def fetch_seconds(self, operand: int, layouts: Sequence[Split], paired: bool = False) -> Array:
-        """What fetching an operand from SRAM adds: (layout, tiling), or per tiling if `paired` with its own layout."""
+    def fetch_seconds(
+        self, operand: int, layouts: Sequence[Split], paired: bool = False, in_dram: bool = False
+    ) -> Array:
+        """What fetching an operand from its owners adds: (layout, tiling), or per tiling if `paired` with a layout."""
         stream, indexes = self.operands[operand], self.op.operands[operand].access.indexes
         of_dim = {dim: at for at, index in enumerate(indexes) for dim in index.dims}
         owners = np.ones((2, len(indexes), len(layouts)))
@@ -204,20 +276,26 @@ class Estimates:
         cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
         readers: Array = np.array(cuts).reshape(3, len(indexes), 1, len(self.rows))
         extents = (self.rows, self.columns)
-        crossing = [_moved_share(owners[s], readers[s], extents[s]) + stream.multicast[s] for s in (0, 1)]
+        relief = [self.rates.relief(s, np.maximum(owners[s].prod(0), extents[s])) for s in (0, 1)]
+        crossing = [_moved_share(owners[s], readers[s], extents[s]) * relief[s] + stream.multicast[s] for s in (0, 1)]
         senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
         packets = np.maximum(np.minimum(senders / stream.tile_bytes, 1) * self.rates.machine.noc.packet, 1)
         rows, columns = owners.prod(1)
-        drain = self._drain(stream, rows, columns, crossing) * packets
+        drain = self._drain(stream, rows, columns, crossing, in_dram) * packets
         far = [np.where(share > 0, np.maximum(*ends), 1) for share, *ends in zip(crossing, (rows, columns), extents)]
-        seconds = self._exposed(stream, drain, self.rates.latency(*far), self._share(stream))
+        latency = self.rates.latency(*far) + in_dram * self.rates.machine.dram.latency
+        seconds = self._exposed(stream, drain, latency, self._dram_share(stream) if in_dram else self._share(stream))
         return seconds[0] if paired else seconds
 
-    def _drain(self, stream: Stream, rows: Array, columns: Array, crossing: Sequence[Array]) -> Array:
+    def _drain(
+        self, stream: Stream, rows: Array, columns: Array, crossing: Sequence[Array], in_dram: bool = False
+    ) -> Array:
         """Seconds for one transfer to leave owners of that extent."""
         rates, distinct = self.rates, stream.distinct_bytes
         ports = np.maximum(stream.tile_bytes, distinct / (rows * columns)) / rates.port
-        down = distinct / stream.column_groups * np.minimum(crossing[0], 1) / rates.y
+        if in_dram:
+            ports = np.maximum(ports, distinct / (rows * columns) / rates.own_dram)
+        down = distinct / stream.column_groups * np.minimum(crossing[0], 1) / stream.down_rate
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
         return np.maximum(ports, np.maximum(down, across))
 

@@ -9,7 +9,7 @@ from dojoc.ir.graph import Operand, Shape
 from dojoc.plan.plan import Tiling
 from dojoc.plan.profile import Profile
 from dojort.kernel.access import Access, Index
-from dojort.program.split import Axis, Side, Split
+from dojort.program.split import Axis, Side, Split, window
 
 
 def split_of(profile: Profile, tiling: Tiling) -> Split:
@@ -28,7 +28,7 @@ def split_of(profile: Profile, tiling: Tiling) -> Split:
 
 
 def result_layout(shape: Shape, split: Split) -> Split:
-    """The result stays where it is computed. Partial results are reduced and scattered among the cores that made them."""
+    """The result stays where it is computed. Partial results are reduced and scattered among their makers."""
     axes = [axis for axis in split.axes if axis.factor < len(shape)]
     return _scattered(shape, list(split.block[: len(shape)]), axes, split)
 
@@ -40,6 +40,33 @@ def sharded_layout(operand: Operand, split: Split) -> Split:
     axes = [replace(axis, factor=dims[axis.factor]) for axis in split.axes if axis.factor in dims]
     block = [-(-size // prod(axis.count for axis in axes if axis.factor == dim)) for dim, size in enumerate(shape)]
     return _scattered(shape, block, axes, split)
+
+
+def spread_layout(shape: Shape, rows: int, columns: int) -> Split:
+    """One copy over the whole mesh."""
+    axes = (Axis("y", 1, rows, 0), Axis("x", 1, columns, 0))
+    cores = Split((rows * columns,), (1,), tuple(axis for axis in axes if axis.count > 1))
+    return _scattered(shape, list(shape), [], cores)
+
+
+def own_windows(split: Split, access: Access) -> tuple[Split, Split, Access]:
+    """Every core's window of a tensor, seen as one tensor with a leading dimension for each axis of the grid.
+
+    Returns that tensor's layout, and the split and the access by which each core reads the tiles of its own window.
+    """
+    held, grid, factors = window(access, split.block), split.grid_axes, len(split.sizes)
+    counts, ones = tuple(axis.count for axis in grid), (1,) * len(grid)
+
+    def axes(first: int) -> tuple[Axis, ...]:
+        return tuple(replace(axis, factor=first + at) for at, axis in enumerate(grid))
+
+    own = Access.plain(range(factors, factors + len(grid))).indexes
+    within = (replace(index, dims=(index.dims[0] + len(grid),)) for index in held.access.indexes)
+    return (
+        Split((*counts, *held.shape), (*ones, *held.shape), axes(0)),
+        Split((*split.block, *counts), (*split.tile, *ones), axes(factors), split.loops),
+        Access((*own, *within)),
+    )
 
 
 def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -> Split:

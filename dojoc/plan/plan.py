@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 # Where an op finds a weight: streamed from DRAM on every step, kept in SRAM just as the op reads it (replicated where
-# cores share it), or kept in SRAM once, sharded over the op's cores and gathered at use.
-Residence = Literal["streamed", "resident", "sharded"]
+# cores share it), or kept in SRAM once, sharded over the op's cores and gathered at use. Where each core has
+# DRAM of its own, a weight may also be replicated there just as the op reads it, and streamed without the network.
+Residence = Literal["streamed", "resident", "sharded", "replicated"]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from math import prod
 
 from dojoc.ir.graph import Op
 from dojort.dtypes import DType
+from dojort.kernel.order import Transposes, transposes_of
 from dojort.kernel.work import Work, work_of
 
 
@@ -65,3 +66,9 @@ class Profile:
     @cached_property
     def work(self) -> Work:
         return work_of(self.op.body, self.op.operand_factors, self.op.sizes)
+
+    @cached_property
+    def transposes(self) -> Transposes:
+        op = self.op
+        accesses = [operand.access for operand in op.operands]
+        return transposes_of(op.body, self.work, accesses, op.operand_factors, op.rank, op.sizes)

@@ -16,6 +16,7 @@ from scipy import sparse
 from dojoc.ir.graph import Graph, Value
 from dojoc.plan.candidates import as_tiling
 from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.dram import DramBudget
 from dojoc.plan.kinds import Kind, makers_of
 from dojoc.plan.layout import local_access, result_layout, sharded_layout, split_of
 from dojoc.plan.plan import OpPlan, Plan, Residence
@@ -32,6 +33,12 @@ _RESIDENCE_STEPS = 4
 
 def _block_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     return aligned(prod(shape) * dtype.bytes)
+
+
+def _numbered(layouts: list[Split]) -> tuple[list[Split], Array]:
+    """The distinct ones, and each layout's place among them."""
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+    return list(numbers), np.array([numbers[layout] for layout in layouts], int)
 
 
 class _Menu:
@@ -52,10 +59,11 @@ class _Menu:
         self.tiling = np.concatenate([spilled, staying])
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled
-        numbers = dict.fromkeys((homes[at] for at in staying), 0)
-        numbers = {home: number for number, home in enumerate(numbers, 1)}
-        self.layouts = list(numbers)
-        self.layout = np.array([0] * len(spilled) + [numbers[homes[at]] for at in staying], int)  # 0 is DRAM
+        # The result's homes are numbered through those in DRAM, and then those in SRAM.
+        in_dram = [homes[at] if rates.machine.dram.is_local else Split.whole(self.op.result.shape) for at in spilled]
+        self.dram_layouts, dram_numbers = _numbered(in_dram)
+        self.layouts, numbers = _numbered([homes[at] for at in staying])
+        self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
 
     def by_home(self, figure: str) -> Array:
         """A method of the estimates, for each option."""
@@ -67,6 +75,7 @@ class Sharding:
     def __init__(self, graph: Graph, kinds: Mapping[Value, Kind], rates: Rates, counts: Mapping[Kind, Array]) -> None:
         self._graph, self._kinds, self._rates = graph, kinds, rates
         self._menus = {kind: _Menu(kind, rates, each) for kind, each in counts.items()}
+        self._budget = DramBudget(graph, rates.machine, rates.shape)
         self._node = {kind: node for node, kind in enumerate(counts)}
         self._options = [len(menu.tiling) for menu in self._menus.values()]
         self._tables: list[Table] = []
@@ -110,8 +119,8 @@ class Sharding:
         if operand not in kind.weights:
             return None
         node, sharded = self._residence[kind, operand]
-        if picks[node] == len(sharded):
-            return "resident"
+        if picks[node] >= len(sharded):
+            return "resident" if picks[node] == len(sharded) else "replicated"
         # Those that are streamed are spread evenly, so that each has time to be prefetched.
         count, members = sharded[picks[node]], len(kind.members)
         return "sharded" if rank * count % members < count else "streamed"
@@ -138,12 +147,14 @@ class Sharding:
 
     def _add_edge(self, menu: _Menu, operand: int, source: _Menu) -> None:
         stream, access = menu.estimates.operands[operand], menu.op.operands[operand].access
-        seconds = np.vstack(
-            [menu.estimates.dram_seconds(stream), menu.estimates.fetch_seconds(operand, source.layouts)]
-        )
+        if self._rates.machine.dram.is_local:
+            loaded = menu.estimates.fetch_seconds(operand, source.dram_layouts, in_dram=True)
+        else:
+            loaded = np.tile(menu.estimates.dram_seconds(stream), (len(source.dram_layouts), 1))
+        seconds = np.vstack([loaded, menu.estimates.fetch_seconds(operand, source.layouts)])
         moves = np.ones(seconds.shape, bool)
         by_grid: dict[object, list[tuple[int, Split]]] = defaultdict(list)
-        for row, layout in enumerate(source.layouts, 1):
+        for row, layout in enumerate(source.layouts, len(loaded)):
             by_grid[layout.grid].append((row, layout))
         for column, split in enumerate(menu.splits):
             for row, layout in by_grid[split.grid]:
@@ -160,11 +171,14 @@ class Sharding:
         self._fetching[menu.kind, operand, source.kind] = table
 
     def _add_weight(self, menu: _Menu, at: int) -> None:
-        """Its options: so many members keep it sharded and the rest stream it; or all keep it resident."""
+        """So many members keep it sharded and the rest stream it; or all keep it whole, in SRAM or DRAM."""
         members, operand, stream = len(menu.kind.members), menu.op.operands[at], menu.estimates.operands[at]
         layouts = [sharded_layout(operand, split) for split in menu.splits]
         shard = np.array([_block_bytes(layout.tile, operand.value.dtype) for layout in layouts])
         streamed, gathered = menu.estimates.dram_seconds(stream), menu.estimates.fetch_seconds(at, layouts, paired=True)
+        if is_local := self._rates.machine.dram.is_local:
+            homes = [self._budget.layout(operand, split) for split in menu.splits]
+            streamed = menu.estimates.fetch_seconds(at, homes, paired=True, in_dram=True)
         is_slight = members * shard.min() < self._rates.machine.core.sram / 200
         counts = np.unique(np.linspace(0, members, 2 if is_slight else _RESIDENCE_STEPS + 1).round())[:, None]
         seconds, lasting = counts * gathered + (members - counts) * streamed, counts * shard
@@ -175,6 +189,12 @@ class Sharding:
             ]
             seconds, passing = np.vstack([seconds, 0 * shard]), np.vstack([passing, 0 * shard])
             lasting = np.vstack([lasting, members * np.array(whole)])
+            if is_local:
+                fits = np.array(whole) <= self._budget.allowance(operand.value)
+                seconds = np.vstack([seconds, members * menu.estimates.replica_seconds(stream)])
+                # Replicas that DRAM has no room for are ruled out by asking for more SRAM than there is.
+                passing = np.vstack([passing, np.where(fits, stream.buffer_bytes, 2 * self._rates.machine.core.sram)])
+                lasting = np.vstack([lasting, 0 * shard])
         node = len(self._options)
         self._options.append(len(seconds))
         self._residence[menu.kind, at] = (node, counts.ravel().astype(int).tolist())

@@ -184,6 +184,8 @@ class _Lister:
         return peers_of(transfer, self._core, self._fabric)
 
     def _place(self, home: Buffer, owners: Array) -> str:
+        if home.space == "dram" and self._fabric.machine.dram.is_local:
+            return f"DRAM {home.address:#x} of {self._cores(owners)}"
         return f"DRAM {home.address:#x}" if home.space == "dram" else f"{home.address:#08x} on {self._cores(owners)}"
 
     def _others(self, cores: Array) -> Array:

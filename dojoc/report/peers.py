@@ -41,6 +41,7 @@ def peers_of(transfer: Fetch | Store, core: tuple[int, int], fabric: Fabric) -> 
     else:
         home, access, looked_up = transfer.target, Access.plain(range(len(transfer.buffer.shape))), frozenset()
     split, layout = transfer.split, home.layout
+    is_at_edge = home.buffer.space == "dram" and not fabric.machine.dram.is_local
     parts = overlaps(layout, split, access, looked_up)
     mesh = tuple(np.indices((fabric.rows, fabric.columns), sparse=True))
 
@@ -49,7 +50,7 @@ def peers_of(transfer: Fetch | Store, core: tuple[int, int], fabric: Fabric) -> 
 
     def counterparts(as_owner: bool) -> Array:
         mine, theirs = (layout, split) if as_owner else (split, layout)
-        found = everyone(theirs, is_within(mine, core) and not (as_owner and home.buffer.space == "dram"))
+        found = everyone(theirs, is_within(mine, core) and not (as_owner and is_at_edge))
         for part in parts:
             touches = part.elements > 0
             number, their_number, count = np.zeros(len(touches), int), np.zeros((1, 1), int), 1

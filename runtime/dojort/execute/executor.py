@@ -36,10 +36,10 @@ Counters = tuple[int, ...]
 class Executor:
     def __init__(self, machine: Machine, layers: Sequence[Sequence[str]], replica: int = 0) -> None:
         self._machine, self._layers, self._replica = machine, layers, replica
-        self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_bytes)}
+        self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
         self._in_flight: dict[int, list[Extent]] = defaultdict(list)
-        # Per looping fetch: the source data, and all its windows
-        self._windows: dict[int, tuple[Array, Array]] = {}
+        # Per looping fetch: the source data, how it was read, and all its windows
+        self._windows: dict[int, tuple[Array, object, Array]] = {}
         self._painting: list[Extent] = []
 
     def copy(self) -> Executor:
@@ -107,16 +107,21 @@ class Executor:
         if fetch.indices:
             data = self._look_up(fetch, source, counters)
         else:
-            cached, windows = self._windows.pop(fetch.tag, (None, source.data))
-            if cached is not source.data or source.canvas is not None:
+            reading = (fetch.source.layout, split, fetch.access, depth)
+            cached, cached_reading, windows = self._windows.pop(fetch.tag, (None, None, source.data))
+            if cached is not source.data or cached_reading != reading or source.canvas is not None:
                 windows = blocks.windows(_tensor(source, fetch.source.layout), split, fetch.access, depth)
             if iteration + 1 < split.iterations(depth):
-                self._windows[fetch.tag] = (source.data, windows)
+                self._windows[fetch.tag] = (source.data, reading, windows)
             data = np.asarray(windows[np.unravel_index(iteration, windows.shape[:depth]) if depth else ()])
         if data.shape[len(split.axes) :] != fetch.buffer.shape or source.dtype != fetch.buffer.dtype:
             raise ProgramError("a fetch does not match the shape or type of its buffer")
+        if 0 in data.strides[: len(split.axes)]:  # Replicas that were filled by one multicast are still held once.
+            data = data[tuple(slice(None if stride else 1) for stride in data.strides[: len(split.axes)])]
         data = data if source.canvas is None else data.copy()
-        self._start(fetch.tag, source, self._memories["sram"].write(fetch.buffer, iteration, split.grid, data))
+        self._start(
+            fetch.tag, source, self._memories[fetch.buffer.space].write(fetch.buffer, iteration, split.grid, data)
+        )
 
     def _look_up(self, fetch: Fetch, source: Extent, counters: Counters) -> Array:
         split = fetch.split

@@ -48,7 +48,8 @@ class Fabric:
 
     Traffic follows the logical mesh, and each logical link is a route along x and then y; a dead core's router still
     forwards. Link arrays are (direction, row, column). A link is numbered like the core at its east or south end, and
-    there is one column more than there are cores: the first and the last hold the links to and from DRAM.
+    there is one column more than there are cores: the first and the last hold the links to and from DRAM. On a
+    ring, the link numbered 0 joins the last core to the first.
     """
 
     def __init__(self, machine: Machine, mesh: Mesh) -> None:
@@ -60,6 +61,8 @@ class Fabric:
         within = table[row % mesh.die_rows, column % mesh.die_columns]
         self.x = within[..., 0] + column // mesh.die_columns * machine.die.columns
         self.y = within[..., 1] + row // mesh.die_rows * machine.die.rows
+        # Columns that share every link down the mesh need only one copy of a multicast between them.
+        self.columns_per_link = mesh.die_columns if machine.die.shared_edges and machine.die.rows == 1 else 1
 
     def no_loads(self) -> Array:
         """Zero for every logical link."""
@@ -71,18 +74,15 @@ class Fabric:
         machine, die = self.machine, self.machine.die
         rates = []
         for border, side, shape in zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1))):
-            edges = [np.inf, die.edge_bandwidth, machine.tile.edge_bandwidth, machine.dram.link_bandwidth]
-            along = np.minimum(np.take(edges, border) / side, machine.noc.bandwidth)
+            edges = [np.inf, die.edge_bandwidth, machine.tile.edge_bandwidth, machine.dram.link_rate]
+            along = np.minimum(np.take(edges, border) / (1 if die.shared_edges else side), machine.noc.bandwidth)
             rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width + 1))] * 2
         return np.ravel(rates)
 
     @cached_property
     def arrival_seconds(self) -> tuple[Array, Array]:
         """When a packet passes each logical row and column, so that differences are latencies."""
-        machine = self.machine
-        hop = machine.noc.hop_cycles / machine.core.clock
-        delays = [hop, machine.die.edge_latency, machine.tile.edge_latency, hop]
-        at_x, at_y = (np.cumsum(np.take(delays, border)) for border in self._borders)
+        at_x, at_y = map(np.cumsum, self._hop_seconds)
 
         def walked(axis: int) -> Array:
             steps = sum(
@@ -91,6 +91,21 @@ class Fabric:
             return np.cumsum(np.mean(steps, axis=1 - axis))
 
         return walked(0), walked(1)
+
+    @cached_property
+    def lap_seconds(self) -> tuple[float | None, float | None]:
+        """The latency once round a logical column and a logical row; None where it is not a ring."""
+        down, across = (
+            float(arrivals[-1] + hops[0]) if wraps else None
+            for arrivals, hops, wraps in zip(self.arrival_seconds, self._hop_seconds[::-1], self.machine.wraps)
+        )
+        return down, across
+
+    @cached_property
+    def _hop_seconds(self) -> list[Array]:
+        machine = self.machine
+        hop = machine.noc.hop_cycles / machine.core.clock
+        return [np.take([hop, machine.die.edge_latency, machine.tile.edge_latency, hop], at) for at in self._borders]
 
     @cached_property
     def routes(self) -> sparse.csr_array:
@@ -103,9 +118,16 @@ class Fabric:
         legs: list[tuple[int, Array, tuple[Array, Array], tuple[Array, Array], Array | float]] = [
             (EAST, link[:, 1:-1], (x[:, :-1], y[:, :-1]), (x[:, 1:], y[:, 1:]), 1.0),
             (SOUTH, link[1:, :-1], (x[:-1], y[:-1]), (x[1:], y[1:]), 1.0),
-            (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), served),
-            (WEST, link[row, -1], (np.full_like(port, self.width), port), (x[row, -1], y[row, -1]), served),
         ]
+        if not self.machine.dram.is_local:
+            legs += [
+                (EAST, link[row, 0], (np.full_like(port, -1), port), (x[row, 0], y[row, 0]), served),
+                (WEST, link[row, -1], (np.full_like(port, self.width), port), (x[row, -1], y[row, -1]), served),
+            ]
+        if self.machine.wraps[0]:
+            legs.append((SOUTH, link[0, :-1], (x[-1], y[-1] - self.height), (x[0], y[0]), 1.0))
+        if self.machine.wraps[1]:
+            legs.append((EAST, link[:, 0], (x[:, -1] - self.width, y[:, -1]), (x[:, 0], y[:, 0]), 1.0))
         entries = []
         for direction, links, start, end, share in legs:
             for way, (physical, route) in enumerate([self._hops(start, end), self._hops(end, start, y_first=True)]):
@@ -117,14 +139,18 @@ class Fabric:
     @cached_property
     def _borders(self) -> tuple[Array, Array]:
         """For each x and each y, what its incoming link crosses: 0 nothing, 1 a die's edge, 2 a tile's, 3 the rim."""
-        die, tile = self.machine.die, self.machine.tile
+        die, tile, system = self.machine.die, self.machine.tile, self.machine.system
 
         def borders(at: Array, per_die: int, dies_per_tile: int) -> Array:
             return (at % per_die == 0).astype(int) + (at % (per_die * dies_per_tile) == 0)
 
         across = borders(np.arange(self.width + 1), die.columns, tile.columns)
         across[[0, -1]] = 3
-        return across, borders(np.arange(self.height) + self.machine.system.slice_row * die.rows, die.rows, tile.rows)
+        down = borders(np.arange(self.height) + system.slice_row * die.rows, die.rows, tile.rows)
+        for side, tiles, wraps in zip((down, across), (system.rows, system.columns), self.machine.wraps):
+            if wraps:
+                side[0] = 1 + (tiles > 1)
+        return across, down
 
     def _hops(self, start: tuple[Array, Array], end: tuple[Array, Array], y_first: bool = False) -> tuple[Array, Array]:
         """The physical links on the routes from `start` to `end`, and the number of the route that each is on."""
@@ -132,8 +158,13 @@ class Fabric:
         row, column = (y1, x0) if y_first else (y0, x1)
         x, across = expand_ranges(np.minimum(x0, x1) + 1, np.abs(x1 - x0))
         y, down = expand_ranges(np.minimum(y0, y1) + 1, np.abs(y1 - y0))
-        horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row[across]) * (self.width + 1) + x
-        vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * (self.width + 1) + column[down]
+        row, column, die = row[across] % self.height, column[down] % self.width, self.machine.die
+        x, y = np.where(x < 0, x + self.width, x), y % self.height  # A route round a ring starts before the origin.
+        if die.shared_edges:  # The first link along an edge stands for them all.
+            row = row - row % die.rows * (x % die.columns == 0)
+            column = column - column % die.columns * (y % die.rows == 0)
+        horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row) * (self.width + 1) + x
+        vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * (self.width + 1) + column
         return np.concatenate([horizontal, vertical]), np.concatenate([across, down])
 
 

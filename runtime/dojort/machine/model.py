@@ -1,4 +1,4 @@
-"""The machine: a grid of tiles, of dies, of cores, with DRAM along its edges. See docs/targets.md."""
+"""The machine: a grid of tiles, of dies, of cores, with DRAM along its edges or on each die. See docs/targets.md."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class Core(Section):
     load_width: Bytes
     store_width: Bytes
     vector_lanes: Count
+    vector_slots: Count = 1  # Instructions a cycle; a multiply-add takes them all
+    transpose_width: Bytes | None = None  # Without it, operands are read in any order at no cost
     issue_cycles: Cycles
 
 
@@ -41,6 +43,14 @@ class Matrix(Section):
     columns: Count
     depth: Count
     formats: tuple[DType, ...]
+    units: Count = 1
+    # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
+    weight_load_cycles: Count | None = None
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of one unit in a cycle."""
+        return self.rows * self.columns * self.depth
 
 
 class Noc(Section):
@@ -66,6 +76,7 @@ class Tier(Section):
 
 class Die(Tier):
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()
+    shared_edges: bool = False  # Each edge is one link for all the cores along it, instead of an equal link for each
 
     @model_validator(mode="after")
     def _check_cores(self) -> Self:
@@ -96,16 +107,30 @@ class System(Section):
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()  # Dies
     slice: tuple[Count, Count] | None = None  # Only so many dies across and down are used,
     slice_row: Cycles = 0  # from this row of dies
+    wrap: bool = False  # Opposite sides are joined in a torus
 
 
 class Dram(Section):
-    """One device. Each row of dies has one at its west end, and with two `sides` one at its east end too."""
+    """One device.
+
+    At the `edge`, each row of dies has one at its west end, and with two `sides` one at its east end too; tensors are
+    striped over them all. On each `die`, every live core has an equal share of the size and the bandwidth as its own.
+    """
 
     size: Bytes
     bandwidth: Rate
-    link_bandwidth: Rate
+    link_bandwidth: Rate | None = None
     latency: Seconds
     sides: Annotated[Count, Field(le=2)] = 1
+    place: Literal["edge", "die"] = "edge"
+
+    @property
+    def is_local(self) -> bool:
+        return self.place == "die"
+
+    @property
+    def link_rate(self) -> float:
+        return self.link_bandwidth or self.bandwidth
 
 
 class Ethernet(Section):
@@ -125,7 +150,7 @@ class Energy(Section):
 
 
 def _scaled(section: Section, share: float, *fields: str) -> Section:
-    values = {field: getattr(section, field) for field in fields}
+    values = {field: getattr(section, field) for field in fields if getattr(section, field)}
     return section.model_copy(update={field: type(value)(value * share) for field, value in values.items()})
 
 
@@ -156,6 +181,8 @@ class Machine(Section):
                 raise ValueError(f"system.dead names [{x}, {y}], outside its {columns}x{rows} dies")
         if not self.whole_die_rows:
             raise ValueError("system.dead leaves no whole row of dies")
+        if self.system.wrap and not self.dram.is_local:
+            raise ValueError('system.wrap joins the edges at which the DRAM lies; set dram.place = "die"')
         return self
 
     @property
@@ -186,21 +213,32 @@ class Machine(Section):
         return self.die.live * (self.die_columns * self.die_rows - len(self.dead_dies))
 
     @property
+    def wraps(self) -> tuple[bool, bool]:
+        """Down and across. A slice is a ring only where it spans the machine."""
+        columns, rows = self._all_dies
+        return self.system.wrap and self.die_rows == rows > 1, self.system.wrap and self.die_columns == columns > 1
+
+    @property
     def dram_sides(self) -> int:
         """A slice reaches the east edge only if it is as wide as the machine."""
         return self.dram.sides if self.die_columns == self._all_dies[0] else 1
 
     @property
     def dram_devices(self) -> int:
-        return self.die_rows * self.dram_sides
+        return self.cores // self.die.live if self.dram.is_local else self.die_rows * self.dram_sides
 
     @property
     def dram_bytes(self) -> int:
         return self.dram.size * self.dram_devices
 
     @property
+    def dram_addresses(self) -> int:
+        """The bytes that a program addresses: all of the DRAM, or each core's own share."""
+        return self.dram.size // self.die.live if self.dram.is_local else self.dram_bytes
+
+    @property
     def dram_rate(self) -> float:
-        return min(self.dram.bandwidth, self.dram.link_bandwidth) * self.dram_devices
+        return min(self.dram.bandwidth, self.dram.link_rate) * self.dram_devices
 
     def band(self, first_row: int, rows: int) -> Machine:
         """So many rows of cores, at full width, as a machine: whole rows of dies, or a part of one row.
@@ -227,5 +265,5 @@ class Machine(Section):
 
     def peak_flops(self, dtype: DType) -> float:
         """Of all cores, multiplying operands of `dtype`."""
-        matrix = self.matrix.rows * self.matrix.columns * self.matrix.depth if dtype in self.matrix.formats else 0
+        matrix = self.matrix.units * self.matrix.multiply_adds if dtype in self.matrix.formats else 0
         return 2 * max(matrix, self.lanes(dtype)) * self.core.clock * self.cores

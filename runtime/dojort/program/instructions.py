@@ -55,7 +55,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Shards:
-    """A tensor of which each core's `buffer` holds one block. In DRAM it is one block, striped over all ports."""
+    """A tensor of which each core's `buffer` holds one block. In DRAM at the edge it is one striped block."""
 
     buffer: Buffer
     layout: Split

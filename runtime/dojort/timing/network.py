@@ -33,8 +33,11 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
     if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
+    dram_rate = (
+        machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.bandwidth * machine.dram_devices
+    )
     busy = {
-        "DRAM": np.array([traffic.dram_bytes / (machine.dram.bandwidth * machine.dram_devices)]),
+        "DRAM": traffic.dram / dram_rate,
         "network ports": np.ravel([traffic.sent, traffic.received]) / port_rate,
         "links": link_bytes / fabric.link_rates,
     }
