@@ -6,29 +6,35 @@ from models import MODELS
 from tests.training import workloads
 from tests.training.eager import ADAMW, SGD, SMALL, assert_follows_eager, assert_matches_eager, train_eagerly
 
-both_models = pytest.mark.parametrize("build", [workloads.gpt, workloads.resnet])
 
-
-@both_models
-@pytest.mark.parametrize("optimizer", [SGD, ADAMW], ids=["sgd", "adamw"])
-def test_twenty_steps(build, optimizer):
+@pytest.mark.parametrize(
+    ("build", "optimizer", "strategy"),
+    [
+        (workloads.gpt, SGD, "greedy"),
+        (workloads.gpt, ADAMW, "auto"),
+        (workloads.resnet, SGD, "auto"),
+        (workloads.resnet, ADAMW, "greedy"),
+    ],
+)
+def test_twenty_steps(build, optimizer, strategy):
     module, batches = build(20)
-    state = assert_follows_eager(module, batches, overrides=SMALL, **optimizer).state_dict()
+    state = assert_follows_eager(module, batches, overrides=SMALL, strategy=strategy, **optimizer).state_dict()
     assert (state["unused.weight"] == module.unused.weight.detach().numpy()).all()
 
 
 @pytest.mark.parametrize(("build", "optimizer"), [(workloads.gpt, ADAMW), (workloads.resnet, SGD)])
 def test_state_in_dram_and_ops_in_loops(build, optimizer):
     overrides = {"die.columns": 2, "die.rows": 2, "core.sram": "3KiB"}
-    code = assert_follows_eager(*build(3), overrides=overrides, **optimizer).code
-    assert any(home.buffer.space == "dram" for home in code.state.values())
-    assert any(isinstance(instruction, Loop) for instruction in code.step)
+    module, batches = build(3, batch=2)
+    (stage,) = assert_follows_eager(module, batches, overrides=overrides, strategy="greedy", **optimizer).code.stages
+    assert any(home.buffer.space == "dram" for home in stage.state.values())
+    assert any(isinstance(instruction, Loop) for instruction in stage.instructions)
 
 
-@pytest.mark.parametrize(("build", "strategy"), [(workloads.gpt, "auto"), (workloads.resnet, "data")])
+@pytest.mark.parametrize(("build", "strategy"), [(workloads.gpt, "greedy"), (workloads.resnet, "data")])
 def test_across_dies(build, strategy):
     machine = {"target": "dojo-tile", "slice": (2, 2), "overrides": {"die.columns": 2, "die.rows": 1}}
-    program = assert_follows_eager(*build(5), strategy=strategy, **machine, **SGD)
+    program = assert_follows_eager(*build(20), strategy=strategy, **machine, **SGD)
     assert program.summary()["cores_used"] > 4
 
 

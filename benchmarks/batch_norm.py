@@ -1,0 +1,67 @@
+"""The modelled time of synchronous batch norm's statistics, with the batch spread over the 25 dies of `dojo-tile`.
+
+python benchmarks/batch_norm.py
+"""
+
+from collections import OrderedDict
+from itertools import product
+
+import torch
+from torch import nn
+
+import dojoc
+from dojort import Program
+from dojort.program.instructions import Compute, Store, walk
+
+BATCH, DIES = 8500, 25
+
+
+def compiled(channels: int, side: int) -> Program:
+    """Alone, batch norm is fastest on a few dies. Between convolutions it stays where they put the batch."""
+    with torch.device("meta"):
+        before, after = (nn.Conv2d(channels, channels, 3, padding=1, bias=False) for _ in range(2))
+        layers = OrderedDict(before=before, norm=nn.BatchNorm2d(channels), relu=nn.ReLU(), after=after)
+        images = torch.empty(BATCH, channels, side, side)
+    options = {"target": "dojo-tile", "precision": "bf16", "strategy": "data", "weights": False}
+    return dojoc.compile(nn.Sequential(layers), (images,), **options)
+
+
+def dies_summed(program: Program) -> list[int]:
+    """For each of batch norm's sums over the batch, how many dies hold a part of it."""
+    (stage,) = program.code.stages
+    (band,) = stage.bands
+    counts = []
+    for store in walk(stage.instructions):
+        if isinstance(store, Store) and store.combine and "norm" in stage.layers[store.origin]:
+            split, batch = store.split, store.split.sizes.index(BATCH)
+            rows = range(0, split.extent("y"), band.mesh.die_rows)
+            columns = range(0, split.extent("x"), band.mesh.die_columns)
+            starts = {split.origin(row, column)[batch] for row, column in product(rows, columns)}
+            counts.append(sum(start < BATCH for start in starts))
+    return counts
+
+
+def statistics_seconds(program: Program, channels: int) -> tuple[float, float]:
+    """Batch norm's time on the network and in arithmetic, less the arithmetic that normalises the activations."""
+    (stage,) = program.code.stages
+    computes = (each for each in walk(stage.instructions) if isinstance(each, Compute))
+    normalising = {each.origin for each in computes if each.split.sizes[:2] == (BATCH, channels)}
+    exchange = arithmetic = 0.0
+    for (origin, limit), seconds in program.timing.spent.items():
+        if "norm" in stage.layers[origin]:
+            if limit != "vector unit":
+                exchange += seconds
+            elif origin not in normalising:
+                arithmetic += seconds
+    return exchange, arithmetic
+
+
+if __name__ == "__main__":
+    print("| Activations | Sums over all dies | Exchange | Arithmetic | Total |\n|---|---|---|---|---|")
+    for channels, side in ((64, 14), (256, 7)):
+        program = compiled(channels, side)
+        dies = dies_summed(program)
+        assert set(dies) == {DIES}, f"the plan's sums cover {dies} dies"
+        exchange, arithmetic = statistics_seconds(program, channels)
+        times = " | ".join(f"{seconds * 1e6:.1f} us" for seconds in (exchange, arithmetic, exchange + arithmetic))
+        print(f"| {BATCH:,} x {channels} x {side} x {side} | {len(dies)} | {times} |")
