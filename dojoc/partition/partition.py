@@ -1,55 +1,136 @@
-"""One step as a graph per pipeline stage, with the order in which their sections run."""
+"""From one fused, legal graph to the graphs of its pipeline stages."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from dojoc.ir.graph import Graph, Value
+from dojoc.partition.assemble import assemble
+from dojoc.partition.batch import split_batch
+from dojoc.partition.cuts import Chain, choose_cuts
+from dojoc.partition.estimates import Rates, band_of, band_rows
+from dojoc.partition.flow import Flow
+from dojoc.partition.pipeline import Link, Partition, Total
+from dojoc.partition.recompute import Saved, with_clones
+from dojoc.passes.legalize import legalize
+from dojort.errors import OptionError
+from dojort.machine.load import describe
+from dojort.machine.model import Machine
 
-Run = tuple[int, int]  # (section, microbatch)
+__all__ = ["Link", "Partition", "Recompute", "Total", "partition"]
+
+Recompute = Literal["auto", "none", "all"]
 
 
-@dataclass(frozen=True)
-class Link:
-    """An output of the stage `source` that is the input of the same name of the stage `target`.
+class _Decisions(BaseModel):
+    """What is left out is chosen afresh."""
 
-    It is sent each time that the section which makes it ends, from and to the running microbatch's slot. A section run
-    that reads it waits for the send of its own microbatch, or for the only send if the making section runs once.
+    model_config = ConfigDict(extra="forbid")
+
+    cuts: list[str] | None = None  # The value that each stage after the first starts with
+    redone: list[str] | None = None
+
+
+def partition(
+    graph: Graph,
+    machine: Machine,
+    replicas: int,
+    stages: int,
+    microbatches: int,
+    recompute: Recompute = "auto",
+    pinned: Mapping[str, Any] | None = None,
+    *,
+    rows: int | None = None,
+    budget: float | None = None,
+) -> Partition:
+    """Each stage gets a band of `machine` with `rows` rows of cores: by default, as many as it can have.
+
+    `pinned` is an earlier result's `decisions`. `budget` limits the bytes that `auto` saves per stage for the backward
+    pass.
     """
+    if min(replicas, stages, microbatches) < 1:
+        raise OptionError("replicas, stages and microbatches must each be 1 or more")
+    try:
+        decided = _Decisions.model_validate({} if pinned is None else pinned)
+    except ValidationError as error:
+        raise OptionError(f"the plan's partition is invalid: {describe(error)}") from None
+    band = band_of(machine, rows or band_rows(machine, replicas * stages))
+    flow = Flow(split_batch(graph, replicas, microbatches))
 
-    name: str
-    source: int
-    target: int
+    if decided.cuts is None:
+        cuts = _estimated_cuts(flow, band, stages, microbatches)
+    else:
+        cuts = _pinned_cuts(flow, decided.cuts, stages)
+    stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
+
+    saved = Saved(flow, stage_of, stages, microbatches)
+    notes: tuple[str, ...] = ()
+    if decided.redone is not None:
+        redone = _pinned_redone(saved, decided.redone)
+    elif recompute == "auto":
+        redone, notes = saved.cheapest(band, budget)
+    else:
+        redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
+    redone &= saved.needed(redone)
+
+    if replicas * stages * microbatches == 1 and not redone:
+        result = Partition(1, 1, (graph,), (((0, 0),),))
+    else:
+        result = _build(flow, stage_of, redone, replicas, stages, microbatches)
+    decisions = _Decisions(
+        cuts=[flow.spine[cut].result.name for cut in cuts], redone=[v.name for v in saved.ops if v in redone]
+    )
+    return replace(result, decisions=decisions.model_dump(), notes=notes, saved_bytes=saved.peak_bytes(redone))
 
 
-@dataclass(frozen=True)
-class Total:
-    """After the last run of a stage's section, the replicas all-reduce `value` in place. Later sections read it."""
+def _build(
+    flow: Flow, stage_of: Mapping[Value, int], redone: set[Value], replicas: int, stages: int, microbatches: int
+) -> Partition:
+    split, clones = with_clones(flow, stage_of, redone)
+    split = replace(split, graph=legalize(split.graph))
+    known = {**stage_of, **{clone: stage_of[value] for value, clone in clones.items()}}
+    for op in split.graph.ops:
+        if op.result not in known:  # A copy by which legalize delays an update
+            known[op.result] = known[op.operands[0].value]
+    backward = (flow.activations - flow.forward) | set(clones.values())
+    return assemble(split, known, backward, replicas, stages, microbatches)
 
-    stage: int
-    section: int
-    value: Value
-    combine: str
+
+def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -> list[int]:
+    if stages == 1:
+        return []
+    if stages > len(flow.spine):
+        most = max(len(flow.spine), 1)
+        raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
+    rates, work = Rates(band), np.zeros(len(flow.spine))
+    for op in flow.graph.ops:
+        work[flow.positions[op.result]] += rates.seconds(op) / (1 if op.result in flow.activations else microbatches)
+    return choose_cuts(Chain(work, flow.crossing_bytes() / rates.dram, microbatches), stages, flow.repeats)
 
 
-@dataclass(frozen=True)
-class Partition:
-    """Every replica runs all the stages.
+def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
+    if len(names) != stages - 1:
+        raise OptionError(f"the plan has {len(names)} cuts, but {stages} stages need {stages - 1}")
+    boundaries = {op.result.name: at for at, op in enumerate(flow.spine)}
+    cuts = [0]
+    for name in names:
+        if name not in boundaries:
+            raise OptionError(f"the plan cuts at {name!r}, which the forward pass does not compute from the inputs")
+        if boundaries[name] <= cuts[-1]:
+            raise OptionError(f"the plan's cut at {name!r} leaves a stage empty: cuts must follow the forward pass")
+        cuts.append(boundaries[name])
+    return cuts[1:]
 
-    The model's inputs and outputs that have a batch dimension are cut along it into replicas x microbatches parts,
-    numbered `replica * microbatches + microbatch`. Other inputs go whole to every stage that lists them, and other
-    outputs come from replica 0.
-    """
 
-    replicas: int
-    microbatches: int
-    stages: tuple[Graph, ...]
-    schedule: tuple[tuple[Run, ...], ...]  # Per stage, in running order. A section that runs once has microbatch 0.
-    links: tuple[Link, ...] = ()
-    totals: tuple[Total, ...] = ()
-    input_batch_dims: Mapping[str, int] = field(default_factory=dict)
-    output_batch_dims: Mapping[str, int] = field(default_factory=dict)
-    decisions: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON, which `partition` takes back as `pinned`
-    notes: tuple[str, ...] = ()  # Fallbacks to report
+def _pinned_redone(saved: Saved, names: Sequence[str]) -> set[Value]:
+    values = {value.name: value for value in saved.ops}
+    for name in names:
+        if name not in values:
+            raise OptionError(f"the plan redoes {name!r}, which is not an activation of the forward pass")
+    return {values[name] for name in names}

@@ -1,0 +1,233 @@
+"""Rewrites a graph to work on one part of its batch, with each reduction over the batch as an op of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
+from dojoc.passes.accesses import at_factor, identity_access, normalize, pinned_factors
+from dojoc.passes.draft import Draft
+from dojoc.passes.rewrite import Namer, with_live_ops
+from dojort.dtypes import DType
+from dojort.errors import OptionError
+from dojort.kernel.access import Access, Index
+from dojort.kernel.body import Step
+
+_REMEDY = "Use one replica and one microbatch (--microbatches 1); --stages still works"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Values in `dims` hold one part of the batch. Those in `totals` are complete once all parts are combined."""
+
+    graph: Graph
+    dims: Mapping[Value, int] = field(default_factory=dict)
+    totals: Mapping[Value, str] = field(default_factory=dict)
+
+    def per_part(self, value: Value) -> bool:
+        return value in self.dims or value in self.totals
+
+
+def data_inputs(graph: Graph) -> list[Value]:
+    return [value for value in graph.inputs if value not in graph.weight_inputs and value.name not in graph.defaults]
+
+
+def batch_size(graph: Graph) -> int:
+    """The first dimension that most inputs share."""
+    lengths = Counter(value.shape[0] for value in data_inputs(graph) if value.shape and value.size)
+    return max(lengths, key=lengths.__getitem__, default=1)
+
+
+def split_batch(graph: Graph, replicas: int, microbatches: int) -> Split:
+    if replicas * microbatches == 1:
+        return Split(graph)
+    if (batch := batch_size(graph)) % (replicas * microbatches):
+        raise OptionError(
+            f"a batch of {batch} (the inputs' first dimension) does not divide into {replicas} replicas x "
+            f"{microbatches} microbatches. Choose counts whose product divides it, or another batch size"
+        )
+    return _Splitter(graph, replicas, microbatches).run(batch)
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, replicas: int, microbatches: int) -> None:
+        self._graph, self._namer = graph, Namer(graph)
+        self._replicas, self._microbatches, self._parts = replicas, microbatches, replicas * microbatches
+        self._ops: list[Op] = []
+        self._whole: dict[Value, Op] = {}  # The ops that do not see the batch's parts
+        self._batched: dict[Value, int] = {}  # By the uncut value
+        self._cut: dict[tuple[Value, int], Value] = {}
+        self._totals: dict[Value, str] = {}
+
+    def run(self, batch: int) -> Split:
+        graph = self._graph
+        for value in data_inputs(graph):
+            if value.shape[:1] == (batch,):
+                self._mark(value, 0)
+        for op in graph.ops:
+            self._add(op)
+        for state in graph.state:
+            if state.update in self._batched:
+                raise OptionError(
+                    f"the batch cannot be split: the op {graph.producers[state.update].label!r} writes the state "
+                    f"{state.value.name!r}, which has a batch dimension. {_REMEDY}"
+                )
+        now = {value: self._cut[value, dim] for value, dim in self._batched.items()}
+        inputs = tuple(now.get(value, value) for value in graph.inputs)
+        outputs = {name: now.get(value, value) for name, value in graph.outputs.items()}
+        split = with_live_ops(replace(graph, inputs=inputs, outputs=outputs), self._ops)
+        totals = {value: combine for value, combine in self._totals.items() if value in split.producers}
+        return Split(split, {part: dim for (_, dim), part in self._cut.items()}, totals)
+
+    def _mark(self, value: Value, dim: int) -> Value:
+        self._batched[value] = dim
+        self._cut[value, dim] = replace(value, shape=self._shrunk(value.shape, dim))
+        return self._cut[value, dim]
+
+    def _shrunk(self, shape: Shape, dim: int) -> Shape:
+        return (*shape[:dim], shape[dim] // self._parts, *shape[dim + 1 :])
+
+    def _add(self, op: Op) -> None:
+        factors = self._batch_factors(op)
+        at = next((at for at, step in enumerate(op.body) if step.combine and factors.intersection(step.factors)), None)
+        if at is None:
+            self._add_simple(op, factors)
+            return
+        reduction, rest = _extract(op, at, self._namer, keep_rest=op.result in self._graph.results)
+        self._add_simple(reduction, self._batch_factors(reduction))
+        if rest is not None:
+            self._add(rest)
+
+    def _add_simple(self, op: Op, factors: set[int]) -> None:
+        """Only its last step may reduce the batch."""
+        if not factors:
+            self._ops.append(op)
+            self._whole[op.result] = op
+            return
+        factor = min(factors)
+        if len(factors) > 1 or (dims := self._dims_along(op, factor)) is None:
+            raise _mixes(op)
+        if factor < op.rank:
+            result = self._mark(op.result, factor)
+        else:
+            result, self._totals[op.result] = op.result, str(op.body[-1].combine)
+        self._emit_part(op, factor, dims, result)
+
+    def _batch_factors(self, op: Op) -> set[int]:
+        factors = set()
+        for operand in op.operands:
+            if (dim := self._batched.get(operand.value)) is not None:
+                index = next(index for index in normalize(operand, op.sizes).access.indexes if dim in index.dims)
+                factor = max(index.terms, key=lambda term: term[1], default=(None,))[0]
+                if factor is None or self._dim_along(operand, op.sizes, factor) != dim:
+                    raise _mixes(op)
+                factors.add(factor)
+        return factors
+
+    def _dim_along(self, operand: Operand, sizes: Shape, factor: int) -> int | None:
+        """The dimension whose parts are read by the same parts of `factor`, and by no others."""
+        shape = operand.value.shape
+        index, *others = (i for i in normalize(operand, sizes).access.indexes if factor in dict(i.terms))
+        stride = dict(index.terms)[factor]
+        first, last = replace(index, terms=tuple(term for term in index.terms if term[0] != factor)).bounds(sizes)
+        if others or first < 0 or last >= stride or stride * sizes[factor] != index.length(shape):
+            return None
+        dim = next(dim for dim in index.dims if shape[dim] > 1)
+        return None if shape[dim] % self._parts or sizes[factor] % self._parts else dim
+
+    def _dims_along(self, op: Op, factor: int) -> dict[int, int] | None:
+        """Where to cut each operand that varies with `factor`; None if the op cannot be cut there."""
+        dims = {}
+        for number, operand in enumerate(op.operands):
+            if factor in operand.access.factors:
+                if (dim := self._dim_along(operand, op.sizes, factor)) is None:
+                    return None
+                dims[number] = dim
+        return None if factor in pinned_factors(op) else dims
+
+    def _emit_part(self, op: Op, factor: int, dims: Mapping[int, int], result: Value) -> None:
+        sizes = self._shrunk(op.sizes, factor)
+        operands = list(op.operands)
+        for number, dim in dims.items():
+            whole = normalize(operands[number], op.sizes)
+            indexes = (replace(i, terms=tuple(t for t in i.terms if sizes[t[0]] > 1)) for i in whole.access.indexes)
+            part = self._part_of(whole.value, dim, op.layers)
+            operands[number] = normalize(Operand(part, Access(tuple(indexes), whole.access.fill)), sizes)
+        body: list[Step] = []
+        moved: list[int] = []
+        for step in op.body:
+            body.append(replace(step, args=tuple(moved[arg] for arg in step.args)) if step.args else step)
+            if step.fn == "index" and step.factors == (factor,):
+                self._offset_last(body, sizes[factor])
+            moved.append(len(body) - 1)
+        self._ops.append(replace(op, result=result, sizes=sizes, operands=tuple(operands), body=tuple(body)))
+
+    def _offset_last(self, body: list[Step], length: int) -> None:
+        """Counts the last step's position in the whole batch, which keeps random masks as they were."""
+        dtype = body[-1].dtype
+        body[-1] = replace(body[-1], dtype=DType.I64)
+        counters = (
+            ("microbatch", self._microbatches, length),
+            ("replica", self._replicas, length * self._microbatches),
+        )
+        for counter, count, stride in counters:
+            if count > 1:
+                at = len(body)
+                body += [Step(counter, DType.I64), Step("const", DType.I64, value=stride)]
+                body += [Step("mul", DType.I64, (at, at + 1)), Step("add", DType.I64, (at - 1, at + 2))]
+        if dtype is not DType.I64:
+            body.append(Step("cast", dtype, (len(body) - 1,)))
+
+    def _part_of(self, value: Value, dim: int, layers: tuple[str, ...]) -> Value:
+        """A value that does not come from the batch (a mask, say) is made part by part, or else looked up."""
+        if (value, dim) in self._cut:
+            return self._cut[value, dim]
+        part = self._namer.value(f"{value.name}.part", self._shrunk(value.shape, dim), value.dtype)
+        self._cut[value, dim] = part
+        maker = self._whole.get(value)
+        if maker is not None and (dims := self._dims_along(maker, dim)) is not None:
+            self._emit_part(maker, dim, dims, part)
+            return part
+        rows = self._namer.value(f"{value.name}.rows", (value.shape[dim],), DType.I64)
+        self._whole[rows] = Op(rows, rows.shape, (), (Step("index", DType.I64, factors=(0,)),), layers)
+        indexes = list(identity_access(part.shape).indexes)
+        indexes[dim] = Index((dim,), lookup=0)
+        along = Access.plain([dim if part.shape[dim] > 1 else None])
+        operands = (Operand(self._part_of(rows, 0, layers), along), Operand(value, Access(tuple(indexes))))
+        self._ops.append(Op(part, part.shape, operands, (Step("load", value.dtype, value=1),), layers))
+        return part
+
+
+def _mixes(op: Op) -> OptionError:
+    return OptionError(
+        f"the batch cannot be split: the op {op.label!r} mixes its samples, or does not keep them in order along one "
+        f"dimension. {_REMEDY}"
+    )
+
+
+def _extract(op: Op, at: int, namer: Namer, keep_rest: bool) -> tuple[Op, Op | None]:
+    """An op that ends in step `at` and stores it unrounded, and one that does the rest, if anything remains."""
+    step = op.body[at]
+    kept = [f for f, size in enumerate(op.sizes) if f in op.step_factors[at] or (f < op.rank and size == 1)]
+    dtype = step.dtype.wide if step.dtype.is_float else step.dtype
+    if at == len(op.body) - 1 and len(kept) == op.rank and dtype == op.result.dtype and not keep_rest:
+        return op, None
+    total = namer.value(f"{op.result.name}.total", tuple(op.sizes[f] for f in kept), dtype)
+    order = kept + [f for f in range(len(op.sizes)) if f not in kept]
+    first = Draft([op.sizes[f] for f in order])
+    last = first.copy(replace(op, body=op.body[: at + 1]), {old: at_factor(new) for new, old in enumerate(order)})
+    reduction = first.finish(last, total, op.layers, op.useful)
+
+    rest = Draft(op.sizes)
+    is_multiplied = any(later.fn == "dot" and at in later.args for later in op.body)
+
+    def load(operand: Operand) -> int:
+        loaded = rest.load(operand)
+        return rest.apply("cast", step.dtype, loaded) if is_multiplied and operand.value == total else loaded
+
+    operands = (*op.operands, Operand(total, Access.plain([f if op.sizes[f] > 1 else None for f in kept])))
+    body = (*op.body[:at], Step("load", dtype, value=len(op.operands)), *op.body[at + 1 :])
+    last = rest.copy(replace(op, operands=operands, body=body), load=load)
+    return reduction, rest.finish(last, op.result, op.layers, op.useful)

@@ -1,0 +1,79 @@
+"""Cuts a chain into pipeline stages, for the least `sum(t) + (microbatches - 1) * max(t)`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from dojort.dtypes import Array
+
+# Stages that are alike are planned once, which is worth this much estimated time.
+_ALIKE_ALLOWANCE = 1.25
+_MOST_BOUNDARIES = 256
+
+
+@dataclass(frozen=True)
+class Chain:
+    work: Array  # Seconds per link of the chain
+    transfer: Array  # Seconds per boundary, the two ends included, paid by the stages on both sides
+    microbatches: int
+
+    def seconds(self, cuts: Sequence[int]) -> float:
+        bounds = np.array([0, *cuts, len(self.work)])
+        times = np.add.reduceat(self.work, bounds[:-1]) + self.transfer[bounds[:-1]] + self.transfer[bounds[1:]]
+        return float(times.sum() + (self.microbatches - 1) * times.max())
+
+
+def choose_cuts(chain: Chain, stages: int, repeats: Sequence[Array]) -> list[int]:
+    """Prefers cuts that all come from one of `repeats`."""
+    inner = np.arange(1, len(chain.work))
+    groups = np.array_split(inner, min(len(inner), max(_MOST_BOUNDARIES, 4 * stages)))
+    free = best_cuts(chain, stages, np.array([group[chain.transfer[group].argmin()] for group in groups]))
+    alike = [best_cuts(chain, stages, allowed) for allowed in repeats if stages > 3 and len(allowed) >= stages - 1]
+    best = min(alike, key=chain.seconds, default=free)
+    return best if chain.seconds(best) <= _ALIKE_ALLOWANCE * chain.seconds(free) else free
+
+
+def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:
+    """Exact: the least sum under a limit on the slowest stage, by branch and bound over that limit."""
+    bounds = np.array([0, *allowed, len(chain.work)])
+    before, transfer = np.concatenate([[0], chain.work.cumsum()])[bounds], chain.transfer[bounds]
+    times = (before + transfer)[None, :] - (before - transfer)[:, None]
+    times[np.tril_indices(len(bounds))] = inf
+
+    slowest = times[0]
+    for _ in range(stages - 1):
+        slowest = np.maximum(slowest[:, None], times).min(axis=0)
+    limits = np.unique(times[(times >= slowest[-1]) & (times < inf)])
+
+    best, best_path = inf, []
+    ranges = [(0, len(limits) - 1, 0.0), (0, 0, 0.0)]  # With a floor under the sums that these limits allow
+    while ranges:
+        low, high, floor = ranges.pop()
+        if low > high or floor + (chain.microbatches - 1) * limits[low] >= best * (1 - 1e-9):
+            continue
+        path = _shortest_path(np.where(times <= limits[high], times, inf), stages)
+        taken = times[path[:-1], path[1:]]
+        if (seconds := taken.sum() + (chain.microbatches - 1) * taken.max()) < best:
+            best, best_path = seconds, path
+        high = int(np.searchsorted(limits, taken.max())) - 1
+        if high >= low:
+            middle = (low + high) // 2
+            ranges += [(middle + 1, high, taken.sum()), (low, middle, taken.sum())]
+    return [int(bounds[at]) for at in best_path[1:-1]]
+
+
+def _shortest_path(times: Array, steps: int) -> list[int]:
+    """From the first boundary to the last, in exactly so many steps."""
+    sums, origins = times[0], []
+    for _ in range(steps - 1):
+        through = sums[:, None] + times
+        origins.append(through.argmin(axis=0))
+        sums = through.min(axis=0)
+    path = [len(times) - 1]
+    for origin in reversed(origins):
+        path.append(int(origin[path[-1]]))
+    return [0, *reversed(path)]
