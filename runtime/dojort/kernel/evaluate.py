@@ -113,7 +113,10 @@ def _evaluate_step(
     args = [frame.spread_axes(arg, across) for arg in args]
     if step.fn == "dot":
         left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
-        return _dot(left, right, reduced)
+        exact = _exact_float(left, right, reduced) if left.dtype.kind in "iu" else None
+        if exact is None:
+            return _dot(left, right, reduced)
+        return _dot(left.astype(exact), right.astype(exact), reduced).astype(np.int64)
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
     if step.fn.startswith("scatter"):
         return _scatter(step, step.combine, args[0], masked, frame, reduced)
@@ -128,6 +131,13 @@ def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     for axis in axes:
         array = reduce(ufunc, np.split(array, array.shape[axis], axis))
     return array
+
+
+def _exact_float(left: Array, right: Array, summed: list[int]) -> type | None:
+    """A float type that holds every partial sum of this integer product exactly. BLAS multiplies only floats."""
+    largest = prod(max(-int(array.min(initial=0)), int(array.max(initial=0))) for array in (left, right))
+    largest *= prod(left.shape[axis] for axis in summed)
+    return np.float32 if largest <= 2**24 else np.float64 if largest <= 2**53 else None
 
 
 def _dot(left: Array, right: Array, summed: list[int]) -> Array:
