@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil, gcd, pi, prod, sqrt
+from math import ceil, gcd, nan, pi, prod, sqrt
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.elementwise import apply, cast, detach, iota, where
 from dojoc.ir.ops.indexing import gather, gather_elements, scatter
 from dojoc.ir.ops.movement import broadcast_to, concat, flip, pad, reshape, slice_axis, view
-from dojoc.ir.ops.reduction import argsort, mean, reduce
+from dojoc.ir.ops.reduction import RUN, argsort, in_runs, joined_runs, mean, reduce
 from dojoc.ir.ops.window import Window, pool
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
@@ -148,6 +148,13 @@ def topk(x: Tensor, k: int, axis: int, largest: bool = True) -> tuple[Tensor, Te
     length = x.shape[x.axis(axis)]
     if not 0 <= k <= length:
         raise ModelError(f"cannot take the top {k} of {length} elements")
+    axis, run = x.axis(axis), max(RUN, 2 * k)
+    # The best of all are among the best of their runs. Some 8-bit floats have no infinity or NaN to pad with.
+    if length > 2 * run and k and x.size and not (x.dtype.is_float and x.dtype.bytes == 1):
+        worst = x.dtype.lowest if largest else nan if x.dtype.is_float else x.dtype.highest
+        best, within = topk(in_runs(x, axis, run, worst), k, axis + 1, largest)
+        values, chosen = topk(joined_runs(best, axis), k, axis, largest)
+        return values, gather_elements(joined_runs(within + positions(within, axis) * run, axis), chosen, axis)
     order = length - 1 - flip(argsort(flip(x, axis), axis), axis) if largest else argsort(x, axis)
     order = slice_axis(order, axis, 0, k)
     return gather_elements(x, order, axis), order

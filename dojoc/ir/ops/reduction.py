@@ -7,9 +7,13 @@ from math import prod
 
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.elementwise import apply, cast, detach, full
-from dojort.dtypes import DType
+from dojoc.ir.ops.movement import pad, reshape, slice_axis
+from dojort.dtypes import DType, Scalar
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step, identity
+
+# A scan or a sort keeps its whole axis on one core, so long axes are cut into runs of this length.
+RUN = 1024
 
 
 def reduce(x: Tensor, combine: str, axes: Sequence[int], keepdims: bool = False) -> Tensor:
@@ -39,7 +43,24 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def cumsum(x: Tensor, axis: int) -> Tensor:
-    return _along(x, "cumsum", axis, x.dtype)
+    """A long axis is summed in runs, each of which then gains the total of those before it."""
+    axis = x.axis(axis)
+    if x.shape[axis] <= 2 * RUN or not x.size:
+        return _along(x, "cumsum", axis, x.dtype)
+    within = cumsum(in_runs(cast(x, x.dtype.wide), axis, RUN, 0), axis + 1)
+    totals = cumsum(slice_axis(within, axis + 1, -1, None), axis)
+    before = pad(totals, [(1, -1) if dim == axis else (0, 0) for dim in range(totals.rank)])
+    return cast(slice_axis(joined_runs(within + before, axis), axis, 0, x.shape[axis]), x.dtype)
+
+
+def in_runs(x: Tensor, axis: int, length: int, fill: Scalar) -> Tensor:
+    """`axis` as two: the runs, and the positions in each."""
+    padded = pad(x, [(0, -size % length * (dim == axis)) for dim, size in enumerate(x.shape)], fill)
+    return reshape(padded, (*x.shape[:axis], padded.shape[axis] // length, length, *x.shape[axis + 1 :]))
+
+
+def joined_runs(x: Tensor, axis: int) -> Tensor:
+    return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
 
 def argsort(x: Tensor, axis: int) -> Tensor:
