@@ -7,6 +7,8 @@ from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.passes.attention import fuse_attention, hoist_scales
+from dojoc.passes.clamps import use_extrema
+from dojoc.passes.diagonals import stride_diagonals
 from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.rewrite import with_live_ops
 from dojoc.passes.simplify import simplify
@@ -29,13 +31,16 @@ _LARGE_SHARE = 1 / 100
 _CHEAP_ISSUES_IF_LARGE = 24
 
 
-def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
-    """Takes a simplified graph. The result can no longer be differentiated."""
+def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) -> Graph:
+    """Takes a simplified graph. The result can no longer be differentiated.
+
+    With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay free to be split.
+    """
     detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
     if detaches or any(constant.trainable for constant in graph.constants):
         graph = simplify(graph, differentiable=False)
     graph = fuse_attention(graph, sram_bytes)
-    fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE)
+    fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE, local_dram)
     # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
@@ -44,13 +49,13 @@ def fuse(graph: Graph, cores: int, sram_bytes: int) -> Graph:
         fusion.repeat_in_readers(value)
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
-    return with_live_ops(graph, map(hoist_scales, fusion.ops.values()))
+    return with_live_ops(graph, (stride_diagonals(use_extrema(hoist_scales(op))) for op in fusion.ops.values()))
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, cores: int, large_bytes: float) -> None:
+    def __init__(self, graph: Graph, cores: int, large_bytes: float, local_dram: bool) -> None:
         self.ops = dict(graph.producers)
-        self._cores, self._large_bytes = cores, large_bytes
+        self._cores, self._large_bytes, self._local_dram = cores, large_bytes, local_dram
         self._results = graph.results
         self._readers: dict[Value, dict[Value, None]] = defaultdict(dict)
         for op in graph.ops:
@@ -92,8 +97,10 @@ class _Fusion:
         last = collective_steps(producer)[-1]
         if not (last.fn == "dot" or last.fn.startswith("reduce")) or not is_elementwise(reader) or has_lookups(reader):
             return False
+        # As in a weight's gradient, the partial results are less to move than either operand.
+        is_best_split = self._local_dram and sum(o.value.size > reader.result.size for o in producer.operands) > 1
         return (
-            reader.result.size >= _ELEMENTS_TO_FILL_A_CORE * self._cores
+            (reader.result.size >= _ELEMENTS_TO_FILL_A_CORE * self._cores and not is_best_split)
             or prod(producer.sizes[factor] for factor in last.factors) <= _SHORT_REDUCTION
             or (not producer.has_dot and prod(producer.sizes) <= _WORK_FOR_ONE_CORE)
         )
