@@ -1,0 +1,142 @@
+"""Ranks the ways to spread a step over a machine, by closed forms on the graph's totals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import ceil, isqrt, log2, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from dojoc.ir.graph import Graph
+from dojoc.partition.batch import Split, batch_size, split_batch
+from dojoc.partition.estimates import Rates, band_of, band_rows, multiplied_type, touched_bytes
+from dojoc.partition.flow import Flow, sources
+from dojoc.partition.partition import Recompute
+from dojoc.partition.phases import phases_of
+from dojoc.partition.recompute import DRAM_SHARE, SRAM_SHARE, Saved
+from dojort.errors import OptionError
+from dojort.machine.model import Machine
+
+# Assumed: the share of peak that large tiles reach, and the cycles of work per core and op at which half of it is lost
+_EFFICIENCY, _HALVING_CYCLES = 0.7, 500
+# These estimates are rough, so the plain plan comes first unless another is this much faster.
+_CLEAR_GAIN = 2.0
+
+
+class Candidate(NamedTuple):
+    replicas: int
+    stages: int
+    microbatches: int
+    seconds: float
+    rows: int  # Of cores, in each band
+
+
+def ranked(
+    graph: Graph,
+    machine: Machine,
+    stages: int | None = None,
+    microbatches: int | None = None,
+    replicas: int | None = None,
+    recompute: Recompute = "auto",
+) -> list[Candidate]:
+    """Best first. If none seems to fit in DRAM, those that come closest are given, with infinite times."""
+    batch, pinned_parts = batch_size(graph), (replicas or 1) * (microbatches or 1)
+    band_rows(machine, (replicas or 1) * (stages or 1))
+    try:
+        split = split_batch(graph, 1, batch if batch % pinned_parts == 0 else pinned_parts)
+    except OptionError:
+        split, batch = split_batch(graph, 1, pinned_parts), pinned_parts
+    step = _Step(Flow(split), batch, machine, recompute)
+
+    most_bands = len(machine.whole_die_rows) * machine.die.rows
+    found: list[tuple[float, Candidate]] = []
+    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1)):
+        for depth in [stages] if stages else range(1, min(step.layers, most_bands // copies) + 1):
+            if copies * depth <= most_bands:
+                counts = [microbatches] if microbatches else _divisors(batch // copies)
+                found += step.estimates(copies, depth, counts)
+
+    def rank(entry: tuple[float, Candidate]) -> tuple[float, float]:
+        excess, candidate = entry
+        return excess, candidate.seconds / (_CLEAR_GAIN if candidate[:3] == (1, 1, 1) else 1)
+
+    found.sort(key=rank)
+    return [candidate for excess, candidate in found if not excess] or [candidate for _, candidate in found]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+class _Step:
+    """Totals over the whole batch, from a graph that is split into `parts`."""
+
+    def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
+        graph, split = flow.graph, flow.split
+        self._machine, self._recompute = machine, recompute
+        self._bands: dict[int, tuple[Machine, Rates]] = {}
+        work = [op for op in graph.ops if op.result in flow.activations]
+        self._ops = max(len(work), 1)
+        self._flops = dict.fromkeys(map(multiplied_type, work), 0)
+        for op in work:
+            self._flops[multiplied_type(op)] += op.flops * parts
+        read = {value for op in work for value in sources(op)}
+        self._weights = sum(value.bytes for value in read if value not in flow.activations)
+        self._gradients = sum(value.bytes for value in split.totals)
+        self._moved = parts * sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
+        self._once = sum(touched_bytes(op) for op in graph.ops if op.result not in flow.activations)
+        casts = (value for value in read if value in graph.producers and value not in flow.activations)
+        stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
+        self._stored = sum(value.bytes for value in (*casts, *stored))
+
+        saved = Saved(flow, dict.fromkeys(graph.producers, 0), 1, 1)
+        self._saved, self._checkpoints = (parts * saved.peak_bytes(r) for r in (set(), saved.all_but_checkpoints()))
+        self._forward_share = sum(op.flops for op in work if op.result in flow.forward) / max(graph.flops, 1)
+        self._crossing = parts * float(np.median(flow.crossing_bytes()))
+        self._phases = _heavy_phases(split)
+        self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
+
+    def estimates(self, replicas: int, stages: int, counts: list[int]) -> Iterator[tuple[float, Candidate]]:
+        """Each with the bytes by which a band's DRAM falls short."""
+        rows = band_rows(self._machine, replicas * stages)
+        if rows not in self._bands:
+            self._bands[rows] = (band := band_of(self._machine, rows)), Rates(band)
+        band, rates = self._bands[rows]
+        share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
+        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / _EFFICIENCY
+        hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
+        latency = hops + (_HALVING_CYCLES + 2 * sqrt(band.cores) * band.noc.hop_cycles) / band.core.clock
+        sram = SRAM_SHARE * band.cores * band.core.sram
+        reduce = 0.0
+        if replicas > 1:
+            edge = min(rates.dram, band.die_columns * band.tile.edge_bandwidth)
+            reduce = 4 * share * self._gradients / edge + self._phases * log2(replicas) * (latency + band.dram.latency)
+        for count in counts:
+            part = share / (replicas * count)
+            sums = share * self._gradients * (replicas * count > 1)
+            weights = share * self._weights
+            streamed = 0.0 if weights + sums <= sram else (2 if self._saved else 1) * weights + 2 * sums
+            compute = part * (matrix + self._moved / rates.moving) + share * self._ops * latency
+            in_flight = count if self._phases > 1 else min(stages, count)
+            options = []
+            for redo in {"none": [False], "all": [True], "auto": [False, True]}[self._recompute]:
+                saved = part * (self._checkpoints if redo else self._saved)
+                traffic = streamed + 2 * saved * (saved * in_flight > sram)
+                traffic += 2 * self._crossing / (replicas * count) * (stages > 1)
+                busy = compute * (1 + self._forward_share * redo * bool(self._saved))
+                # Transfers hide only partly behind work.
+                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 2
+                updates = share * self._once / (rates.dram if streamed else rates.moving)
+                seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
+                held = share * self._stored + sums + max(saved * in_flight - sram, 0)
+                options.append((max(held - DRAM_SHARE * band.dram_bytes, 0), seconds))
+            excess, seconds = min(options)
+            yield excess, Candidate(replicas, stages, count, np.inf if excess else seconds, rows)
+
+
+def _heavy_phases(split: Split) -> int:
+    """How often the pipeline has to drain, because products wait for a total over the batch."""
+    phases = phases_of(split)
+    return len({phases[op.result] for op in split.graph.ops if op.has_dot and split.per_part(op.result)}) or 1
