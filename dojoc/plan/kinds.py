@@ -5,10 +5,11 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.plan.profile import Profile
+from dojort.kernel.access import Access
 
 
 @dataclass(eq=False)
@@ -39,9 +40,16 @@ def makers_of(graph: Graph) -> dict[Value, Op]:
 
 def shape_of(op: Op, weights: Collection[Value]) -> Hashable:
     """All of an op that its cost depends on. The values of constants are not."""
-    operands = tuple((o.value.shape, o.value.dtype, o.access, o.value in weights) for o in op.operands)
+    operands = tuple((o.value.shape, o.value.dtype, _at_first_row(o), o.value in weights) for o in op.operands)
     steps = tuple((step.fn, step.dtype, step.args, step.factors, step.fn == "const" or step.value) for step in op.body)
     return op.sizes, op.rank, op.result.dtype, operands, steps
+
+
+def _at_first_row(operand: Operand) -> Access:
+    """Any one row costs as much to read as the first, so the steps of an unrolled recurrence are one kind."""
+    access, shape = operand.access, operand.value.shape
+    indexes = (i if i.terms or i.overhangs(shape, ()) else replace(i, offset=0) for i in access.indexes)
+    return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access
 
 
 def sections_of(graph: Graph) -> list[int]:
