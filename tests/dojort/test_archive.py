@@ -6,6 +6,7 @@ import dojort
 from dojort.errors import ProgramError
 from dojort.program import archive
 from tests.cli.support import dense
+from tests.frontend.onnx.models import parse
 
 FEEDS = {"x": np.ones((4, 6), np.float32)}
 
@@ -27,6 +28,16 @@ def test_round_trip(program, path):
     loaded.save(path)
     assert path.read_bytes() == before
     assert np.array_equal(loaded.run(FEEDS)["y"], program.run(FEEDS)["y"])
+
+
+@pytest.mark.parametrize("number", [-np.inf, np.inf, np.nan])
+def test_numbers_that_json_lacks_survive(number, tmp_path):
+    """As the fill of a fetch, which pooling needs, and as a constant in a body."""
+    text = "g (float[3] x) => (float[5] y, float[3] z) { y = Pad(x, widths, number)  z = Mul(x, number) }"
+    dojoc.compile(parse(text, widths=np.array([1, 1]), number=np.float32(number))).save(tmp_path / "p.dojo")
+    y, z = dojort.load(tmp_path / "p.dojo").run({"x": np.float32([1, 2, 3])}).values()
+    np.testing.assert_array_equal(y, [number, 1, 2, 3, number])
+    np.testing.assert_array_equal(z, [number] * 3)
 
 
 def test_every_truncation_is_refused(path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -29,7 +30,9 @@ def _schema() -> TypeAdapter[Code]:
 
 
 def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | None) -> None:
-    entries = {"code": np.frombuffer(zlib.compress(_schema().dump_json(code)), np.uint8)}
+    # pydantic's own writer turns an infinity or a NaN within a nested union into null.
+    text = json.dumps(_schema().dump_python(code, mode="json"), separators=(",", ":"))
+    entries = {"code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
     if arrays is not None:
         data = [np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8) for name in code.images]
         entries |= {str(number): raw for number, raw in enumerate(data)}
@@ -71,12 +74,12 @@ class _StoredArrays(Mapping[str, Array]):
         self._numbers = {name: number for number, name in enumerate(code.images)}
 
     def __getitem__(self, name: str) -> Array:
-        number, buffer = self._numbers[name], self._images[name].buffer
+        number, image = self._numbers[name], self._images[name]
         try:
             raw = self._archive.get_tensor(str(number))
             if zlib.crc32(raw) != self._archive.get_tensor("checksums")[number]:
                 raise ValueError("its checksum is wrong")
-            return raw.view(buffer.dtype.numpy).reshape(buffer.shape)
+            return raw.view(image.buffer.dtype.numpy).reshape(image.layout.sizes)
         except (SafetensorError, ValueError) as error:
             raise ProgramError(f"{self._path} is damaged at the array {name!r}: {error}. Compile it again.") from None
 
