@@ -50,7 +50,7 @@ def compile_graph(model: Graph, options: Options) -> Program:
 
 def fusion_for(machine: Machine, options: Options) -> Fusion:
     narrowing = 2 if options.precision in ("bf16", "cfp8") else 1  # Fusion comes first, so it sees the wide types.
-    return Fusion(cores=machine.cores, sram_bytes=machine.core.sram * narrowing)
+    return Fusion(cores=machine.cores, sram_bytes=machine.core.sram * narrowing, local_dram=machine.dram.is_local)
 
 
 def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
@@ -62,7 +62,7 @@ def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, G
         graph = run("differentiate", partial(training_step, optimizer=options.train, **settings), graph)
         graph = run("simplify", simplify, graph)
     unfused = graph
-    graph = run("fuse", partial(fuse, cores=fusion.cores, sram_bytes=fusion.sram_bytes), graph)
+    graph = run("fuse", partial(fuse, **fusion.model_dump()), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
     return unfused, run("legalize", legalize, graph)

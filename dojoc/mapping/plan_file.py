@@ -113,6 +113,7 @@ class Fusion(_Entry):
 
     cores: Count
     sram_bytes: Count
+    local_dram: bool = False
 
 
 @contextmanager

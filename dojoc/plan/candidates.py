@@ -73,8 +73,10 @@ def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
     return min(meshes, key=seconds)
 
 
-def candidate_tilings(kinds: Sequence[Kind], rates: Rates, allowed: Allowed) -> dict[Kind, Array]:
-    """Per kind, (tiling, y/x/trips, factor)."""
+def candidate_tilings(
+    kinds: Sequence[Kind], rates: Rates, allowed: Allowed, batch: Allowed | None = None
+) -> dict[Kind, Array]:
+    """Per kind, (tiling, y/x/trips, factor). Given the `batch` factors, the data-parallel split is always among them."""
     best_splits = cache(tilings.best_splits)
     splits: dict[Kind, Array] = {}
 
@@ -101,4 +103,10 @@ def candidate_tilings(kinds: Sequence[Kind], rates: Rates, allowed: Allowed) -> 
             layouts = [result_layout(operands[at].value.shape, split) for split in made]
             offers.append(tilings.following(kind.profile, allowed[kind], at, layouts))
         adopt(kind, offers, [*kind.weights, *(at for at, _ in followed)], quota(kind)[1])
+    for kind, factors in (batch or {}).items():
+        splits[kind] = (
+            np.unique(np.concatenate([splits[kind], tilings.across_mesh(kind.profile, rates, factors)]), axis=0)
+            if any(factors)
+            else splits[kind]
+        )
     return {kind: tilings.with_loops(kind.profile, rates, splits[kind], kind.weights) for kind in kinds}

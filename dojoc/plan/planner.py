@@ -57,6 +57,9 @@ class Planner:
     def _sharding(self, strategy: str) -> Sharding:
         if strategy not in self._shardings:
             allowed = allowed_factors(self._graph, self._kind_of, strategy)
-            counts = candidate_tilings(self._kinds, self._rates, allowed)
+            # No op alone favours the split that keeps every activation in the DRAM of the cores that made it.
+            is_local = self._machine.dram.is_local and strategy != "tensor"
+            batch = allowed_factors(self._graph, self._kind_of, "data") if is_local else None
+            counts = candidate_tilings(self._kinds, self._rates, allowed, batch)
             self._shardings[strategy] = Sharding(self._graph, self._kind_of, self._rates, counts)
         return self._shardings[strategy]

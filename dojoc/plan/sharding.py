@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
@@ -60,7 +61,9 @@ class _Menu:
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled
         # The result's homes are numbered through those in DRAM, and then those in SRAM.
-        in_dram = [homes[at] if rates.machine.dram.is_local else Split.whole(self.op.result.shape) for at in spilled]
+        # Of a home in DRAM only the axes matter to the estimates, and at the edge not even those.
+        whole = Split.whole(self.op.result.shape)
+        in_dram = [replace(whole, axes=homes[at].axes) if rates.machine.dram.is_local else whole for at in spilled]
         self.dram_layouts, dram_numbers = _numbered(in_dram)
         self.layouts, numbers = _numbered([homes[at] for at in staying])
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])

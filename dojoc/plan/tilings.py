@@ -76,6 +76,17 @@ def _distinct(rows: Array) -> Array:
     return rows[list({row.tobytes(): at for at, row in enumerate(rows)}.values())]
 
 
+def across_mesh(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Array:
+    """The split that cuts the largest allowed factor over as much of the mesh as it can fill, if there is one."""
+    sizes = np.array(profile.op.sizes, np.int64)
+    counts = np.ones((int(any(allowed)), 3, len(sizes)), np.int64)
+    if any(allowed):
+        factor = np.argmax(sizes * allowed)
+        counts[:, 1, factor] = columns = _fewest(sizes[factor], np.array(rates.columns))
+        counts[:, 0, factor] = _fewest(-(-sizes[factor] // columns), np.array(rates.rows))
+    return counts
+
+
 def following(profile: Profile, allowed: Sequence[bool], operand: int, layouts: Sequence[Split]) -> Array:
     """The splits under which the op reads `operand` where it lies in each of `layouts`, or as nearly as it can."""
     sizes, access = profile.op.sizes, profile.op.operands[operand].access
@@ -108,6 +119,8 @@ def with_loops(profile: Profile, rates: Rates, splits: Array, weights: Collectio
     moves[np.arange(len(moves)), 2, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
     path, which = [splits], np.arange(len(splits))
     seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, weights))
+    # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
+    toll = 0.005 if rates.machine.matrix.weight_load_cycles else 0.02
     improving = len(moves) > 0
     while improving:
         trials = _trimmed(profile, (path[-1][:, None] * moves).reshape(-1, *splits.shape[1:]))
@@ -115,7 +128,7 @@ def with_loops(profile: Profile, rates: Rates, splits: Array, weights: Collectio
         trial_seconds, trial_memory = (figure.reshape(len(splits), -1) for figure in figures)
         # Take the step that costs the least time for the memory that it frees.
         freed = np.log(memory[-1][:, None] / trial_memory)
-        price = np.where(freed > 0, (np.log(trial_seconds / seconds[-1][:, None]) + 0.02) / (freed + 1e-9), np.inf)
+        price = np.where(freed > 0, (np.log(trial_seconds / seconds[-1][:, None]) + toll) / (freed + 1e-9), np.inf)
         best = price.argmin(axis=1)
         steps = np.isfinite(price[which, best])
         path.append(np.where(steps[:, None, None], trials[which * len(moves) + best], path[-1]))
@@ -146,7 +159,11 @@ def _looped_figures(profile: Profile, rates: Rates, counts: Array, weights: Coll
     # A loop that pads a core's block shifts the layout away from its neighbours'.
     block = np.ceil(np.array(profile.op.sizes)[:, None] / (estimates.y * estimates.x))
     is_padded = (block % estimates.trips > 0).any(axis=0)
-    return seconds * (1 + 0.01 * is_padded), estimates.least_bytes
+    penalty = 0.01 * is_padded
+    if rates.machine.dram.is_local:  # What is shifted off a core comes over the network, instead of from its own DRAM.
+        shifted = -block % estimates.trips * (estimates.y * estimates.x - 1) / block
+        penalty = penalty + np.minimum(shifted.sum(axis=0), 1)
+    return seconds * (1 + penalty), estimates.least_bytes
 
 
 def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
