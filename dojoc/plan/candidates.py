@@ -76,7 +76,7 @@ def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
 def candidate_tilings(
     kinds: Sequence[Kind], rates: Rates, allowed: Allowed, batch: Allowed | None = None
 ) -> dict[Kind, Array]:
-    """Per kind, (tiling, y/x/trips, factor). Given the `batch` factors, the data-parallel split is always among them."""
+    """Per kind, (tiling, y/x/trips, factor). Given the `batch` factors, the data-parallel split is among them."""
     best_splits = cache(tilings.best_splits)
     splits: dict[Kind, Array] = {}
 

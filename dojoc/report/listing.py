@@ -123,6 +123,7 @@ class _Lister:
             when = "  for the next trip" if fetch.ahead else "  for the first trip" * (depth < fetch.buffer.depth)
             verb = "load" if source.space == "dram" else "receive"
             lines = [f"{verb:8} {tag}  {_buffer(fetch.buffer)} <- {name}{part}{when}"]
+            lines += [_detail("into its own DRAM")] * (fetch.buffer.space == "dram")
             lines += [_detail(f"at the indices in {_buffer(view.buffer)}") for view in fetch.indices]
             if not peers.owners.any():
                 lines.append(_detail("all outside the tensor, so filled locally"))

@@ -28,13 +28,20 @@ def host_bytes(code: Code) -> float:
     for stage in code.stages:
         instructions = list(walk((*stage.setup, *stage.instructions)))
         spans = {"sram": [(0, 0, 0.0)], "dram": [(0, 0, 0.0)]}
+        homes = (
+            *stage.images.values(),
+            *stage.inputs.values(),
+            *(i.target for i in instructions if isinstance(i, Store)),
+        )
+        owners = {home.buffer: prod(axis.count for axis in home.layout.axes) for home in homes}
         for instruction in instructions:
             cores = (
                 prod(axis.count for axis in instruction.split.axes) if isinstance(instruction, Compute | Store) else 1
             )
             written = [instruction.result.buffer] if isinstance(instruction, Compute) else buffers(instruction)
             for buffer in written:
-                widening = buffer.dtype.carrier.itemsize / buffer.dtype.bytes * (cores if buffer.space == "sram" else 1)
+                holders = cores if buffer.space == "sram" else owners.get(buffer, 1)
+                widening = buffer.dtype.carrier.itemsize / buffer.dtype.bytes * holders
                 spans[buffer.space].append((buffer.address, buffer.address + buffer.bytes, widening))
         total += code.replicas * sum(map(_weighted_cover, spans.values()))
     return total

@@ -77,6 +77,7 @@ class Fetch:
     Cores that read the same window get it by one multicast. Positions outside the tensor are filled locally. With
     `ahead`, it fetches for the next iteration, if there is one; before the loops, for the first. An access with
     lookups takes their positions from `indices`, in order, and leaves one dimension in `buffer` per factor.
+    Where cores have DRAM of their own, a setup's `buffer` may lie there.
     """
 
     source: Shards
