@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -35,6 +36,18 @@ from dojort.timing.step import Timer
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A large graph is millions of acyclic objects, and scanning them for cycles takes a third of its compile time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 20, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def compile_graph(model: Graph, options: Options) -> Program:
     machine = options.machine()
     with blaming(options.plan):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojort.dtypes import DType
 from dojort.kernel.body import COMBINES, Step
@@ -21,6 +23,7 @@ class InvalidGraphError(Exception):
 
 def verify(graph: Graph) -> None:
     defined: dict[str, Value] = {}
+    forms: dict[Hashable, Op] = {}
 
     def define(value: Value) -> None:
         _require(value.name not in defined, "two values are named {!r}", value.name)
@@ -35,8 +38,11 @@ def verify(graph: Graph) -> None:
     for op in graph.ops:
         for operand in op.operands:
             use(operand.value, op.result.name)
+        read = tuple((operand.value.shape, operand.value.dtype, operand.access) for operand in op.operands)
+        form = (op.result.shape, op.result.dtype, op.sizes, read, op.body)
         try:
-            _verify_op(op)
+            if forms.setdefault(form, op) is op:  # Repeated layers are checked once.
+                _verify_op(op)
         except InvalidGraphError as error:
             raise InvalidGraphError(f"in the op for {op.result.name!r}: {error}") from None
         define(op.result)

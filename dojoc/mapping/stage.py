@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from dojoc.backend.emit import SramOverflowError, emit
 from dojoc.ir.graph import Graph, Value
 from dojoc.options import Options
-from dojoc.partition.partition import Partition
+from dojoc.partition.pipeline import Partition
 from dojoc.plan.kinds import shape_of, weights_of
 from dojoc.plan.plan import Plan, Solved
 from dojoc.plan.planner import Planner
@@ -43,12 +43,12 @@ class StageMapper:
         self._parts, self._machine, self._rows, self._effort = parts, machine, rows, effort
         self._start = min(starts, key=lambda start: machine.band(start, rows).cores)
         self.band = machine.band(self._start, rows)
-        self._solved: dict[Hashable, Solved] = {}
+        self._twins, self._graphs = _with_shared_rings(parts)
+        self._solved: dict[int, Solved] = {}
 
     def solve(self, number: int) -> tuple[Solved, Stage]:
         """Stages that differ only in their names share one search."""
-        graph = self._parts.stages[number]
-        key = (_structure(graph), frozenset(self._runs(number).items()))
+        graph, key = self._graphs[number], self._twins[number]
         if key not in self._solved:
             self._solved[key], stage = self._fastest(number)
             return self._solved[key], stage
@@ -59,7 +59,7 @@ class StageMapper:
     def emit(self, number: int, plan: Plan) -> Stage:
         parts = self._parts
         totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
-        stage = emit(parts.stages[number], plan, self.band, parts.schedule[number], totals)
+        stage = emit(self._graphs[number], plan, self.band, parts.schedule[number], totals)
         return replace(stage, bands=self.bands(plan, [self._start]))
 
     def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:
@@ -71,7 +71,7 @@ class StageMapper:
     def _fastest(self, number: int) -> tuple[Solved, Stage]:
         """The planner only estimates, so `auto` also emits and times each baseline that might be faster."""
         options, timer = self._effort.options, self._effort.timer
-        planner = Planner(self._parts.stages[number], self._runs(number), self.band, options.time_limit)
+        planner = Planner(self._graphs[number], self._runs(number), self.band, options.time_limit)
         solved, stage = self._fitting(number, planner, options.strategy)
         if options.strategy != "auto":
             return solved, stage
@@ -108,18 +108,32 @@ class StageMapper:
                 budget -= max(2 * overflow.excess, budget * 0.015 * 2**attempt)
 
 
-def _structure(graph: Graph) -> Hashable:
-    """The graph without its names."""
+def _with_shared_rings(parts: Partition) -> tuple[list[int], list[Graph]]:
+    """For each stage, the first that differs from it only in names, and its graph with the largest rings among those.
+
+    Later stages of a pipeline have fewer micro-batches in flight, but a few spare slots let all share one program.
+    """
+    structures, values = zip(*map(_structure, parts.stages))
+    firsts: dict[Hashable, int] = {}
+    twins = [firsts.setdefault((shape, frozenset(parts.schedule[at])), at) for at, shape in enumerate(structures)]
+    rings: dict[int, Counter[int]] = defaultdict(Counter)
+    for twin, graph, own in zip(twins, parts.stages, values):
+        rings[twin] |= Counter({at: graph.copies[value] for at, value in enumerate(own) if value in graph.copies})
+    shared = [{own[at]: copies for at, copies in rings[twin].items()} for twin, own in zip(twins, values)]
+    return twins, [replace(graph, copies={**graph.copies, **copies}) for graph, copies in zip(parts.stages, shared)]
+
+
+def _structure(graph: Graph) -> tuple[Hashable, list[Value]]:
+    """The graph with its values numbered instead of named, and the values in that order."""
     weights, outputs = weights_of(graph), set(graph.outputs.values())
     updates = {state.value: state.update for state in graph.state}
     numbers = {value: number for number, value in enumerate(graph.producers)}
 
     def described(value: Value) -> Hashable:
-        number = numbers.setdefault(value, len(numbers))
-        return number, graph.copies.get(value), value in outputs, numbers.get(updates.get(value, value))
+        return numbers.setdefault(value, len(numbers)), value in outputs, numbers.get(updates.get(value, value))
 
     ops = tuple(
-        (shape_of(op, weights), *(described(v) for v in (op.result, *(o.value for o in op.operands))))
+        (shape_of(op, weights), described(op.result), *(described(operand.value) for operand in op.operands))
         for op in graph.ops
     )
-    return ops, graph.sections
+    return (ops, graph.sections), list(numbers)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import prod
-from typing import NamedTuple
+from math import isfinite, prod
 
 from dojoc.ir.graph import Graph
 from dojoc.mapping.plan_file import Fusion, PlanFile, StageEntry, blaming
 from dojoc.mapping.stage import Effort, StageMapper
-from dojoc.partition.partition import Partition
+from dojoc.partition.partition import partition
+from dojoc.partition.pipeline import Partition
+from dojoc.partition.search import Candidate, ranked
 from dojoc.plan.kinds import sections_of
 from dojoc.plan.placement import Placement, band_starts, place
 from dojoc.plan.plan import Solved
@@ -34,36 +35,20 @@ class Job:
     effort: Effort
 
 
-class Shape(NamedTuple):
-    replicas: int
-    stages: int
-    microbatches: int
-    rows: int
-    seconds: float
-
-
-def ranked(graph: Graph, machine: Machine, *pins: object) -> list[Shape]:
-    return [Shape(1, 1, 1, machine.die.rows * min(machine.die_rows, max(75 // machine.die_columns, 1)), 0)]
-
-
-def partition(graph: Graph, *shape: object) -> Partition:
-    return Partition(1, 1, (graph,), (((0, 0),),))
-
-
 def map_graph(job: Job) -> Code:
     """The first of the most promising shapes that fits."""
     options = job.effort.options
+    shapes = ranked(job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute)
     refusals = []
-    for shape in ranked(
-        job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute
-    )[:_CANDIDATES_TRIED]:
-        progress.info(
-            f"trying {shape.replicas} replica(s), {shape.stages} stage(s), {shape.microbatches} micro-batch(es)"
-        )
+    for shape in shapes[:_CANDIDATES_TRIED]:
+        progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
         try:
-            return _searched(job, shape)
+            code = _searched(job, shape)
         except (OptionError, DoesNotFitError) as error:
             refusals.append(error)
+            continue
+        notes = [f"A more promising partition was refused: {error}" for error in refusals[:1]]
+        return replace(code, facts=replace(code.facts, notes=(*code.facts.notes, *notes)))
     raise refusals[0]
 
 
@@ -72,10 +57,16 @@ def map_pinned(job: Job, plan: PlanFile) -> Code:
         return _pinned(job, plan)
 
 
-def _searched(job: Job, shape: Shape) -> Code:
+def _searched(job: Job, shape: Candidate) -> Code:
     starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
     parts = partition(
-        job.graph, job.machine, shape.replicas, shape.stages, shape.microbatches, job.effort.options.recompute
+        job.graph,
+        job.machine,
+        shape.replicas,
+        shape.stages,
+        shape.microbatches,
+        job.effort.options.recompute,
+        rows=shape.rows,
     )
     mapper = StageMapper(parts, job.machine, starts, shape.rows, job.effort)
     solved, stages = zip(*map(mapper.solve, range(len(parts.stages))))
@@ -84,7 +75,7 @@ def _searched(job: Job, shape: Shape) -> Code:
         _code(job, parts, mapper, solved, stages, rows) for rows in _placements(job, parts, stages, starts, shape.rows)
     ]
     best = min(codes, key=lambda code: job.effort.timer.step(code).seconds)
-    is_plain = len(stages) == shape.replicas == 1
+    is_plain = len(stages) == shape.replicas == 1 or not isfinite(shape.seconds)
     return best if is_plain else replace(best, facts=replace(best.facts, predicted_seconds=shape.seconds))
 
 
@@ -99,7 +90,14 @@ def _pinned(job: Job, plan: PlanFile) -> Code:
     if {len(rows) for rows in first_rows} != {replicas} or len(set(used).intersection(starts)) < len(used):
         raise OptionError(f"every stage needs {replicas} 'first_rows', all different, from among {starts}")
     parts = partition(
-        job.graph, job.machine, replicas, len(plan.stages), plan.microbatches, options.recompute, plan.partition
+        job.graph,
+        job.machine,
+        replicas,
+        len(plan.stages),
+        plan.microbatches,
+        options.recompute,
+        plan.partition,
+        rows=plan.band_rows,
     )
     mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
     plans = [entry.checked(graph, mapper.band) for entry, graph in zip(plan.stages, parts.stages)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dojoc.ir.graph import Op
+from dojoc.plan.placement import band_starts, whole_runs
 from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
@@ -16,7 +17,9 @@ def band_rows(machine: Machine, bands: int) -> int:
     die_rows = len(machine.whole_die_rows)
     if bands <= die_rows:
         most = max(MAX_BAND_CORES // (machine.die.live * machine.die_columns), 1)
-        return min(die_rows // bands, most) * machine.die.rows
+        runs = whole_runs(machine)
+        fitting = (dies for dies in range(1, most + 1) if sum(len(run) // dies for run in runs) >= bands)
+        return max(fitting) * machine.die.rows
     if bands > die_rows * machine.die.rows:
         raise OptionError(
             f"{bands} replicas x stages need a row of cores each, and {machine.name} has "
@@ -26,7 +29,7 @@ def band_rows(machine: Machine, bands: int) -> int:
 
 
 def band_of(machine: Machine, rows: int) -> Machine:
-    return machine.band(machine.whole_die_rows[0] * machine.die.rows, rows)
+    return machine.band(band_starts(machine, rows, 1)[0], rows)
 
 
 def multiplied_type(op: Op) -> DType:

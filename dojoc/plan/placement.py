@@ -15,6 +15,12 @@ _WEIGHT_STEPS = 1000
 _WORK_PER_EFFORT = 0.05
 
 
+def whole_runs(machine: Machine) -> list[list[int]]:
+    """The rows of dies that have no dead one, in stretches of neighbours."""
+    stretches = groupby(enumerate(machine.whole_die_rows), lambda item: item[1] - item[0])
+    return [[row for _, row in stretch] for _, stretch in stretches]
+
+
 def band_starts(machine: Machine, rows: int, count: int) -> list[int]:
     """The first rows of the bands of that height that the machine has room for. None holds a dead die."""
     height = machine.die.rows
@@ -24,7 +30,7 @@ def band_starts(machine: Machine, rows: int, count: int) -> list[int]:
         starts = [start for start in starts if machine.band(start, rows).cores]
     else:
         dies = rows // height
-        runs = [[row for _, row in run] for _, run in groupby(enumerate(whole), lambda item: item[1] - item[0])]
+        runs = whole_runs(machine)
         starts = [row * height for run in runs for row in run[: len(run) // dies * dies : dies] if rows % height == 0]
     if len(starts) < count:
         raise OptionError(

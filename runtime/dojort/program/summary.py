@@ -20,7 +20,8 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
     peak_flops = machine.peak_flops(facts.precision)
     limits = timing.by_limit()
     instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
-    touched = (buffer for instruction in instructions for buffer in buffers(instruction))
+    touched = {buffer for instruction in instructions for buffer in buffers(instruction)}
+    peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
     return {
         "target": machine.name,
         "cores": machine.cores,
@@ -32,8 +33,9 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
         "bound_seconds": facts.bound_seconds,
         "bottleneck": limits[0][0] if limits else "nothing",
         "seconds_by_limit": dict(limits),
-        "sram_peak_bytes": max((b.address + b.bytes for b in touched if b.space == "sram"), default=0),
+        "sram_peak_bytes": peaks["sram"],
         "sram_bytes": machine.core.sram,
+        "dram_peak_bytes": peaks["dram"],
         "dram_bytes": round(timing.dram_bytes),
         "noc_bytes": round(timing.noc_bytes),
         "energy_joules": timing.joules,
