@@ -212,7 +212,7 @@ class Estimates:
             return self.dram_seconds(self.result)
         rates, rank = self.rates, self.op.rank
         along_y, along_x = self.y[rank:].prod(0), self.x[rank:].prod(0)
-        moved = np.maximum(self.result.tile_bytes, self.parts * rates.machine.noc.packet)
+        moved = np.maximum(self.result.tile_bytes, np.minimum(self.parts, self.results) * rates.machine.noc.packet)
         down = (along_y > 1) * rates.relief(0, along_y) / self.result.down_rate
         slowest = np.maximum(
             1 / rates.port, np.maximum(down, (along_x > 1) * rates.relief(1, along_x) / rates.x / along_y)
@@ -279,7 +279,8 @@ class Estimates:
         relief = [self.rates.relief(s, np.maximum(owners[s].prod(0), extents[s])) for s in (0, 1)]
         crossing = [_moved_share(owners[s], readers[s], extents[s]) * relief[s] + stream.multicast[s] for s in (0, 1)]
         senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
-        packets = np.maximum(np.minimum(senders / stream.tile_bytes, 1) * self.rates.machine.noc.packet, 1)
+        per_byte = np.minimum(senders / stream.tile_bytes, 1 / self.op.operands[operand].value.dtype.bytes)
+        packets = np.maximum(per_byte * self.rates.machine.noc.packet, 1)
         rows, columns = owners.prod(1)
         drain = self._drain(stream, rows, columns, crossing, in_dram) * packets
         far = [np.where(share > 0, np.maximum(*ends), 1) for share, *ends in zip(crossing, (rows, columns), extents)]
