@@ -90,6 +90,8 @@ class DType(StrEnum):
 
 def convert(values: ArrayLike, dtype: DType) -> Array:
     """`values` rounded to `dtype` (to nearest even; floats to integers toward zero), in its carrier."""
+    if type(values) is np.ndarray and values.dtype == dtype.numpy == dtype.carrier:
+        return values
     with np.errstate(all="ignore"):
         array = np.asarray(values)
         if not np.can_cast(array.dtype, dtype.numpy, "unsafe"):  # ml_dtypes lacks casts between some of its own types.

@@ -16,6 +16,8 @@ from dojort.kernel.views import flatten_axes, unflatten_axes
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
+_UFUNC_STEPS = {name for name, function in FUNCTIONS.items() if isinstance(function.apply, np.ufunc)}
+
 # NumPy reduces a short axis (a pooling window) far more slowly than it combines that many slices.
 _SHORT_AXIS = 8
 
@@ -70,17 +72,34 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequen
     """The last step's value, not yet rounded to the type that stores it. That step also reduces the axes `across`."""
     last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
     values: dict[int, Array] = {}
+    private: set[int] = set()  # Steps whose arrays nothing else shares
     with np.errstate(all="ignore"):  # Padding lanes hold anything.
         for position, step in enumerate(body):
             args = [values[arg] for arg in step.args]
             if step.fn == "dot":
                 args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
-            also = across if position == len(body) - 1 else ()
-            values[position] = np.asarray(_evaluate_step(step, args, operands, frame, also), step.dtype.carrier)
+            spent = [values[arg] for arg in step.args if last_use[arg] == position and arg in private]
+            if (value := _in_place(step, args, spent)) is None:
+                value = _evaluate_step(step, args, operands, frame, across if position == len(body) - 1 else ())
+            values[position] = np.asarray(value, step.dtype.carrier)
+            if step.fn == "dot" or step.fn in _UFUNC_STEPS:
+                private.add(position)
+            else:  # Its result may be a view of an argument.
+                private.difference_update(step.args)
             for arg in step.args:
                 if last_use[arg] == position:
                     values.pop(arg, None)
     return values[len(body) - 1]
+
+
+def _in_place(step: Step, args: list[Array], spent: list[Array]) -> Array | None:
+    """The step's value in an argument that is needed no more, if one suits. Fresh memory costs more than the sums."""
+    if spent and step.fn in _UFUNC_STEPS and step.dtype.is_float:
+        shape = np.broadcast_shapes(*(arg.shape for arg in args))
+        for array in spent:
+            if array.shape == shape and array.dtype == step.dtype.carrier:
+                return FUNCTIONS[step.fn].apply(*args, out=array)
+    return None
 
 
 def _as_multiplied(array: Array, source: Step) -> Array:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -23,20 +25,39 @@ def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
 
 def affine_view(array: Array, indexes: Sequence[Index], lengths: Sequence[int], fill: Scalar) -> Array:
     """`array` read through `indexes`, with an axis per entry of `lengths`. Axes in no term have length 1."""
-    merged = merge_dims(array, indexes)
-    bounds = [index.bounds(lengths) for index in indexes]
-    inside = [slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in zip(bounds, merged.shape)]
-    hull = np.asarray(merged[tuple(inside)])
-    hull_shape = tuple(last + 1 - first for first, last in bounds)
-    if hull.shape != hull_shape:
-        hull = _embed(hull, hull_shape, [max(-first, 0) for first, _ in bounds], fill)
-    shape, strides = [1] * len(lengths), [0] * len(lengths)
-    for index, stride in zip(indexes, hull.strides):
+    merged = merge_dims(np.asarray(array), indexes)
+    hull = _hull(tuple(indexes), tuple(lengths), merged.shape)
+    held = merged[hull.inside]
+    if held.shape != hull.shape:
+        held = _embed(held, hull.shape, hull.corner, fill)
+    strides = [0] * len(lengths)
+    for index, stride in zip(indexes, held.strides):
         for axis, coefficient in index.terms:
-            shape[axis] = lengths[axis]
             strides[axis] += coefficient * stride
-    origin = [slice(index.offset - first, None) for index, (first, _) in zip(indexes, bounds)]
-    return as_strided(hull[tuple(origin)], shape, strides, writeable=False)
+    return as_strided(held[hull.origin], hull.view_shape, strides, writeable=False)
+
+
+class _Hull(NamedTuple):
+    """The box around all the positions that some indexes read."""
+
+    shape: tuple[int, ...]
+    inside: tuple[Any, ...]  # Selects the part of the array that it holds,
+    corner: tuple[int, ...]  # which starts here
+    origin: tuple[Any, ...]
+    view_shape: tuple[int, ...]
+
+
+@lru_cache(maxsize=8192)
+def _hull(indexes: tuple[Index, ...], lengths: tuple[int, ...], shape: tuple[int, ...]) -> _Hull:
+    bounds = [index.bounds(lengths) for index in indexes]
+    moving = {axis for index in indexes for axis, _ in index.terms}
+    return _Hull(
+        tuple(last + 1 - first for first, last in bounds),
+        (*(slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in zip(bounds, shape)), ...),
+        tuple(max(-first, 0) for first, _ in bounds),
+        (*(slice(index.offset - first, None) for index, (first, _) in zip(indexes, bounds)), ...),
+        tuple(length if axis in moving else 1 for axis, length in enumerate(lengths)),
+    )
 
 
 def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Scalar) -> Array:
