@@ -61,6 +61,8 @@ class Checker:
         else:
             expected, notes = reference.outputs(feeds), []
             comparisons = [compare(name, outputs.get(name), expected[name], tolerance.outputs) for name in expected]
+        if not all(comparison.passed for comparison in comparisons):
+            notes += _rounding_notes(self._graph)
         return Verdict(reference.name, inputs, tolerance, tuple(comparisons), tuple(notes))
 
     def _own_inputs(self) -> tuple[str, dict[str, Array]]:
@@ -88,6 +90,15 @@ class Checker:
         if not accepted:
             raise ModelError(f"found no valid inputs; give some with --inputs. On seeded ones, {refusals[0]}")
         return kind, accepted[0]
+
+
+def _rounding_notes(graph: Graph) -> list[str]:
+    rounding = [op.label for op in graph.ops if any(step.fn == "round" for step in op.body)]
+    return [
+        f"The model rounds to whole numbers (first in the layer {label!r}), as quantised models do. A difference in "
+        "the last bit can round the other way and grow from there, so right results may disagree. Try other --inputs."
+        for label in rounding[:1]
+    ]
 
 
 def _refuse_random(graph: Graph) -> None:
