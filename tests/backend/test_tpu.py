@@ -78,6 +78,19 @@ def test_a_large_product_nears_the_peak_as_predicted():
     assert summary["solver"]["predicted_seconds"] == pytest.approx(summary["step_seconds"], rel=0.1)
 
 
+def test_wrap_around_speeds_an_all_reduce():
+    class ScaledByTotal(torch.nn.Module):
+        def forward(self, x):
+            return x * x.sum(0, keepdim=True)
+
+    def seconds(wrap):
+        options = {"target": "tpu-v2", "overrides": {"system.wrap": wrap}, "strategy": "data", **ONE_BAND}
+        program = dojoc.compile(ScaledByTotal(), (torch.empty(512, 2**21, device="meta"),), weights=False, **options)
+        return program.summary()["step_seconds"]
+
+    assert seconds(True) < 0.6 * seconds(False)
+
+
 def test_a_weight_is_replicated_only_where_it_fits():
     def residences(program):
         return {weight for entry in program.code.plan["stages"][0]["ops"].values() for weight in entry["weights"]}
