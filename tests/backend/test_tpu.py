@@ -13,6 +13,9 @@ from dojoc.ir.interpret import interpret
 from dojoc.options import Options
 from dojoc.report.listing import listing
 from dojort.errors import DoesNotFitError, OptionError, TargetError
+from dojort.execute.blocks import windows
+from dojort.kernel.access import Access, Index
+from dojort.program.split import Axis, Split
 from tests.machines import EAGER
 from tests.random_graphs import assert_same_outputs, random_graph
 from tests.training import workloads
@@ -70,6 +73,13 @@ def test_weights_in_dram_give_the_same_values_after_saving(tmp_path, residence):
     text = "\n".join(listing(program.code, 1, 1))
     assert re.search(r"from DRAM 0x\w+ of this core", text)
     assert ("into its own DRAM" in text) == (residence == "replicated")
+
+
+def test_a_replicated_weight_may_be_read_through_merged_dimensions():
+    weight = np.arange(24, dtype=np.float32).reshape(12, 2)
+    split = Split((6, 4), (1, 4), (Axis("x", 1, 6, 0),))
+    access = Access((Index(()), Index((0, 1), ((0, 1), (1, 6)))))
+    np.testing.assert_array_equal(windows(weight, split, access, 0).reshape(6, 4), weight.reshape(4, 6).T)
 
 
 def test_a_large_product_nears_the_peak_as_predicted():

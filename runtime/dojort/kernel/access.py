@@ -16,6 +16,7 @@ class Index:
 
     A convolution reads `2*out + tap - 1`, a head split `64*head + d`, a broadcast dimension has no terms, and a merging
     reshape has several `dims`. With `lookup`, the position is instead the value of that (earlier) operand.
+    An index with no `dims` adds a dimension of length 1 to a fetched window.
     """
 
     dims: tuple[int, ...]

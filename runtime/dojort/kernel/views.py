@@ -18,7 +18,7 @@ from dojort.kernel.access import Index
 def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
     """`array` with one axis per index."""
     order = [dim for index in indexes for dim in index.dims]
-    if len(order) == len(indexes):
+    if all(len(index.dims) == 1 for index in indexes):
         return array.transpose(order)
     return array.transpose(order).reshape([index.length(array.shape) for index in indexes])
 
