@@ -37,11 +37,11 @@ class Effort:
 
 
 class StageMapper:
-    """Every stage is planned for the band with the fewest live cores, so that any may be placed on any band."""
+    """Every stage is planned for the weakest band, so that any may be placed on any band."""
 
     def __init__(self, parts: Partition, machine: Machine, starts: Sequence[int], rows: int, effort: Effort) -> None:
         self._parts, self._machine, self._rows, self._effort = parts, machine, rows, effort
-        self._start = min(starts, key=lambda start: machine.band(start, rows).cores)
+        self._start = min(starts, key=lambda start: _strength(machine.band(start, rows)))
         self.band = machine.band(self._start, rows)
         self._twins, self._graphs = _with_shared_rings(parts)
         self._solved: dict[int, Solved] = {}
@@ -106,6 +106,10 @@ class StageMapper:
                 if attempt > _REPLANS:
                     raise
                 budget -= max(2 * overflow.excess, budget * 0.015 * 2**attempt)
+
+
+def _strength(band: Machine) -> tuple[int, int]:
+    return band.cores, -sum(band.tile_edges)
 
 
 def _with_shared_rings(parts: Partition) -> tuple[list[int], list[Graph]]:

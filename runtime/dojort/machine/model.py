@@ -198,6 +198,11 @@ class Machine(Section):
         return (self.system.slice or self._all_dies)[1]
 
     @property
+    def tile_edges(self) -> tuple[bool, ...]:
+        """Between each two rows of dies, whether a tile ends there."""
+        return tuple((self.system.slice_row + row) % self.tile.rows == 0 for row in range(1, self.die_rows))
+
+    @property
     def dead_dies(self) -> set[tuple[int, int]]:
         """Within the slice, and counted from its corner."""
         moved = {(x, y - self.system.slice_row) for x, y in self.system.dead}

@@ -81,7 +81,7 @@ class Spine:
         if band.ethernet and via_dram:
             share = band.dram_devices * band.die.rows / self._machine.die.rows
             routes.append((band.ethernet.bandwidth * share, band.ethernet.latency + setup))
-        return routes
+        return [(float(rate), float(latency)) for rate, latency in routes]
 
 
 def span_of(bands: Sequence[Band]) -> Span:

@@ -87,8 +87,7 @@ class Timer:
 
     def _clock(self, machine: Machine, band: Band) -> Clock:
         own = machine.band(band.first_row, band.rows)
-        tile_edges = tuple((own.system.slice_row + row) % own.tile.rows == 0 for row in range(1, own.die_rows))
-        key = (own.model_copy(update={"system": None}), own.system.slice, tile_edges, band.mesh)
+        key = (own.model_copy(update={"system": None}), own.system.slice, own.tile_edges, band.mesh)
         if key not in self._clocks:
             self._clocks[key] = Clock(own, band.mesh)
         return self._clocks[key]
