@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import dojoc
@@ -24,16 +25,20 @@ NAMES = [
 
 @pytest.mark.parametrize("name", NAMES)
 def test_compiles_and_runs(name):
-    program = dojoc.compile(FOLDER / f"light_{name}.onnx")
+    model = onnx.load(FOLDER / f"light_{name}.onnx")
+    # The logits are equal and huge, so one rounding decides their softmax. They are what can be compared.
+    logits = [node.input[0] for node in model.graph.node if node.op_type == "Softmax"]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, logits))
+    program = dojoc.compile(model)
     ((key, port),) = program.code.inputs.items()
-    count = np.prod(port.shape)
-    (got,) = program.run({key: (np.arange(count) / count).reshape(port.shape).astype(np.float32)}).values()
-    want = onnx.numpy_helper.to_array(onnx.load_tensor(FOLDER / f"light_{name}_output_0.pb"))
-    assert got.shape == want.shape
-    if name == "densenet121":
-        np.testing.assert_allclose(got, want, rtol=2e-3)  # ONNX's own tolerance for it
-    else:  # A softmax of huge equal logits, where one rounding decides which classes get the whole sum
-        assert got.min() >= 0
-        assert got.sum() == pytest.approx(1, rel=1e-4)
+    feeds = {key: np.random.default_rng(0).random(port.shape, np.float32)}
+    outputs = list(program.run(feeds).values())
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    expected = onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, feeds)
+    np.testing.assert_allclose(outputs[-1], expected[-1], rtol=1e-4, strict=True)
+    if logits:
+        assert outputs[0].sum() == pytest.approx(1, rel=1e-4)
     summary = program.summary()
     assert summary["step_seconds"] >= summary["bound_seconds"] > 0
