@@ -23,7 +23,7 @@ def fused(model):
 
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-@pytest.mark.parametrize("k", [1, 700])
+@pytest.mark.parametrize("k", [1, 700, 30011])
 def test_top_k_of_an_axis_that_no_core_can_hold(k, dtype, largest):
     x = (normal(30011, 3) * 20).astype(np.int32).astype(dtype)  # With many ties
     if dtype is np.float32:  # One column ties with the padding throughout.

@@ -4,7 +4,8 @@ from dojoc.ir.ops.contraction import einsum, matmul
 from dojoc.ir.ops.elementwise import apply, cast, detach, full, iota, uniform, where
 from dojoc.ir.ops.indexing import gather, gather_elements, scatter
 from dojoc.ir.ops.movement import broadcast_to, concat, dilate, flip, pad, reshape, slice_axis, transpose, view
-from dojoc.ir.ops.reduction import argsort, cumsum, mean, reduce, softmax
+from dojoc.ir.ops.reduction import cumsum, mean, reduce, softmax
+from dojoc.ir.ops.sorting import argsort
 from dojoc.ir.ops.window import Window, conv, conv_transpose, pool
 
 __all__ = [

@@ -12,7 +12,8 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.elementwise import apply, cast, detach, iota, where
 from dojoc.ir.ops.indexing import gather, gather_elements, scatter
 from dojoc.ir.ops.movement import broadcast_to, concat, flip, pad, reshape, slice_axis, view
-from dojoc.ir.ops.reduction import RUN, argsort, in_runs, joined_runs, mean, reduce
+from dojoc.ir.ops.reduction import RUN, in_runs, joined_runs, mean, reduce
+from dojoc.ir.ops.sorting import argsort
 from dojoc.ir.ops.window import Window, pool
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError

@@ -46,7 +46,7 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
     """A long axis is summed in runs, each of which then gains the total of those before it."""
     axis = x.axis(axis)
     if x.shape[axis] <= 2 * RUN or not x.size:
-        return _along(x, "cumsum", axis, x.dtype)
+        return scan(x, "cumsum", axis, x.dtype)
     within = cumsum(in_runs(cast(x, x.dtype.wide), axis, RUN, 0), axis + 1)
     totals = cumsum(slice_axis(within, axis + 1, -1, None), axis)
     before = pad(totals, [(1, -1) if dim == axis else (0, 0) for dim in range(totals.rank)])
@@ -63,11 +63,7 @@ def joined_runs(x: Tensor, axis: int) -> Tensor:
     return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
 
-def argsort(x: Tensor, axis: int) -> Tensor:
-    """Ascending and stable, with NaN last."""
-    return _along(x, "argsort", axis, DType.I64)
-
-
-def _along(x: Tensor, fn: str, axis: int, dtype: DType) -> Tensor:
+def scan(x: Tensor, fn: str, axis: int, dtype: DType) -> Tensor:
+    """As one step, for which a core holds the whole axis."""
     body = [Step("load", x.dtype, value=0), Step(fn, dtype, (0,), factors=(x.axis(axis),))]
     return x.builder.emit(x.shape, dtype, [(x, Access.plain(range(x.rank)))], body)
