@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.passes.accesses import at_factor, identity_access, normalize, pinned_factors
 from dojoc.passes.draft import Draft
+from dojoc.passes.legalize import legalize
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojort.dtypes import DType
 from dojort.errors import OptionError
@@ -45,8 +46,8 @@ def split_batch(graph: Graph, replicas: int, microbatches: int) -> Split:
         return Split(graph)
     if (batch := batch_size(graph)) % (replicas * microbatches):
         raise OptionError(
-            f"a batch of {batch} (the inputs' first dimension) does not divide into {replicas} replicas x "
-            f"{microbatches} microbatches. Choose counts whose product divides it, or another batch size"
+            f"a batch of {batch} (the inputs' first dimension) does not divide into {replicas} replica(s) x "
+            f"{microbatches} micro-batch(es). Choose counts whose product divides it, or another batch size"
         )
     return _Splitter(graph, replicas, microbatches).run(batch)
 
@@ -60,6 +61,7 @@ class _Splitter:
         self._batched: dict[Value, int] = {}  # By the uncut value
         self._cut: dict[tuple[Value, int], Value] = {}
         self._totals: dict[Value, str] = {}
+        self._reread: set[Value] = set()  # By ops that are made again, part by part, later than their originals
 
     def run(self, batch: int) -> Split:
         graph = self._graph
@@ -78,6 +80,8 @@ class _Splitter:
         inputs = tuple(now.get(value, value) for value in graph.inputs)
         outputs = {name: now.get(value, value) for name, value in graph.outputs.items()}
         split = with_live_ops(replace(graph, inputs=inputs, outputs=outputs), self._ops)
+        if any(state.value in self._reread for state in graph.state):
+            split = legalize(split)  # An update in place must follow these readers too.
         totals = {value: combine for value, combine in self._totals.items() if value in split.producers}
         return Split(split, {part: dim for (_, dim), part in self._cut.items()}, totals)
 
@@ -188,6 +192,7 @@ class _Splitter:
         self._cut[value, dim] = part
         maker = self._whole.get(value)
         if maker is not None and (dims := self._dims_along(maker, dim)) is not None:
+            self._reread.update(operand.value for operand in maker.operands)
             self._emit_part(maker, dim, dims, part)
             return part
         rows = self._namer.value(f"{value.name}.rows", (value.shape[dim],), DType.I64)
