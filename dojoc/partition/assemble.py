@@ -16,6 +16,7 @@ from dojoc.partition.phases import turns_of
 from dojoc.partition.pipeline import Link, Partition, Total
 from dojoc.partition.schedule import Precedence, Section, running_order
 from dojoc.passes.accesses import identity_access
+from dojoc.passes.inline import inline
 from dojoc.passes.rewrite import Namer, copy_op
 from dojort.dtypes import DType
 from dojort.kernel.body import Step
@@ -28,13 +29,20 @@ def reading(op: Op, instead: Mapping[Value, Value]) -> Op:
 
 
 def assemble(
-    split: Split, stage_of: Mapping[Value, int], backward: Set[Value], replicas: int, stages: int, microbatches: int
+    split: Split,
+    stage_of: Mapping[Value, int],
+    backward: Set[Value],
+    replicas: int,
+    stages: int,
+    microbatches: int,
+    fused_size: int | None,
 ) -> Partition:
+    """A product of at least `fused_size` elements is added to its accumulator as it is made."""
     homes = _with_stored(split.graph, stage_of)
     split = _with_sendable_values(split, homes)
     turns = turns_of(split, homes, backward)
     if microbatches > 1:
-        split, sums = _with_accumulators(split)
+        split, sums = _with_accumulators(split, fused_size)
         for total, state in sums.items():
             homes[state.value] = homes[state.update] = homes[total]
             turns[state.update] = turns[total]
@@ -128,7 +136,7 @@ def _with_sendable_values(split: Split, homes: dict[Value, int]) -> Split:
     return replace(split, graph=replace(graph, ops=tuple(ops)), dims={**split.dims, **dims})
 
 
-def _with_accumulators(split: Split) -> tuple[Split, dict[Value, State]]:
+def _with_accumulators(split: Split, fused_size: int | None) -> tuple[Split, dict[Value, State]]:
     graph, namer = split.graph, Namer(split.graph)
     sums: dict[Value, State] = {}
     finished: dict[Value, Value] = {}
@@ -139,7 +147,9 @@ def _with_accumulators(split: Split) -> tuple[Split, dict[Value, State]]:
             old, new = (namer.value(f"{part.name}.{suffix}", part.shape, part.dtype) for suffix in ("so_far", "sum"))
             zeros = partial(np.broadcast_to, np.zeros((), part.dtype.carrier), part.shape)
             sums[part], finished[part] = State(Constant(old, zeros), new, persistent=False), new
-            ops.append(_accumulate(part, old, new, split.totals[part], op.layers))
+            add = _accumulate(part, old, new, split.totals[part], op.layers)
+            is_fused = op.has_dot and fused_size is not None and part.size >= fused_size
+            ops.append(inline(add, {part: ops.pop()}) if is_fused else add)
     graph = replace(graph, ops=tuple(ops), state=(*graph.state, *sums.values()))
     return Split(graph, split.dims, {finished[part]: combine for part, combine in split.totals.items()}), sums
 

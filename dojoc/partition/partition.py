@@ -27,6 +27,8 @@ __all__ = ["Link", "Partition", "Recompute", "Total", "partition"]
 
 Recompute = Literal["auto", "none", "all"]
 
+_ELEMENTS_TO_ACCUMULATE = 2048  # Per core
+
 
 class _Decisions(BaseModel):
     """What is left out is chosen afresh."""
@@ -35,6 +37,7 @@ class _Decisions(BaseModel):
 
     cuts: list[str] | None = None  # The value that each stage after the first starts with
     redone: list[str] | None = None
+    fused_size: int | None = None
 
 
 def partition(
@@ -79,18 +82,29 @@ def partition(
         redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
     redone &= saved.needed(redone)
 
+    # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
+    fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
+    fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
-        result = _build(flow, stage_of, redone, replicas, stages, microbatches)
+        result = _build(flow, stage_of, redone, replicas, stages, microbatches, fused_size)
     decisions = _Decisions(
-        cuts=[flow.spine[cut].result.name for cut in cuts], redone=[v.name for v in saved.ops if v in redone]
+        cuts=[flow.spine[cut].result.name for cut in cuts],
+        redone=[v.name for v in saved.ops if v in redone],
+        fused_size=fused_size,
     )
     return replace(result, decisions=decisions.model_dump(), notes=notes, saved_bytes=saved.peak_bytes(redone))
 
 
 def _build(
-    flow: Flow, stage_of: Mapping[Value, int], redone: set[Value], replicas: int, stages: int, microbatches: int
+    flow: Flow,
+    stage_of: Mapping[Value, int],
+    redone: set[Value],
+    replicas: int,
+    stages: int,
+    microbatches: int,
+    fused_size: int | None,
 ) -> Partition:
     split, clones = with_clones(flow, stage_of, redone)
     split = replace(split, graph=legalize(split.graph))
@@ -99,7 +113,7 @@ def _build(
         if op.result not in known:  # A copy by which legalize delays an update
             known[op.result] = known[op.operands[0].value]
     backward = (flow.activations - flow.forward) | set(clones.values())
-    return assemble(split, known, backward, replicas, stages, microbatches)
+    return assemble(split, known, backward, replicas, stages, microbatches, fused_size)
 
 
 def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -> list[int]:

@@ -10,6 +10,7 @@ import dojoc
 import dojort
 from dojoc.report.listing import listing
 from dojoc.report.summary import summary_lines
+from dojort.program.instructions import Compute, walk
 from dojort.program.program import Program
 from dojort.timing.step import Timer
 from models import MODELS
@@ -132,3 +133,12 @@ def test_values_too_large_for_the_host_are_refused_before_allocating():
     assert program.summary()["dram_bytes"] > 1e12
     with pytest.raises(dojoc.DojocError, match="without --inputs"):
         program.run({"input": np.ones((1, 1, 16, 16), np.float32)})
+
+
+def test_large_gradients_are_accumulated_as_they_are_made(monkeypatch):
+    monkeypatch.setattr("dojoc.partition.partition._ELEMENTS_TO_ACCUMULATE", 1)
+    module, inputs = batches("mlp")
+    machine = {"overrides": DIE["overrides"] | {"core.sram": "2KiB"}}
+    program = assert_follows_eager(module, inputs, **ADAMW, **machine, replicas=2, microbatches=2, stages=1)
+    bodies = [each.body for each in walk(program.code.stages[0].instructions) if isinstance(each, Compute)]
+    assert any({"dot", "microbatch"} <= {step.fn for step in body} for body in bodies)
