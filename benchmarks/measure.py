@@ -33,6 +33,7 @@ class Measured:
     result: Any
     seconds: float  # Wall time of the whole process
     peak_bytes: int
+    cpu_seconds: float
 
 
 def compile_command(model: str, output: Path, options: Mapping[str, Any]) -> Measured:

@@ -1,0 +1,102 @@
+"""Training from one die to the ExaPOD. Each table that is run replaces its namesake in docs/scaling.md."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks import measure
+
+_PAGE = measure.ROOT / "docs" / "scaling.md"
+_DIES = {"dojo-d1": 1, "dojo-tile": 25, "dojo-tray": 150, "dojo-cabinet": 300, "dojo-exapod": 3000}
+_COLUMNS = (
+    "Case",
+    "Replicas x stages x micro-batches",
+    "Modelled step, ms",
+    "Share of peak",
+    "Recomputed",
+    "DRAM of a band, GB",
+    "Compile, s",
+    "Host memory, GB",
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    model: str
+    args: Mapping[str, Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _gpt(title: str, size: str, batch: int, layers: int | None = None, **options: Any) -> Case:
+    return Case(title, "gpt", {"size": size, "batch": batch, "layers": layers}, options)
+
+
+def _recomputing(title: str, recompute: str, **overrides: str) -> Case:
+    shape = {"replicas": 1, "stages": 1, "microbatches": 1}
+    return _gpt(title, "124M", 8, recompute=recompute, overrides=overrides, **shape)
+
+
+TABLES = {
+    "GPT-3 175B": [_gpt("AdamW, 1,536 x 2,048 tokens", "175B", 1536, target="dojo-exapod")],
+    "One trillion parameters": [_gpt("SGD, 1,536 x 2,048 tokens", "1T", 1536, target="dojo-exapod", train="sgd")],
+    "Strong scaling": [_gpt(f"`{target}`", "124M", 3072, target=target) for target in _DIES],
+    "Weak scaling": [_gpt(f"`{target}`", "124M", 8 * dies, target=target) for target, dies in _DIES.items()],
+    "Depth": [_gpt(f"{layers} layers", "124M", 8, layers) for layers in (4, 40)],
+    "Memory against time": [
+        _recomputing("`none`", "none"),
+        _recomputing("`auto`", "auto"),
+        *(_recomputing(f"`auto`, {size} of DRAM", "auto", **{"dram.size": size}) for size in ("6GB", "5GB")),
+        _recomputing("`all`", "all"),
+    ],
+    "Stand-ins for Tesla's workloads": [
+        Case("Occupancy network, batch 8", "occupancy", {"batch": 8}, {"target": "dojo-tile"}),
+        Case("Auto-labelling network, batch 8", "autolabel", {"batch": 8}, {"target": "dojo-tile"}),
+    ],
+}
+
+
+def run_case(case: Case, folder: Path) -> list[str]:
+    options = {"train": "adamw", "precision": "bf16", "weights": False, "args": {**case.args, "loss": True}}
+    try:
+        compiled = measure.compile_command(
+            f"models/{case.model}.py:{case.model}", folder / "step.dojo", {**options, **case.options}
+        )
+    except measure.FailedError as error:
+        print(error, file=sys.stderr)
+        return [case.title, "refused", *["-"] * (len(_COLUMNS) - 2)]
+    summary, plan = compiled.result, compiled.result["plan"]
+    return [
+        case.title,
+        f"{plan['replicas']} x {plan['stages']} x {plan['microbatches']}",
+        f"{summary['step_seconds'] * 1e3:,.1f}",
+        f"{summary['utilization']:.1%}",
+        f"{plan['recomputed_flops'] / summary['flops']:.0%}",
+        f"{summary['dram_peak_bytes'] / 1e9:.1f}",
+        f"{compiled.seconds:.0f}",
+        f"{compiled.peak_bytes / 1e9:.1f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", metavar="WORD", help=f"Part of a title: {', '.join(TABLES)}")
+    words = parser.parse_args().words or [""]
+    for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
+        with tempfile.TemporaryDirectory() as folder:
+            rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(run_case(case, Path(folder)) for case in TABLES[title])]
+        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        print(f"{title}\n{table}", flush=True)
+        under_heading = rf"(?m)(^### {re.escape(title)}\n(?:[^|#\n].*\n|\n)*)(?:\|.*\n)+"
+        _PAGE.write_text(re.sub(under_heading, rf"\g<1>{table}", _PAGE.read_text("utf-8")), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
