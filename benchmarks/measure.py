@@ -64,7 +64,8 @@ def _python(*args: str) -> Measured:
         errors.seek(0)
         if process.returncode:
             raise FailedError(errors.read().decode(errors="replace"))
-        return Measured(json.load(printed), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Measured(json.load(printed), seconds, peak_bytes, usage.ru_utime + usage.ru_stime)
 
 
 def fetch(name: str, batch: int) -> str:

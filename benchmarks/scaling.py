@@ -22,7 +22,7 @@ _COLUMNS = (
     "Share of peak",
     "Recomputed",
     "DRAM of a band, GB",
-    "Compile, s",
+    "Compile, CPU s",
     "Host memory, GB",
 )
 
@@ -39,9 +39,9 @@ def _gpt(title: str, size: str, batch: int, layers: int | None = None, **options
     return Case(title, "gpt", {"size": size, "batch": batch, "layers": layers}, options)
 
 
-def _recomputing(title: str, recompute: str, **overrides: str) -> Case:
+def _recomputing(recompute: str) -> Case:
     shape = {"replicas": 1, "stages": 1, "microbatches": 1}
-    return _gpt(title, "124M", 8, recompute=recompute, overrides=overrides, **shape)
+    return _gpt(f"`{recompute}`", "124M", 8, recompute=recompute, **shape)
 
 
 TABLES = {
@@ -50,12 +50,7 @@ TABLES = {
     "Strong scaling": [_gpt(f"`{target}`", "124M", 3072, target=target) for target in _DIES],
     "Weak scaling": [_gpt(f"`{target}`", "124M", 8 * dies, target=target) for target, dies in _DIES.items()],
     "Depth": [_gpt(f"{layers} layers", "124M", 8, layers) for layers in (4, 40)],
-    "Memory against time": [
-        _recomputing("`none`", "none"),
-        _recomputing("`auto`", "auto"),
-        *(_recomputing(f"`auto`, {size} of DRAM", "auto", **{"dram.size": size}) for size in ("6GB", "5GB")),
-        _recomputing("`all`", "all"),
-    ],
+    "Memory against time": [_recomputing(recompute) for recompute in ("none", "auto", "all")],
     "Stand-ins for Tesla's workloads": [
         Case("Occupancy network, batch 8", "occupancy", {"batch": 8}, {"target": "dojo-tile"}),
         Case("Auto-labelling network, batch 8", "autolabel", {"batch": 8}, {"target": "dojo-tile"}),
@@ -80,7 +75,7 @@ def run_case(case: Case, folder: Path) -> list[str]:
         f"{summary['utilization']:.1%}",
         f"{plan['recomputed_flops'] / summary['flops']:.0%}",
         f"{summary['dram_peak_bytes'] / 1e9:.1f}",
-        f"{compiled.seconds:.0f}",
+        f"{compiled.cpu_seconds:.0f}",
         f"{compiled.peak_bytes / 1e9:.1f}",
     ]
 
