@@ -10,6 +10,8 @@ from dojort.machine.model import Machine
 
 # Beyond this, timing one band's program takes too long.
 MAX_BAND_CORES = 25_000
+# Assumed: what an op takes on top of its work
+OP_CYCLES = 500
 
 
 def band_rows(machine: Machine, bands: int) -> int:
@@ -22,8 +24,8 @@ def band_rows(machine: Machine, bands: int) -> int:
         return max(fitting) * machine.die.rows
     if bands > die_rows * machine.die.rows:
         raise OptionError(
-            f"{bands} replicas x stages need a row of cores each, and {machine.name} has "
-            f"{die_rows * machine.die.rows}. Use fewer stages or replicas, or a larger target"
+            f"each replica of each stage needs a row of cores to itself: that is {bands} rows, and {machine.name} has "
+            f"{die_rows * machine.die.rows}. Use fewer stages or replicas, or a taller slice or target"
         )
     return machine.die.rows // -(-bands // die_rows)
 

@@ -14,7 +14,7 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.partition.assemble import assemble
 from dojoc.partition.batch import split_batch
 from dojoc.partition.cuts import Chain, choose_cuts
-from dojoc.partition.estimates import Rates, band_of, band_rows
+from dojoc.partition.estimates import OP_CYCLES, Rates, band_of, band_rows
 from dojoc.partition.flow import Flow
 from dojoc.partition.pipeline import Link, Partition, Total
 from dojoc.partition.recompute import Saved, with_clones
@@ -73,14 +73,7 @@ def partition(
     stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
     saved = Saved(flow, stage_of, stages, microbatches)
-    notes: tuple[str, ...] = ()
-    if decided.redone is not None:
-        redone = _pinned_redone(saved, decided.redone)
-    elif recompute == "auto":
-        redone, notes = saved.cheapest(band, budget)
-    else:
-        redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
-    redone &= saved.needed(redone)
+    redone, notes = _redone(saved, decided.redone, recompute, band, budget)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
     fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
@@ -124,8 +117,11 @@ def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -
         raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
     rates, work = Rates(band), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
-        work[flow.positions[op.result]] += rates.seconds(op) / (1 if op.result in flow.activations else microbatches)
-    return choose_cuts(Chain(work, flow.crossing_bytes() / rates.dram, microbatches), stages, flow.repeats)
+        seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
+        work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
+    # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
+    chain = Chain(work, flow.crossing_bytes() / rates.dram, max(microbatches, 2))
+    return choose_cuts(chain, stages, flow.repeats)
 
 
 def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
@@ -140,6 +136,23 @@ def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
             raise OptionError(f"the plan's cut at {name!r} leaves a stage empty: cuts must follow the forward pass")
         cuts.append(boundaries[name])
     return cuts[1:]
+
+
+def _redone(
+    saved: Saved, pinned: Sequence[str] | None, recompute: Recompute, band: Machine, budget: float | None
+) -> tuple[set[Value], tuple[str, ...]]:
+    """With notes for the user."""
+    notes: tuple[str, ...] = ()
+    if recompute != "auto":
+        redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
+    elif pinned is None:
+        redone, notes = saved.cheapest(band, budget)
+    else:
+        redone = _pinned_redone(saved, pinned)
+    redone &= saved.needed(redone)
+    if recompute != "auto" and pinned is not None and _pinned_redone(saved, pinned) != redone:
+        raise OptionError(f"its 'redone' values are not those of --recompute {recompute}. Leave out one of the two")
+    return redone, notes
 
 
 def _pinned_redone(saved: Saved, names: Sequence[str]) -> set[Value]:

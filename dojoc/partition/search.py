@@ -10,7 +10,7 @@ import numpy as np
 
 from dojoc.ir.graph import Graph
 from dojoc.partition.batch import Split, batch_size, split_batch
-from dojoc.partition.estimates import Rates, band_of, band_rows, multiplied_type, touched_bytes
+from dojoc.partition.estimates import OP_CYCLES, Rates, band_of, band_rows, multiplied_type, touched_bytes
 from dojoc.partition.flow import Flow, sources
 from dojoc.partition.partition import Recompute
 from dojoc.partition.phases import phases_of
@@ -18,9 +18,9 @@ from dojoc.partition.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
-# Assumed: the share of peak that large tiles reach, and the cycles of work per core and op at which half of it is lost
-_EFFICIENCY, _HALVING_CYCLES = 0.7, 500
-# These estimates are rough, so the plain plan comes first unless another is this much faster.
+# Assumed: the share of peak that large tiles reach
+_EFFICIENCY = 0.7
+# These estimates are rough, so the plainest plan that the pins allow comes first unless another is this much faster.
 _CLEAR_GAIN = 2.0
 
 
@@ -57,9 +57,11 @@ def ranked(
                 counts = [microbatches] if microbatches else _divisors(batch // copies)
                 found += step.estimates(copies, depth, counts)
 
+    plainest = (replicas or 1, stages or 1, microbatches or 1)
+
     def rank(entry: tuple[float, Candidate]) -> tuple[float, float]:
         excess, candidate = entry
-        return excess, candidate.seconds / (_CLEAR_GAIN if candidate[:3] == (1, 1, 1) else 1)
+        return excess, candidate.seconds / (_CLEAR_GAIN if candidate[:3] == plainest else 1)
 
     found.sort(key=rank)
     return [candidate for excess, candidate in found if not excess] or [candidate for _, candidate in found]
@@ -107,8 +109,10 @@ class _Step:
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
         matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / _EFFICIENCY
         hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
-        latency = hops + (_HALVING_CYCLES + 2 * sqrt(band.cores) * band.noc.hop_cycles) / band.core.clock
+        latency = hops + (OP_CYCLES + 2 * sqrt(band.cores) * band.noc.hop_cycles) / band.core.clock
         sram = SRAM_SHARE * band.cores * band.core.sram
+        # Nothing hides a link's four DRAM accesses: the store, the link's read and write, and the fetch.
+        handover = 4 * band.dram.latency * (2 if self._saved else 1) * (stages > 1)
         reduce = 0.0
         if replicas > 1:
             edge = min(rates.dram, band.die_columns * band.tile.edge_bandwidth)
@@ -127,7 +131,7 @@ class _Step:
                 traffic += 2 * self._crossing / (replicas * count) * (stages > 1)
                 busy = compute * (1 + self._forward_share * redo * bool(self._saved))
                 # Transfers hide only partly behind work.
-                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 2
+                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 2 + handover
                 updates = share * self._once / (rates.dram if streamed else rates.moving)
                 seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
                 held = share * self._stored + sums + max(saved * in_flight - sram, 0)

@@ -73,7 +73,7 @@ def test_a_cache_is_staged_but_not_split():
 
 
 @pytest.mark.parametrize(
-    ("counts", "reason"), [((1, 1, 3), "batch of 8"), ((1, 21, 1), "a row of cores each"), ((0, 1, 1), "1 or more")]
+    ("counts", "reason"), [((1, 1, 3), "batch of 8"), ((1, 21, 1), "is 21 rows"), ((0, 1, 1), "1 or more")]
 )
 def test_impossible_counts_are_refused(counts, reason):
     with pytest.raises(OptionError, match=reason):
@@ -135,7 +135,7 @@ def test_a_tighter_budget_redoes_more():
 def test_decisions_can_be_pinned():
     graph, _ = gpt()
     cut = partition(graph, DIE, 1, 3, 2, "all")
-    again = partition(graph, DIE, 1, 3, 2, "none", json.loads(json.dumps(cut.decisions)))
+    again = partition(graph, DIE, 1, 3, 2, "auto", json.loads(json.dumps(cut.decisions)))
     assert [stage.ops for stage in again.stages] == [stage.ops for stage in cut.stages]
     cuts = cut.decisions["cuts"]
     for pinned, reason in [
