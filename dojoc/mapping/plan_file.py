@@ -22,6 +22,8 @@ from dojort.machine.model import Machine
 
 VERSION = 1
 
+_REPLAN = "After changing the partition, replicas or micro-batches, delete the stages' 'ops' to plan them afresh"
+
 Count = Annotated[int, Field(ge=1, strict=True)]
 
 
@@ -41,8 +43,8 @@ class OpEntry(_Entry):
 
 class StageEntry(_Entry):
     first_rows: tuple[int, ...] = Field(min_length=1)  # Per replica
-    mesh: tuple[Count, Count]
-    ops: dict[str, OpEntry]
+    mesh: tuple[Count, Count] | None = None
+    ops: dict[str, OpEntry] | None = None  # If left out, the stage is planned afresh
 
     @staticmethod
     def of(graph: Graph, plan: Plan, first_rows: tuple[int, ...]) -> StageEntry:
@@ -53,8 +55,12 @@ class StageEntry(_Entry):
         ops = {op.result.name: entry(op, plan.ops[op.result.name]) for op in graph.ops}
         return StageEntry(first_rows=first_rows, mesh=plan.mesh, ops=ops)
 
-    def checked(self, graph: Graph, band: Machine) -> Plan:
-        """The plan for `graph`, or a refusal that says what is wrong with it."""
+    def checked(self, graph: Graph, band: Machine) -> Plan | None:
+        """The plan for `graph`, if there is one, or a refusal that says what is wrong with it."""
+        if self.ops is None:
+            return None
+        if self.mesh is None:
+            raise OptionError("a stage that lists its 'ops' needs a 'mesh'")
         if prod(self.mesh) > band.die.live:
             raise OptionError(
                 f"the mesh {list(self.mesh)} takes more than the {band.die.live} live cores of a die's band"
@@ -62,11 +68,11 @@ class StageEntry(_Entry):
         names = {op.result.name: op for op in graph.ops}
         if missing := [name for name in names if name not in self.ops]:
             raise OptionError(
-                f"it has no entry for the op {missing[0]!r} ({names[missing[0]].label}). "
-                "A plan fits only the model, shapes, options and kind of machine that it was saved for"
+                f"it has no entry for the op {missing[0]!r} ({names[missing[0]].label}). A plan fits only the model, "
+                f"shapes, options and kind of machine that it was saved for. {_REPLAN}"
             )
         if unknown := [name for name in self.ops if name not in names]:
-            raise OptionError(f"the model has no op {unknown[0]!r}{suggestion(unknown[0], names)}")
+            raise OptionError(f"its stage has no op {unknown[0]!r}{suggestion(unknown[0], names)}. {_REPLAN}")
         sides = (self.mesh[0] * band.die_rows, self.mesh[1] * band.die_columns)
         weights, outputs = weights_of(graph), set(graph.outputs.values())
         for name, op in names.items():
@@ -84,7 +90,8 @@ class StageEntry(_Entry):
 def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool], is_output: bool) -> str | None:
     profile = Profile(op)
     if entry.sizes not in ((), op.sizes):
-        return f"has factors of the sizes {list(op.sizes)}, not {list(entry.sizes)}: the plan is for other shapes"
+        sizes = f"{list(op.sizes)}, not {list(entry.sizes)}"
+        return f"has factors of the sizes {sizes}: the plan is for other shapes. {_REPLAN}"
     for key, allowed in [("y", profile.splittable), ("x", profile.splittable), ("trips", profile.loopable)]:
         counts = getattr(entry, key)
         if len(counts) != len(op.sizes):

@@ -101,8 +101,12 @@ def _pinned(job: Job, plan: PlanFile) -> Code:
     )
     mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
     plans = [entry.checked(graph, mapper.band) for entry, graph in zip(plan.stages, parts.stages)]
-    stages = [mapper.emit(number, each) for number, each in enumerate(plans)]
-    return _code(job, parts, mapper, [Solved(each, "pinned", None, None) for each in plans], stages, first_rows)
+    mapped = [
+        mapper.solve(number) if each is None else (Solved(each, "pinned", None, None), mapper.emit(number, each))
+        for number, each in enumerate(plans)
+    ]
+    solved, stages = zip(*mapped)
+    return _code(job, parts, mapper, solved, stages, first_rows)
 
 
 def _placements(
