@@ -1,0 +1,27 @@
+"""Files written at format version 1 must keep opening whole. Never write them again: add a migration instead."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dojoc
+import dojort
+
+FILES = Path(__file__).parent / "version_1"
+CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+
+
+def test_a_program_in_mid_training_resumes():
+    """Two replicas of two stages with two micro-batches, after one AdamW step. The losses are the next two steps'."""
+    program = dojort.load(FILES / "step.dojo")
+    with np.load(FILES / "step.npz") as arrays:
+        feeds = {"input": arrays["input"], "labels": arrays["labels"]}
+        np.testing.assert_array_equal(program.state_dict()["0.weight"], arrays["weight"])
+        assert [program.run(feeds)["loss"] for _ in range(2)] == pytest.approx(arrays["losses"], rel=1e-5)
+    assert program.summary()["plan"].items() >= {"replicas": 2, "stages": 2, "microbatches": 2}.items()
+
+
+def test_a_target_and_a_plan_are_accepted():
+    summary = dojoc.compile(CNN, target=FILES / "target.toml", plan=FILES / "plan.json").summary()
+    assert (summary["cores"], summary["solver"]["status"]) == (11, "pinned")
