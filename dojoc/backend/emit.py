@@ -40,10 +40,12 @@ def emit(
     machine: Machine,
     runs: Sequence[tuple[int, int]],
     totals: Sequence[tuple[int, Value, str]],
+    dram_size: int,
 ) -> Stage:
     """For a `machine` the size of one band. The stage is yet to be given its bands.
 
-    `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce.
+    `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce. `dram_size` is the
+    target's own `dram.size`, of which a band may have only a share.
     """
     storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
@@ -74,9 +76,8 @@ def emit(
         lifetimes = _within("dram", scheduled)
         # The cores of a die each address a share of its one device.
         shares, devices = (machine.die.live, 1) if machine.dram.is_local else (1, machine.dram_devices)
-        raise DoesNotFitError(
-            _shortfall(graph, storage, lifetimes, dram_bytes * shares, machine.dram.size, "dram.size", devices)
-        )
+        needed = -(-dram_bytes * shares * dram_size // max(machine.dram.size, 1))
+        raise DoesNotFitError(_shortfall(graph, storage, lifetimes, needed, dram_size, "dram.size", devices))
     placed = {buffer: replace(buffer, address=address) for buffer, address in (sram | dram).items()}
     placed |= {twin: placed[held] for twin, held in scheduled.aliases.items()}
 
@@ -141,5 +142,5 @@ def _shortfall(
         f"the model does not fit: {where}it needs {format_bytes(needed)}, and {field} is "
         f"{f'{devices} x ' * (devices > 1)}{format_bytes(size)}: {format_bytes(needed - size * devices)} short. "
         f"The largest tensors: {listed}. Raise it with --set {field}={-(-needed // devices)} or more, "
-        "or use a smaller batch or --precision bf16."
+        "or use a larger target, a smaller batch or --precision bf16."
     )

@@ -59,7 +59,7 @@ class StageMapper:
     def emit(self, number: int, plan: Plan) -> Stage:
         parts = self._parts
         totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
-        stage = emit(self._graphs[number], plan, self.band, parts.schedule[number], totals)
+        stage = emit(self._graphs[number], plan, self.band, parts.schedule[number], totals, self._machine.dram.size)
         return replace(stage, bands=self.bands(plan, [self._start]))
 
     def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:

@@ -101,7 +101,7 @@ class _Step:
         self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
 
     def estimates(self, replicas: int, stages: int, counts: list[int]) -> Iterator[tuple[float, Candidate]]:
-        """Each with the bytes by which a band's DRAM falls short."""
+        """Each with the factor by which the DRAM would have to grow, less one."""
         rows = band_rows(self._machine, replicas * stages)
         if rows not in self._bands:
             self._bands[rows] = (band := band_of(self._machine, rows)), Rates(band)
@@ -135,7 +135,7 @@ class _Step:
                 updates = share * self._once / (rates.dram if streamed else rates.moving)
                 seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
                 held = share * self._stored + sums + max(saved * in_flight - sram, 0)
-                options.append((max(held - DRAM_SHARE * band.dram_bytes, 0), seconds))
+                options.append((max(held / max(DRAM_SHARE * band.dram_bytes, 1) - 1, 0), seconds))
             excess, seconds = min(options)
             yield excess, Candidate(replicas, stages, count, np.inf if excess else seconds, rows)
 

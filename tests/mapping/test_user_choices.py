@@ -1,6 +1,7 @@
 """A plain user model with some of the partition pinned, by options or by an edited plan."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -69,3 +70,18 @@ def test_a_plan_must_agree_with_recompute(plan):
     assert compiled(plan=plan, recompute="all").code.plan == plan
     with pytest.raises(dojoc.DojocError, match="--recompute none"):
         compiled(plan=plan, recompute="none")
+
+
+@pytest.mark.parametrize("stages", [None, 2])
+def test_a_model_too_large_for_dram_is_told_a_size_that_is_enough(stages):
+    network = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+
+    def sized(size):
+        overrides = OPTIONS["overrides"] | {"core.sram": "64KiB", "dram.size": size}
+        return dojoc.compile(network, (torch.ones(1, 512),), strategy="greedy", stages=stages, overrides=overrides)
+
+    with pytest.raises(dojoc.DojocError, match=r"dram\.size is 3 MiB") as refusal:
+        sized("3MiB")
+    enough = int(re.findall(r"--set dram\.size=(\d+)", str(refusal.value))[0])
+    assert 4 * 2**20 < enough < 4.1 * 2**20
+    sized(enough)
