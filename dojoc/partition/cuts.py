@@ -20,6 +20,11 @@ class Chain:
     work: Array  # Seconds per link of the chain
     transfer: Array  # Seconds per boundary, the two ends included, paid by the stages on both sides
     microbatches: int
+    held: Array  # Bytes per link that its stage must keep
+    room: float  # For a stage. Where no cuts keep within it, those that come closest are taken.
+
+    def excess(self, cuts: Sequence[int]) -> float:
+        return max(float(np.add.reduceat(self.held, [0, *cuts]).max()) - self.room, 0.0)
 
     def seconds(self, cuts: Sequence[int]) -> float:
         bounds = np.array([0, *cuts, len(self.work)])
@@ -33,7 +38,7 @@ def choose_cuts(chain: Chain, stages: int, repeats: Sequence[Array]) -> list[int
     groups = np.array_split(inner, min(len(inner), max(_MOST_BOUNDARIES, 4 * stages)))
     free = best_cuts(chain, stages, np.array([group[chain.transfer[group].argmin()] for group in groups]))
     alike = [best_cuts(chain, stages, allowed) for allowed in repeats if stages > 3 and len(allowed) >= stages - 1]
-    best = min(alike, key=chain.seconds, default=free)
+    best = min(alike, key=lambda cuts: (chain.excess(cuts), chain.seconds(cuts)), default=free)
     return best if chain.seconds(best) <= _ALIKE_ALLOWANCE * chain.seconds(free) else free
 
 
@@ -44,10 +49,10 @@ def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:
     times = (before + transfer)[None, :] - (before - transfer)[:, None]
     times[np.tril_indices(len(bounds))] = inf
 
-    slowest = times[0]
-    for _ in range(stages - 1):
-        slowest = np.maximum(slowest[:, None], times).min(axis=0)
-    limits = np.unique(times[(times >= slowest[-1]) & (times < inf)])
+    held = np.concatenate([[0], chain.held.cumsum()])[bounds]
+    sizes = np.where(times < inf, held[None, :] - held[:, None], inf)
+    times[sizes > max(chain.room, _least_maximum(sizes, stages))] = inf
+    limits = np.unique(times[(times >= _least_maximum(times, stages)) & (times < inf)])
 
     best, best_path = inf, []
     ranges = [(0, len(limits) - 1, 0.0), (0, 0, 0.0)]  # With a floor under the sums that these limits allow
@@ -64,6 +69,14 @@ def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:
             middle = (low + high) // 2
             ranges += [(middle + 1, high, taken.sum()), (low, middle, taken.sum())]
     return [int(bounds[at]) for at in best_path[1:-1]]
+
+
+def _least_maximum(costs: Array, steps: int) -> float:
+    """Over all paths of so many steps, the least that the dearest step can cost."""
+    dearest = costs[0]
+    for _ in range(steps - 1):
+        dearest = np.maximum(dearest[:, None], costs).min(axis=0)
+    return float(dearest[-1])
 
 
 def _shortest_path(times: Array, steps: int) -> list[int]:

@@ -19,6 +19,7 @@ from dojoc.partition.flow import Flow
 from dojoc.partition.pipeline import Link, Partition, Total
 from dojoc.partition.recompute import Saved, with_clones
 from dojoc.passes.legalize import legalize
+from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.load import describe
 from dojort.machine.model import Machine
@@ -28,6 +29,7 @@ __all__ = ["Link", "Partition", "Recompute", "Total", "partition"]
 Recompute = Literal["auto", "none", "all"]
 
 _ELEMENTS_TO_ACCUMULATE = 2048  # Per core
+_WEIGHT_SHARE = 0.7  # Of a band's DRAM; saved activations need the rest
 
 
 class _Decisions(BaseModel):
@@ -120,8 +122,26 @@ def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -
         seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
         work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
     # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
-    chain = Chain(work, flow.crossing_bytes() / rates.dram, max(microbatches, 2))
+    chain = Chain(
+        work,
+        flow.crossing_bytes() / rates.dram,
+        max(microbatches, 2),
+        _held_bytes(flow),
+        _WEIGHT_SHARE * band.dram_bytes,
+    )
     return choose_cuts(chain, stages, flow.repeats)
+
+
+def _held_bytes(flow: Flow) -> Array:
+    """Per place in the forward pass: weights, their casts, optimizer state and accumulators."""
+    graph, held = flow.graph, np.zeros(len(flow.spine))
+    casts = (value for value in graph.producers if value in flow.forward and value not in flow.activations)
+    for value in {*casts, *flow.split.totals, *(state.update for state in graph.state)} & graph.producers.keys():
+        held[flow.positions[value]] += value.bytes
+    for constant in graph.constants:
+        for reader in graph.consumers[constant.value][:1]:
+            held[flow.positions[reader.result]] += constant.value.bytes
+    return held
 
 
 def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:

@@ -13,9 +13,11 @@ from tests.partition.graphs import DIE, model_graph
 def test_cuts_match_brute_force():
     for seed in range(60):
         rng = np.random.default_rng(seed)
-        chain, stages = Chain(rng.random(9), rng.random(10) * 2, int(rng.integers(1, 6))), int(rng.integers(2, 6))
-        best = min(map(chain.seconds, combinations(range(1, 9), stages - 1)))
-        assert chain.seconds(choose_cuts(chain, stages, [])) == pytest.approx(best)
+        microbatches, stages = int(rng.integers(1, 6)), int(rng.integers(2, 6))
+        chain = Chain(rng.random(9), rng.random(10) * 2, microbatches, rng.integers(1, 9, 9), rng.integers(10, 40))
+        best = min((chain.excess(cuts), chain.seconds(cuts)) for cuts in combinations(range(1, 9), stages - 1))
+        chosen = choose_cuts(chain, stages, [])
+        assert (chain.excess(chosen), chain.seconds(chosen)) == pytest.approx(best)
 
 
 def test_saving_matches_brute_force():
