@@ -145,7 +145,7 @@ class PlanFile(_Entry):
     def read(source: Path | dict[str, Any]) -> PlanFile:
         try:
             fields = json.loads(source.read_bytes()) if isinstance(source, Path) else source
-            if isinstance(fields, dict) and fields.get("format", VERSION) != VERSION:
+            if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > VERSION:
                 raise OptionError(f"it has format {fields['format']!r}, but this dojoc reads {VERSION}. Upgrade dojoc")
             return PlanFile.model_validate(fields)
         except ValidationError as error:

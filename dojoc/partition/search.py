@@ -46,7 +46,7 @@ def ranked(
     try:
         split = split_batch(graph, 1, batch if batch % pinned_parts == 0 else pinned_parts)
     except OptionError:
-        split, batch = split_batch(graph, 1, pinned_parts), pinned_parts
+        split, batch = split_batch(graph, replicas or 1, microbatches or 1), pinned_parts
     step = _Step(Flow(split), batch, machine, recompute)
 
     most_bands = len(machine.whole_die_rows) * machine.die.rows

@@ -49,6 +49,7 @@ EDITS = {
     "live cores": lambda plan: plan["stages"][0].update(mesh=[4, 4]),
     "first_rows": lambda plan: plan["stages"][0].update(first_rows=[1]),
     "Upgrade dojoc": lambda plan: plan.update(format=2),
+    "format: Input should be 1": lambda plan: plan.update(format="1"),
     "hom: Extra inputs": lambda plan: first(plan).update(hom="sram"),
 }
 

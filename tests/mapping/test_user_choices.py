@@ -46,6 +46,11 @@ def test_one_pin_changes_nothing_else_nor_the_dropout_masks(pin, counts, expecte
     assert losses(program) == expected
 
 
+def test_counts_that_do_not_divide_the_batch_are_named_as_given():
+    with pytest.raises(dojoc.DojocError, match=r"batch of 8 .* 2 replica\(s\) x 3 micro-batch"):
+        compiled(replicas=2, microbatches=3)
+
+
 def test_stages_share_the_weights_even_with_one_microbatch():
     program = compiled(stages=2)
     assert shape(program) == (1, 2, 1)
