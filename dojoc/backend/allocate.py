@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,16 +13,26 @@ from dojort.program.instructions import Buffer, Compute, Fetch, Loop, Shards, St
 T = TypeVar("T")
 
 
-def allocate(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Addresses in one memory, and the bytes that they span.
+def allocate(lifetimes: Mapping[Buffer, tuple[int, int]], capacity: int) -> tuple[dict[Buffer, int], int]:
+    """Addresses in one memory, and the bytes that they span, which may be more than `capacity`.
 
-    Buffers that live from the start are stacked at the bottom. The others, largest first, take the tightest gap
-    among those that they live beside.
+    Largest first packs most graphs best. Training's lifetimes nest like a stack, which longest first suits.
     """
+    by_size = _best_fit(lifetimes, lambda buffer: -buffer.bytes)
+    if by_size[1] <= capacity:
+        return by_size
+    by_life = _best_fit(lifetimes, lambda buffer: (lifetimes[buffer][0] - lifetimes[buffer][1], -buffer.bytes))
+    return min(by_size, by_life, key=lambda packing: packing[1])
+
+
+def _best_fit(
+    lifetimes: Mapping[Buffer, tuple[int, int]], order: Callable[[Buffer], Any]
+) -> tuple[dict[Buffer, int], int]:
+    """What lives from the start is stacked at the bottom. The rest take the tightest gap among their contemporaries."""
     addresses, base = {}, 0
     for buffer in (buffer for buffer, (first, _) in lifetimes.items() if first < 0):
         addresses[buffer], base = base, base + buffer.bytes
-    passing = sorted((buffer for buffer in lifetimes if buffer not in addresses), key=lambda buffer: -buffer.bytes)
+    passing = sorted((buffer for buffer in lifetimes if buffer not in addresses), key=order)
     firsts, lasts = np.array([lifetimes[buffer] for buffer in passing], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(passing)), np.int64)
     for at, buffer in enumerate(passing):

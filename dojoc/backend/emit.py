@@ -65,13 +65,13 @@ def emit(
     lasting += [fetch.buffer for fetch in storage.setup if isinstance(fetch, Fetch)]
     for fill in _FILLS:
         scheduled = schedule(blocks, graph.sections, lasting, fill * machine.core.sram)
-        sram, sram_bytes = allocate(_within("sram", scheduled))
+        sram, sram_bytes = allocate(_within("sram", scheduled), machine.core.sram)
         if sram_bytes <= machine.core.sram:
             break
     else:
         message = _shortfall(graph, storage, _within("sram", scheduled), sram_bytes, machine.core.sram, "core.sram", 1)
         raise SramOverflowError(message, sram_bytes - machine.core.sram)
-    dram, dram_bytes = allocate(_within("dram", scheduled))
+    dram, dram_bytes = allocate(_within("dram", scheduled), machine.dram_addresses)
     if dram_bytes > machine.dram_addresses:
         lifetimes = _within("dram", scheduled)
         # The cores of a die each address a share of its one device.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -19,9 +20,19 @@ from dojort.machine.model import Machine
 
 Allowed = Mapping[Kind, tuple[bool, ...]]
 
-# How many splits an op gets of its own, from its producers, and from its readers
-_FOR_PRODUCTS = (5, 3, 2)
-_FOR_OTHERS = (2, 8, 3)
+
+@dataclass(frozen=True)
+class _Breadth:
+    # How many splits an op gets of its own, from its producers, and from its readers
+    for_products: tuple[int, int, int]
+    for_others: tuple[int, int, int]
+    memory_shares: tuple[float, ...]  # Each split is offered at its best speed within these shares of SRAM
+
+
+# The solver's time grows with the kinds, and faster than the square of each one's candidates.
+_WIDE = _Breadth((5, 3, 2), (2, 8, 3), (np.inf, 0.9, 0.45, 0.15, 0.04))
+_NARROW = _Breadth((3, 2, 1), (1, 4, 2), (0.9, 0.3, 0.04))
+_MOST_KINDS_FOR_WIDE = 250
 _KINDS_THAT_CHOOSE_THE_MESH = 8
 
 
@@ -79,9 +90,10 @@ def candidate_tilings(
     """Per kind, (tiling, y/x/trips, factor). Given the `batch` factors, the data-parallel split is among them."""
     best_splits = cache(tilings.best_splits)
     splits: dict[Kind, Array] = {}
+    breadth = _WIDE if len(kinds) <= _MOST_KINDS_FOR_WIDE else _NARROW
 
     def quota(kind: Kind) -> tuple[int, int, int]:
-        return _FOR_PRODUCTS if kind.profile.work.products else _FOR_OTHERS
+        return breadth.for_products if kind.profile.work.products else breadth.for_others
 
     def adopt(kind: Kind, offers: list[Array], free: Sequence[int], most: int) -> None:
         if offers:
@@ -109,4 +121,7 @@ def candidate_tilings(
             if any(factors)
             else splits[kind]
         )
-    return {kind: tilings.with_loops(kind.profile, rates, splits[kind], kind.weights) for kind in kinds}
+    return {
+        kind: tilings.with_loops(kind.profile, rates, splits[kind], kind.weights, breadth.memory_shares)
+        for kind in kinds
+    }

@@ -14,8 +14,6 @@ from dojort.dtypes import Array
 from dojort.program.split import Split
 
 _FACTORS_TRIED = 5
-# A split is offered at its best speed within each of these shares of SRAM.
-_MEMORY_SHARES = (np.inf, 0.9, 0.45, 0.15, 0.04)
 
 
 def best_splits(profile: Profile, rates: Rates, allowed: Sequence[bool], weights: Collection[int], most: int) -> Array:
@@ -111,8 +109,10 @@ def leading(profile: Profile, allowed: Sequence[bool], reader: Profile, operand:
     return counts
 
 
-def with_loops(profile: Profile, rates: Rates, splits: Array, weights: Collection[int]) -> Array:
-    """Each split with the loops that overlap its transfers best, and with those that make it fit in less SRAM."""
+def with_loops(
+    profile: Profile, rates: Rates, splits: Array, weights: Collection[int], shares: Sequence[float]
+) -> Array:
+    """Each split with the loops that make it fastest within each of the descending `shares` of SRAM."""
     sram = rates.machine.core.sram
     factors = np.flatnonzero(profile.loopable)
     moves = np.ones((2 * len(factors), 3, splits.shape[2]), np.int64)
@@ -134,10 +134,10 @@ def with_loops(profile: Profile, rates: Rates, splits: Array, weights: Collectio
         path.append(np.where(steps[:, None, None], trials[which * len(moves) + best], path[-1]))
         seconds.append(np.where(steps, trial_seconds[which, best], seconds[-1]))
         memory.append(np.where(steps, trial_memory[which, best], memory[-1]))
-        improving = (steps & ((memory[-1] > _MEMORY_SHARES[-1] * sram) | (seconds[-1] < seconds[-2]))).any()
+        improving = (steps & ((memory[-1] > shares[-1] * sram) | (seconds[-1] < seconds[-2]))).any()
     counts, times, sizes = np.array(path), np.array(seconds), np.array(memory)
     picks = []
-    for share in _MEMORY_SHARES:
+    for share in shares:
         fitting = np.where(sizes <= np.maximum(share * sram, sizes[-1]), times, np.inf)
         picks.append(counts[(fitting <= 1.01 * fitting.min(axis=0)).argmax(axis=0), which])
     # Operands that are read in place need no loop, however large they are.
