@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import isfinite, prod
+from math import prod
 
 from dojoc.ir.graph import Graph
 from dojoc.mapping.plan_file import Fusion, PlanFile, StageEntry, blaming
@@ -74,9 +74,7 @@ def _searched(job: Job, shape: Candidate) -> Code:
     codes = [
         _code(job, parts, mapper, solved, stages, rows) for rows in _placements(job, parts, stages, starts, shape.rows)
     ]
-    best = min(codes, key=lambda code: job.effort.timer.step(code).seconds)
-    is_plain = len(stages) == shape.replicas == 1 or not isfinite(shape.seconds)
-    return best if is_plain else replace(best, facts=replace(best.facts, predicted_seconds=shape.seconds))
+    return min(codes, key=lambda code: job.effort.timer.step(code).seconds)
 
 
 def _pinned(job: Job, plan: PlanFile) -> Code:
@@ -181,7 +179,7 @@ def _code(
         recomputed_flops=max(executed - job.facts.flops, 0),
         solver_status=worst.status,
         solver_gap=worst.gap,
-        predicted_seconds=worst.predicted_seconds,
+        predicted_seconds=_predicted_seconds(solved, parts.microbatches),
         notes=tuple(dict.fromkeys([*parts.notes, *(note for each in solved for note in each.notes)])),
     )
     return Code(
@@ -197,3 +195,9 @@ def _code(
         facts=facts,
         plan=plan.model_dump(mode="json"),
     )
+
+
+def _predicted_seconds(solved: Sequence[Solved], microbatches: int) -> float | None:
+    """The stages' own estimates, with the time to fill the pipeline. Transfers between bands are left out."""
+    stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
+    return (sum(stages) + (microbatches - 1) * max(stages)) / microbatches if len(stages) == len(solved) else None
