@@ -138,6 +138,11 @@ class Graph:
         return [self.ops[start:end] for start, end in pairwise((0, *self.sections, len(self.ops)))]
 
     @cached_property
+    def section_of(self) -> dict[Value, int]:
+        """By each op's result."""
+        return {op.result: section for section, ops in enumerate(self.section_ops) for op in ops}
+
+    @cached_property
     def producers(self) -> dict[Value, Op]:
         return {op.result: op for op in self.ops}
 

@@ -12,7 +12,6 @@ from dojoc.mapping.stage import Effort, StageMapper
 from dojoc.partition.partition import partition
 from dojoc.partition.pipeline import Partition
 from dojoc.partition.search import Candidate, ranked
-from dojoc.plan.kinds import sections_of
 from dojoc.plan.placement import Placement, band_starts, place
 from dojoc.plan.plan import Solved
 from dojoc.progress import progress
@@ -138,13 +137,12 @@ def _placements(
 
 
 def _links(parts: Partition) -> tuple[Link, ...]:
-    sections = [dict(zip(graph.producers, sections_of(graph))) for graph in parts.stages]
     links = []
     for link in parts.links:
         source, target = parts.stages[link.source], parts.stages[link.target]
         received = next(value for value in target.inputs if value.name == link.name)
-        after = sections[link.source][source.outputs[link.name]]
-        before = sections[link.target][target.consumers[received][0].result]
+        after = source.section_of[source.outputs[link.name]]
+        before = target.section_of[target.consumers[received][0].result]
         links.append(Link(link.name, link.source, after, link.target, before))
     return tuple(links)
 
@@ -169,9 +167,9 @@ def _code(
         stages=entries,
     )
     executed = parts.replicas * sum(
-        op.flops * stage.runs[section]
+        op.flops * stage.runs[graph.section_of[op.result]]
         for graph, stage in zip(parts.stages, stages)
-        for op, section in zip(graph.ops, sections_of(graph))
+        for op in graph.ops
     )
     worst = max(solved, key=lambda each: each.gap or 0)
     facts = replace(

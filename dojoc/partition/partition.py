@@ -16,15 +16,13 @@ from dojoc.partition.batch import split_batch
 from dojoc.partition.cuts import Chain, choose_cuts
 from dojoc.partition.estimates import OP_CYCLES, Rates, band_of, band_rows
 from dojoc.partition.flow import Flow
-from dojoc.partition.pipeline import Link, Partition, Total
+from dojoc.partition.pipeline import Partition
 from dojoc.partition.recompute import Saved, with_clones
 from dojoc.passes.legalize import legalize
 from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.load import describe
 from dojort.machine.model import Machine
-
-__all__ = ["Link", "Partition", "Recompute", "Total", "partition"]
 
 Recompute = Literal["auto", "none", "all"]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -52,14 +51,9 @@ def _at_first_row(operand: Operand) -> Access:
     return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access
 
 
-def sections_of(graph: Graph) -> list[int]:
-    """Of each op."""
-    return [bisect_right(graph.sections, position) for position in range(len(graph.ops))]
-
-
 def lasting_results(graph: Graph) -> set[Value]:
     """The state's updates, and the results that another section reads."""
-    section = dict(zip(graph.producers, sections_of(graph)))
+    section = graph.section_of
     crossing = {
         o.value
         for op in graph.ops
@@ -85,9 +79,13 @@ def kinds_of(graph: Graph, runs: Mapping[int, int]) -> dict[Value, Kind]:
 
     by_key: dict[Hashable, Kind] = {}
     kinds: dict[Value, Kind] = {}
-    for op, section in zip(graph.ops, sections_of(graph)):
+    for op in graph.ops:
         made_by = tuple(profile[makers[o.value].result] if o.value in makers else None for o in op.operands)
-        roles = (op.result in outputs, graph.copies.get(op.result, 1) * (op.result in lasting), runs[section])
+        roles = (
+            op.result in outputs,
+            graph.copies.get(op.result, 1) * (op.result in lasting),
+            runs[graph.section_of[op.result]],
+        )
         key = (profile[op.result], made_by, frozenset(readers[op.result]), roles)
         held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
         kinds[op.result] = by_key.setdefault(key, Kind(profile[op.result], held, *roles))
