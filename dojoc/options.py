@@ -36,6 +36,7 @@ class Options(BaseModel):
     stages: Count | None = None
     microbatches: Count | None = None
     recompute: Literal["auto", "none", "all"] = "auto"
+    mapping: Literal["auto", "spatial", "temporal"] = "auto"
     plan: Path | dict[str, Any] | None = None
     time_limit: Annotated[float, Field(gt=0, le=1e5)] = 30.0
     dump_ir: Path | None = None

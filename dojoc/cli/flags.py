@@ -21,6 +21,9 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Whoever opens the file says what is wrong with it, so that it is a refusal and not wrong usage.
 PATH = click.Path(path_type=Path, readable=False)
 
+MODEL_HELP = """MODEL is an .onnx file, a .pt2 file from torch.export.save, or FILE.py:FUNCTION, where the function
+returns (module, example_inputs_tuple). The last two can run code, so use only ones that you trust."""
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 
 
@@ -126,6 +129,11 @@ _COMPILE_OPTIONS = [
     click.option("--microbatches", type=int, metavar="N", help="Pin the number of micro-batches in a step."),
     click.option(
         "--recompute", type=click.Choice(["auto", "none", "all"]), help="What training redoes to save memory."
+    ),
+    click.option(
+        "--mapping",
+        type=click.Choice(["auto", "spatial", "temporal"]),
+        help="On PCU/PMU targets: as many ops at once as fit, one at a time, or the fastest mix.  [default: auto]",
     ),
     path("--plan", metavar="FILE.json", help="Pin every decision to those of a saved plan."),
     click.option("--time-limit", type=float, metavar="SECONDS", help="Search effort, converted to deterministic work."),

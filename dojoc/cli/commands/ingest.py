@@ -1,4 +1,4 @@
-"""The command that models the host feed."""
+"""`dojoc ingest`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _size(text: str) -> int:
 @click.option("--loss", type=float, default=0.0, metavar="RATE", help="The share of packets lost, such as 0.001.")
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Chooses which packets are lost.")
 @flags.as_json
-def ingest_command(size: int, hosts: int, loss: float, seed: int, as_json: bool) -> None:
+def command(size: int, hosts: int, loss: float, seed: int, as_json: bool) -> None:
     """Model hosts sending data to a Dojo tile over TTPoE."""
     from dojort.ingest import simulate
 

@@ -1,0 +1,45 @@
+"""`dojoc check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dojoc.cli import flags
+from dojoc.cli.progress import interruptible, working
+from dojoc.cli.streams import print_json, print_lines
+from dojort.errors import DojocError
+
+
+@click.command("check", epilog=flags.MODEL_HELP)
+@click.argument("model")
+@flags.compile_options
+@flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name.  [default: example or seeded inputs]")
+@flags.as_json
+def command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool, **keywords: Any) -> None:
+    """Compile and run a model, and compare with onnxruntime or PyTorch."""
+    with working():
+        from dojoc.api import import_graph, open_source
+        from dojoc.check import Checker
+        from dojoc.cli.npz import read_npz
+        from dojoc.compiler import compile_graph
+        from dojoc.report.summary import summary_lines
+        from dojoc.report.verdict import verdict_fields, verdict_lines
+
+        options = flags.checked_options(**keywords)
+        given = read_npz(inputs) if inputs else None
+        source = open_source(model, options, args=args)
+        graph = import_graph(source, options)
+        checker = Checker(source, graph, options)
+        program = interruptible(lambda: compile_graph(graph, options))
+        verdict = checker.check(program, given)
+        summary = program.summary()
+    if as_json:
+        print_json({**summary, "notes": [*summary["notes"], *verdict.notes], **verdict_fields(verdict)})
+    else:
+        print_lines([*summary_lines(program), "", *verdict_lines(verdict)])
+    if not verdict.passed:
+        wrong = ", ".join(repr(each.name) for each in verdict.comparisons if not each.passed)
+        raise DojocError(f"the program disagrees with {verdict.reference} in {wrong}")

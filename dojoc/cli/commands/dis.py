@@ -1,0 +1,25 @@
+"""`dojoc dis`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from dojoc.cli import flags
+from dojoc.cli.progress import progress, working
+from dojoc.cli.streams import print_lines
+
+
+@click.command("dis")
+@click.argument("path", metavar="PROGRAM.dojo", type=flags.PATH)
+@click.option("--core", type=flags.core, required=True, metavar="X,Y", help="Its physical column and row, from 0.")
+def command(path: Path, core: tuple[int, int]) -> None:
+    """List one core's instructions, with its addresses, tiles and peers."""
+    with working():
+        from dojoc.report.listing import listing
+        from dojort import load
+
+        progress.info(f"listing {path}")
+        lines = listing(load(path).code, *core)
+    print_lines(lines)

@@ -1,0 +1,53 @@
+"""`dojoc run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from dojoc.cli import flags
+from dojoc.cli.destinations import check_destination
+from dojoc.cli.progress import progress, working
+from dojoc.cli.streams import print_json, print_lines
+
+
+@click.command("run")
+@click.argument("path", metavar="PROGRAM.dojo", type=flags.PATH)
+@flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name. Without them the program is only timed.")
+@flags.path("--outputs", metavar="OUT.npz", help="Where to write the outputs, keyed by name.")
+@flags.path("--save", metavar="OUT.dojo", help="Write the program with its state after this step, to go on training.")
+@flags.as_json
+def command(path: Path, inputs: Path | None, outputs: Path | None, save: Path | None, as_json: bool) -> None:
+    """Time a program and, given inputs, compute its outputs."""
+    with working():
+        from dojoc.cli.npz import read_npz, write_npz
+        from dojoc.report.arrays import array_facts, array_lines
+        from dojoc.report.summary import summary_lines
+        from dojort import load
+
+        progress.info(f"reading {path}")
+        program = load(path)
+        needed = [name for name, port in program.code.inputs.items() if port.default is None]
+        if needed and not inputs and (outputs or save):
+            flag = "--outputs" if outputs else "--save"
+            raise click.UsageError(f"{flag} needs --inputs, with an array for each of: {', '.join(needed)}")
+        check_destination(outputs, {"the program": path, "the inputs": inputs, "the same file as --save": save})
+        check_destination(save, {"the inputs": inputs})
+        progress.info("timing")
+        summary = program.summary()
+        results = {}
+        if inputs or outputs or save:
+            feeds = read_npz(inputs) if inputs else {}
+            progress.info("computing values")
+            results = program.run(feeds)
+        if outputs:
+            write_npz(outputs, results)
+        if save:
+            progress.info(f"writing {save}")
+            program.save(save)
+    if as_json:
+        print_json({**summary, "outputs": {name: array_facts(array) for name, array in results.items()}})
+    else:
+        values = array_lines(results) if results else ["Timed only. Give --inputs IN.npz to compute values."]
+        print_lines([*summary_lines(program), "", *values, *(f"Wrote {file}." for file in (outputs, save) if file)])
