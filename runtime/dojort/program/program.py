@@ -18,6 +18,7 @@ from dojort.program.archive import read_archive, write_archive
 from dojort.program.code import Code
 from dojort.program.feeds import checked_feeds
 from dojort.program.summary import summarize
+from dojort.timing.doubling import seconds_if_doubled
 from dojort.timing.step import Timer, Timing
 
 
@@ -34,7 +35,7 @@ class Program:
         self.code = code
         self._arrays = arrays
         self._solver_seconds = solver_seconds
-        self._timer = timer or Timer()
+        self.timer = timer or Timer()
         self._system: System | None = None  # As the last step left it
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -54,7 +55,7 @@ class Program:
 
     def summary(self) -> dict[str, Any]:
         """The modelled time and what it rests on, in SI units. docs/cli.md lists the keys."""
-        return summarize(self.code, self.timing, self._solver_seconds)
+        return summarize(self.code, self.timing, self._doubled, self._solver_seconds)
 
     def state_dict(self) -> dict[str, Array]:
         """The current weights and buffers of a program that changes some, under the model's own keys."""
@@ -67,7 +68,11 @@ class Program:
 
     @cached_property
     def timing(self) -> Timing:
-        return self._timer.step(self.code)
+        return self.timer.step(self.code)
+
+    @cached_property
+    def _doubled(self) -> dict[str, float]:
+        return seconds_if_doubled(self.code, self.timer)
 
     def _weights(self) -> Mapping[str, Array]:
         if self._arrays is None:

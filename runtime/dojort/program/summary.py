@@ -1,4 +1,4 @@
-"""The figures that describe a program."""
+"""The figures that describe a program for a mesh of cores."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
 from dojort.program.code import Code, Stage
+from dojort.program.figures import energy_figures, speed_figures
 from dojort.program.instructions import Compute, buffers, walk
 from dojort.program.split import Side, Split
 from dojort.timing.step import Timing
 
 
-def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[str, Any]:
+def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seconds: float | None) -> dict[str, Any]:
     machine, facts = code.machine, code.facts
     peak_flops = machine.peak_flops(facts.precision)
-    limits = timing.by_limit()
+    limits = dict(timing.by_limit())
     instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
     touched = {buffer for instruction in instructions for buffer in buffers(instruction)}
     peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
@@ -26,19 +27,13 @@ def summarize(code: Code, timing: Timing, solver_seconds: float | None) -> dict[
         "target": machine.name,
         "cores": machine.cores,
         "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
-        "step_seconds": timing.seconds,
-        "flops": facts.flops,
-        "peak_flops": peak_flops,
-        "utilization": facts.flops / timing.seconds / peak_flops if timing.seconds else 0.0,
-        "bound_seconds": facts.bound_seconds,
-        "bottleneck": limits[0][0] if limits else "nothing",
-        "seconds_by_limit": dict(limits),
+        **speed_figures(timing.seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled),
         "sram_peak_bytes": peaks["sram"],
         "sram_bytes": machine.core.sram,
         "dram_peak_bytes": peaks["dram"],
         "dram_bytes": round(timing.dram_bytes),
         "noc_bytes": round(timing.noc_bytes),
-        "energy_joules": timing.joules,
+        **energy_figures(timing.seconds, facts.flops, timing.joules),
         "plan": {
             "replicas": code.replicas,
             "stages": len(code.stages),
@@ -64,13 +59,16 @@ def _feed(code: Code, seconds: float) -> dict[str, int | None]:
 
 
 def _cores_used(stage: Stage) -> int:
-    """Cores whose tile is more than padding in some compute instruction."""
     splits = {instruction.split for instruction in walk(stage.instructions) if isinstance(instruction, Compute)}
     used = np.zeros([max((split.extent(side) for split in splits), default=0) for side in ("y", "x")], bool)
     for split in splits:
-        rows, columns = _origins(split, "y"), _origins(split, "x")
-        used[: len(rows), : len(columns)] |= (rows[:, None] + columns < np.array(split.sizes, int)).all(axis=-1)
+        used[: split.extent("y"), : split.extent("x")] |= working_cores(split)
     return int(used.sum())
+
+
+def working_cores(split: Split) -> Array:
+    """(row, column) from the mesh's origin: whether that core's block is more than padding."""
+    return (_origins(split, "y")[:, None] + _origins(split, "x") < np.array(split.sizes, int)).all(axis=-1)
 
 
 def _origins(split: Split, side: Side) -> Array:

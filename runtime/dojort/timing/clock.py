@@ -7,15 +7,14 @@ slowest core) serves them all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isclose
 
-from dojort.machine.mesh import Fabric, Mesh
-from dojort.machine.model import Machine
-from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Store, Wait, iteration_number
-from dojort.timing.compute import ComputeCost, compute_cost
-from dojort.timing.network import Demand, Network, demand_of
+from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Wait, iteration_number
+from dojort.timing.compute import ComputeCost
+from dojort.timing.costs import Costs
+from dojort.timing.network import Demand, Network
 
 # A loop that has not settled by now is extrapolated from its latest iteration.
 _MOST_ITERATIONS = 24
@@ -26,89 +25,85 @@ class SectionTime:
     seconds: float
     dram_bytes: float
     noc_bytes: float
-    joules: float
+    joules: dict[str, float]  # By unit
     spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
 
 
-# Seconds by limit, and the counts
-Tally = dict[str, float]
-_COUNTS = ("dram_bytes", "noc_bytes", "joules")
+# Seconds by limit, and how often each cost was paid
+Tally = dict[str | ComputeCost | Demand, float]
 
 
 def _add(total: Tally, part: Tally, times: int = 1) -> None:
     for key, amount in part.items():
-        total[key] = total.get(key, 0.0) + float(amount) * times
+        total[key] = total.get(key, 0.0) + amount * times
 
 
-def _seconds(tally: Tally) -> float:
-    return sum(amount for key, amount in tally.items() if key not in _COUNTS)
+def seconds_of(tally: Tally) -> float:
+    return sum(amount for key, amount in tally.items() if isinstance(key, str))
 
 
 class Clock:
     """Of one band."""
 
-    def __init__(self, machine: Machine, mesh: Mesh) -> None:
-        self._fabric = Fabric(machine, mesh)
-        self._network = Network()
-        self._costs: dict[int, ComputeCost] = {}
-        self._demands: dict[Hashable, Demand] = {}
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        self.network = Network()
 
     def time(self, section: Sequence[Instruction]) -> SectionTime:
-        self._costs.clear()
         spent: dict[tuple[int, str], float] = defaultdict(float)
-        counts: dict[str, float] = dict.fromkeys(_COUNTS, 0.0)
+        joules: dict[str, float] = defaultdict(float)
+        dram_bytes = noc_bytes = 0.0
         for instruction in section:
-            for key, amount in self._run(instruction, ()).items():
-                if key in counts:
-                    counts[key] += float(amount)
-                else:
+            for key, amount in self.run(instruction).items():
+                if isinstance(key, str):
                     spent[instruction.origin, key] += float(amount)
-        return SectionTime(sum(spent.values()), spent=dict(spent), **counts)
+                    continue
+                for unit, each in key.joules.items():
+                    joules[unit] += float(each) * amount
+                if isinstance(key, Demand):
+                    dram_bytes += float(key.dram_bytes) * amount
+                    noc_bytes += float(key.noc_bytes) * amount
+        return SectionTime(sum(spent.values()), dram_bytes, noc_bytes, dict(joules), dict(spent))
 
-    def _run(self, instruction: Instruction, counters: tuple[int, ...]) -> Tally:
+    def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
         match instruction:
             case Loop():
                 return self._loop(instruction, counters)
             case Compute():
-                if id(instruction) not in self._costs:
-                    self._costs[id(instruction)] = compute_cost(instruction, self._fabric.machine)
-                cost = self._costs[id(instruction)]
-                self._network.advance(cost.seconds)
-                return {cost.limit: cost.seconds, "joules": cost.joules}
+                cost = self.costs.compute(instruction)
+                self.network.advance(cost.seconds)
+                return {cost.limit: cost.seconds, cost: 1}
             case Wait():
                 tally: Tally = {}
-                for limit, seconds in self._network.wait(instruction.tag):
-                    _add(tally, {limit: seconds})
+                for limit, seconds in self.network.wait(instruction.tag):
+                    tally[limit] = tally.get(limit, 0.0) + seconds
                 return tally
             case Fetch(ahead=True, split=split, buffer=buffer):
                 if iteration_number(split, counters, buffer.depth) + 1 == split.iterations(buffer.depth):
                     return {}
-        demand = self._demand(instruction)
-        self._network.start(demand, instruction.queue, instruction.tag)
-        return {count: getattr(demand, count) for count in _COUNTS}
+        demand = self.costs.demand(instruction)
+        self.network.start(demand, instruction.queue, instruction.tag)
+        return {demand: 1}
 
     def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
         """Runs iterations until two in a row are alike, counts the second for the rest, and runs the final one."""
         total: Tally = {}
         counter, before = 0, (-1.0, -1.0)
         while counter < loop.trips:
-            iteration: Tally = {}
-            for instruction in loop.body:
-                _add(iteration, self._run(instruction, (*counters, counter)))
-            seconds, backlog = _seconds(iteration), self._network.backlog()
+            iteration = self._iteration(loop, (*counters, counter))
+            seconds, backlog = seconds_of(iteration), self.network.backlog()
             steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
             times = max(loop.trips - 1 - counter, 1) if steady or counter >= _MOST_ITERATIONS else 1
-            _add(total, iteration, times)
+            self._repeat(total, iteration, times)
             counter, before = counter + times, (seconds, backlog)
         return total
 
-    def _demand(self, transfer: Fetch | Store) -> Demand:
-        """Identical layers differ only in addresses, so they share one."""
-        if isinstance(transfer, Fetch):
-            home, detail = transfer.source, (transfer.access, *(view.access for view in transfer.indices))
-        else:
-            home, detail = transfer.target, (transfer.combine,)  # type: ignore[assignment]
-        key = (home.layout, home.buffer.space, home.buffer.dtype, transfer.buffer.dtype, transfer.split, detail)
-        if key not in self._demands:
-            self._demands[key] = demand_of(transfer, self._fabric)
-        return self._demands[key]
+    def _iteration(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
+        iteration: Tally = {}
+        for instruction in loop.body:
+            _add(iteration, self.run(instruction, counters))
+        return iteration
+
+    def _repeat(self, total: Tally, iteration: Tally, times: int) -> None:
+        """The iteration that has just run stands for so many."""
+        _add(total, iteration, times)

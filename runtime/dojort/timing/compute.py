@@ -11,11 +11,11 @@ from dojort.machine.model import Machine, Matrix
 from dojort.program.instructions import Compute
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ComputeCost:
     seconds: float
     limit: str
-    joules: float  # Over all cores
+    joules: dict[str, float]  # By unit, over all cores
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,14 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
         "SRAM ports": max(loaded / core.load_width, stored / core.store_width),
     }
     limit = max(cycles, key=lambda unit: cycles[unit])
-    joules = (
-        2 * passes * matrix.multiply_adds * energy.matrix_flop
-        + vector * core.vector_lanes * energy.vector_op
-        + (loaded + stored) * energy.sram_byte
-    )
+    cores = split.extent("y") * split.extent("x")
+    joules = {
+        "matrix units": cores * 2 * passes * matrix.multiply_adds * energy.matrix_flop,
+        "vector units": cores * vector * core.vector_lanes * energy.vector_op,
+        "SRAM": cores * (loaded + stored) * energy.sram_byte,
+    }
     return ComputeCost(
         (cycles[limit] + ramp + core.issue_cycles) / core.clock,
         limit if cycles[limit] > core.issue_cycles else "latency",
-        joules * split.extent("y") * split.extent("x"),
+        joules,
     )

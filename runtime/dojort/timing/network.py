@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,12 +24,12 @@ class Demand:
     latency: float
     dram_bytes: float
     noc_bytes: float
-    joules: float
+    joules: dict[str, float]  # By unit
 
 
-def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
-    machine, traffic = fabric.machine, traffic_of(transfer, fabric)
-    link_bytes = fabric.routes @ traffic.links.ravel()
+def rates_of(transfer: Fetch | Store, fabric: Fabric) -> dict[str, Array]:
+    """The bytes a second at which each resource serves it, by kind, in the order of `Demand.usage`."""
+    machine, cores = fabric.machine, fabric.rows * fabric.columns
     port_rate = machine.noc.port_rate
     if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
         dtype = transfer.buffer.dtype
@@ -36,18 +37,31 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
     dram_rate = (
         machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.bandwidth * machine.dram_devices
     )
-    busy = {
-        "DRAM": traffic.dram / dram_rate,
-        "network ports": np.ravel([traffic.sent, traffic.received]) / port_rate,
-        "links": link_bytes / fabric.link_rates,
+    return {
+        "DRAM": np.broadcast_to(dram_rate, cores if machine.dram.is_local else 1),
+        "network ports": np.broadcast_to(port_rate, 2 * cores),
+        "links": fabric.link_rates,
     }
+
+
+def drain(busy: dict[str, Array]) -> tuple[float, Array, str]:
+    """A demand's seconds, usage and limit, from the seconds for which it keeps each resource busy."""
     limit = max(busy, key=lambda resource: busy[resource].max())
     seconds = float(busy[limit].max())
-    usage = (np.concatenate(list(busy.values())) / (seconds or 1)).astype(np.float32)
-    energy = machine.energy
-    joules = link_bytes.sum() * energy.link_byte + traffic.dram_bytes * energy.dram_byte
-    joules += (traffic.sent.sum() + traffic.received.sum()) * energy.sram_byte
-    return Demand(seconds, usage, limit, traffic.latency, traffic.dram_bytes, traffic.noc_bytes, joules)
+    return seconds, (np.concatenate(list(busy.values())) / (seconds or 1)).astype(np.float32), limit
+
+
+def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
+    energy, traffic = fabric.machine.energy, traffic_of(transfer, fabric)
+    link_bytes, port_bytes = fabric.routes @ traffic.links.ravel(), np.ravel([traffic.sent, traffic.received])
+    amounts = {"DRAM": traffic.dram, "network ports": port_bytes, "links": link_bytes}
+    busy = {kind: amounts[kind] / rates for kind, rates in rates_of(transfer, fabric).items()}
+    joules = {
+        "SRAM": port_bytes.sum() * energy.sram_byte,
+        "links": link_bytes.sum() * energy.link_byte,
+        "DRAM": traffic.dram_bytes * energy.dram_byte,
+    }
+    return Demand(*drain(busy), traffic.latency, traffic.dram_bytes, traffic.noc_bytes, joules)
 
 
 @dataclass
@@ -67,6 +81,8 @@ class Network:
         self._queues: dict[str, deque[_Job]] = defaultdict(deque)
         self._landing: dict[int, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
+        # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
+        self.watch: Callable[[float, list[tuple[int, Demand, float]]], None] | None = None
 
     def start(self, demand: Demand, queue: str, tag: int) -> None:
         self._queues[queue].append(_Job(demand, tag, demand.seconds))
@@ -93,6 +109,8 @@ class Network:
         speeds = self._share(tuple(queue[0].demand for queue in active))
         ends = [queue[0].remaining / speed for queue, speed in zip(active, speeds)]
         elapsed = min([most, *ends])
+        if self.watch:
+            self.watch(elapsed, [(queue[0].tag, queue[0].demand, speed) for queue, speed in zip(active, speeds)])
         self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
         for queue, speed, end in zip(active, speeds, ends):
             queue[0].remaining -= elapsed * speed

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
 from dojort.program.code import Band, Code, Link, Stage, Total
-from dojort.program.order import run_order
+from dojort.program.order import Run, run_order
 from dojort.timing.between import Exchange, Spine, span_of
 from dojort.timing.clock import Clock, SectionTime
+from dojort.timing.costs import Costs
+
+# A run, one of its activities (its SECTION, or a transfer between bands that follows it), and its start and seconds
+Event = tuple[Run, str, float, float]
+SECTION = "section"
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Timing:
     seconds: float
     dram_bytes: float
     noc_bytes: float
-    joules: float
+    joules: dict[str, float]  # By unit
     stage: int
     spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
     between: dict[str, float]  # Seconds outside its sections
@@ -42,7 +48,7 @@ class Timer:
 
     def sections(self, machine: Machine, stage: Stage) -> list[SectionTime]:
         """On the slowest of its replicas' bands, since the others wait for that one."""
-        keys = [(stage.sections, clock) for clock in dict.fromkeys(self._clock(machine, b) for b in stage.bands)]
+        keys = [(stage.sections, clock) for clock in dict.fromkeys(self.clock(machine, b) for b in stage.bands)]
         found = [self._times.get(k) or self._times.setdefault(k, list(map(k[1].time, stage.sections))) for k in keys]
         return max(found, key=lambda times: _busy_seconds(stage, times))
 
@@ -52,25 +58,13 @@ class Timer:
     def step(self, code: Code) -> Timing:
         times = [self.sections(code.machine, stage) for stage in code.stages]
         exchanges = _exchanges(code)
-        clocks = [0.0] * len(code.stages)
+        seconds = 0.0
         outside: list[dict[str, float]] = [defaultdict(float) for _ in code.stages]
-        arrivals: dict[Link, list[float]] = defaultdict(list)
-        for run in run_order(code):
-            now = max([clocks[run.stage], *(arrivals[link][send] for link, send in run.awaited)])
-            now += times[run.stage][run.section].seconds
-            if run.totals:  # They follow each other down the chain, so only the last one's latency shows.
-                reduces = [exchanges[run.stage, total] for total in run.totals]
-                seconds = sum(each.busy_seconds for each in reduces) + max(each.latency for each in reduces)
-                outside[run.stage]["all-reduce"] += seconds
-                now += seconds
-            for link in run.sends:
-                send = exchanges[run.stage, link]
-                outside[run.stage]["links between stages"] += send.busy_seconds
-                now += send.busy_seconds
-                arrivals[link].append(now + send.latency)
-            clocks[run.stage] = now
+        for run, activity, start, length in _events(code, times, exchanges):
+            seconds = max(seconds, start + length)
+            if activity != SECTION:
+                outside[run.stage][activity] += length
 
-        seconds = max(clocks)
         busy = [
             _busy_seconds(stage, each) + sum(rest.values()) for stage, each, rest in zip(code.stages, times, outside)
         ]
@@ -82,15 +76,46 @@ class Timer:
         }
         bubble = {"pipeline bubble": seconds - busy[busiest]} if len(code.stages) > 1 else {}
         dram_bytes, noc_bytes, joules = _counts(code, times, exchanges)
-        joules += seconds * code.machine.cores * code.machine.energy.core_idle
+        joules["idle"] = seconds * code.machine.cores * code.machine.energy.core_idle
         return Timing(seconds, dram_bytes, noc_bytes, joules, busiest, spent, {**outside[busiest], **bubble})
 
-    def _clock(self, machine: Machine, band: Band) -> Clock:
+    def events(self, code: Code) -> Iterator[Event]:
+        return _events(code, [self.sections(code.machine, stage) for stage in code.stages], _exchanges(code))
+
+    def clock(self, machine: Machine, band: Band) -> Clock:
         own = machine.band(band.first_row, band.rows)
         key = (own.model_copy(update={"system": None}), own.system.slice, own.tile_edges, band.mesh)
         if key not in self._clocks:
-            self._clocks[key] = Clock(own, band.mesh)
+            self._clocks[key] = Clock(self._costs(own, band))
         return self._clocks[key]
+
+    def _costs(self, own: Machine, band: Band) -> Costs:
+        return Costs(Fabric(own, band.mesh))
+
+
+def _events(
+    code: Code, times: list[list[SectionTime]], exchanges: dict[tuple[int, Link | Total], Exchange]
+) -> Iterator[Event]:
+    clocks = [0.0] * len(code.stages)
+    arrivals: dict[Link, list[float]] = defaultdict(list)
+    for run in run_order(code):
+        now = max([clocks[run.stage], *(arrivals[link][send] for link, send in run.awaited)])
+        seconds = times[run.stage][run.section].seconds
+        yield run, SECTION, now, seconds
+        now += seconds
+        if run.totals:  # They follow each other down the chain, so only the last one's latency shows.
+            reduces = [exchanges[run.stage, total] for total in run.totals]
+            seconds = sum(each.busy_seconds for each in reduces) + max(each.latency for each in reduces)
+            yield run, "all-reduce", now, seconds
+            now += seconds
+        if run.sends:
+            start = now
+            for link in run.sends:
+                send = exchanges[run.stage, link]
+                now += send.busy_seconds
+                arrivals[link].append(now + send.latency)
+            yield run, "links between stages", start, now - start
+        clocks[run.stage] = now
 
 
 def _busy_seconds(stage: Stage, times: list[SectionTime]) -> float:
@@ -124,8 +149,8 @@ def _exchanges(code: Code) -> dict[tuple[int, Link | Total], Exchange]:
 
 def _counts(
     code: Code, times: list[list[SectionTime]], exchanges: dict[tuple[int, Link | Total], Exchange]
-) -> tuple[float, float, float]:
-    """DRAM bytes, network bytes and joules of the whole machine."""
+) -> tuple[float, float, dict[str, float]]:
+    """DRAM bytes, network bytes and joules by unit of the whole machine."""
     energy = code.machine.energy
     parts = [
         (stage.runs[section], time.dram_bytes, time.noc_bytes, time.joules)
@@ -134,7 +159,13 @@ def _counts(
     ]
     for (stage, transfer), each in exchanges.items():
         runs = code.stages[stage].runs[transfer.after] if isinstance(transfer, Link) else 1
-        joules = each.dram_bytes * energy.dram_byte + each.noc_bytes * each.hops * energy.link_byte
-        parts.append((runs, each.dram_bytes, each.noc_bytes, joules))
-    dram_bytes, noc_bytes, joules = (code.replicas * sum(part[0] * part[at] for part in parts) for at in (1, 2, 3))
-    return dram_bytes, noc_bytes, joules
+        used = {"DRAM": each.dram_bytes * energy.dram_byte, "links": each.noc_bytes * each.hops * energy.link_byte}
+        parts.append((runs, each.dram_bytes, each.noc_bytes, used))
+    dram_bytes = noc_bytes = 0.0
+    joules: dict[str, float] = defaultdict(float)
+    for runs, dram, noc, used in parts:
+        dram_bytes += code.replicas * runs * dram
+        noc_bytes += code.replicas * runs * noc
+        for unit, amount in used.items():
+            joules[unit] += code.replicas * runs * amount
+    return dram_bytes, noc_bytes, dict(joules)
