@@ -74,8 +74,13 @@ class Fabric:
         machine, die = self.machine, self.machine.die
         rates = []
         for border, side, shape in zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1))):
-            edges = [np.inf, die.edge_bandwidth, machine.tile.edge_bandwidth, machine.dram.link_rate]
-            along = np.minimum(np.take(edges, border) / (1 if die.shared_edges else side), machine.noc.bandwidth)
+            edges = [
+                np.inf,
+                die.edge_bandwidth,
+                machine.tile.edge_bandwidth,
+                machine.dram.link_rate * machine.dram.devices,
+            ]
+            along = np.minimum(np.take(edges, border) / (1 if die.shared_edges else side), machine.noc.link_rate)
             rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width + 1))] * 2
         return np.ravel(rates)
 

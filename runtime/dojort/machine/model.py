@@ -21,6 +21,7 @@ Joules = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "ene
 Watts = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "power")), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0, lt=2**31)]
 Cycles = Annotated[int, BeforeValidator(not_boolean), Field(ge=0, lt=2**31)]
+Efficiency = Annotated[float, Field(ge=0.001, le=1)]  # The share of a unit's peak that it sustains
 
 
 class Section(BaseModel):
@@ -36,6 +37,7 @@ class Core(Section):
     vector_slots: Count = 1  # Instructions a cycle; a multiply-add takes them all
     transpose_width: Bytes | None = None  # Without it, operands are read in any order at no cost
     issue_cycles: Cycles
+    launch_cycles: Cycles = 0  # Once in each step, before its first instruction
 
 
 class Matrix(Section):
@@ -46,6 +48,7 @@ class Matrix(Section):
     units: Count = 1
     # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
     weight_load_cycles: Count | None = None
+    efficiency: Efficiency = 1.0
 
     @property
     def multiply_adds(self) -> int:
@@ -59,10 +62,15 @@ class Noc(Section):
     packet: Bytes
     hop_cycles: Cycles
     setup_cycles: Cycles
+    efficiency: Efficiency = 1.0
+
+    @property
+    def link_rate(self) -> float:
+        return self.bandwidth * self.efficiency
 
     @property
     def port_rate(self) -> float:
-        return self.port_bandwidth or self.bandwidth
+        return (self.port_bandwidth or self.bandwidth) * self.efficiency
 
 
 class Tier(Section):
@@ -113,8 +121,9 @@ class System(Section):
 class Dram(Section):
     """One device.
 
-    At the `edge`, each row of dies has one at its west end, and with two `sides` one at its east end too; tensors are
-    striped over them all. On each `die`, every live core has an equal share of the size and the bandwidth as its own.
+    At the `edge`, each row of dies has `devices` of them at its west end, and with two `sides` as many at its east end;
+    tensors are striped over them all. On each `die`, every live core has an equal share of the size and the bandwidth
+    as its own.
     """
 
     size: Bytes
@@ -123,6 +132,14 @@ class Dram(Section):
     latency: Seconds
     sides: Annotated[Count, Field(le=2)] = 1
     place: Literal["edge", "die"] = "edge"
+    devices: Count = 1
+    efficiency: Efficiency = 1.0
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        if self.is_local and self.devices > 1:
+            raise ValueError('dram.devices needs dram.place = "edge"; describe all the DRAM of a die as one device')
+        return self
 
     @property
     def is_local(self) -> bool:
@@ -131,6 +148,11 @@ class Dram(Section):
     @property
     def link_rate(self) -> float:
         return self.link_bandwidth or self.bandwidth
+
+    @property
+    def rate(self) -> float:
+        """What the device itself sustains."""
+        return self.bandwidth * self.efficiency
 
 
 class Ethernet(Section):
@@ -230,7 +252,9 @@ class Machine(Section):
 
     @property
     def dram_devices(self) -> int:
-        return self.cores // self.die.live if self.dram.is_local else self.die_rows * self.dram_sides
+        if self.dram.is_local:
+            return self.cores // self.die.live
+        return self.die_rows * self.dram_sides * self.dram.devices
 
     @property
     def dram_bytes(self) -> int:
@@ -243,7 +267,7 @@ class Machine(Section):
 
     @property
     def dram_rate(self) -> float:
-        return min(self.dram.bandwidth, self.dram.link_rate) * self.dram_devices
+        return min(self.dram.rate, self.dram.link_rate) * self.dram_devices
 
     def band(self, first_row: int, rows: int) -> Machine:
         """So many rows of cores, at full width, as a machine: whole rows of dies, or a part of one row.
@@ -263,6 +287,10 @@ class Machine(Section):
                 "dram": _scaled(dram, rows / die.rows, "size", "bandwidth", "link_bandwidth"),
             }
         return self.model_copy(update=changes)
+
+    @property
+    def launch_seconds(self) -> float:
+        return self.core.launch_cycles / self.core.clock
 
     def lanes(self, dtype: DType) -> float:
         """Lanes are 32 bits wide."""

@@ -36,7 +36,7 @@ class Spine:
         on_machine = row + machine.system.slice_row * die.rows
         border = (on_machine % die.rows == 0).astype(int) + (on_machine % (die.rows * tile.rows) == 0)
         per_die = np.minimum(
-            np.take([np.inf, die.edge_bandwidth, tile.edge_bandwidth], border), die.columns * machine.noc.bandwidth
+            np.take([np.inf, die.edge_bandwidth, tile.edge_bandwidth], border), die.columns * machine.noc.link_rate
         )
         dead = np.bincount([y for _, y in machine.dead_dies], minlength=machine.die_rows)[row // die.rows]
         # A dead die's share goes round it, through the dies beside it.

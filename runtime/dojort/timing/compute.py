@@ -87,7 +87,7 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
         loaded += compute.scratch.bytes
         stored += compute.scratch.bytes
     cycles = {
-        "matrix unit": multiplying,
+        "matrix unit": multiplying / matrix.efficiency,
         "vector unit": vector / core.vector_slots,
         "transpose unit": transposing,
         "SRAM ports": max(loaded / core.load_width, stored / core.store_width),

@@ -34,9 +34,7 @@ def rates_of(transfer: Fetch | Store, fabric: Fabric) -> dict[str, Array]:
     if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
-    dram_rate = (
-        machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.bandwidth * machine.dram_devices
-    )
+    dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
     return {
         "DRAM": np.broadcast_to(dram_rate, cores if machine.dram.is_local else 1),
         "network ports": np.broadcast_to(port_rate, 2 * cores),
