@@ -177,7 +177,7 @@ def _code(
         recomputed_flops=max(executed - job.facts.flops, 0),
         solver_status=worst.status,
         solver_gap=worst.gap,
-        predicted_seconds=_predicted_seconds(solved, parts.microbatches),
+        predicted_seconds=_predicted_seconds(solved, parts.microbatches, job.machine),
         notes=tuple(dict.fromkeys([*parts.notes, *(note for each in solved for note in each.notes)])),
     )
     return Code(
@@ -195,7 +195,9 @@ def _code(
     )
 
 
-def _predicted_seconds(solved: Sequence[Solved], microbatches: int) -> float | None:
+def _predicted_seconds(solved: Sequence[Solved], microbatches: int, machine: Machine) -> float | None:
     """The stages' own estimates, with the time to fill the pipeline. Transfers between bands are left out."""
     stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
-    return (sum(stages) + (microbatches - 1) * max(stages)) / microbatches if len(stages) == len(solved) else None
+    if len(stages) < len(solved):
+        return None
+    return machine.launch_seconds + (sum(stages) + (microbatches - 1) * max(stages)) / microbatches

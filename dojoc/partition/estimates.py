@@ -46,7 +46,7 @@ def touched_bytes(op: Op) -> int:
 
 class Rates:
     def __init__(self, band: Machine) -> None:
-        self.peaks = {dtype: band.peak_flops(dtype) for dtype in DType}
+        self.peaks = {dtype: band.peak_flops(dtype) * band.matrix.efficiency for dtype in DType}
         # Most operands reach their cores over the network, a few hops away.
         self.moving = band.cores * band.noc.port_rate / 4
         self.dram = band.dram_rate

@@ -54,7 +54,7 @@ class Rates:
         if self.machine.wraps[side]:
             share = (self.rows, self.columns)[side] / np.maximum(2 * span, (self.rows, self.columns)[side])
         if side and self.columns_per_link > 1:
-            share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.bandwidth, share)
+            share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.link_rate, share)
         return share
 
     @staticmethod
@@ -63,7 +63,7 @@ class Rates:
         busy = fabric.no_loads()
         busy[direction, :, direction == EAST : -1] = 1
         worst = (fabric.routes @ busy.ravel() / fabric.link_rates).max()
-        return 1 / worst if worst else fabric.machine.noc.bandwidth
+        return 1 / worst if worst else fabric.machine.noc.link_rate
 
 
 def _aligned(count: Array) -> Array:
@@ -143,7 +143,9 @@ class Estimates:
         ports = np.maximum(loaded / core.load_width, (written + self.scratch_bytes) / core.store_width)
         # A reduction over time is followed by one more pass over its result, which nothing overlaps.
         finish = (steps > 1) * (self.parts == 1) * (self.results / core.vector_lanes + core.issue_cycles) / steps
-        busiest = np.maximum(np.maximum(matrix, vector / core.vector_slots), np.maximum(ports, turning))
+        busiest = np.maximum(
+            np.maximum(matrix / unit.efficiency, vector / core.vector_slots), np.maximum(ports, turning)
+        )
         return (busiest + ramp + core.issue_cycles + finish) * self.iterations / core.clock
 
     def _streamed(self, batch: Array, m: Array, n: Array, k: Array) -> tuple[Array, Array]:

@@ -59,7 +59,7 @@ class Timer:
         times = [self.sections(code.machine, stage) for stage in code.stages]
         exchanges = _exchanges(code)
         seconds = 0.0
-        outside: list[dict[str, float]] = [defaultdict(float) for _ in code.stages]
+        outside: list[dict[str, float]] = [defaultdict(float, launch=code.machine.launch_seconds) for _ in code.stages]
         for run, activity, start, length in _events(code, times, exchanges):
             seconds = max(seconds, start + length)
             if activity != SECTION:
@@ -96,7 +96,7 @@ class Timer:
 def _events(
     code: Code, times: list[list[SectionTime]], exchanges: dict[tuple[int, Link | Total], Exchange]
 ) -> Iterator[Event]:
-    clocks = [0.0] * len(code.stages)
+    clocks = [code.machine.launch_seconds] * len(code.stages)
     arrivals: dict[Link, list[float]] = defaultdict(list)
     for run in run_order(code):
         now = max([clocks[run.stage], *(arrivals[link][send] for link, send in run.awaited)])
