@@ -24,11 +24,39 @@ PATH = click.Path(path_type=Path, readable=False)
 MODEL_HELP = """MODEL is an .onnx file, a .pt2 file from torch.export.save, or FILE.py:FUNCTION, where the function
 returns (module, example_inputs_tuple). The last two can run code, so use only ones that you trust."""
 
+_OPS = "dojoc.ops"
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 
 
 def path(*names: str, metavar: str, help: str) -> Decorator:
     return click.option(*names, type=PATH, metavar=metavar, help=help)
+
+
+def _load_operators(context: click.Context, _parameter: click.Parameter, paths: tuple[Path, ...]) -> None:
+    from dojoc.cli.streams import stdout_to_stderr
+    from dojoc.user_files import load_operators
+
+    context.meta[_OPS] = paths
+    for each in () if context.resilient_parsing else paths:
+        with stdout_to_stderr():
+            load_operators(each)
+
+
+ops = click.option(
+    "--ops",
+    type=PATH,
+    metavar="FILE.py",
+    multiple=True,
+    expose_value=False,
+    callback=_load_operators,
+    help="Run this file, to register its user-defined operators.",
+)
+
+
+def operator_files() -> tuple[Path, ...]:
+    """Those that `--ops` has loaded."""
+    return click.get_current_context().meta[_OPS]
 
 
 def model_file(model: str) -> Path:
@@ -137,6 +165,7 @@ _COMPILE_OPTIONS = [
     ),
     path("--plan", metavar="FILE.json", help="Pin every decision to those of a saved plan."),
     click.option("--time-limit", type=float, metavar="SECONDS", help="Search effort, converted to deterministic work."),
+    ops,
     path("--dump-ir", metavar="FOLDER", help="Write the graph there after each pass."),
 ]
 

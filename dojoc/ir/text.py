@@ -15,6 +15,7 @@ from dojort.dtypes import Array, DType, Scalar
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import FIRST_WINS, Step
+from dojort.kernel.call import Call
 
 _BARE_NAME = r"[A-Za-z_#][\w.#/]*"
 _TOKEN = re.compile(rf'"(?:[^"\\]|\\.)*"|{_BARE_NAME}|\d+(?:\.\d*)?(?:e[-+]?\d+)?|\S')
@@ -88,7 +89,16 @@ def _step(step: Step) -> str:
         return f"const {step.value}"
     words = [step.fn, _listed("%", step.args), "over" * bool(step.factors), _listed("f", step.factors)]
     words.append(f"into f{step.value}" if step.fn.startswith("scatter") else "first" * (step.value == FIRST_WINS))
-    return " ".join(filter(None, words))
+    return " ".join(filter(None, [*words, _call(step.call) if step.call else ""]))
+
+
+def _call(call: Call) -> str:
+    text = f"of {_name(call.name)} version {call.version} {json.dumps(','.join(call.inputs) + '->' + call.result)}"
+    text += f" whole {json.dumps(call.whole)}" if call.whole else ""
+    text += f" cost {', '.join(f'{json.dumps(term)} {count!r}' for term, count in call.cost)}" if call.cost else ""
+    text += f" with {json.dumps(call.attributes)}" if call.attributes != "{}" else ""
+    text += f" output {call.output}" if call.output else ""
+    return text + (f" gradient {json.dumps(call.gradient)}" if call.gradient else "")
 
 
 def _listed(prefix: str, numbers: Iterable[int]) -> str:
@@ -184,7 +194,19 @@ class _Line:
         args = self.listed(lambda: self.numbered("%")) if self.peek() == "%" else ()
         factors = self.listed(self.factor) if self.skip("over") else ()
         value = self.factor() if self.skip("into") else FIRST_WINS if self.skip("first") else None
-        return Step(fn, dtype, args, value, factors)
+        return Step(fn, dtype, args, self.call() if fn == "call" else value, factors)
+
+    def call(self) -> Call:
+        self.expect("of")
+        name = self.name()
+        self.expect("version")
+        version, (inputs, result) = self.integer(), self.name().split("->")
+        whole = self.name() if self.skip("whole") else ""
+        cost = self.listed(lambda: (self.name(), float(self.number()))) if self.skip("cost") else ()
+        attributes = self.name() if self.skip("with") else "{}"
+        output = self.integer() if self.skip("output") else 0
+        gradient = self.name() if self.skip("gradient") else None
+        return Call(name, version, tuple(inputs.split(",")), result, whole, cost, attributes, output, gradient)
 
 
 class _Parser:

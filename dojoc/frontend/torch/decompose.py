@@ -15,8 +15,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from dojoc.frontend.torch.custom import is_custom
 from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
+from dojort.kernel.operators import HOW_TO_REGISTER
 
 
 class _Layout(NamedTuple):
@@ -75,4 +77,4 @@ def _definition(op: torch._ops.OpOverload) -> Callable[..., Any]:
         return decomposition_table[op]
     if op._can_decompose():
         return op.decompose
-    raise ModelError("no lowering")
+    raise ModelError(f"no lowering. {HOW_TO_REGISTER}" if is_custom(op) else "no lowering")

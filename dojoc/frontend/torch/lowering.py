@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from dojoc.frontend.torch.custom import apply_user_operator, user_operator
 from dojoc.frontend.torch.decompose import decompose
 from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_arguments
 from dojoc.frontend.torch.rules.complex_numbers import Complex, apply_complex_rule
@@ -138,6 +139,8 @@ class _Walk:
         is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in involved)
         if is_complex:
             result = apply_complex_rule(op, call, arguments)
+        elif defined := user_operator(op):
+            result = apply_user_operator(defined, arguments, call.traced)
         elif op in (torch.ops.aten.as_strided.default, torch.ops.prims.as_strided.default):
             result = read_storage(node.args[0], self.traced, self.built, *list(arguments.values())[1:])
         elif op is torch.ops.aten.as_strided_scatter.default:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
-import sys
 import zipfile
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +14,7 @@ from torch.export import ExportedProgram
 
 from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
+from dojoc.user_files import import_file, importing_beside
 from dojort.errors import ModelError
 
 
@@ -32,9 +30,8 @@ def load_source(
     if not (colon and file.endswith(".py") and name):
         raise ModelError(f"{spec} does not name a function: write FILE.py:FUNCTION")
     path = _existing(file)
-    # Standard output belongs to the command's own result.
-    with _importing_from(path.resolve().parent), redirect_stdout(sys.stderr):
-        function = getattr(_run(f"importing {path}", lambda: _import_file(path)), name, None)
+    with importing_beside(path):
+        function = getattr(_run(f"importing {path}", lambda: import_file(path)), name, None)
         if not callable(function):
             raise ModelError(f"{path} has no function named {name!r}")
         with nullcontext() if weights else torch.device("meta"):
@@ -59,24 +56,6 @@ def _run(what: str, action: Callable[[], Any]) -> Any:
         return action()
     except (Exception, SystemExit) as error:
         raise ModelError(f"{what} raised {cause(error)}") from error
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Lets the file import its neighbours, as it could if Python ran it."""
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_dojoc_model_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # Dataclasses look their module up.
-    spec.loader.exec_module(module)
-    return module
 
 
 def _load_program(path: Path, weights: bool) -> ExportedProgram:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dojort.dtypes import DType, Scalar
+from dojort.kernel.call import Call
 
 COMBINES = ("add", "mul", "max", "min")
 
@@ -29,6 +30,7 @@ class Step:
     | dot               | the sum of args[0] * args[1] over `factors`: the matrix unit's work                   |
     | scatter_COMBINE   | args[1] combined over `factors`, where args[0] is the position along factor `value`   |
     | cumsum, argsort   | the running sum, or the stable ascending order, along `factors[0]`                    |
+    | call              | the user-defined operator `value`, which reduces `factors`; only loads precede it     |
 
     A reduced result is constant along the reduced factors, so later steps may use it beside values that still vary
     along them. That is how one body holds a softmax.
@@ -37,14 +39,29 @@ class Step:
     fn: str
     dtype: DType
     args: tuple[int, ...] = ()
-    value: Scalar | None = None
+    value: Scalar | Call | None = None
     factors: tuple[int, ...] = ()
 
     @property
     def combine(self) -> str | None:
         """How partial results of this step merge; None unless it reduces."""
         kind, _, combine = self.fn.partition("_")
-        return "add" if kind == "dot" else combine if kind in ("reduce", "scatter") else None
+        is_sum = kind == "dot" or (kind == "call" and self.factors)
+        return "add" if is_sum else combine if kind in ("reduce", "scatter") else None
+
+    @property
+    def call(self) -> Call | None:
+        return self.value if isinstance(self.value, Call) else None
+
+    @property
+    def label(self) -> str:
+        return self.call.label if self.call else self.fn
+
+    @property
+    def scalar(self) -> Scalar:
+        """`value`, for a const."""
+        assert isinstance(self.value, bool | int | float)
+        return self.value
 
     @property
     def number(self) -> int:
@@ -66,6 +83,8 @@ def step_factors(body: Body, operands: Sequence[frozenset[int]]) -> list[frozens
     for step in body:
         factors = operands[step.number] if step.fn == "load" else frozenset().union(*(found[a] for a in step.args))
         factors = factors.difference(step.factors) if step.combine else factors.union(step.factors)
+        if call := step.call:
+            factors = frozenset(range(len(call.result)))
         found.append(factors | {step.number} if step.fn.startswith("scatter") else factors)
     return found
 

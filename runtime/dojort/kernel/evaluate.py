@@ -11,6 +11,7 @@ import numpy as np
 
 from dojort.dtypes import Array, Scalar, convert
 from dojort.kernel.body import Body, Step, identity
+from dojort.kernel.invoke import invoke
 from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.views import flatten_axes, unflatten_axes
 
@@ -126,6 +127,8 @@ def _evaluate_step(
             return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
         case "argsort":
             return np.argsort(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], kind="stable")
+    if call := step.call:
+        return invoke(call, step.dtype, args, frame, across)
     if step.combine is None:
         return FUNCTIONS[step.fn].apply(*args)
     reduced = [*(frame.axes[factor] for factor in step.factors), *across]

@@ -30,6 +30,8 @@ def transposes_of(
 
     A systolic array takes the streamed operand along the depth, and both the held one and the result along its columns.
     """
+    if body[-1].call:  # Its declared cost is taken to include them.
+        return Transposes((), (((), ()),) * len(work.products))
     varies = step_factors(body, operands)
     result_lanes = frozenset([factor for factor in range(rank) if sizes[factor] > 1][-1:])
 

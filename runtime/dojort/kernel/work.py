@@ -8,6 +8,7 @@ from math import ceil, log2
 
 from dojort.dtypes import DType
 from dojort.kernel.body import Body, Step, step_factors
+from dojort.kernel.call import Call
 from dojort.kernel.scalar import FUNCTIONS
 
 Factors = tuple[int, ...]
@@ -35,6 +36,8 @@ class Work:
 
 def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]) -> Work:
     varies = step_factors(body, operands)
+    if call := body[-1].call:
+        return _work_of_call(call, body, varies)
     products, kept = [], []
     vector: dict[Factors, float] = {}
     loads: dict[Factors, int] = {}
@@ -56,6 +59,32 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
         if step.fn in ("cumsum", "argsort") or (step.fn == "dot" and feeds_reduction):
             kept.append(_sorted(varies[position]))
     return Work(tuple(products), vector, loads, tuple(kept))
+
+
+def _work_of_call(call: Call, body: Body, varies: Sequence[frozenset[int]]) -> Work:
+    """The cost that the user declared, and one reading of each operand. Products multiply the narrowest operands."""
+    vector: dict[Factors, float] = {}
+    loads: dict[Factors, int] = {}
+    for term, count in call.cost:
+        if "->" not in term:
+            points = _sorted(frozenset(call.factors(term)))
+            vector[points] = vector.get(points, 0) + count * max(body[-1].dtype.bytes // 4, 1)
+    for arg in body[-1].args:
+        loads[_sorted(varies[arg])] = loads.get(_sorted(varies[arg]), 0) + body[arg].dtype.bytes
+    dtype = multiplied_type(body)
+    products = []
+    for left, right, made in call.products:
+        batch, rows, columns, depth = map(_sorted, (left & right & made, left - right, right - left, left - made))
+        products.append(Product(batch, rows, columns, depth, dtype, dtype.bytes))
+    kept = tuple(_sorted(made) for _, _, made in call.products if not made <= varies[-1])
+    return Work(tuple(products), vector, loads, kept)
+
+
+def multiplied_type(body: Body) -> DType:
+    """Of the operands of its first matrix product, or float32 if it has none."""
+    if (call := body[-1].call) and call.products:
+        return min((body[arg].dtype for arg in body[-1].args), key=lambda dtype: (not dtype.is_float, dtype.bytes))
+    return next((body[step.args[0]].dtype for step in body if step.fn == "dot"), DType.F32)
 
 
 def _issues(step: Step, sizes: Sequence[int]) -> int:
