@@ -9,8 +9,9 @@ import numpy as np
 
 from dojoc.api import Source
 from dojoc.check.compare import Comparison, Tolerance, compare, tolerance_of
+from dojoc.check.custom import onnx_reference
 from dojoc.check.inputs import seeded_inputs
-from dojoc.check.reference import OnnxReference, Reference
+from dojoc.check.reference import Reference
 from dojoc.compiler import progress
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
@@ -47,7 +48,7 @@ class Checker:
             self._reference = TorchReference(source, options)
         else:
             progress.info("loading the model into onnxruntime")
-            self._reference = OnnxReference(source.model, options, first_output=next(iter(graph.outputs), ""))
+            self._reference = onnx_reference(source.model, options, graph)
 
     def check(self, program: Program, given: Mapping[str, Array] | None) -> Verdict:
         reference, tolerance = self._reference, tolerance_of(self._graph, self._options.precision)

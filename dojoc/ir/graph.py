@@ -12,6 +12,7 @@ from math import prod
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access, operand_factors
 from dojort.kernel.body import Body, step_factors
+from dojort.kernel.call import Call
 
 Shape = tuple[int, ...]
 
@@ -78,13 +79,19 @@ class Op:
         )
 
     @property
+    def call(self) -> Call | None:
+        """The user-defined operator that it applies to its operands, if it is one."""
+        return self.body[-1].call
+
+    @property
     def has_dot(self) -> bool:
         return any(step.fn == "dot" for step in self.body)
 
     @property
     def flops(self) -> int:
-        """Twice the multiply-adds of its dots."""
-        dots = (kept.union(step.factors) for step, kept in zip(self.body, self.step_factors) if step.fn == "dot")
+        """Twice the multiply-adds of its dots, or of the products that a user-defined operator declares."""
+        dots = [kept.union(step.factors) for step, kept in zip(self.body, self.step_factors) if step.fn == "dot"]
+        dots += [left | right for left, right, _ in self.call.products] if self.call else []
         return round(2 * self.useful * sum(prod(self.sizes[factor] for factor in factors) for factors in dots))
 
 

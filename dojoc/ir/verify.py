@@ -76,7 +76,7 @@ def _verify_op(op: Op) -> None:
     for number, operand in enumerate(op.operands):
         _verify_operand(op, number, operand)
     for position, step in enumerate(op.body):
-        _verify_step(op, position, step)
+        (_verify_call if step.fn == "call" else _verify_step)(op, position, step)
     used = {step.number for step in op.body if step.fn == "load"}.union(*(o.access.lookups for o in op.operands))
     _require(len(used) == len(op.operands), "an operand is never read")
     reduced = {factor for step in op.body if step.combine for factor in step.factors}
@@ -103,6 +103,18 @@ def _verify_operand(op: Op, number: int, operand: Operand) -> None:
             source = op.operands[index.lookup]
             plain = _is_integer(source.value.dtype) and not source.access.lookups
             _require(plain, "operand {} must look up integers that are not looked up themselves", number)
+
+
+def _verify_call(op: Op, position: int, step: Step) -> None:
+    call, loads = step.call, [earlier for earlier in op.body if earlier.fn == "load"]
+    _require(call is not None and position == len(loads) == len(op.body) - 1, "a call must follow just its loads")
+    assert call is not None
+    _require(
+        (len(call.result), len(call.indices)) == (op.rank, len(op.sizes)), "its factors are not its call's indices"
+    )
+    _require(len(step.args) == len(call.inputs) and set(step.args) <= set(range(position)), "its call lacks arguments")
+    for arg, indices in zip(step.args, call.inputs):
+        _require(op.step_factors[arg] <= set(call.factors(indices)), "step {} varies with more than {}", arg, indices)
 
 
 def _verify_step(op: Op, position: int, step: Step) -> None:

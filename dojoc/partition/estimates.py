@@ -6,6 +6,7 @@ from dojoc.ir.graph import Op
 from dojoc.plan.placement import band_starts, whole_runs
 from dojort.dtypes import DType
 from dojort.errors import OptionError
+from dojort.kernel import work
 from dojort.machine.model import Machine
 
 # Beyond this, timing one band's program takes too long.
@@ -35,7 +36,7 @@ def band_of(machine: Machine, rows: int) -> Machine:
 
 
 def multiplied_type(op: Op) -> DType:
-    return next((op.body[step.args[0]].dtype for step in op.body if step.fn == "dot"), DType.F32)
+    return work.multiplied_type(op.body)
 
 
 def touched_bytes(op: Op) -> int:
@@ -52,5 +53,5 @@ class Rates:
         self.dram = band.dram_rate
 
     def seconds(self, op: Op) -> float:
-        flops = op.flops / self.peaks[multiplied_type(op)] if op.has_dot else 0.0
+        flops = op.flops / self.peaks[multiplied_type(op)] if op.has_dot or op.call else 0.0
         return flops + touched_bytes(op) / self.moving

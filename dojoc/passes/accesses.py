@@ -86,8 +86,11 @@ def _cuts(index: Index, shape: Shape) -> list[tuple[int, int]]:
 def align(producer: Op, access: Access) -> tuple[Op, dict[int, Index]] | None:
     """Where a reader with this (normalized) access needs each result factor of `producer`.
 
-    Dimensions that the access merges become one factor of the op that is returned. None if they cannot.
+    Dimensions that the access merges become one factor of the op that is returned. None if they cannot, or if the
+    producer is a user-defined operator, whose factors are its signature's.
     """
+    if producer.call:
+        return None
     places = {}
     for index in access.indexes:
         if len(index.dims) > 1:
@@ -141,6 +144,8 @@ def _merge_in_operand(operand: Operand, sizes: Shape, strides: Mapping[int, int]
 
 def pinned_factors(op: Op) -> set[int]:
     """The factors that a scan runs along or a scatter aims at. They can be renamed, but not split, merged or cut."""
+    if call := op.call:
+        return set(call.factors(call.whole))
     scans = {step.factors[0] for step in op.body if step.fn in ("cumsum", "argsort")}
     return scans | {step.number for step in op.body if step.fn.startswith("scatter")}
 

@@ -153,7 +153,7 @@ class Draft:
         if fn in ("neg", "not") and args[0].fn == fn:
             return args[0].args[0]
         if len(args) == 2 and args[1].fn == "const":
-            return self._simpler_with_const(fn, dtype, step.args[0], args[1].value or 0)
+            return self._simpler_with_const(fn, dtype, step.args[0], args[1].scalar)
         if fn in _COMMUTATIVE and args[0].fn == "const":
             return self.apply(fn, dtype, step.args[1], step.args[0])
         return None

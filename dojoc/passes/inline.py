@@ -14,8 +14,8 @@ from dojort.kernel.body import Step
 
 
 def is_collective(step: Step) -> bool:
-    """Whether it combines several positions: a dot, reduction, scatter or scan."""
-    return step.fn.startswith(("dot", "reduce", "scatter", "cumsum", "argsort"))
+    """Whether it combines several positions: a dot, reduction, scatter or scan. A user-defined operator may."""
+    return step.fn.startswith(("dot", "reduce", "scatter", "cumsum", "argsort", "call"))
 
 
 def collective_steps(op: Op) -> list[Step]:

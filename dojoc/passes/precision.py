@@ -43,7 +43,7 @@ def _statistics(graph: Graph) -> set[Value]:
         if outermost := _outermost_collectives(op):
             # Max pooling only picks among its operand's elements, so it loses nothing in their type.
             picks = op.body[-1].combine in ("max", "min") and len(op.body) == 2 and not derived
-            if not picks and all(step.fn != "dot" for step in outermost):
+            if not picks and all(step.fn not in ("dot", "call") for step in outermost):
                 found.add(op.result)
         elif derived and not has_lookups(op):
             found.add(op.result)
@@ -186,7 +186,7 @@ class _Retyping:
             if step.fn == "load":
                 step = replace(step, dtype=operands[step.number].value.dtype)
             elif step.fn == "const" and step.dtype is DType.F32:
-                step = replace(step, value=_clamped(step.value or 0.0, self._dtype).item())
+                step = replace(step, value=_clamped(step.scalar, self._dtype).item())
             if step.fn == "cast" and step.dtype is DType.F32 and _is_retyped(body[args[0]].dtype):
                 numbers.append(args[0])
             else:

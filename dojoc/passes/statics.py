@@ -42,7 +42,7 @@ class Statics:
         if sources <= self._small and prod(op.sizes) <= SMALL_ELEMENTS:
             self._small.add(op.result)
         if is_full(op):
-            self._splats[op.result] = convert(op.body[0].value or 0, op.result.dtype).item()
+            self._splats[op.result] = convert(op.body[0].scalar, op.result.dtype).item()
         return True
 
     def stored_elements(self, value: Value) -> int:

@@ -54,7 +54,7 @@ def split_merged_factor(op: Op, kept_dims: Collection[int]) -> tuple[Op, int] | 
     y[m, n] = dot(x[(b, s): m, k], w[k, n])   becomes   y[b, s, n] = dot(x[b, s, k], w[k, n])
     """
     merged = [(i, operand.value.shape) for operand in op.operands for i in operand.access.indexes if len(i.dims) > 1]
-    if not merged or sum(size > 1 for size in op.sizes) >= _MAX_FACTORS:
+    if not merged or op.call or sum(size > 1 for size in op.sizes) >= _MAX_FACTORS:
         return None
     fixed = pinned_factors(op).union(kept_dims)
     for index, shape in merged:

@@ -7,6 +7,7 @@ from collections import Counter
 from dojoc.ir.graph import Graph, Op, Operand
 from dojoc.plan.kinds import weights_of
 from dojort.dtypes import DType
+from dojort.kernel.work import multiplied_type
 from dojort.machine.model import Machine
 
 
@@ -14,8 +15,8 @@ def multiplied_types(graph: Graph) -> Counter[DType]:
     """FLOPs by the type of the operands."""
     flops: Counter[DType] = Counter()
     for op in graph.ops:
-        if dots := [step for step in op.body if step.fn == "dot"]:
-            flops[op.body[dots[0].args[0]].dtype] += op.flops
+        if op.has_dot or op.flops:
+            flops[multiplied_type(op.body)] += op.flops
     return flops
 
 

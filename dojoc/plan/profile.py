@@ -37,8 +37,9 @@ class Profile:
         # Traffic is counted one index at a time, which a diagonal (a factor in two indexes) would defeat.
         indexed = (Counter(f for index in o.access.indexes for f, _ in index.terms) for o in op.operands)
         diagonal = {f for counts in indexed for f, count in counts.items() if count > 1}
+        whole = diagonal.union(op.call.factors(op.call.whole) if op.call else ())
         return tuple(
-            size > 1 and f not in diagonal and uses[f] == (f in partial) and (f < op.rank or f in partial)
+            size > 1 and f not in whole and uses[f] == (f in partial) and (f < op.rank or f in partial)
             for f, size in enumerate(op.sizes)
         )
 

@@ -164,7 +164,7 @@ class _Lister:
             tile += "; all padding"
         elif any(start + block > size for start, block, size in zip(starts, split.block, split.sizes)):
             tile += "; past the end lies padding"
-        functions = " ".join(step.fn for step in compute.body if step.fn not in ("load", "const")) or "copy"
+        functions = " ".join(step.label for step in compute.body if step.fn not in ("load", "const")) or "copy"
         assign = f"{compute.accumulate}=" if compute.accumulate else "="
         details = [tile, *(f"reads {_buffer(v.buffer)} {self._names.get(v.buffer, '')}" for v in compute.operands)]
         details += [f"scratch {_buffer(compute.scratch)}"] if compute.scratch else []

@@ -17,6 +17,7 @@ from dojoc.cli.streams import print_json, print_lines
 @flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name. Without them the program is only timed.")
 @flags.path("--outputs", metavar="OUT.npz", help="Where to write the outputs, keyed by name.")
 @flags.path("--save", metavar="OUT.dojo", help="Write the program with its state after this step, to go on training.")
+@flags.ops
 @flags.as_json
 def command(path: Path, inputs: Path | None, outputs: Path | None, save: Path | None, as_json: bool) -> None:
     """Time a program and, given inputs, compute its outputs."""

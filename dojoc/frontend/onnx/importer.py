@@ -14,6 +14,7 @@ import onnx
 from onnx import AttributeProto, NodeProto
 
 import dojoc.frontend.onnx.operators  # noqa: F401  (fills the registry)
+from dojoc.frontend.onnx.custom import convert_user_operator, user_operator
 from dojoc.frontend.onnx.files import dtype_of, header, read_model, tensor_reader
 from dojoc.frontend.onnx.functions import function_schema, schema_body
 from dojoc.frontend.onnx.inputs import abridged, bind_inputs, check_names
@@ -25,6 +26,7 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
 from dojort.dtypes import Array, DType
 from dojort.errors import DojocError, ModelError
+from dojort.kernel.operators import HOW_TO_REGISTER
 
 
 def import_onnx(
@@ -182,6 +184,9 @@ class _Importer:
         inputs = [scope.get(name) for name in names]
         attributes = _resolved(node, scope.attributes)
         name = qualified(node.domain, node.op_type)
+        if defined := user_operator(node):
+            arguments = {key: self._attribute(value, scope, key) for key, value in attributes.items()}
+            return convert_user_operator(defined, inputs, arguments)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             if name + node.overload in scope.callers:
                 raise ModelError(f"the function {name} calls itself")
@@ -240,6 +245,7 @@ class _Importer:
             qualified(domain, node.op_type) in OPERATORS
             or (node.domain, node.op_type, node.overload) in self._functions
             or function_schema(domain, node.op_type, opsets.get(domain, 1)) is not None
+            or user_operator(node) is not None
         )
 
     def _unsupported(self) -> ModelError:
@@ -251,6 +257,7 @@ class _Importer:
                 if not self._is_supported(node, opsets):
                     found[qualified(node.domain, node.op_type)].append(label(node))
         lines = [f"  {name}: {abridged(labels)}" for name, labels in sorted(found.items())]
+        lines += [f"Is one your own? {HOW_TO_REGISTER}."] * any("." in name for name in found)
         return ModelError("\n".join(["these operators are not supported (see docs/operators.md):", *lines]))
 
 

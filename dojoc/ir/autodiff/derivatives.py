@@ -36,7 +36,7 @@ class Call:
     @property
     def constant_y(self) -> Scalar | None:
         step = self.body[self.body[self.position].args[1]]
-        return step.value if step.fn == "const" else None
+        return step.scalar if step.fn == "const" else None
 
 
 # From the result's gradient to one argument's, before broadcasting is undone

@@ -17,6 +17,7 @@ from dojoc.ir.autodiff.summand import Read, Summand, extent, lay_out, substitute
 from dojoc.ir.builder import Builder, Tensor, broadcast_access
 from dojoc.ir.graph import Op, Value
 from dojoc.ir.ops import apply, broadcast_to, cast, cumsum, flip, full, iota, where
+from dojoc.ir.ops.custom import call_gradient
 from dojort.dtypes import DType
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
@@ -121,8 +122,7 @@ class _Walk:
         if step.fn == "load":
             return self.operand(step.number)
         if step.fn == "const":
-            assert step.value is not None
-            return full(self.builder, (), step.value, step.dtype)
+            return full(self.builder, (), step.scalar, step.dtype)
         if position == len(op.body) - 1:
             result = Tensor(self.builder, op.result)
             return lay_out((result, broadcast_access(result.shape, op.rank)), op.sizes)
@@ -153,6 +153,10 @@ class _Walk:
         op, step = self.op, self.op.body[position]
         sizes = tuple(op.sizes[f] if f in step.factors else size for f, size in enumerate(incoming.sizes))
         (read,) = incoming.reads
+        if call := step.call:
+            reads = [self._read_step(arg, op.body[arg].dtype) for arg in step.args]
+            sizes = extent(frozenset(call.factors(call.inputs[slot])), op.sizes)
+            return Summand(sizes, (call_gradient(op, slot, reads, read),))
         if step.fn == "dot":
             other = self._read_step(step.args[1 - slot], step.dtype)
             asked = op.useful * prod(op.sizes[f] for f in op.step_factors[position].union(step.factors))
