@@ -130,9 +130,13 @@ def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help
     return click.option(flag, name, metavar=metavar, multiple=True, callback=to_dict, help=help)
 
 
+overrides = _pairs(
+    "--set", "overrides", "KEY=VALUE", target_value, "Change a field of the target: core.sram=512KiB.", False
+)
+
 _COMPILE_OPTIONS = [
     click.option("-t", "--target", metavar="NAME_OR_FILE", help="See `dojoc targets`.  [default: dojo-d1]"),
-    _pairs("--set", "overrides", "KEY=VALUE", target_value, "Change a field of the target: core.sram=512KiB.", False),
+    overrides,
     click.option("--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
