@@ -27,3 +27,7 @@ class InputError(DojocError):
 
 class ProgramError(DojocError):
     """The program is damaged, or breaks the machine's rules when it runs."""
+
+
+class TraceError(DojocError):
+    """A network trace cannot be read or replayed."""

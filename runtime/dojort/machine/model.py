@@ -12,6 +12,7 @@ from dojort.machine.units import not_boolean, parse_quantity
 
 MAX_CORES = 2**24
 MAX_DIE_SIDE = 1024
+MAX_REPLAY_SIDE = 64
 
 Bytes = Annotated[int, BeforeValidator(lambda text: round(parse_quantity(text, "size"))), Field(gt=0, lt=2**62)]
 Rate = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "rate")), Field(ge=1)]
@@ -162,6 +163,25 @@ class Ethernet(Section):
     latency: Seconds
 
 
+class Replay(Section):
+    """What `dojoc replay` needs beyond the rates: the torus of routers in which a trace's coordinates lie."""
+
+    columns: Annotated[Count, Field(le=MAX_REPLAY_SIDE)]
+    rows: Annotated[Count, Field(le=MAX_REPLAY_SIDE)]
+    dram: tuple[tuple[tuple[StrictInt, StrictInt], ...], ...]  # Groups of nodes, which share out the devices
+    largest_packet: Bytes
+    issue_gap: Cycles
+    lanes: Count = 1
+    multicast_cycles: Cycles = 0
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        for x, y in (node for group in self.dram for node in group):
+            if not (0 <= x < self.columns and 0 <= y < self.rows):
+                raise ValueError(f"replay.dram names [{x}, {y}], outside {self.columns} columns and {self.rows} rows")
+        return self
+
+
 class Energy(Section):
     matrix_flop: Joules
     vector_op: Joules
@@ -189,6 +209,7 @@ class Machine(Section):
     system: System = System()
     dram: Dram
     ethernet: Ethernet | None = None
+    replay: Replay | None = None
     energy: Energy
 
     @model_validator(mode="after")

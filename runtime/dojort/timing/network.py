@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,10 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.program.instructions import Fetch, Store
+from dojort.timing.fairness import fair_speeds
 from dojort.timing.traffic import traffic_of
+
+_REMEMBERED = 2**16  # Sets of transfers whose speeds are kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +79,13 @@ class Network:
     """
 
     def __init__(self) -> None:
-        self._queues: dict[str, deque[_Job]] = defaultdict(deque)
+        self._queues: dict[Hashable, deque[_Job]] = defaultdict(deque)
         self._landing: dict[int, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
         # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
         self.watch: Callable[[float, list[tuple[int, Demand, float]]], None] | None = None
 
-    def start(self, demand: Demand, queue: str, tag: int) -> None:
+    def start(self, demand: Demand, queue: Hashable, tag: int) -> None:
         self._queues[queue].append(_Job(demand, tag, demand.seconds))
 
     def backlog(self) -> float:
@@ -90,19 +93,19 @@ class Network:
 
     def advance(self, seconds: float) -> None:
         while seconds > 0:
-            seconds -= self._progress(seconds)
+            seconds -= self.progress(seconds)[0]
 
     def wait(self, tag: int) -> list[tuple[str, float]]:
         """Advances until the transfers with `tag` have arrived, and says what took how long."""
         spent = []
         while queue := next((q for q in self._queues.values() if any(job.tag == tag for job in q)), None):
-            spent.append((queue[0].demand.limit, self._progress(np.inf)))
+            spent.append((queue[0].demand.limit, self.progress(np.inf)[0]))
         latency = self._landing.pop(tag, 0.0)
         self.advance(latency)
         return [*spent, ("latency", latency)]
 
-    def _progress(self, most: float) -> float:
-        """Advances to the next transfer's end, or by `most` if that is sooner."""
+    def progress(self, most: float) -> tuple[float, list[int]]:
+        """Advances to the next transfer's end, or by `most` if sooner. Gives the time, and the tags that ended."""
         active = [queue for queue in self._queues.values() if queue]
         speeds = self._share(tuple(queue[0].demand for queue in active))
         ends = [queue[0].remaining / speed for queue, speed in zip(active, speeds)]
@@ -110,25 +113,20 @@ class Network:
         if self.watch:
             self.watch(elapsed, [(queue[0].tag, queue[0].demand, speed) for queue, speed in zip(active, speeds)])
         self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
+        ended = []
         for queue, speed, end in zip(active, speeds, ends):
             queue[0].remaining -= elapsed * speed
             if end <= elapsed:
                 job = queue.popleft()
+                ended.append(job.tag)
                 self._landing[job.tag] = max(job.demand.latency, self._landing.get(job.tag, 0.0))
-        return elapsed
+        return elapsed, ended
 
     def _share(self, demands: tuple[Demand, ...]) -> list[float]:
-        """Max-min fair speeds, as fractions of each transfer's speed when alone."""
         if len(demands) < 2:
             return [1.0] * len(demands)
         if demands not in self._speeds:
-            usage = np.array([demand.usage for demand in demands])
-            speeds, growing = np.zeros(len(demands)), usage.any(axis=1)
-            speeds[~growing] = 1
-            while growing.any():
-                load = usage[growing].sum(axis=0)
-                room = np.divide(1 - speeds @ usage, load, out=np.full(len(load), np.inf), where=load > 1e-6)
-                speeds[growing] += max(room.min(), 0)
-                growing &= usage[:, room.argmin()] <= 1e-7
-            self._speeds[demands] = speeds.tolist()
+            if len(self._speeds) == _REMEMBERED:
+                self._speeds.clear()
+            self._speeds[demands] = fair_speeds(np.array([demand.usage for demand in demands])).tolist()
         return self._speeds[demands]
