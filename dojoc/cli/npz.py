@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
+from lzma import LZMAError
 from pathlib import Path
 from tokenize import TokenError
 from zipfile import BadZipFile, ZipFile
@@ -13,19 +14,20 @@ from numpy.lib.format import read_array, write_array
 
 from dojort.dtypes import Array, DType
 from dojort.errors import InputError
-from dojort.files import replacing
+from dojort.files import replacing, require_content
 
 # np.load and np.savez are not used: the first confuses the keys `x` and `x.npy`, and the second takes the keys `file`
 # and `allow_pickle` for its own parameters.
 
 
 def read_npz(path: Path) -> dict[str, Array]:
+    require_content(path, InputError)
     try:
         with ZipFile(path) as archive:
             return {member.removesuffix(".npy"): _read_member(path, archive, member) for member in archive.namelist()}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (BadZipFile, zlib.error, LZMAError, EOFError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged or is not an .npz file ({error}). Write it with numpy.savez(path, NAME=array)."
         ) from None
@@ -47,3 +49,5 @@ def _read_member(path: Path, archive: ZipFile, member: str) -> Array:
             return read_array(file, allow_pickle=False)
     except (ValueError, SyntaxError, TokenError) as error:
         raise InputError(f"{path}: {member.removesuffix('.npy')!r} is not an array of numbers ({error})") from None
+    except MemoryError as error:
+        raise InputError(f"{path}: {member.removesuffix('.npy')!r} is damaged or too large ({error})") from None

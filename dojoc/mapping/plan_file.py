@@ -16,7 +16,7 @@ from dojoc.plan.kinds import weights_of
 from dojoc.plan.plan import OpPlan, Plan, Residence, Tiling
 from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError, OptionError
-from dojort.files import replacing
+from dojort.files import replacing, require_content
 from dojort.machine.load import describe, suggestion
 from dojort.machine.model import Machine
 
@@ -143,6 +143,8 @@ class PlanFile(_Entry):
 
     @staticmethod
     def read(source: Path | dict[str, Any]) -> PlanFile:
+        if isinstance(source, Path):
+            require_content(source, OptionError)
         try:
             fields = json.loads(source.read_bytes()) if isinstance(source, Path) else source
             if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > VERSION:
@@ -150,7 +152,7 @@ class PlanFile(_Entry):
             return PlanFile.model_validate(fields)
         except ValidationError as error:
             raise OptionError(describe(error)) from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise OptionError(f"it cannot be read as JSON: {error}") from None
 
 

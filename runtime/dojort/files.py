@@ -1,8 +1,9 @@
-"""Writes that either finish or leave the earlier file as it was."""
+"""What all kinds of file share: refusing ones with no real content, and writes that lose nothing if they fail."""
 
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,19 +11,48 @@ from tempfile import TemporaryDirectory
 
 from dojort.errors import DojocError
 
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def require_content(path: str | Path, refusal: type[DojocError]) -> None:
+    """Refuses a file that is unreadable, empty, or only Git's stand-in for it. A pipe is left unread."""
+    if not isinstance(path, str | os.PathLike):
+        raise refusal(f"give the path of a file, not a {type(path).__name__}")
+    try:
+        if Path(path).is_fifo():
+            return
+        with open(path, "rb") as file:
+            start = file.read(len(_LFS_POINTER))
+        is_endless = Path(path).is_char_device()
+    except (OSError, ValueError) as error:
+        raise refusal(f"cannot read {path}: {reason(error)}") from None
+    if not start:
+        raise refusal(f"{path} is empty")
+    if is_endless:
+        raise refusal(f"{path} is a device, not a file")
+    if start == _LFS_POINTER:
+        raise refusal(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Gives a temporary path, which becomes `path` when the block ends without error."""
-    destination = Path(path).resolve()
-    if destination.exists() and not destination.is_file():
-        raise DojocError(f"cannot write {path}: it is not a regular file")
     try:
+        destination = Path(os.path.realpath(path))
+        if destination.exists() and not destination.is_file():
+            raise DojocError(f"cannot write {path}: it is not a regular file")
         with TemporaryDirectory(prefix=".dojoc-", dir=destination.parent) as folder:
             draft = Path(folder, destination.name)
             yield draft
             with draft.open("rb+") as written:
                 os.fsync(written.fileno())
+            if destination.exists():  # A private file stays private.
+                shutil.copymode(destination, draft)
             draft.replace(destination)
     except OSError as error:
-        raise DojocError(f"cannot write {path}: {error.strerror or error}") from None
+        raise DojocError(f"cannot write {path}: {reason(error)}") from None
+
+
+def reason(error: Exception) -> str:
+    """Without the error's number and path."""
+    return getattr(error, "strerror", None) or str(error)

@@ -55,7 +55,7 @@ def test_save_advances_training():
     ("write", "words"),
     [
         (lambda: None, "cannot read in.npz"),
-        (lambda: Path("in.npz").write_text(""), "not an .npz"),
+        (lambda: Path("in.npz").write_text(""), "in.npz is empty"),
         (lambda: np.savez("in.npz", ids=np.array([{}])), "not an array of numbers"),
         (lambda: np.savez("in.npz", np.zeros((2, 8), int)), "'arr_0' is not an input"),
         (lambda: np.savez("in.npz", ids=np.zeros((2, 7), int)), "[2, 8]"),

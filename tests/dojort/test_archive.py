@@ -42,7 +42,7 @@ def test_numbers_that_json_lacks_survive(number, tmp_path):
 
 def test_every_truncation_is_refused(path):
     data = path.read_bytes()
-    for length in range(0, len(data), 7):
+    for length in range(1, len(data), 7):
         path.write_bytes(data[:length])
         with pytest.raises(ProgramError, match=r"p\.dojo is damaged"):
             dojort.load(path)

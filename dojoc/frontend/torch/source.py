@@ -16,6 +16,7 @@ from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
 from dojoc.user_files import import_file, importing_beside
 from dojort.errors import ModelError
+from dojort.files import require_content
 
 
 def load_source(
@@ -48,6 +49,7 @@ def _existing(file: str) -> Path:
     path = Path(file).expanduser()
     if not path.is_file():
         raise ModelError(f"{file}: no such file")
+    require_content(path, ModelError)
     return path
 
 

@@ -6,6 +6,7 @@ import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from dojort.errors import TargetError
+from dojort.files import require_content
 from dojort.machine.model import Machine
 
 _BUILT_IN = files(__package__) / "targets"
@@ -69,11 +71,13 @@ def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, A
     is_file = target not in target_names() and (path.suffix or path.is_file())
     if is_file and path.resolve() in map(Path.resolve, extended_by):
         raise TargetError(f"target {path} extends itself")
+    if is_file:
+        require_content(path, TargetError)
     try:
         fields = _flatten(tomllib.loads(path.read_text("utf-8-sig") if is_file else target_text(target)))
     except OSError as error:
         raise TargetError(f"cannot read the target file {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         hint = ' Text and units need quotes, as in sram = "1.25MiB".' * isinstance(error, tomllib.TOMLDecodeError)
         raise TargetError(f"cannot read the target file {path} as UTF-8 TOML: {error}.{hint}") from None
     if isinstance(version := fields.get("format"), int) and version > 1:
@@ -102,6 +106,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+@cache
 def _field_names() -> list[str]:
     names = []
     for name, field in Machine.model_fields.items():

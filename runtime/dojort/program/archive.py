@@ -16,12 +16,11 @@ from safetensors.numpy import save_file
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
-from dojort.files import replacing
+from dojort.files import replacing, require_content
 from dojort.machine.load import describe
 from dojort.program.code import Code
 
 VERSION = 1
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @cache
@@ -49,10 +48,8 @@ def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | No
 
 def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
     """Arrays are read when they are first used."""
+    require_content(path, ProgramError)
     try:
-        with open(path, "rb") as file:  # Python's own errors name the cause, where safetensors' do not.
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ProgramError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
         archive = safe_open(path, "numpy")
         version = int((archive.metadata() or {}).get("dojo", 0))
         if version > VERSION:

@@ -30,11 +30,15 @@ def _takes(ports: Mapping[str, Port]) -> str:
     return f"The program takes: {listed or 'nothing'}."
 
 
-def _checked(name: str, port: Port, given: ArrayLike) -> Array:
+def as_array(name: str, given: ArrayLike) -> Array:
     try:
-        array = np.asarray(given)
+        return np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from None
+
+
+def _checked(name: str, port: Port, given: ArrayLike) -> Array:
+    array = as_array(name, given)
     if array.shape != port.shape:
         raise InputError(
             f"the input {name!r} has the shape {list(array.shape)}, but the program was compiled for {list(port.shape)}"
