@@ -74,7 +74,9 @@ def import_graph(source: Source, options: Options) -> Graph:
         )
     from dojoc.frontend.onnx import import_onnx
 
-    return import_onnx(source.model, dims=options.dims, shapes=options.shapes, training=training)
+    return import_onnx(
+        source.model, dims=options.dims, shapes=options.shapes, training=training, weights=options.weights
+    )
 
 
 def _torch_frontend() -> Any:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Shape, State, Value
 from dojoc.ir.interpret import run_op
+from dojoc.ir.limits import MAX_OPERATIONS, check_limit, check_shape
 from dojort.dtypes import Array, DType, Scalar, convert
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
@@ -102,7 +103,7 @@ class Builder:
     ) -> Tensor:
         """Adds an op whose factors are `shape` and then `reduced`. An empty result becomes a constant instead."""
         if 0 in shape:
-            return self.constant(np.zeros(shape), dtype)
+            return self.weight("", shape, dtype, lambda: np.zeros(shape))
         sizes = tuple(int(size) for size in (*shape, *reduced))
         assert 0 not in sizes and all(tensor.size for tensor, _ in operands), "callers deal with empty operands"
         read = tuple(Operand(tensor.value, _without_unit_factors(access, sizes)) for tensor, access in operands)
@@ -177,8 +178,10 @@ class Builder:
         unique, self._suffix = name, max(self._suffix, len(self._names))
         while not unique or unique in self._names:
             unique, self._suffix = f"{name}#{self._suffix}", self._suffix + 1
-        self._names[unique] = len(self._names)
-        return Value(unique, tuple(int(length) for length in shape), dtype)
+        self._names[unique] = check_limit(len(self._names), MAX_OPERATIONS, "operations")
+        lengths = tuple(int(length) for length in shape)
+        check_shape(lengths)
+        return Value(unique, lengths, dtype)
 
 
 def broadcast_access(shape: Shape, rank: int) -> Access:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -12,23 +15,35 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
+from dojoc.frontend.onnx.structure import all_nodes, subgraphs
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
+from dojort.files import reason, require_content
 
-_LFS_POINTER = b"version https://git-lfs"
-_LFS_ADVICE = "is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
+MAX_FILE_BYTES = 2**31 - 1  # Protobuf's own limit; larger models keep their weights in external data
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    proto: onnx.ModelProto
+    path: Path | None  # Its external data lies beside this file
+
+
+def open_model(source: str | Path | onnx.ModelProto) -> OpenModel:
+    if isinstance(source, onnx.ModelProto):
+        return OpenModel(source, None)
+    return OpenModel(read_model(Path(source)), Path(source).absolute())
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model without its external data."""
+    require_content(path, ModelError)
     try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ModelError(f"{path} is not an ONNX model: it is larger than 2 GiB, which no .onnx file can be")
         data = path.read_bytes()
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    if not data:
-        raise ModelError(f"{path} is empty")
-    if data.startswith(_LFS_POINTER):
-        raise ModelError(f"{path} {_LFS_ADVICE}")
+        raise ModelError(f"cannot read {path}: {reason(error)}") from None
     try:
         model = onnx.ModelProto.FromString(data)
         # A file that is cut between two fields still parses, but the operator sets follow the graph.
@@ -62,12 +77,33 @@ def tensor_reader(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path
         return numpy_helper.to_array(tensor)
 
     def read_or_refuse() -> Array:
-        try:
+        with _blaming(header(tensor)):
             return read()
-        except (ValueError, IndexError, TypeError) as error:
-            raise ModelError(f"the data of the tensor {header(tensor).name!r} is damaged: {error}") from None
 
     return read_or_refuse
+
+
+def require_external_data(model: OpenModel) -> None:
+    """Refuses now what reading the weights would refuse after the whole compile. No data is read."""
+    graphs = [model.proto.graph, *(graph for node in all_nodes(model.proto.graph.node) for graph in subgraphs(node))]
+    for tensor in (tensor for graph in graphs for tensor in graph.initializer):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            with _blaming(tensor):
+                _locate(tensor, model.path)
+
+
+@contextmanager
+def _blaming(tensor: TensorProto) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError, TypeError, OverflowError) as error:
+        raise ModelError(f"the data of the tensor {tensor.name!r} is damaged: {error}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read the external data of {tensor.name!r}: {error}") from None
+
+
+def initializers(graph: onnx.GraphProto) -> list[TensorProto | onnx.SparseTensorProto]:
+    return [*graph.initializer, *graph.sparse_initializer]
 
 
 def header(tensor: TensorProto | onnx.SparseTensorProto) -> TensorProto:
@@ -75,11 +111,13 @@ def header(tensor: TensorProto | onnx.SparseTensorProto) -> TensorProto:
     return tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
 
 
-def _read_external(tensor: TensorProto, model_path: Path | None) -> Array:
+def _locate(tensor: TensorProto, model_path: Path | None) -> tuple[Path, int, int]:
+    """The file, offset and length of its external data, all of which is there."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     path = _external_path(tensor.name, fields.get("location", ""), model_path)
-    dtype, offset = dtype_of(tensor.data_type), int(fields.get("offset", 0))
-    length = -(-prod(tensor.dims) * dtype.bits // 8)
+    offset, length = int(fields.get("offset", 0)), -(-prod(tensor.dims) * dtype_of(tensor.data_type).bits // 8)
+    if offset < 0:
+        raise ValueError(f"its offset is {offset}")
     if int(fields.get("length", length)) < length:
         raise ValueError(f"it has {fields['length']} bytes, but its shape needs {length}")
     if not path.is_file():
@@ -87,21 +125,19 @@ def _read_external(tensor: TensorProto, model_path: Path | None) -> Array:
             f"the external data file {path}, which holds {tensor.name!r}, is missing; "
             "put it beside the model, or use --no-weights for timing only"
         )
-    try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{path} {_LFS_ADVICE}")
-            if (size := path.stat().st_size) < offset + length:
-                raise ModelError(
-                    f"{path} is truncated: it has {size} bytes, but {tensor.name!r} ends at {offset + length}"
-                )
-            data = np.memmap(file, np.uint8, "r", offset, length) if length else np.zeros(0, np.uint8)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if length:
+        require_content(path, ModelError)
+    if (size := path.stat().st_size) < offset + length:
+        raise ModelError(f"{path} is truncated: it has {size} bytes, but {tensor.name!r} ends at {offset + length}")
+    return path, offset, length
+
+
+def _read_external(tensor: TensorProto, model_path: Path | None) -> Array:
+    path, offset, length = _locate(tensor, model_path)
+    dtype, data = dtype_of(tensor.data_type), np.fromfile(path, np.uint8, length, offset=offset)
     if dtype.bits < 8:
         return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes()))
-    # A copy is aligned, and does not hold the file open.
-    return np.array(data).view(dtype.numpy).reshape(tuple(tensor.dims))
+    return data.view(dtype.numpy).reshape(tuple(tensor.dims))
 
 
 def _external_path(name: str, location: str, model_path: Path | None) -> Path:
@@ -111,7 +147,7 @@ def _external_path(name: str, location: str, model_path: Path | None) -> Path:
         )
     path = model_path.parent / location
     # A download cache links both the model and its data into one folder of blobs.
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     if not target.is_relative_to(model_path.parent.resolve()) and target.parent != model_path.resolve().parent:
         raise ModelError(f"the external data of {name!r} is at {location!r}, which is outside the model's folder")
     return path

@@ -6,7 +6,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from zlib import crc32
 
 import numpy as np
@@ -15,39 +15,59 @@ from onnx import AttributeProto, NodeProto
 
 import dojoc.frontend.onnx.operators  # noqa: F401  (fills the registry)
 from dojoc.frontend.onnx.custom import convert_user_operator, user_operator
-from dojoc.frontend.onnx.files import dtype_of, header, read_model, tensor_reader
+from dojoc.frontend.onnx.expansion import Expansion
+from dojoc.frontend.onnx.files import (
+    OpenModel,
+    dtype_of,
+    header,
+    initializers,
+    open_model,
+    require_external_data,
+    tensor_reader,
+)
 from dojoc.frontend.onnx.functions import function_schema, schema_body
-from dojoc.frontend.onnx.inputs import abridged, bind_inputs, check_names
+from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names, element_names, flattened
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
-from dojoc.frontend.onnx.static import MAX_OPERATIONS, LimitedBuilder, ancestors, check_limit
-from dojoc.frontend.onnx.structure import all_nodes, check_text, in_order, label
+from dojoc.frontend.onnx.static import LimitedBuilder, ancestors
+from dojoc.frontend.onnx.structure import abridged, all_nodes, check_text, in_order, keeps_condition, label
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
+from dojoc.ir.limits import MAX_OPERATIONS, check_limit
 from dojort.dtypes import Array, DType
 from dojort.errors import DojocError, ModelError
 from dojort.kernel.operators import HOW_TO_REGISTER
 
 
 def import_onnx(
-    source: str | Path | onnx.ModelProto,
+    source: str | Path | onnx.ModelProto | OpenModel,
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Array] | None = None,
     training: bool = False,
+    weights: bool = False,
 ) -> Graph:
     """The model as a Graph whose weights have not been read.
 
     `dims` binds symbolic dimensions, `shapes` gives whole shapes by input, and `values` turns inputs into constants.
     With `training`, batch normalisation uses the batch's statistics and keeps the running ones as state.
+    With `weights`, external data that is absent is refused now, and not when it is read.
     """
-    if isinstance(source, onnx.ModelProto):
-        model, path = source, None
-    else:
-        model, path = read_model(Path(source)), Path(source).absolute()
-    check_text(model)
-    return _Importer(model, path, training).run(dims or {}, shapes or {}, values or {})
+    model = source if isinstance(source, OpenModel) else open_model(source)
+    if weights:
+        require_external_data(model)
+    graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}, values or {}), training)
+    for name, parts in outputs.items():
+        if parts != name:
+            raise ModelError(f"the output {name!r} is a sequence or is empty, which only dojoc.onnx_backend can give")
+    return graph
+
+
+def import_bound(model: OpenModel, bindings: Bindings, training: bool = False) -> tuple[Graph, dict[str, Parts]]:
+    """The Graph, and which of its outputs make up each of the model's."""
+    check_text(model.proto)
+    return _Importer(model.proto, model.path, training).run(bindings)
 
 
 @dataclass(frozen=True)
@@ -57,7 +77,7 @@ class _Scope:
     values: ChainMap[str, Item]
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # Of the calling node
-    callers: tuple[str, ...] = ()  # The model's own functions that led here
+    repeats: int = 1  # How often the loops around it will run it
     prefix: str = ""
     layer: str = ""  # Inside a standard operator's body, whose node names mean nothing to the user
 
@@ -75,11 +95,12 @@ class _Importer:
         self._path = path
         self._opsets = _opsets(model.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._expansion = Expansion(self._functions)
         self._state_dict: dict[str, Value] = {}
         self._run_counter: Tensor | None = None
         self._nodes_run = 0
 
-    def run(self, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]) -> Graph:
+    def run(self, bindings: Bindings) -> tuple[Graph, dict[str, Parts]]:
         graph = self._model.graph
         if not graph.output:
             raise ModelError("the model has no outputs")
@@ -87,20 +108,24 @@ class _Importer:
             raise ModelError("the model names no operator set")
         if (opset := self._opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
             raise ModelError(f"the model uses opset {opset}, but the installed onnx package knows only up to {newest}")
-        check_limit(len(graph.node), MAX_OPERATIONS, "nodes")
+        check_limit(self._expansion.nodes_in(graph.node), MAX_OPERATIONS, "nodes, with functions expanded,")
         # An unsupported operator inside a subgraph matters only if its branch is taken.
         if not all(self._is_supported(node, self._opsets) for node in graph.node):
             raise self._unsupported()
         scope = _Scope(ChainMap(), self._opsets)
-        self._add_inputs(scope, dims, shapes, values)
+        self._add_inputs(scope, bindings)
         nodes = self._add_parameters(scope)
         self._run_nodes(nodes, scope)
-        outputs = {}
-        for info in graph.output:
-            if not isinstance(item := scope.get(info.name), Tensor):
-                raise ModelError(f"the output {info.name!r} is a sequence or is empty; only tensors can be outputs")
-            outputs[info.name] = item
-        return _pruned(replace(self.builder.finish(outputs), state_dict=self._state_dict))
+        outputs: dict[str, Tensor] = {}
+        parts: dict[str, Parts] = {}
+        for name in (info.name for info in graph.output):
+            item, parts[name] = scope.get(name), None
+            if isinstance(item, Tensor):
+                outputs[name], parts[name] = item, name
+            elif item is not None:
+                parts[name] = names = element_names(name, len(item))
+                outputs.update(zip(names, item))
+        return _pruned(replace(self.builder.finish(outputs), state_dict=self._state_dict)), parts
 
     def random_key(self, seed: float | None) -> Tensor:
         if self._run_counter is None:
@@ -113,14 +138,13 @@ class _Importer:
         self._state_dict[name] = state.value
         return state
 
-    def _add_inputs(
-        self, scope: _Scope, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
-    ) -> None:
-        graph = self._model.graph
-        check_names(values, [info.name for info in graph.input], "input")
-        stored = {header(tensor).name for tensor in _initializers(graph)}.difference(values)
-        shapes = {**shapes, **{name: np.shape(array) for name, array in values.items()}}
-        bound = bind_inputs([info for info in graph.input if info.name not in stored], dims, shapes)
+    def _add_inputs(self, scope: _Scope, bindings: Bindings) -> None:
+        graph, values = self._model.graph, bindings.values
+        inputs = flattened(graph.input, bindings.containers)
+        check_names(values, [info.name for info in inputs], "input")
+        stored = {header(tensor).name for tensor in initializers(graph)}.difference(values, bindings.overridden)
+        shapes = {**bindings.shapes, **{name: np.shape(array) for name, array in values.items()}}
+        bound = bind_inputs([info for info in inputs if info.name not in stored], bindings.dims, shapes)
         for name, (shape, dtype) in bound.items():
             try:
                 given = name in values
@@ -131,11 +155,13 @@ class _Importer:
                 )
             except ModelError as error:
                 raise ModelError(f"input {name!r}: {error}") from None
+        for name, parts in bindings.containers.items():
+            scope.values[name] = None if parts is None else [cast(Tensor, scope.values.pop(part)) for part in parts]
 
     def _add_parameters(self, scope: _Scope) -> Sequence[NodeProto]:
         """Adds the main graph's initializers, and returns the nodes that are left to run."""
         graph = self._model.graph
-        tensors = {header(tensor).name: tensor for tensor in _initializers(graph)}
+        tensors = {header(tensor).name: tensor for tensor in initializers(graph)}
         nodes = []
         for node in graph.node:
             # Exporters store parameters that happen to be equal only once, but training must let them drift apart.
@@ -188,10 +214,7 @@ class _Importer:
             arguments = {key: self._attribute(value, scope, key) for key, value in attributes.items()}
             return convert_user_operator(defined, inputs, arguments)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
-            if name + node.overload in scope.callers:
-                raise ModelError(f"the function {name} calls itself")
-            inner = replace(scope, callers=(*scope.callers, name + node.overload), prefix=f"{layer}/")
-            return self._call(function, inputs, attributes, inner)
+            return self._call(function, inputs, attributes, replace(scope, prefix=f"{layer}/"))
         opset = scope.opsets.get(_domain(node.domain), 1)
         if name in OPERATORS:
             first = next(iter(node.output), "")
@@ -227,17 +250,20 @@ class _Importer:
         return value
 
     def _subgraph(self, graph: onnx.GraphProto, outer: _Scope) -> Subgraph:
-        stored: dict[str, Item] = {header(t).name: self._weight(header(t).name, t) for t in _initializers(graph)}
+        stored: dict[str, Item] = {header(t).name: self._weight(header(t).name, t) for t in initializers(graph)}
         names = [info.name for info in graph.input if info.name not in stored]
+        size = self._expansion.nodes_in(graph.node)
 
-        def run(inputs: Sequence[Item]) -> list[Item]:
+        def run(inputs: Sequence[Item], steps: int = 1) -> list[Item]:
+            repeats = outer.repeats * steps
+            check_limit(repeats * size, MAX_OPERATIONS, "nodes after unrolling")
             if len(inputs) != len(names):
                 raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(inputs)}")
-            scope = replace(outer, values=outer.values.new_child({**stored, **dict(zip(names, inputs))}))
+            scope = replace(outer, values=outer.values.new_child(stored | dict(zip(names, inputs))), repeats=repeats)
             self._run_nodes(graph.node, scope)
             return [scope.get(info.name) for info in graph.output]
 
-        return Subgraph(run, len(graph.output))
+        return Subgraph(run, len(graph.output), keeps_condition(graph))
 
     def _is_supported(self, node: NodeProto, opsets: Mapping[str, int]) -> bool:
         domain = _domain(node.domain)
@@ -267,10 +293,6 @@ def _domain(name: str) -> str:
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _initializers(graph: onnx.GraphProto) -> list[onnx.TensorProto | onnx.SparseTensorProto]:
-    return [*graph.initializer, *graph.sparse_initializer]
 
 
 def _resolved(node: NodeProto, callers: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:

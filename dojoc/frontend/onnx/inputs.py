@@ -4,24 +4,64 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 import onnx
 
 from dojoc.frontend.onnx.files import dtype_of
+from dojoc.frontend.onnx.structure import abridged
 from dojoc.ir.graph import Shape
-from dojort.dtypes import DType
+from dojort.dtypes import Array, DType
 from dojort.errors import ModelError, OptionError
 
 # A length, a symbolic name, or None for a dimension with neither
 Declared = list[int | str | None]
+# A program has only tensors. These are the names of the one that is a value, of those in a sequence, or of none at
+# all for an empty optional.
+Parts = str | list[str] | None
+
+
+class ShapesNeededError(ModelError):
+    """The model alone does not say how large its inputs are."""
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What an import is told of the inputs. The tensors of `containers` count as inputs in `shapes` and `values`."""
+
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    values: Mapping[str, Array] = field(default_factory=dict)
+    containers: Mapping[str, list[str] | None] = field(default_factory=dict)  # Sequences and empty optionals
+    overridden: frozenset[str] = frozenset()  # Inputs that are fed although they have an initializer
+
+
+def element_names(sequence: str, length: int) -> list[str]:
+    return [f"{sequence}[{position}]" for position in range(length)]
+
+
+def flattened(
+    inputs: Iterable[onnx.ValueInfoProto], containers: Mapping[str, list[str] | None]
+) -> list[onnx.ValueInfoProto]:
+    """`inputs`, with each of the `containers` replaced by its tensors, which need not share a shape."""
+    found = []
+    for info in inputs:
+        element = present_type(info).sequence_type.elem_type.tensor_type.elem_type
+        parts = [onnx.helper.make_tensor_value_info(name, element, None) for name in containers.get(info.name) or ()]
+        found += parts if info.name in containers else [info]
+    return found
+
+
+def present_type(info: onnx.ValueInfoProto) -> onnx.TypeProto:
+    return info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
 
 
 def bind_inputs(
     inputs: Sequence[onnx.ValueInfoProto], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, tuple[Shape, DType]]:
     """A given shape also binds the symbolic dimensions in it for the other inputs."""
-    types = {info.name: _tensor_type(info) for info in inputs}
+    types = {info.name: tensor_type(info) for info in inputs}
     declared = {name: _declared(tensor) for name, (tensor, _) in types.items()}
     symbols = dict.fromkeys(dim for shape in declared.values() for dim in shape or () if isinstance(dim, str))
     check_names(dims, symbols, "symbolic dimension")
@@ -46,9 +86,11 @@ def check_names(given: Iterable[str], names: Iterable[str], what: str) -> None:
             raise OptionError(f"the model has no {what} {name!r}{near} It has: {', '.join(names) or 'none'}")
 
 
-def _tensor_type(info: onnx.ValueInfoProto) -> tuple[onnx.TypeProto.Tensor, DType]:
+def tensor_type(info: onnx.ValueInfoProto) -> tuple[onnx.TypeProto.Tensor, DType]:
     """An optional input counts as present."""
-    kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+    kind = present_type(info)
+    if kind.HasField("sequence_type"):
+        raise ShapesNeededError(f"the input {info.name!r} is a sequence, which only dojoc.onnx_backend can take")
     if not kind.HasField("tensor_type"):
         found = (kind.WhichOneof("value") or "untyped value").removesuffix("_type")
         raise ModelError(f"the input {info.name!r} is a {found}; only tensors can be inputs")
@@ -96,12 +138,8 @@ def _refuse_unbound(shapes: Mapping[str, Declared | None]) -> None:
                 flags.setdefault(f"--dim {shlex.quote(f'{dim}=N')}", []).append(name)
     if flags:
         lines = [f"  {flag}  (for {abridged(names)})" for flag, names in flags.items()]
-        raise ModelError("\n".join(["the model has dimensions with no size; bind them with:", *lines]))
+        raise ShapesNeededError("\n".join(["the model has dimensions with no size; bind them with:", *lines]))
 
 
 def _spelled(shape: Sequence[int | str | None]) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in shape) or "scalar"
-
-
-def abridged(names: Sequence[str], shown: int = 8) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

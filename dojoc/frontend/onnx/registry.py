@@ -50,10 +50,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph attribute, closed over the values around it."""
+    """A graph attribute, closed over the values around it.
 
-    run: Callable[[Sequence[Item]], list[Any]]
+    `run` takes its inputs and the number of steps that it will be run for, so that too many are refused at the first.
+    """
+
+    run: Callable[[Sequence[Item], int], list[Any]]
     outputs: int
+    keeps_condition: bool  # As a loop's body, it only passes its condition on
 
 
 @dataclass(frozen=True)

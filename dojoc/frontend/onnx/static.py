@@ -1,25 +1,21 @@
-"""Values that must be known when compiling, and the limits on what an import may build or evaluate."""
+"""Values that must be known when compiling, and the limits on what an import may unroll or evaluate."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import prod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph, Value
+from dojoc.ir.limits import check_table
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 
-MAX_OPERATIONS = 2_000_000  # Nodes, and the ops that they become, after unrolling
 MAX_STEPS = 20_000  # Of one loop, scan, recurrent layer or sequence
-MAX_RANK = 32
-MAX_ELEMENTS = 2**44  # Of one tensor
-MAX_EVALUATED_ELEMENTS = 2**28  # Of anything that is computed while importing
 
 # Constants up to this size are worth reading only to choose a cheaper spelling.
 _PEEK_ELEMENTS = 2**16
@@ -36,18 +32,8 @@ class ValuesNeededError(ModelError):
         self.inputs = tuple(inputs)
 
 
-def check_limit(count: int, limit: int, what: str) -> int:
-    if count > limit:
-        raise ModelError(f"{count:,} {what} are beyond the limit of {limit:,}")
-    return count
-
-
-def check_table(*shape: int) -> None:
-    check_limit(prod(shape), MAX_EVALUATED_ELEMENTS, "elements to compute while compiling")
-
-
 class LimitedBuilder(Builder):
-    """Refuses what is beyond the limits before anything is allocated for it."""
+    """Refuses to evaluate what is too large, or is not constant, before anything is allocated for it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,11 +41,7 @@ class LimitedBuilder(Builder):
 
     def _new_value(self, name: str, shape: Sequence[int], dtype: DType) -> Value:
         value = super()._new_value(name, shape, dtype)
-        if min(value.shape, default=0) < 0:
-            raise ModelError(f"the shape {value.shape} has a negative length")
-        check_limit(len(value.shape), MAX_RANK, "dimensions")
-        self._largest[value] = check_limit(value.size, MAX_ELEMENTS, "elements in one tensor")
-        check_limit(len(self._largest), MAX_OPERATIONS, "operations")
+        self._largest[value] = value.size
         return value
 
     def emit(

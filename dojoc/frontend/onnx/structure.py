@@ -8,12 +8,15 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 from onnx import NodeProto
 
-from dojoc.frontend.onnx.inputs import abridged
 from dojort.errors import ModelError
 
 
 def label(node: NodeProto) -> str:
     return node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
+
+
+def abridged(names: Sequence[str], shown: int = 8) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
@@ -26,6 +29,15 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield node
         for graph in subgraphs(node):
             yield from all_nodes(graph.node)
+
+
+def keeps_condition(body: onnx.GraphProto) -> bool:
+    """Whether a loop's body only passes its condition on."""
+    copies = {info.name for info in body.input[1:2]}
+    for node in body.node:
+        if node.op_type == "Identity" and copies.intersection(node.input):
+            copies.update(node.output)
+    return any(info.name in copies for info in body.output[:1])
 
 
 def check_text(model: onnx.ModelProto) -> None:

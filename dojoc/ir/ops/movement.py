@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-import numpy as np
-
 from dojoc.ir.builder import Tensor, broadcast_access
 from dojort.dtypes import DType, Scalar, convert
 from dojort.errors import ModelError
@@ -20,7 +18,7 @@ _CONCAT_FAN_IN = 4
 def view(x: Tensor, shape: Sequence[int], access: Access) -> Tensor:
     """`x` read through any access whose factors are the dimensions of `shape`."""
     if x.size == 0:
-        return x.builder.constant(np.full(shape, access.fill), x.dtype)
+        return x.builder.emit(shape, x.dtype, [], [Step("const", x.dtype, value=convert(access.fill, x.dtype).item())])
     return x.builder.emit(shape, x.dtype, [(x, access)], [Step("load", x.dtype, value=0)])
 
 

@@ -9,6 +9,7 @@ from math import ceil, gcd, nan, pi, prod, sqrt
 import numpy as np
 
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops.elementwise import apply, cast, detach, iota, where
 from dojoc.ir.ops.indexing import gather, gather_elements, scatter
 from dojoc.ir.ops.movement import broadcast_to, concat, flip, pad, reshape, slice_axis, view
@@ -245,16 +246,19 @@ def average_pool(
     x: Tensor, windows: Sequence[Window], ceil_mode: bool = False, count_include_pad: bool = False
 ) -> Tensor:
     """Over the last `len(windows)` axes. What `ceil_mode` adds to the padding never counts."""
-    read = ceil_windows(x, windows) if ceil_mode else windows
-    counts = np.ones((), np.int64)
-    for window, actual, length in zip(windows, read, x.shape[x.rank - len(windows) :]):
-        at = np.arange(actual.outputs(length))[:, None] * window.stride + np.arange(window.taps) * window.dilation
+    total = pool(widen(x), "add", ceil_windows(x, windows) if ceil_mode else windows)
+    even, uneven = 1, []  # The divisor is a product over the axes, since an image may be too large for a table.
+    for axis, window in enumerate(windows, x.rank - len(windows)):
+        check_table(total.shape[axis], window.taps)
+        at = np.arange(total.shape[axis])[:, None] * window.stride + np.arange(window.taps) * window.dilation
         first = 0 if count_include_pad else window.before
-        end = window.before + length + (window.after if count_include_pad else 0)
-        counts = np.multiply.outer(counts, ((at >= first) & (at < end)).sum(axis=1))
-    total = pool(widen(x), "add", read)
-    distinct = np.unique(counts)
-    return cast(total / (int(distinct[0]) if distinct.size == 1 else x.builder.constant(counts, total.dtype)), x.dtype)
+        end = window.before + x.shape[axis] + (window.after if count_include_pad else 0)
+        counts = ((at >= first) & (at < end)).sum(axis=1)
+        if np.unique(counts).size == 1:
+            even *= int(counts[0])
+        else:
+            uneven.append(along(x.builder.constant(counts, total.dtype), axis, x.rank))
+    return cast(total / prod(uneven, start=even), x.dtype)  # type: ignore[call-overload]
 
 
 def max_pool_positions(x: Tensor, pooled: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -279,6 +283,7 @@ def pad_from_input(x: Tensor, widths: Sequence[tuple[int, int]], mode: str) -> T
     for axis, (before, after) in enumerate(widths):
         before, after, length = max(before, 0), max(after, 0), x.shape[axis]
         if before or after:
+            check_table(before + length + after)
             source = np.pad(np.arange(length), (before, after), mode)  # type: ignore[call-overload]
             x = concat([take(x, source[:before], axis), x, take(x, source[before + length :], axis)], axis)
     return x

@@ -37,9 +37,14 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
     return cast(reduce(cast(x, x.dtype.wide), "add", axes, keepdims) / count, x.dtype)
 
 
-def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    powers = apply("exp", x - detach(reduce(x, "max", axes, keepdims=True)))
-    return powers / reduce(powers, "add", axes, keepdims=True)
+def softmax(x: Tensor, axes: Sequence[int], held: DType | None = None) -> Tensor:
+    """The exponentials and their sum are rounded to the type `held`."""
+
+    def rounded(y: Tensor) -> Tensor:
+        return cast(cast(y, held or x.dtype), x.dtype)
+
+    powers = rounded(apply("exp", x - detach(reduce(x, "max", axes, keepdims=True))))
+    return powers / rounded(reduce(powers, "add", axes, keepdims=True))
 
 
 def cumsum(x: Tensor, axis: int) -> Tensor:

@@ -13,11 +13,7 @@ from dojort.dtypes import DType
 OTHER_OUTPUTS = {
     "bernoulli.*|training_dropout(_default)?(_mask)?": "the outputs come from NumPy's random generator",
     "logsoftmax_small_log_probability_.*_expanded(_ver18)?": "the expansion rounds log(1 + tiny) to 0 in any runtime",
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts the padding that ceil_mode adds, which onnxruntime does not"
-    ),
     "dft_inverse(_opset19)?": "it stores 1.9e-7 where the exact result, and ours, is 0",
-    "attention_4d_causal_fp16(_expanded)?": "2 of 192 float16 values are off by 1.2e-3, and 1e-3 is allowed",
     "optional_has_element_empty_optional_input": "an optional input must be fed",
 }
 

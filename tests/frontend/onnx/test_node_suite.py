@@ -26,4 +26,4 @@ def test_each_case_passes_or_is_refused():
         except AssertionError as error:
             faults.append((case.name, error))
     assert not faults
-    assert passed >= 2094
+    assert passed >= 2096

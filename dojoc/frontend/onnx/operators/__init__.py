@@ -7,6 +7,7 @@ from dojoc.frontend.onnx.operators import (  # noqa: F401
     creation,
     fused,
     fused_attention,
+    fused_quantized,
     indexing,
     linear,
     normalization,

@@ -8,6 +8,9 @@ from dojoc.frontend.onnx.registry import Node, choose, operator
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import nn
+from dojort.dtypes import DType
+
+_LARGEST_HALF = 65504
 
 
 @operator("Relu")
@@ -89,7 +92,10 @@ def _softmax_axes(node: Node, x: Tensor, axis: int | None) -> range:
 
 @operator("Softmax")
 def softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
-    return ops.cast(ops.softmax(nn.widen(x), _softmax_axes(node, x, axis)), x.dtype)
+    axes = _softmax_axes(node, x, axis)
+    # The standard's body holds each step in the input's type. float16 has the bits for that, if the sum stays finite.
+    fits_half = x.dtype is DType.F16 and prod(x.shape[a] for a in axes) <= _LARGEST_HALF
+    return ops.cast(ops.softmax(nn.widen(x), axes, x.dtype if fits_half else None), x.dtype)
 
 
 @operator("LogSoftmax")

@@ -12,6 +12,7 @@ from dojoc.frontend.onnx.registry import Node, one_of, operator
 from dojoc.frontend.onnx.static import integer
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops import nn
 from dojort.dtypes import DType
 from dojort.errors import ModelError
@@ -27,6 +28,7 @@ def _merged(x: Tensor) -> Tensor:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, adjust: Callable[[Tensor], Tensor]) -> Tensor:
     """`adjust` masks and biases the scores."""
+    check_table(q.shape[1])
     k, v = (nn.take(x, np.arange(q.shape[1]) // (q.shape[1] // x.shape[1]), 1) for x in (k, v))
     scores = nn.widen(ops.einsum([(q, "bhqd"), (k, "bhkd")], "bhqk")) * (scale or q.shape[3] ** -0.5)
     return _merged(ops.matmul(ops.cast(ops.softmax(adjust(scores), [3]), v.dtype), v))

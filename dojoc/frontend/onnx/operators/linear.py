@@ -8,9 +8,10 @@ from typing import Any
 
 from dojoc.frontend.onnx.operators.geometry import AUTO_PADS, declared_windows, windows_over
 from dojoc.frontend.onnx.registry import one_of, operator
-from dojoc.frontend.onnx.static import MAX_STEPS, check_limit
+from dojoc.frontend.onnx.static import MAX_STEPS
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_limit
 from dojoc.ir.ops import nn
 from dojort.dtypes import DType
 from dojort.errors import ModelError

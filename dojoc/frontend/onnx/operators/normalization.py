@@ -11,6 +11,7 @@ from dojoc.frontend.onnx.operators.reduction import lp_norm
 from dojoc.frontend.onnx.registry import Node, operator
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops import Window, nn
 
 
@@ -64,6 +65,7 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     if scale.size != x.shape[1]:  # Opset 18 has one scale and bias per group.
+        check_table(x.shape[1])
         group_of = np.arange(x.shape[1]) // (x.shape[1] // num_groups)
         scale, bias = nn.take(scale, group_of, 0), nn.take(bias, group_of, 0)
     return affine(nn.group_normalize(x, num_groups, epsilon)[0], _channels(x, scale), _channels(x, bias))

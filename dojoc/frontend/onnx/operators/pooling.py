@@ -9,18 +9,25 @@ from typing import Any
 from dojoc.frontend.onnx.operators.geometry import declared_windows, windows_over
 from dojoc.frontend.onnx.operators.reduction import lp_norm
 from dojoc.frontend.onnx.registry import Node, operator
-from dojoc.frontend.onnx.static import check_table, ints
+from dojoc.frontend.onnx.static import ints
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import Window, nn
+from dojort.errors import ModelError
 from dojort.kernel.access import Access
 
 
-@operator("AveragePool")
+@operator("AveragePool", note="No dilated window that `ceil_mode` takes past the padding, with `count_include_pad`")
 def average_pool(x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any) -> Tensor:
     windows = windows_over(x.shape[2:], **geometry)
-    outputs = [window.outputs(length) for window, length in zip(windows, x.shape[2:])]
-    check_table(max(prod(outputs), *(count * window.taps for count, window in zip(outputs, windows))))
+    if ceil_mode and count_include_pad:
+        for window, extended in zip(windows, nn.ceil_windows(x, windows)):
+            # PyTorch settles it for windows without dilation, but has none with it.
+            if window.dilation > 1 and extended.after > window.after:
+                raise ModelError(
+                    "dilations with ceil_mode and count_include_pad are ambiguous where a window passes the padding: "
+                    "ONNX's own tests count those positions and ONNX Runtime does not. Pad explicitly instead"
+                )
     return nn.average_pool(x, windows, bool(ceil_mode), bool(count_include_pad))
 
 

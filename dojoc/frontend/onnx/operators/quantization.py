@@ -11,9 +11,9 @@ from dojoc.frontend.onnx.files import dtype_of
 from dojoc.frontend.onnx.operators.arithmetic import clip, rounded
 from dojoc.frontend.onnx.operators.linear import conv, with_bias
 from dojoc.frontend.onnx.registry import operator
-from dojoc.frontend.onnx.static import check_table
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops import nn
 from dojort.dtypes import DType
 
@@ -103,7 +103,7 @@ def conv_integer(
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **attributes)
 
 
-def _requantized(total: Tensor, scales: Sequence[tuple[Tensor, int]], zero_point: Tensor) -> Tensor:
+def requantized(total: Tensor, scales: Sequence[tuple[Tensor, int]], zero_point: Tensor) -> Tensor:
     """`scales` has the two operands' and the result's, each with the axis that it may vary along."""
     left, right, result = (ops.cast(_spread(scale, total, axis), DType.F32) for scale, axis in scales)
     steps = ops.cast(total, DType.F32) * (left * right / result)
@@ -121,7 +121,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    return _requantized(matmul_integer(a, b, a_zero, b_zero), [(a_scale, -2), (b_scale, -1), (y_scale, -2)], y_zero)
+    return requantized(matmul_integer(a, b, a_zero, b_zero), [(a_scale, -2), (b_scale, -1), (y_scale, -2)], y_zero)
 
 
 @operator("QLinearConv", fixed=(1, 4, 6))
@@ -138,4 +138,4 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Tensor:
     total = with_bias(conv_integer(x, w, x_zero, w_zero, **attributes), bias)
-    return _requantized(total, [(x_scale, 1), (w_scale, 1), (y_scale, 1)], y_zero)
+    return requantized(total, [(x_scale, 1), (w_scale, 1), (y_scale, 1)], y_zero)

@@ -10,9 +10,10 @@ import numpy as np
 
 from dojoc.frontend.onnx.operators.arithmetic import clip
 from dojoc.frontend.onnx.registry import Node, choose, one_of, operator
-from dojoc.frontend.onnx.static import Static, check_table, ints, known
+from dojoc.frontend.onnx.static import Static, ints, known
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops import nn
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError

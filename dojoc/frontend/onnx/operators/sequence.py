@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dojoc.frontend.onnx.operators.shape import pieces, stack, unstack
 from dojoc.frontend.onnx.registry import Item, Node, Subgraph, operator
-from dojoc.frontend.onnx.static import MAX_STEPS, check_limit, integer, ints
+from dojoc.frontend.onnx.static import MAX_STEPS, integer, ints
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_limit
 from dojort.dtypes import DType
 from dojort.errors import ModelError
 
@@ -53,7 +54,8 @@ def sequence_erase(sequence: list[Tensor], position: Tensor | None = None) -> li
 
 @operator("SequenceMap")
 def sequence_map(first: list[Tensor], *others: Item, body: Subgraph) -> tuple[list[Tensor], ...]:
-    steps = [body.run([x, *(o[at] if isinstance(o, list) else o for o in others)]) for at, x in enumerate(first)]
+    inputs = [[x, *(o[at] if isinstance(o, list) else o for o in others)] for at, x in enumerate(first)]
+    steps = [body.run(each, len(first)) for each in inputs]
     return tuple([step[output] for step in steps] for output in range(body.outputs))
 
 

@@ -9,9 +9,10 @@ from math import prod
 import numpy as np
 
 from dojoc.frontend.onnx.registry import Item, Node, choose, operator
-from dojoc.frontend.onnx.static import MAX_STEPS, Static, check_limit, check_table, ints, known
+from dojoc.frontend.onnx.static import MAX_STEPS, Static, ints, known
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_limit
 from dojoc.ir.ops import nn
 from dojort.dtypes import DType
 from dojort.errors import ModelError
@@ -141,7 +142,6 @@ def pad(
     by_axis = dict(zip(along, zip(amounts, amounts[len(along) :])))
     widths = [by_axis.get(dim, (0, 0)) for dim in range(x.rank)]
     if mode != "constant":
-        check_table(sum(map(abs, amounts)) + max(x.shape, default=0))
         return nn.pad_from_input(x, widths, mode)
     if isinstance(value, Tensor) and not value.is_constant:
         inside = ops.pad(ops.full(x.builder, x.shape, True, DType.BOOL), widths)

@@ -9,9 +9,10 @@ import numpy as np
 from dojoc.frontend.onnx.files import dtype_of
 from dojoc.frontend.onnx.operators.shape import unsqueeze
 from dojoc.frontend.onnx.registry import Node, operator
-from dojoc.frontend.onnx.static import Static, check_table, integer, known
+from dojoc.frontend.onnx.static import Static, integer, known
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.limits import check_table
 from dojoc.ir.ops import Window, nn
 from dojort.dtypes import Array
 from dojort.kernel.access import Access, Index
