@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -55,7 +55,8 @@ def compile_graph(model: Graph, options: Options) -> Program:
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
     unfused, graph = run_passes(model, fusion, options)
     effort = Effort(options, Timer())
-    job = Job(graph, machine, fusion, *_ports(unfused), _facts(unfused, graph, machine, options), effort)
+    facts = _facts(unfused, graph, machine, options, pinned.in_sram if pinned else ())
+    job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
     code = map_pinned(job, pinned) if pinned else map_graph(job)
     arrays = _read_arrays(graph, code) if options.weights else None
     return Program(code, arrays, effort.solver_seconds, effort.timer)
@@ -103,11 +104,11 @@ class _PassRunner:
                 draft.write_text(to_text(graph), "utf-8")
 
 
-def _facts(unfused: Graph, graph: Graph, machine: Machine, options: Options) -> Facts:
+def _facts(unfused: Graph, graph: Graph, machine: Machine, options: Options, in_sram: Collection[str] = ()) -> Facts:
     flops = min(unfused.flops, graph.flops)  # Fusion recomputes some products, and folds those of weights alone.
     types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
     precision = max(types, key=machine.peak_flops)
-    bound = bound_seconds(graph, flops, precision, machine)
+    bound = bound_seconds(graph, flops, precision, machine, in_sram)
     return Facts(flops, precision, bound, options.train is not None, options.strategy)
 
 

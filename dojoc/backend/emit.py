@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from math import prod
 
 from dojoc.backend.allocate import allocate, relocate
 from dojoc.backend.lower import lower_op
@@ -13,7 +14,7 @@ from dojoc.backend.storage import Storage
 from dojoc.ir.graph import Graph, Value
 from dojoc.plan.dram import dram_layouts
 from dojoc.plan.kinds import lasting_results
-from dojoc.plan.layout import result_layout, split_of
+from dojoc.plan.layout import result_layout, sharded_layout, split_of
 from dojoc.plan.plan import Plan
 from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError
@@ -52,6 +53,8 @@ def emit(
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
     profiles = [Profile(op) for op in graph.ops]
+    for profile in sorted(profiles, key=lambda profile: prod(profile.op.sizes)) if plan.sram_inputs else ():
+        _place_sram_inputs(profile, plan, storage)
     changed = {state.update: state.value for state in graph.state if state.update != state.value}
     for origin, profile in enumerate(profiles):
         _place_result(profile, plan, storage, changed.get(profile.op.result), origin)
@@ -98,6 +101,14 @@ def emit(
         totals=tuple(Total(section, home(value), combine) for section, value, combine in totals),
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
     )
+
+
+def _place_sram_inputs(profile: Profile, plan: Plan, storage: Storage) -> None:
+    """Once, among the op's cores. The heaviest reader comes last, and so decides."""
+    split = split_of(profile, plan.ops[profile.op.result.name].tiling)
+    for operand in profile.op.operands:
+        if operand.value.name in plan.sram_inputs:
+            storage.homes[operand.value] = storage.in_sram(operand.value, sharded_layout(operand, split))
 
 
 def _place_result(profile: Profile, plan: Plan, storage: Storage, replaced: Value | None, origin: int) -> None:

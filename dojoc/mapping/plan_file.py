@@ -23,6 +23,7 @@ from dojort.machine.model import Machine
 VERSION = 1
 
 _REPLAN = "After changing the partition, replicas or micro-batches, delete the stages' 'ops' to plan them afresh"
+_WHOLE = "a plan of one stage, one replica and one micro-batch"
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 
@@ -44,6 +45,7 @@ class OpEntry(_Entry):
 class StageEntry(_Entry):
     first_rows: tuple[int, ...] = Field(min_length=1)  # Per replica
     mesh: tuple[Count, Count] | None = None
+    sram_inputs: tuple[str, ...] = ()
     ops: dict[str, OpEntry] | None = None  # If left out, the stage is planned afresh
 
     @staticmethod
@@ -53,10 +55,15 @@ class StageEntry(_Entry):
             return OpEntry(layer=op.label, sizes=op.sizes, home=decided.home, weights=decided.weights, **cuts)
 
         ops = {op.result.name: entry(op, plan.ops[op.result.name]) for op in graph.ops}
-        return StageEntry(first_rows=first_rows, mesh=plan.mesh, ops=ops)
+        return StageEntry(first_rows=first_rows, mesh=plan.mesh, sram_inputs=plan.sram_inputs, ops=ops)
 
-    def checked(self, graph: Graph, band: Machine) -> Plan | None:
-        """The plan for `graph`, if there is one, or a refusal that says what is wrong with it."""
+    def checked(self, graph: Graph, band: Machine, is_whole: bool) -> Plan | None:
+        """The plan for `graph`, if there is one, or a refusal that says what is wrong with it.
+
+        If the stage `is_whole`, it runs once, with no other stage or replica.
+        """
+        if self.sram_inputs and (self.ops is None or not is_whole):
+            raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")
         if self.ops is None:
             return None
         if self.mesh is None:
@@ -75,16 +82,19 @@ class StageEntry(_Entry):
             raise OptionError(f"its stage has no op {unknown[0]!r}{suggestion(unknown[0], names)}. {_REPLAN}")
         sides = (self.mesh[0] * band.die_rows, self.mesh[1] * band.die_columns)
         weights, outputs = weights_of(graph), set(graph.outputs.values())
+        fed = [value.name for value in graph.inputs if value not in weights]
+        if unknown := [name for name in self.sram_inputs if name not in fed]:
+            raise OptionError(f"'sram_inputs' names {unknown[0]!r}, but the inputs that are not weights are {fed}")
         for name, op in names.items():
             is_weight = [operand.value in weights for operand in op.operands]
-            if fault := _fault(self.ops[name], op, sides, is_weight, op.result in outputs):
+            if fault := _fault(self.ops[name], op, sides, is_weight, op.result in outputs and not is_whole):
                 raise OptionError(f"the op {name!r} ({op.label}) {fault}")
             if "replicated" in self.ops[name].weights and not band.dram.is_local:
                 raise OptionError(
                     f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die"
                 )
         ops = {name: OpPlan(Tiling(e.y, e.x, e.trips), e.home, e.weights) for name, e in self.ops.items()}
-        return Plan(self.mesh, ops)
+        return Plan(self.mesh, ops, self.sram_inputs)
 
 
 def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool], is_output: bool) -> str | None:
@@ -105,7 +115,7 @@ def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool]
         if (needed := prod(getattr(entry, key))) > length:
             return f"takes {needed} {word} in {key!r}, but the mesh has {length}"
     if is_output and entry.home != "dram":
-        return "gives an output, so its home must be 'dram'"
+        return f"gives an output, so its home must be 'dram': an output in SRAM needs {_WHOLE}"
     if [residence is not None for residence in entry.weights] != is_weight:
         return f"needs 'weights' like {json.dumps(['streamed' if each else None for each in is_weight])}"
     if any(
@@ -140,6 +150,16 @@ class PlanFile(_Entry):
     band_rows: Count
     partition: dict[str, Any]
     stages: tuple[StageEntry, ...] = Field(min_length=1)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.stages) == len(self.stages[0].first_rows) == self.microbatches == 1
+
+    @property
+    def in_sram(self) -> set[str]:
+        """The names of the inputs and results whose home it is."""
+        ops = [item for stage in self.stages for item in (stage.ops or {}).items()]
+        return {name for name, entry in ops if entry.home == "sram"}.union(*(s.sram_inputs for s in self.stages))
 
     @staticmethod
     def read(source: Path | dict[str, Any]) -> PlanFile:

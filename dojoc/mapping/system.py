@@ -97,7 +97,7 @@ def _pinned(job: Job, plan: PlanFile) -> Code:
         rows=plan.band_rows,
     )
     mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
-    plans = [entry.checked(graph, mapper.band) for entry, graph in zip(plan.stages, parts.stages)]
+    plans = [entry.checked(graph, mapper.band, plan.is_whole) for entry, graph in zip(plan.stages, parts.stages)]
     mapped = [
         mapper.solve(number) if each is None else (Solved(each, "pinned", None, None), mapper.emit(number, each))
         for number, each in enumerate(plans)

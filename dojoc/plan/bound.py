@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from dojoc.ir.graph import Graph, Op, Operand
 from dojoc.plan.kinds import weights_of
@@ -20,14 +21,17 @@ def multiplied_types(graph: Graph) -> Counter[DType]:
     return flops
 
 
-def bound_seconds(graph: Graph, flops: int, precision: DType, machine: Machine) -> float:
-    """The longer of the `flops` at peak, and of the bytes that must pass through DRAM at its full rate."""
+def bound_seconds(graph: Graph, flops: int, precision: DType, machine: Machine, in_sram: Collection[str] = ()) -> float:
+    """The longer of the `flops` at peak, and of the bytes that must pass through DRAM at its full rate.
+
+    `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.
+    """
     read = {o.value for op in graph.ops for o in op.operands if _reads_everything(op, o)}
     held = weights_of(graph) | {state.value for state in graph.state}
     overflow = sum(value.bytes for value in read & held) - machine.cores * machine.core.sram
-    inputs = sum(value.bytes for value in graph.inputs if value in read and value not in held)
-    outputs = sum(value.bytes for value in set(graph.outputs.values()) if value in graph.producers)
-    return max(flops / machine.peak_flops(precision), (inputs + outputs + max(overflow, 0)) / machine.dram_rate)
+    ports = (read - held).intersection(graph.inputs) | (graph.producers.keys() & graph.outputs.values())
+    passing = sum(value.bytes for value in ports if value.name not in in_sram)
+    return max(flops / machine.peak_flops(precision), (passing + max(overflow, 0)) / machine.dram_rate)
 
 
 def _reads_everything(op: Op, operand: Operand) -> bool:

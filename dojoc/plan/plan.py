@@ -31,6 +31,7 @@ class OpPlan:
 class Plan:
     mesh: tuple[int, int]  # Logical rows and columns on each die
     ops: dict[str, OpPlan]  # By the name of the result
+    sram_inputs: tuple[str, ...] = ()  # Only a pinned plan has them.
 
 
 @dataclass(frozen=True)

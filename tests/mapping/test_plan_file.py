@@ -2,6 +2,7 @@ import copy
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dojoc
@@ -34,6 +35,26 @@ def test_an_edit_takes_effect(program):
     assert summary["step_seconds"] > program.summary()["step_seconds"]
 
 
+def test_inputs_and_outputs_may_live_in_sram(program):
+    plan, feeds = copy.deepcopy(program.code.plan), dict(np.load(CNN.with_name("tiny_cnn_inputs.npz")))
+    plan["stages"][0]["sram_inputs"] = list(feeds)
+    for op in plan["stages"][0]["ops"].values():
+        op.update(home="sram", weights=[each and "resident" for each in op["weights"]])
+    pinned = dojoc.compile(CNN, overrides=small(dram__bandwidth=1000), plan=plan)
+    summary = pinned.summary()
+    assert summary["dram_bytes"] == 0 and summary["bound_seconds"] < summary["step_seconds"]
+    assert pinned.code.plan == plan
+    for name, expected in program.run(feeds).items():
+        np.testing.assert_allclose(pinned.run(feeds)[name], expected, rtol=1e-5)
+
+
+def test_an_output_of_a_pipeline_must_end_in_dram():
+    plan = dojoc.compile(CNN, overrides=small(), stages=2, replicas=1, microbatches=1).code.plan
+    list(plan["stages"][0]["ops"].values())[-1].update(home="sram")
+    with pytest.raises(dojoc.DojocError, match="must be 'dram'"):
+        dojoc.compile(CNN, overrides=small(), plan=plan)
+
+
 def first(plan):
     return next(iter(plan["stages"][0]["ops"].values()))
 
@@ -43,7 +64,8 @@ EDITS = {
     "numbers in 'x'": lambda plan: first(plan).update(x=[1]),
     "greater than or equal to 1": lambda plan: first(plan)["trips"].__setitem__(0, 0),
     "the plan is for other shapes": lambda plan: first(plan)["sizes"].__setitem__(0, 99),
-    "must be 'dram'": lambda plan: list(plan["stages"][0]["ops"].values())[-1].update(home="sram"),
+    "inputs that are not weights": lambda plan: plan["stages"][0].update(sram_inputs=["picture"]),
+    "needs the stage's 'ops'": lambda plan: plan["stages"][0].update(sram_inputs=["picture"], ops=None),
     "needs 'weights' like": lambda plan: first(plan).update(weights=[]),
     "no entry for the op": lambda plan: plan["stages"][0]["ops"].popitem(),
     "live cores": lambda plan: plan["stages"][0].update(mesh=[4, 4]),
