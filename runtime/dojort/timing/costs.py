@@ -32,11 +32,10 @@ class Costs:
             self._transfers[id(transfer)] = transfer, self._demand(transfer)
         return self._transfers[id(transfer)][1]
 
-    def busy_seconds(self, transfer: Fetch | Store) -> dict[str, Array]:
-        """Of each resource, by kind."""
-        demand, rates = self.demand(transfer), rates_of(transfer, self.fabric)
-        ends = np.cumsum([len(each) for each in rates.values()])
-        return dict(zip(rates, np.split(demand.usage.astype(float) * demand.seconds, ends[:-1])))
+    def by_kind(self, transfer: Fetch | Store, figures: Array) -> dict[str, Array]:
+        """Cuts an array that is ordered like a demand's `usage`."""
+        rates = rates_of(transfer, self.fabric)
+        return dict(zip(rates, np.split(figures, np.cumsum([len(each) for each in rates.values()])[:-1])))
 
     def _compute(self, compute: Compute) -> ComputeCost:
         return compute_cost(compute, self.fabric.machine)
@@ -61,17 +60,15 @@ class RescaledCosts(Costs):
         self._known = known
 
     def _compute(self, compute: Compute) -> ComputeCost:
-        cost, speedup = (
-            self._known.compute(compute),
-            self.fabric.machine.core.clock / self._known.fabric.machine.core.clock,
-        )
+        cost = self._known.compute(compute)
+        speedup = self.fabric.machine.core.clock / self._known.fabric.machine.core.clock
         return cost if speedup == 1 else replace(cost, seconds=cost.seconds / speedup)
 
     def _demand(self, transfer: Fetch | Store) -> Demand:
         known = self._known.demand(transfer)
         if known not in self._demands:
             old, new = rates_of(transfer, self._known.fabric), rates_of(transfer, self.fabric)
-            busy = {kind: each * (old[kind] / new[kind]) for kind, each in self._known.busy_seconds(transfer).items()}
-            seconds, usage, limit = drain(busy)
+            busy = self.by_kind(transfer, known.usage.astype(float) * known.seconds)
+            seconds, usage, limit = drain({kind: each * (old[kind] / new[kind]) for kind, each in busy.items()})
             self._demands[known] = replace(known, seconds=seconds, usage=usage, limit=limit)
         return self._demands[known]

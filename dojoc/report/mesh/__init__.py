@@ -1,0 +1,1 @@
+"""The description of a program for a mesh of cores."""

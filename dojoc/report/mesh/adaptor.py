@@ -1,0 +1,217 @@
+"""Describes a mesh program from its instructions and from the clock's own walk through them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from dojoc.report.description import Cells, Curve, Description, Detail, Lane, Layer, Region, Roofline, Run, Scene, Slice
+from dojoc.report.layers import split_in_words
+from dojoc.report.mesh.floor import Heat, grid_of, patches
+from dojoc.report.mesh.occupancy import Occupancy
+from dojoc.report.summary import summary_topics
+from dojort.dtypes import Array
+from dojort.kernel.work import work_of
+from dojort.machine.mesh import Fabric
+from dojort.program.code import Code, Stage
+from dojort.program.instructions import Compute, walk
+from dojort.program.program import Program
+from dojort.program.split import Split
+from dojort.program.summary import working_cores
+from dojort.timing.clock import Clock
+from dojort.timing.record import Recording, record
+from dojort.timing.step import SECTION, Event
+
+# A memory curve resolves this share of the step.
+_RESOLUTION = 1 / 20_000
+
+
+@dataclass(frozen=True)
+class _Replicas:
+    """Those of a stage whose bands are alike."""
+
+    fabric: Fabric
+    first_rows: list[int]
+    recordings: list[Recording]  # By section
+
+
+def describe_mesh(program: Program) -> Description:
+    code, seconds = program.code, program.timing.seconds
+    grid = grid_of(code.machine)
+    heat = Heat(grid, seconds, is_banded=len(code.stages) * code.replicas > 1)
+    events: dict[int, list[Event]] = defaultdict(list)
+    for event in program.timer.events(code):
+        events[event[0].stage].append(event)
+    layers: list[Layer] = []
+    regions: list[Region] = []
+    lanes: list[Lane] = []
+    details: list[Detail] = []
+    for number, groups in enumerate(_recorded(program)):
+        view = _StageView(code, number, groups)
+        view.add_heat(heat)
+        regions += view.regions()
+        lanes.append(view.lane(events[number], len(layers), details, seconds))
+        layers += view.layers()
+    topics = {title: lines for title, lines in summary_topics(program).items() if title != "Slowest"}
+    scene = Scene("", regions, heat.maps())
+    return Description(program.summary(), topics, grid, [scene], layers, lanes, details, _roofline(code))
+
+
+def _recorded(program: Program) -> Iterator[list[_Replicas]]:
+    """For each stage. As in the timer, stages with the same instructions on bands that are alike are walked once."""
+    known: dict[Hashable, dict[Clock, list[Recording]]] = {}
+    for stage in program.code.stages:
+        rows: dict[Clock, list[int]] = defaultdict(list)
+        for band in stage.bands:
+            rows[program.timer.clock(program.code.machine, band)].append(band.first_row)
+        walks = known.setdefault(stage.sections, {})
+        walks |= {clock: [record(s, clock.costs) for s in stage.sections] for clock in rows if clock not in walks}
+        yield [_Replicas(clock.costs.fabric, first_rows, walks[clock]) for clock, first_rows in rows.items()]
+
+
+class _StageView:
+    def __init__(self, code: Code, number: int, groups: list[_Replicas]) -> None:
+        self._code, self._number, self._stage, self._groups = code, number, code.stages[number], groups
+        self._name = f"stage {number}" if len(code.stages) > 1 else "the machine"
+        self._slowest = max(groups, key=lambda group: _busy_seconds(self._stage, group.recordings))
+        self._sram = Occupancy(self._stage, "sram")
+        self._computes: dict[int, list[Compute]] = defaultdict(list)
+        for instruction in walk(self._stage.instructions):
+            if isinstance(instruction, Compute):
+                self._computes[instruction.origin].append(instruction)
+        splits = {computes[0].split for computes in self._computes.values()}
+        self._working = {split: working_cores(split) for split in splits}
+        self._cells: dict[Hashable, Cells] = {}
+
+    def add_heat(self, heat: Heat) -> None:
+        for group in self._groups:
+            fabric = group.fabric
+            by_split: dict[Split, float] = defaultdict(float)
+            busy: dict[str, Array] = {}
+            for section, recording in enumerate(group.recordings):
+                runs = self._stage.runs[section]
+                busy |= {kind: busy.get(kind, 0) + runs * each for kind, each in recording.busy_seconds.items()}
+                for origin in recording.ops.keys() & self._computes.keys():
+                    by_split[self._computes[origin][0].split] += runs * recording.ops[origin].compute_seconds
+            computing = np.zeros((fabric.rows, fabric.columns))
+            for split, seconds in by_split.items():
+                computing[: split.extent("y"), : split.extent("x")] += seconds * self._working[split]
+            heat.add(fabric, group.first_rows, computing, self._sram.peaks(fabric.rows, fabric.columns), busy)
+
+    def regions(self) -> list[Region]:
+        """The cores that compute, for each replica."""
+        placed = {}
+        for group in self._groups:
+            used = np.zeros((group.fabric.rows, group.fabric.columns), bool)
+            for working in self._working.values():
+                used[: len(working), : working.shape[1]] |= working
+            placed |= {patch.y: patch for patch in patches(group.fabric, group.first_rows, used)}
+        title = self._name if len(self._code.stages) > 1 else "in use"
+        return [
+            Region(title + f", replica {replica}" * (len(placed) > 1), [placed[band.first_row]], title)
+            for replica, band in enumerate(self._stage.bands)
+        ]
+
+    def layers(self) -> list[Layer]:
+        """By origin."""
+        stage, found = self._stage, {}
+        for section, recording in enumerate(self._slowest.recordings):
+            runs = stage.runs[section]
+            times = runs * self._code.replicas
+            where = [self._name] * (len(self._code.stages) > 1) + [f"section {section}"] * (len(stage.sections) > 1)
+            for origin, op in recording.ops.items():
+                computes, spent = self._computes[origin], op.seconds_by_limit
+                found[origin] = Layer(
+                    names=stage.layers[origin],
+                    where=", ".join(where),
+                    work=_work_in_a_word(computes),
+                    layout=split_in_words(computes[-1]),
+                    seconds=runs * sum(spent.values()),
+                    limit=max(spent, key=spent.__getitem__),
+                    flops=times * sum(map(_flops, computes)),
+                    dram_bytes=times * op.dram_bytes,
+                    noc_bytes=times * op.noc_bytes,
+                    joules=times * op.joules,
+                    cells=self._cells_of(computes[0].split),
+                    lane=self._number,
+                )
+        return [found[origin] for origin in range(len(stage.layers))]
+
+    def lane(self, events: Sequence[Event], first_layer: int, details: list[Detail], step_seconds: float) -> Lane:
+        """Appends to `details` those of its runs."""
+        stage, recordings = self._stage, self._slowest.recordings
+        numbers: dict[tuple[int, str], int] = {}
+        launch = self._code.machine.launch_seconds
+        runs = [Run(0, launch, "launch")] if launch else []
+        for run, activity, start, seconds in events:
+            if (run.section, activity) not in numbers:
+                numbers[run.section, activity] = len(details)
+                between = {"network": [Slice(0, seconds, None, activity)]}
+                details.append(_detail(recordings[run.section], first_layer) if activity == SECTION else between)
+            name = f"section {run.section}" if activity == SECTION else activity
+            microbatch = run.microbatch if stage.runs[run.section] > 1 and activity != "all-reduce" else None
+            runs.append(Run(start, seconds, name, numbers[run.section, activity], microbatch))
+        band = self._slowest.fabric.machine
+        spaces = [
+            ("SRAM of the fullest core", band.core.sram, self._sram),
+            (
+                "DRAM of the fullest core" if band.dram.is_local else "DRAM",
+                band.dram_addresses,
+                Occupancy(stage, "dram"),
+            ),
+        ]
+        moments = [recording.moments for recording in recordings]
+        starts = [start for _, activity, start, _ in events if activity == SECTION]
+        width = step_seconds * _RESOLUTION
+        curves = [Curve(name, size, *o.curve(moments, starts, width), o.lasting_bytes) for name, size, o in spaces]
+        return Lane(self._name, runs, curves)
+
+    def _cells_of(self, split: Split) -> Cells:
+        used = self._working[split]
+        key = (used.shape, used.tobytes())
+        if key not in self._cells:
+            self._cells[key] = [
+                each for group in self._groups for each in patches(group.fabric, group.first_rows, used)
+            ]
+        return self._cells[key]
+
+
+def _busy_seconds(stage: Stage, recordings: Sequence[Recording]) -> float:
+    return sum(recording.moments[-1] * stage.runs[section] for section, recording in enumerate(recordings))
+
+
+def _detail(recording: Recording, first_layer: int) -> Detail:
+    return {
+        track: [Slice(span.start, span.seconds, first_layer + span.origin, span.limit, span.load) for span in spans]
+        for track, spans in recording.spans.items()
+    }
+
+
+def _flops(compute: Compute) -> int:
+    sizes = compute.split.sizes
+    products = work_of(compute.body, [view.access.factors for view in compute.operands], sizes).products
+    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in products)
+
+
+def _work_in_a_word(computes: Sequence[Compute]) -> str:
+    functions = {step.fn.partition("_")[0] for compute in computes for step in compute.body}
+    words = {"dot": "product", "argsort": "sort", "cumsum": "scan", "scatter": "scatter", "reduce": "reduction"}
+    return next(
+        (word for fn, word in words.items() if fn in functions), "copy" if functions == {"load"} else "elementwise"
+    )
+
+
+def _roofline(code: Code) -> Roofline:
+    bands = [code.machine_of(band) for band in code.stages[0].bands]
+    scope = "one stage's bands" if len(code.stages) > 1 else "the bands in use" if len(bands) > 1 else "the band in use"
+    return Roofline(
+        peak_flops=sum(band.peak_flops(code.facts.precision) for band in bands),
+        dram_rate=sum(band.dram_rate for band in bands),
+        noc_rate=sum(band.cores * band.noc.port_rate for band in bands),
+        caption=f"The roofs are those of {scope}: the {code.facts.precision} peak, DRAM, and all network ports. "
+        "An op can lie above a slope if its data was fetched while others ran.",
+    )

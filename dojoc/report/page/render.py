@@ -1,0 +1,66 @@
+"""Fills the page's template."""
+
+from __future__ import annotations
+
+import gzip
+import json
+from base64 import b64encode
+from hashlib import sha256
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from dojoc.report import sentences
+from dojoc.report.description import Description
+from dojoc.report.page.colours import colour_of
+from dojoc.report.page.data import page_data
+from dojoc.report.table import COLUMNS, layer_columns
+from dojoc.report.text import percent, printable
+from dojort.machine.units import format_bytes, format_seconds, format_si
+
+_SCRIPTS = ("common.js", "model.js", "floor.js", "timeline.js", "roofline.js", "table.js", "main.js")
+_MOST_DATA_BYTES = 4_000_000
+_MOST_SLICES = (120_000, 30_000, 5_000)  # Tried in turn
+_ROWS = 600  # Of the table, at a time. The first ones are in the HTML, so they show without scripts.
+
+
+def page(description: Description, title: str) -> str:
+    script = "\n".join(map(_text, _SCRIPTS))
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"quantity": _quantity, "printable": printable, "colour": colour_of}
+    columns = layer_columns(description)
+    slowest = sorted(range(len(description.layers)), key=lambda layer: -columns["seconds"][layer])[:_ROWS]
+    return environment.from_string(_text("page.html")).render(
+        title=title,
+        summary=description.summary,
+        topics=description.topics,
+        speedups=sentences.speedups(description.summary),
+        resources=sentences.RESOURCES,
+        roofline=description.roofline,
+        columns=COLUMNS,
+        rows=[[columns[column.key][layer] for column in COLUMNS] for layer in slowest],
+        rows_at_a_time=_ROWS,
+        style=_text("page.css"),
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        data=_packed_data(description),
+    )
+
+
+def _packed_data(description: Description) -> str:
+    """Compressed, in base 64, so no name in it can be taken for markup. Only the timeline ever gives up detail."""
+    for most_slices in _MOST_SLICES:
+        text = json.dumps(page_data(description, most_slices), separators=(",", ":"), allow_nan=False)
+        packed = b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+        if len(packed) <= _MOST_DATA_BYTES:
+            break
+    return packed
+
+
+def _quantity(value: float, unit: str) -> str:
+    formats = {"s": format_seconds, "B": format_bytes, "%": percent}
+    return formats[unit](value) if unit in formats else format_si(value, unit)
+
+
+def _text(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")

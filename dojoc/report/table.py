@@ -1,0 +1,56 @@
+"""The table of layers, as the page and the CSV both give it."""
+
+from __future__ import annotations
+
+import csv
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from dojoc.report.cells import inert
+from dojoc.report.description import Description
+from dojoc.report.text import printable
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    unit: str  # Or "text"
+
+
+COLUMNS = (
+    Column("layer", "Layer", "text"),
+    Column("where", "Where", "text"),
+    Column("work", "Work", "text"),
+    Column("seconds", "Time", "s"),
+    Column("share_of_step", "Share", "%"),
+    Column("limit", "Limit", "text"),
+    Column("flops", "FLOPs", "FLOP"),
+    Column("dram_bytes", "DRAM", "B"),
+    Column("noc_bytes", "Network", "B"),
+    Column("joules", "Energy", "J"),
+    Column("layout", "Layout", "text"),
+)
+
+
+def layer_columns(description: Description) -> dict[str, list[Any]]:
+    """By the keys of COLUMNS, with the layers in the program's order."""
+    layers, step = description.layers, description.summary["step_seconds"]
+    derived: dict[str, list[Any]] = {
+        "layer": [", ".join(layer.names) for layer in layers],
+        "share_of_step": [layer.seconds / step if step else 0.0 for layer in layers],
+    }
+    columns = {}
+    for column in COLUMNS:
+        cells = derived[column.key] if column.key in derived else [getattr(layer, column.key) for layer in layers]
+        columns[column.key] = list(map(printable if column.unit == "text" else float, cells))  # type: ignore[arg-type]
+    return columns
+
+
+def layers_csv(description: Description) -> str:
+    columns, text = layer_columns(description), io.StringIO()
+    # Quoted text stays one cell even where a spreadsheet splits at semicolons.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([list(columns), *(map(inert, row) for row in zip(*columns.values()))])
+    return text.getvalue()
