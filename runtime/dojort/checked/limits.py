@@ -1,0 +1,99 @@
+"""Whether a program is small enough to run core by core, decided before any of it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from dojort.checked.network import BURST_PACKETS
+from dojort.checked.routes import mesh_shape
+from dojort.checked.transfers import BURSTS_PER_SENDER
+from dojort.errors import DojocError
+from dojort.kernel.access import Access
+from dojort.machine.model import Machine
+from dojort.machine.units import format_bytes
+from dojort.program.code import Code, Stage
+from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
+
+MAX_CORES = 10_000
+MAX_EVENTS = 100_000_000  # A few minutes
+MAX_BYTES = 4 * 2**30
+
+# What these cost the host, counted in bursts crossing a link
+_COMPUTE_EVENTS, _MESSAGE_EVENTS = 30, 20
+
+
+def used_bytes(stage: Stage) -> dict[Space, int]:
+    """The end of the highest buffer in each memory."""
+    homes = (*stage.inputs.values(), *stage.outputs.values(), *stage.images.values(), *stage.zeroed)
+    touched = [buffer for each in walk((*stage.setup, *stage.instructions)) for buffer in buffers(each)]
+    used: dict[Space, int] = {"sram": 0, "dram": 0}
+    for buffer in (*touched, *(home.buffer for home in homes)):
+        used[buffer.space] = max(used[buffer.space], buffer.address + buffer.bytes)
+    return used
+
+
+def require_small(code: Code, has_values: bool) -> None:
+    def refuse(excess: str, remedy: str = "Compile for a smaller machine (--slice), model or batch") -> DojocError:
+        return DojocError(f"the program is too large for --checked: {excess}. {remedy}, or run it without --checked.")
+
+    cores = [prod(mesh_shape(stage.bands[0], code.machine)) for stage in code.stages]
+    if (total := code.replicas * sum(cores)) > MAX_CORES:
+        raise refuse(f"it has {total:,} cores, and the limit is {MAX_CORES:,}")
+    if (events := estimated_events(code)) > MAX_EVENTS:
+        raise refuse(f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}")
+    size = 0
+    for count, used in zip(cores, map(used_bytes, code.stages)) if has_values else ():
+        size += code.replicas * (count * used["sram"] + (count if code.machine.dram.is_local else 1) * used["dram"])
+    if size > MAX_BYTES:
+        excess = f"its memories hold {format_bytes(size)}, and the limit is {format_bytes(MAX_BYTES)}"
+        raise refuse(excess, "Check it without --inputs")
+
+
+def estimated_events(code: Code) -> float:
+    total = 0.0
+    for stage in code.stages:
+        shape = mesh_shape(stage.bands[0], code.machine)
+        sections = [(stage.setup, 1), *((section, stage.runs[at]) for at, section in enumerate(stage.sections))]
+        for section, runs in sections:
+            for instruction, trips in _with_trips(section, runs):
+                total += trips * (prod(shape) + _events(instruction, code.machine, shape))
+    return code.replicas * total
+
+
+def _with_trips(instructions: Sequence[Instruction], trips: int) -> Iterator[tuple[Instruction, int]]:
+    for each in instructions:
+        yield from _with_trips(each.body, trips * each.trips) if isinstance(each, Loop) else [(each, trips)]
+
+
+def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> float:
+    if isinstance(each, Wait | Loop):
+        return 0
+    workers = prod(axis.count for axis in each.split.axes)
+    if isinstance(each, Compute):
+        return workers * _COMPUTE_EVENTS
+    home, access = (
+        (each.target, Access.plain(range(len(each.buffer.shape))))
+        if isinstance(each, Store)
+        else (each.source, each.access)
+    )
+    indices = each.indices if isinstance(each, Fetch) else ()
+    factors = access.factors.union(*(view.access.factors for view in indices))
+    tiles = prod(axis.count for axis in each.split.axes if axis.factor in factors)
+    owners = prod(axis.count for axis in home.layout.axes)
+    elements = prod(each.buffer.shape)
+    # A tile meets at least as many blocks as it could fill, and along each dimension as many as it spans.
+    spans = dict.fromkeys(range(len(home.layout.sizes)), 1)
+    for index in access.indexes:
+        first, last = index.bounds(each.split.tile)
+        reach = last - first + 1 if index.lookup is None else index.length(home.layout.sizes)
+        for dim in reversed(index.dims):
+            spans[dim] = -(-min(reach, home.layout.sizes[dim]) // max(home.layout.tile[dim], 1))
+            reach = -(-reach // max(home.layout.sizes[dim], 1))
+    messages = min(prod(spans.values()), owners, elements)
+    packets = elements * each.buffer.dtype.bytes / machine.noc.packet
+    is_at_edge = home.buffer.space == "dram" and not machine.dram.is_local
+    fine = shape[0] * machine.dram_sides if is_at_edge else BURSTS_PER_SENDER * min(owners / tiles, 1)
+    bursts = max(messages, min(packets, fine), packets / BURST_PACKETS)
+    hops = sum(shape) / 2 if is_at_edge else sum(each.split.extent(side) for side in ("y", "x")) / 3
+    return tiles * (messages * _MESSAGE_EVENTS + bursts * hops) + workers * (messages + 2 * bursts + _MESSAGE_EVENTS)

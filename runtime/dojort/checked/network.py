@@ -1,0 +1,165 @@
+"""Event-driven links. A message is cut into bursts, which queue at every link of its route."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+from math import ceil
+from typing import Any, NamedTuple
+
+# The most packets that hold a link without a break
+BURST_PACKETS = 64
+
+
+class Sizes(NamedTuple):
+    """A message as each kind of link measures it."""
+
+    wire: float  # Bytes, with at least a packet
+    stored: float  # Bytes in DRAM
+    sums: float  # Operations of 32-bit lanes that add it to another
+
+
+WIRE, STORED, SUMS = range(3)
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """Whatever serves one burst at a time: a wire, a core's port, a DRAM device, or an adder.
+
+    A channel's bursts keep their order, and channels with bursts waiting get equal shares (start-time fair queueing).
+    """
+
+    rate: float
+    latency: float = 0.0
+    measure: int = WIRE
+    free_at: float = 0.0
+    waiting: list[Any] = field(default_factory=list)
+    served: float = 0.0  # The start mark of the burst last served
+    marks: dict[str, float] = field(default_factory=dict)  # Where each channel's next burst starts
+
+
+@dataclass(eq=False, slots=True)
+class Leg:
+    """A stretch of a route. A burst enters it once all `inputs` have brought theirs, and leaves into all `onward`."""
+
+    links: tuple[Link, ...]
+    onward: Sequence[Leg] = ()
+    inputs: int = 1
+    sink: int | None = None  # Whom its end is reported as
+    early: float = 0.0  # The report leaves out this latency
+
+
+class Lane(NamedTuple):
+    """One of a message's alternative routes, and the share of the bytes that it takes."""
+
+    entries: Sequence[Leg]
+    share: float = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class _Message:
+    channel: str
+    bursts: int
+    arrive: Callable[[int, float], None]
+    landed: dict[int, tuple[int, float]] = field(default_factory=dict)  # Per sink: so many bursts, by this time
+
+
+@dataclass(eq=False, slots=True)
+class _Burst:
+    message: _Message
+    sizes: Sequence[float]
+    turn: tuple[int, ...]  # Breaks ties in time
+    joins: dict[Leg, tuple[int, float, float]] = field(default_factory=dict)
+
+
+class Network:
+    """Routers cut through: a burst's head moves on after a link's latency, while its tail is still arriving."""
+
+    def __init__(self, packet: int) -> None:
+        self.packet = packet
+        self.crossings = 0  # Of a link by a burst
+        self._events: list[Any] = []
+        self._serial = count()
+
+    def send(
+        self,
+        seconds: float,
+        lanes: Sequence[Lane],
+        sizes: Sizes,
+        channel: str,
+        arrive: Callable[[int, float], None],
+        turn: tuple[int, int],
+        least_bursts: int,
+        number: int = 0,
+    ) -> None:
+        """Calls `arrive(sink, seconds)` for each sink. Messages of one `turn[0]` that start together interleave.
+
+        A transfer's packets are dealt over the lanes in turn, so each message goes on from the `number` before it.
+        """
+        packets = max(int(sizes.wire // self.packet), 1)
+        if packets < len(lanes):
+            dealt = [(lanes[(number * packets + at) % len(lanes)], 1 / packets) for at in range(packets)]
+        else:
+            wanted = max(least_bursts, packets / BURST_PACKETS)
+            rounds = min(ceil(wanted / len(lanes)), packets // len(lanes))
+            first = number % len(lanes)
+            dealt = [(lane, lane.share / rounds) for lane in (*lanes[first:], *lanes[:first])] * rounds
+        message = _Message(channel, len(dealt), arrive)
+        for at, (lane, share) in enumerate(dealt):
+            burst = _Burst(message, [size * share for size in sizes], (turn[0], at, turn[1]))
+            for leg in lane.entries:
+                heappush(self._events, (seconds, burst.turn, next(self._serial), leg, 0, burst, seconds))
+
+    def run(self, is_interrupted: Sequence[object] = ()) -> bool:
+        """Handles events until `is_interrupted` has something in it. False once there are none."""
+        events, serial = self._events, self._serial
+        while events:
+            now, turn, _, leg, at, burst, tail = heappop(events)
+            if burst is None:  # A link has come free.
+                link = leg
+                link.served, _, leg, at, burst, tail = heappop(link.waiting)
+                turn, size = burst.turn, burst.sizes[link.measure]
+                if link.waiting:
+                    heappush(events, (now + size / link.rate, (), next(serial), link, 0, None, 0.0))
+            else:
+                link = leg.links[at]
+                size = burst.sizes[link.measure]
+                if link.waiting or link.free_at > now:
+                    if not link.waiting:
+                        heappush(events, (link.free_at, (), next(serial), link, 0, None, 0.0))
+                    channel = burst.message.channel
+                    mark = max(link.served, link.marks.get(channel, 0.0))
+                    link.marks[channel] = mark + size
+                    heappush(link.waiting, (mark, next(serial), leg, at, burst, tail))
+                    continue
+            self.crossings += 1
+            link.free_at = end = now + size / link.rate
+            tail = (tail if tail > end else end) + link.latency
+            if at + 1 < len(leg.links):
+                heappush(events, (now + link.latency, turn, next(serial), leg, at + 1, burst, tail))
+            else:
+                self._leave(leg, burst, now + link.latency, tail)
+                if is_interrupted:
+                    return True
+        return False
+
+    def _leave(self, leg: Leg, burst: _Burst, head: float, tail: float) -> None:
+        if leg.sink is not None:
+            message = burst.message
+            bursts, latest = message.landed.get(leg.sink, (0, 0.0))
+            message.landed[leg.sink] = bursts, latest = bursts + 1, max(latest, tail - leg.early)
+            if bursts == message.bursts:
+                message.arrive(leg.sink, latest)
+        for onward in leg.onward:
+            first, last = head, tail
+            if onward.inputs > 1:
+                inputs, first, last = burst.joins.get(onward, (0, 0.0, 0.0))
+                burst.joins[onward] = inputs, first, last = inputs + 1, max(first, head), max(last, tail)
+                if inputs < onward.inputs:
+                    continue
+            if onward.links:
+                heappush(self._events, (first, burst.turn, next(self._serial), onward, 0, burst, last))
+            else:
+                self._leave(onward, burst, first, last)

@@ -1,0 +1,41 @@
+"""Instructions as `dojoc dis` begins them, so that a fault can be found in a core's listing."""
+
+from __future__ import annotations
+
+from dojort.program.code import Link, Total
+from dojort.program.instructions import Buffer, Compute, Fetch, Store
+
+
+def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
+    tag = f"t{transfer.tag}"
+    if isinstance(transfer, Fetch):
+        home, verb = transfer.source.buffer, "load" if transfer.source.buffer.space == "dram" else "receive"
+        return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"send     {tag}  from {_buffer(home)}"
+    home, verb = transfer.target.buffer, "store" if transfer.target.buffer.space == "dram" else "send"
+    return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"receive  {tag}  {_buffer(home)}"
+
+
+def compute_text(compute: Compute) -> str:
+    functions = " ".join(step.fn for step in compute.body if step.fn not in ("load", "const"))
+    return f"compute  {_buffer(compute.result.buffer)} {compute.accumulate or ''}= {functions or 'copy'}"
+
+
+def wait_text(tag: int) -> str:
+    return f"wait     t{tag}"
+
+
+def link_text(link: Link) -> str:
+    return f"link     {link.name} to stage {link.target}"
+
+
+def await_text(link: Link) -> str:
+    return f"await    {link.name} from stage {link.source}"
+
+
+def total_text(total: Total) -> str:
+    return f"allreduce {_buffer(total.home.buffer)}"
+
+
+def _buffer(buffer: Buffer) -> str:
+    slots = "|".join(f"{buffer.address + slot * buffer.slot_bytes:#08x}" for slot in range(buffer.slots))
+    return f"{slots} {buffer.dtype}[{'x'.join(map(str, buffer.shape)) or 'scalar'}]"

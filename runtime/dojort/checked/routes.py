@@ -1,0 +1,209 @@
+"""The routes of messages within a band.
+
+A multicast runs along its owner's row of the logical mesh and forks into its readers' columns. A store climbs the
+same tree from the leaves, and adds where branches meet.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from dojort.checked.network import STORED, Lane, Leg
+from dojort.checked.wires import Path, Place, Wires
+from dojort.machine.model import Machine
+from dojort.program.code import Band
+from dojort.program.instructions import Space
+
+Spot = tuple[int, int]  # (row, column) of the logical mesh
+
+
+class Door(NamedTuple):
+    """A way between a memory and the routers."""
+
+    place: Place
+    out: Path
+    into: Path
+    device: Hashable = None  # The DRAM device behind it, whose link is the one next to the memory
+
+
+class _Branch(NamedTuple):
+    out: Path
+    back: Path
+    end: Spot
+    children: Sequence[_Branch] = ()
+    worker: int | None = None
+
+
+def overlapping(first: int, second: int) -> Iterator[tuple[int, int, float]]:
+    """Pairs items of two counts, with shares that load all of the first equally and all of the second equally."""
+    for one in range(first):
+        for other in range(one * second // first, -(-(one + 1) * second // first)):
+            width = min((one + 1) * second, (other + 1) * first) - max(one * second, other * first)
+            yield one, other, width / (first * second)
+
+
+def mesh_shape(band: Band, machine: Machine) -> Spot:
+    return band.mesh.die_rows * -(-band.rows // machine.die.rows), band.mesh.die_columns * machine.die_columns
+
+
+class Routes:
+    """A band's members are its cores, numbered row by row, and after them the DRAM at its edge."""
+
+    def __init__(self, wires: Wires, band: Band) -> None:
+        self.wires, self.band = wires, band
+        self.machine = machine = wires.machine.band(band.first_row, band.rows)
+        self.rows, self.columns = mesh_shape(band, wires.machine)
+        self.edge = self.rows * self.columns
+        mesh, die = band.mesh, machine.die
+        self.places: list[Place] = []
+        for member in range(self.edge):
+            row, column = divmod(member, self.columns)
+            (die_row, row), (die_column, column) = divmod(row, mesh.die_rows), divmod(column, mesh.die_columns)
+            x, y = mesh.table[row * mesh.die_columns + column]
+            self.places.append((die_column * die.columns + x, band.first_row + die_row * die.rows + y))
+        # Where a die's columns all leave it by one link, a multicast takes one of them and forks within each die.
+        self._strip = mesh.die_columns if die.shared_edges and die.rows == 1 else 1
+        self._rings = machine.wraps
+        self._doors: dict[tuple[int, Space], list[Door]] = {}
+        self._spans: dict[tuple[Spot, int, int], tuple[Path, Path, Spot]] = {}
+        self._lanes: dict[Hashable, list[Lane]] = {}
+
+    def doors(self, member: int, space: Space) -> list[Door]:
+        if (member, space) not in self._doors:
+            self._doors[member, space] = self._edge_doors() if member == self.edge else [self._door(member, space)]
+        return self._doors[member, space]
+
+    def lanes(self, owner: int, space: Space, workers: tuple[int, ...], is_store: bool) -> list[Lane]:
+        """Between a home and the cores that read the same part of it, or that add up to that part."""
+        key = (owner, space, workers, is_store)
+        if key not in self._lanes:
+            ways = [
+                (door, root, share, tree)
+                for door, root, share in self._starts(owner, space)
+                for tree in self._trees(root, workers)
+            ]
+            total = sum(share for _, _, share, _ in ways)
+            self._lanes[key] = [
+                Lane(self._legs(door, root, tree, owner if is_store else None), share / total)
+                for door, root, share, tree in ways
+            ]
+        return self._lanes[key]
+
+    def _door(self, member: int, space: Space) -> Door:
+        wires, place, machine = self.wires, self.places[member], self.machine
+        if space == "sram":
+            return Door(place, (wires.port(place, "out"),), (wires.port(place, "in"),))
+        rate = min(machine.dram.bandwidth, machine.dram.link_rate) / machine.die.live
+        own = (wires.link(("dram", place), rate, machine.dram.latency, STORED),)
+        die = (place[0] // machine.die.columns, (place[1] - self.band.first_row) // machine.die.rows)
+        return Door(place, own, own, (self.band.first_row, die))
+
+    def _edge_doors(self) -> list[Door]:
+        wires, machine, doors = self.wires, self.machine, []
+        for side in range(machine.dram_sides):
+            for row in range(self.band.rows):
+                y, device = self.band.first_row + row, (self.band.first_row, side, row // machine.die.rows)
+                dram = wires.link(("dram", device), machine.dram.bandwidth, machine.dram.latency, STORED)
+                out, into = (dram, wires.rim(side, y, "in")), (wires.rim(side, y, "out"), dram)
+                doors.append(Door((side * (wires.size[0] - 1), y), out, into, device))
+        return doors
+
+    def _starts(self, owner: int, space: Space) -> list[tuple[Door, Spot, float]]:
+        """Where the owner's data enters the logical mesh, and the share that enters there."""
+        doors = self.doors(owner, space)
+        if owner != self.edge:
+            return [(doors[0], divmod(owner, self.columns), 1.0)]
+        return [
+            (doors[side * self.band.rows + port], (row, side * (self.columns - 1)), share)
+            for port, row, share in overlapping(self.band.rows, self.rows)
+            for side in range(self.machine.dram_sides)
+        ]
+
+    def _legs(self, door: Door, root: Spot, tree: Sequence[_Branch], receiver: int | None) -> list[Leg]:
+        wires, place = self.wires, self._place(root)
+        out, back = door.out + wires.route(door.place, place), wires.retrace(door.place, place) + door.into
+        trunk = _joined(out, back, root, tree)
+        return [self._forking(trunk)] if receiver is None else self._merging(trunk, (), receiver)
+
+    def _forking(self, branch: _Branch) -> Leg:
+        return Leg(branch.out, [self._forking(child) for child in branch.children], sink=branch.worker)
+
+    def _merging(self, branch: _Branch, onward: Sequence[Leg], sink: int | None = None) -> list[Leg]:
+        """The legs at which the workers' bursts enter."""
+        if not branch.children:
+            return [Leg(branch.back, onward, sink=sink)]
+        additions = (self.wires.adder(self._place(branch.end)),) * (len(branch.children) - 1)
+        leg = Leg(additions + branch.back, onward, len(branch.children), sink)
+        return [entry for child in branch.children for entry in self._merging(child, [leg])]
+
+    def _trees(self, root: Spot, workers: tuple[int, ...]) -> list[list[_Branch]]:
+        """Two if some worker lies just opposite on a ring, since either way round is as short."""
+        spots = [divmod(worker, self.columns) for worker in workers]
+        sides = [(axis, length) for axis, length in enumerate((self.rows, self.columns)) if self._rings[axis]]
+        is_tied = any(2 * abs(spot[axis] - root[axis]) == length for axis, length in sides for spot in spots)
+        return [self._tree(root, spots, tie) for tie in ((1, -1) if is_tied else (1,))]
+
+    def _tree(self, root: Spot, workers: Sequence[Spot], tie: int) -> list[_Branch]:
+        strips: dict[int, dict[int, dict[int, list[_Branch]]]] = defaultdict(lambda: defaultdict(dict))
+        for row, column in workers:
+            place = self._place((row, column))
+            ports = (self.wires.port(place, "in"),), (self.wires.port(place, "out"),)
+            strips[column // self._strip][row][column] = [
+                _Branch(*ports, (row, column), (), row * self.columns + column)
+            ]
+        trunks = {}
+        for rows in strips.values():
+            trunk = min((column for columns in rows.values() for column in columns), key=lambda c: abs(c - root[1]))
+            stops = {row: self._line((row, trunk), 1, columns, tie) for row, columns in rows.items()}
+            trunks[trunk] = self._line((root[0], trunk), 0, stops, tie)
+        return self._line(root, 1, trunks, tie)
+
+    def _line(self, start: Spot, axis: int, stops: Mapping[int, list[_Branch]], tie: int) -> list[_Branch]:
+        """The branches that leave `start` to reach what hangs at the `stops` of its row or column."""
+        length, branches = (self.rows, self.columns)[axis], list(stops.get(start[axis], ()))
+        if branches and len(stops) == 1:
+            return branches
+        offsets = {stop - start[axis]: hanging for stop, hanging in stops.items()}
+        if self._rings[axis]:
+            offsets = {
+                min(at, at - length, at + length, key=lambda way: (abs(way), -way * tie)): hanging
+                for at, hanging in offsets.items()
+            }
+        for sign in (1, -1):
+            ahead = sorted((offset for offset in offsets if offset * sign > 0), key=abs, reverse=True)
+            beyond: list[_Branch] = []
+            for offset, before in zip(ahead, [*ahead[1:], 0]):
+                at = (start[axis] + before) % length
+                span = self._span((start[0], at) if axis else (at, start[1]), axis, offset - before)
+                beyond = [_joined(*span, [*offsets[offset], *beyond])]
+            branches += beyond
+        return branches
+
+    def _span(self, start: Spot, axis: int, distance: int) -> tuple[Path, Path, Spot]:
+        """So many logical links in a line: the way there, the way back, and where they end."""
+        if (start, axis, distance) not in self._spans:
+            out: Path = ()
+            back: Path = ()
+            here, sign = start, 1 if distance > 0 else -1
+            for _ in range(abs(distance)):
+                there = (here[0], here[1] + sign) if axis else (here[0] + sign, here[1])
+                ends = [self._place(spot) for spot in sorted([here, there])]
+                ways = (self.wires.route(*ends), self.wires.retrace(*ends))[::sign]
+                out, back, here = out + ways[0], ways[1] + back, there
+            self._spans[start, axis, distance] = (out, back, (here[0] % self.rows, here[1] % self.columns))
+        return self._spans[start, axis, distance]
+
+    def _place(self, spot: Spot) -> Place:
+        (laps_down, row), (laps_across, column) = divmod(spot[0], self.rows), divmod(spot[1], self.columns)
+        x, y = self.places[row * self.columns + column]
+        return x + laps_across * self.wires.size[0], y + laps_down * self.wires.size[1]
+
+
+def _joined(out: Path, back: Path, end: Spot, children: Sequence[_Branch]) -> _Branch:
+    """A branch that does not fork at its end runs on into its one child."""
+    if len(children) > 1:
+        return _Branch(out, back, end, children)
+    (child,) = children
+    return _Branch(out + child.out, child.back + back, child.end, child.children, child.worker)

@@ -1,0 +1,271 @@
+"""One core's part in a fetch, a store or a wait.
+
+A message leaves once all its senders and receivers have reached the instruction. Each of them holds its own elements
+from there until its own wait, which ends when all of its own messages have arrived.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import prod
+
+import numpy as np
+
+from dojort.checked.compute import Operand
+from dojort.checked.core import Core, Order, Team
+from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
+from dojort.checked.network import Sizes
+from dojort.checked.notation import transfer_text, wait_text
+from dojort.checked.parcels import (
+    Home,
+    Manifest,
+    Origin,
+    Parcel,
+    block_parcels,
+    groups,
+    looked_up_parcels,
+    origins,
+    trip_offsets,
+)
+from dojort.dtypes import Array, DType, convert
+from dojort.kernel.evaluate import UFUNCS
+from dojort.program.instructions import Fetch, Store
+
+# A sender with few messages cuts them finer, into about so many bursts in all, so that other senders' interleave.
+BURSTS_PER_SENDER = 8
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def sizes_of(parcel: Parcel, dtype: DType, stored: DType, packet: int) -> Sizes:
+    elements = parcel.elements
+    wire = max(elements * dtype.bytes, parcel.rows * packet)
+    return Sizes(wire, elements * stored.bytes, elements * max(dtype.bytes / 4, 1))
+
+
+def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
+    """Each sum is rounded to the type in which it travels on."""
+    widened = [part.astype(dtype.carrier, copy=False) for part in parts]
+    return reduce(lambda a, b: convert(UFUNCS[combine or ""](a, b), dtype), widened)
+
+
+class _Meeting:
+    """One band's progress in one transfer."""
+
+    def __init__(self, manifest: Manifest, position: int) -> None:
+        self.manifest, self.position = manifest, position
+        self.absent = [len(parcel.workers) + 1 for parcel in manifest.parcels]
+        self.ready_at = [0.0] * len(manifest.parcels)
+        self.tiles: dict[int, Region] = {}
+        self.blocks: dict[int, Region] = {}
+        self.indices: dict[int, list[Array]] = {}
+        self.posted: list[Core] = []
+
+
+class TransferOrder(Order):
+    """Owners hold the blocks of the tensor's home, and workers the tiles."""
+
+    def __init__(
+        self, transfer: Fetch | Store, home: Home, manifest: Callable[[], Manifest], iteration: int, microbatch: int
+    ) -> None:
+        self._transfer, self._home, self._manifest = transfer, home, manifest
+        self._is_store = isinstance(transfer, Store)
+        shards = transfer.target if isinstance(transfer, Store) else transfer.source
+        self._tile, self._block = slot_of(transfer.buffer, microbatch, iteration), slot_of(shards.buffer, microbatch)
+        self._workers = origins(transfer.split, home.columns)
+        self._owners = home.owners
+        self._is_worker = True  # The part that a core is playing, for messages
+
+    def shown(self, core: Core) -> str:
+        return transfer_text(self._transfer, self._is_worker or self._home.edge is not None)
+
+    def culprit(self, core: Core, fault: FaultError) -> Core:
+        if core.member != self._home.edge:
+            return core
+        parcels = self._meeting(core).manifest.parcels
+        touching = (parcel for parcel in parcels if fault.element is None or fault.element in parcel.in_home())
+        return core.team.members[next((parcel.workers[0] for parcel in touching), 0)]
+
+    def _meeting(self, core: Core) -> _Meeting:
+        meetings, key = core.team.world.meetings, (core.team, core.position)
+        return meetings.get(key) or meetings.setdefault(key, _Meeting(self._manifest(), core.position))
+
+    def _hold(self, core: Core, meeting: _Meeting, is_worker: bool, part: Part = None, needed: Part = None) -> Region:
+        self._is_worker = is_worker
+        slot, is_write = self._tile if is_worker else self._block, is_worker != self._is_store
+        memory = core.memories[slot.buffer.space]
+        site = partial(transfer_text, self._transfer, is_worker or self._home.edge is not None)
+        region = memory.write(slot, site, part, needed) if is_write else memory.read(slot, part)
+        core.hold(region, Use(self._transfer.tag, is_write, part, site))
+        (meeting.tiles if is_worker else meeting.blocks)[core.member] = region
+        return region
+
+    def _post(self, core: Core, meeting: _Meeting, numbers: Sequence[int]) -> None:
+        core.expect(self._transfer.tag, len(numbers))
+        absent, ready_at, seconds = meeting.absent, meeting.ready_at, core.seconds
+        for number in numbers:
+            absent[number] -= 1
+            if seconds > ready_at[number]:
+                ready_at[number] = seconds
+            if not absent[number]:
+                self._send(core.team, meeting, number, ready_at[number])
+
+    def _send(self, team: Team, meeting: _Meeting, number: int, seconds: float) -> None:
+        transfer, world, manifest = self._transfer, team.world, meeting.manifest
+        parcel = manifest.parcels[number]
+        ends = ((parcel.owner,), parcel.workers)
+        senders, receivers = ends[::-1] if self._is_store else ends
+        landings = meeting.blocks if self._is_store else meeting.tiles
+        payload, places = self._payload(meeting, parcel) if world.has_values else (None, None)
+        arrivals: list[float] = []
+
+        def arrive(receiver: int, seconds: float) -> None:
+            if payload is not None:
+                landings[receiver].elements[places] = payload
+            team.members[receiver].signal(transfer.tag, seconds)
+            arrivals.append(seconds)
+            for sender in senders if len(arrivals) == len(receivers) else ():
+                team.members[sender].signal(transfer.tag, max(arrivals))
+
+        if world.network is None:
+            for receiver in receivers:
+                arrive(receiver, seconds)
+            return
+        world.messages += 1
+        home = self._block.buffer
+        lanes = team.routes.lanes(parcel.owner, home.space, parcel.workers, self._is_store)
+        sizes = sizes_of(parcel, transfer.buffer.dtype, home.dtype, world.network.packet)
+        siblings = len((manifest.of_worker if self._is_store else manifest.of_owner)[senders[0]])
+        # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
+        turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
+        bursts = -(-BURSTS_PER_SENDER // siblings)
+        world.network.send(seconds + team.setup_seconds, lanes, sizes, transfer.queue, arrive, turn, bursts, number)
+
+    def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
+        """What the message carries, and where it lands."""
+        transfer = self._transfer
+        if isinstance(transfer, Fetch):
+            return meeting.blocks[parcel.owner].elements[parcel.in_home()], parcel.in_tile()
+        in_tile = parcel.in_tile()
+        parts = [meeting.tiles[worker].elements[in_tile] for worker in parcel.workers]
+        total = combined(transfer.combine, parts, transfer.buffer.dtype)
+        return convert(total, transfer.target.buffer.dtype), parcel.in_home()
+
+
+class FetchOrder(TransferOrder):
+    _transfer: Fetch
+
+    def run(self, core: Core) -> bool:
+        member = core.member
+        if member in self._workers or member in self._owners:
+            meeting = self._meeting(core)
+            manifest = meeting.manifest
+            if member in self._workers:
+                self._receive(core, meeting)
+                self._post(core, meeting, manifest.of_worker.get(member, ()))
+            if member in manifest.of_owner:
+                self._hold(core, meeting, False, partial(manifest.in_home, member))
+                self._post(core, meeting, manifest.of_owner[member])
+        return True
+
+    def _receive(self, core: Core, meeting: _Meeting) -> None:
+        region = self._hold(core, meeting, True)
+        if core.team.world.has_values:  # What no message brings is outside the tensor.
+            region.elements.fill(convert(self._transfer.access.fill, self._transfer.buffer.dtype))
+
+
+class LookupOrder(FetchOrder):
+    """No owner knows what it will be asked for, so the messages leave once all of them and all readers are there."""
+
+    def __init__(self, fetch: Fetch, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int) -> None:
+        super().__init__(fetch, home, partial(Manifest, ()), iteration, microbatch)
+        self._indices = [Operand(view, fetch.split, counters, microbatch) for view in fetch.indices]
+        self._offsets = trip_offsets(fetch.split, counters[: fetch.buffer.depth])
+        self._members = {*self._workers, *self._owners}
+
+    def run(self, core: Core) -> bool:
+        if core.member not in self._members:
+            return True
+        meeting, tag = self._meeting(core), self._transfer.tag
+        if core.member in self._workers:
+            self._is_worker = True
+            meeting.indices[core.member] = [operand.read(core) for operand in self._indices]
+            self._receive(core, meeting)
+        if core.member in block_parcels(self._home):
+            self._hold(core, meeting, False)
+        core.expect(tag)
+        meeting.posted.append(core)
+        meeting.ready_at.append(core.seconds)
+        if len(meeting.posted) == len(self._members):
+            meeting.manifest, seconds = self._asked(meeting, core.team.world.has_values), max(meeting.ready_at)
+            for number, parcel in enumerate(meeting.manifest.parcels):
+                for member in (parcel.owner, *parcel.workers):
+                    core.team.members[member].expect(tag)
+                self._send(core.team, meeting, number, seconds)
+            for each in meeting.posted:
+                each.signal(tag, seconds)
+        return True
+
+    def _asked(self, meeting: _Meeting, has_values: bool) -> Manifest:
+        fetch, parcels = self._transfer, []
+        factors = fetch.access.factors.union(*(view.access.factors for view in fetch.indices))
+        for origin, workers in groups(fetch.split, self._home.columns, factors):
+            start = tuple(at + offset * (f in factors) for f, (at, offset) in enumerate(zip(origin, self._offsets)))
+            indices = meeting.indices[workers[0]] if has_values else self._evenly_spread(start)
+            parcels += looked_up_parcels(
+                self._home, fetch.split, fetch.access, fetch.buffer.shape, start, workers, indices
+            )
+        return Manifest(parcels)
+
+    def _evenly_spread(self, start: Origin) -> list[Array]:
+        """Stands in for indices in a run without values: multiples of the golden ratio cover any range evenly."""
+        fetch, found = self._transfer, []
+        within = np.indices(fetch.buffer.shape, sparse=True)
+        lookups = (index for index in fetch.access.indexes if index.lookup is not None)
+        for index, view in zip(lookups, fetch.indices):
+            serial = np.zeros((), int)
+            for factor in sorted(view.access.factors):
+                serial = serial * fetch.split.sizes[factor] + start[factor] + within[factor]
+            found.append(((serial + 1) * _GOLDEN % 1 * index.length(self._home.layout.sizes)).astype(int))
+        return found
+
+
+class StoreOrder(TransferOrder):
+    _transfer: Store
+
+    def run(self, core: Core) -> bool:
+        member, store = core.member, self._transfer
+        if member not in self._workers and member not in self._owners:
+            return True
+        meeting = self._meeting(core)
+        manifest = meeting.manifest
+        if member in manifest.of_worker:
+            self._hold(core, meeting, True)
+            if len(rivals := manifest.parcels[manifest.of_worker[member][0]].workers) > 1 and not store.combine:
+                raise FaultError("race", f"{len(rivals)} cores store to the same elements, and nothing combines them")
+            self._post(core, meeting, manifest.of_worker[member])
+        if member in manifest.of_owner:
+            numbers = manifest.of_owner[member]
+            is_all = sum(manifest.parcels[number].elements for number in numbers) == prod(self._block.buffer.shape)
+            part = None if is_all else partial(manifest.in_home, member)
+            self._hold(core, meeting, False, part, partial(_in_tensor, self._home, member))
+            self._post(core, meeting, numbers)
+        elif member in self._owners and member not in block_parcels(self._home):  # It still computes on its padding.
+            self._is_worker = False
+            core.memories[self._block.buffer.space].write(self._block, partial(transfer_text, store, False))
+        return True
+
+
+class WaitOrder(Order):
+    def __init__(self, tag: int) -> None:
+        self._tag = tag
+
+    def run(self, core: Core) -> bool:
+        return core.wait(self._tag)
+
+    def shown(self, core: Core) -> str:
+        return wait_text(self._tag)
+
+
+def _in_tensor(home: Home, member: int) -> Array:
+    return block_parcels(home)[member].in_home()
