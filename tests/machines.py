@@ -18,3 +18,57 @@ def random_machine(seed):
     dead = [[int(rng.integers(columns)), int(rng.integers(rows))]] * (columns * rows > 2)
     sram = int(rng.choice([2048, 4096, 65536]))
     return small(columns, rows, dead, core__sram=sram, tile__rows=int(rng.integers(1, 3)))
+
+
+def _pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def _die(rng, most_columns, most_rows):
+    columns, rows = (int(rng.integers(1, most + 1)) for most in (most_columns, most_rows))
+    dead = {(int(rng.integers(columns)), int(rng.integers(rows))) for _ in range(min(_pick(rng, 0, 1, 2), columns - 1))}
+    return {"die.columns": columns, "die.rows": rows, "die.dead": sorted(map(list, dead))}
+
+
+def _cores(rng):
+    """Half keep their target's own widths and latencies. The rest shrink them, so that tiny ops are worth spreading."""
+    sram = {"core.sram": _pick(rng, 2048, 4096, 4096, 8192, 16384, 65536)}
+    if rng.random() < 0.5:
+        return sram
+    return sram | {
+        "core.issue_cycles": _pick(rng, 4, 16),
+        "core.launch_cycles": 0,
+        "core.vector_lanes": _pick(rng, 1, 2, 4),
+        "noc.setup_cycles": _pick(rng, 0, 8),
+        "noc.hop_cycles": 1,
+        "noc.packet": _pick(rng, 16, 64),
+        "noc.bandwidth": _pick(rng, 16e9, 128e9),
+        "die.edge_latency": _pick(rng, 2e-9, 1e-8),
+        "tile.edge_latency": 2e-8,
+        "dram.latency": _pick(rng, 0, 3e-8),
+    }
+
+
+def _one_die(rng):
+    return "dojo-d1", _die(rng, 5, 5) | _cores(rng)
+
+
+def _several_dies(rng):
+    columns, rows = _pick(rng, (1, 2), (2, 1), (2, 2), (1, 3))
+    tiles = {"tile.columns": columns, "tile.rows": 1, "system.rows": rows}
+    dies = _pick(rng, tiles, {"tile.columns": columns, "tile.rows": rows})
+    return "dojo-d1", _die(rng, 3, 2) | dies | {"dram.sides": _pick(rng, 1, 2)} | _cores(rng)
+
+
+def _torus(rng):
+    chips = {"tile.columns": _pick(rng, 1, 2, 3), "tile.rows": _pick(rng, 1, 2, 3, 4), "system.wrap": rng.random() < 0.8}
+    arrays = _pick(rng, {}, {"matrix.columns": 8, "matrix.depth": 8, "matrix.weight_load_cycles": 8})
+    return _pick(rng, "tpu-v2", "tpu-v3"), chips | arrays | _cores(rng)
+
+
+def _wormhole(rng):
+    return "wormhole", _die(rng, 4, 4) | _cores(rng)
+
+
+# Each draws a target and its overrides. To test another kind of machine, add a function here.
+FAMILIES = {"one die": _one_die, "several dies": _several_dies, "torus": _torus, "wormhole": _wormhole}

@@ -13,12 +13,18 @@ from dojoc.ir.builder import Builder
 from dojort.dtypes import DType
 
 LENGTHS = (1, 2, 2, 3, 3, 4, 5, 6, 7)
+WIDTHS = (3, 5, 8, 11, 16, 19, 24, 37)
 MAX_ELEMENTS = 3000
 
 
-def random_graph(seed, *, steps=None, state=True):
+def random_graph(seed, *, steps=None, state=True, lengths=LENGTHS, trainable=False):
     """A graph and its feeds. With `state`, some graphs have state, so run them twice."""
-    return _Generator(seed).build(steps, state)
+    return _Generator(seed, lengths, trainable).build(steps, state)
+
+
+def random_network(seed):
+    """A stack of layers with trainable weights, whose batch can be split, and its feeds."""
+    return _NetworkGenerator(seed, WIDTHS, trainable=True).build()
 
 
 def assert_same_outputs(actual, expected, tolerance=1e-4):
@@ -33,8 +39,9 @@ def assert_same_outputs(actual, expected, tolerance=1e-4):
 
 
 class _Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, lengths, trainable):
         self.rng = np.random.default_rng(seed)
+        self.lengths, self.trainable = lengths, trainable
         self.builder = Builder()
         self.feeds = {}
         self.pool = []
@@ -71,7 +78,8 @@ class _Generator:
         return int(self.rng.integers(low, high + 1))
 
     def shape(self):
-        return tuple(self.pick(LENGTHS) for _ in range(self.between(1, 4)))
+        shape = tuple(self.pick(self.lengths) for _ in range(self.between(1, 4)))
+        return shape if prod(shape) <= MAX_ELEMENTS else shape[:2]
 
     def normal(self, shape):
         return self.rng.standard_normal(shape).astype(np.float32)
@@ -82,7 +90,10 @@ class _Generator:
         return self.builder.input(name, array.shape, DType.of(array.dtype))
 
     def leaf(self, array):
-        return self.feed(array) if self.chance() else self.builder.constant(array)
+        return self.feed(array) if self.chance() else self.weight(array)
+
+    def weight(self, array):
+        return self.builder.weight("", array.shape, DType.of(array.dtype), lambda: array, self.trainable)
 
     def floats(self, shape):
         """Some tensor of this shape: an earlier one, a fresh one, or a view of a fresh one."""
@@ -200,7 +211,7 @@ class _Generator:
     def matmul(self, x):
         x, _ = self.with_axis(x)
         batch = self.broadcastable(x.shape[:-2]) if self.chance(0.4) else ()
-        product = ops.matmul(x, self.floats((*batch, x.shape[-1], self.pick(LENGTHS))))
+        product = ops.matmul(x, self.floats((*batch, x.shape[-1], self.pick(self.lengths))))
         return ops.apply("tanh", product / x.shape[-1]) if self.chance() or x.shape[-1] > 7 else product
 
     def concat(self, x):
@@ -230,14 +241,14 @@ class _Generator:
     def gather(self, x):
         x, axis = self.with_axis(x)
         if self.chance(0.3):
-            shape = (*x.shape[:axis], self.pick(LENGTHS), *x.shape[axis + 1 :])
+            shape = (*x.shape[:axis], self.pick(self.lengths), *x.shape[axis + 1 :])
             return ops.gather_elements(x, self.whole_numbers(shape, x.shape[axis]), axis)
         indices = self.whole_numbers(self.shape()[: self.between(0, 2)], x.shape[axis])
         return ops.gather(x, ops.reshape(indices, (-1,)) if self.chance(0.3) else indices, axis)
 
     def scatter(self, x):
         x, axis = self.with_axis(x)
-        bins, combine = self.pick(LENGTHS), self.pick(["add", "add", "max"])
+        bins, combine = self.pick(self.lengths), self.pick(["add", "add", "max"])
         indices = self.whole_numbers([1 if self.chance(0.3) else n for n in x.shape], bins + 1)
         scattered = ops.scatter(x, indices, axis, bins, combine)
         return ops.apply("max", scattered, -3) if combine == "max" else scattered
@@ -276,3 +287,62 @@ class _Generator:
             weights = ops.where(self.condition(weights.shape), weights / 0.7, 0)
         mixed = ops.reshape(ops.matmul(weights, v), (batch, heads, queries, size))
         return ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), (batch, queries, heads * size))
+
+
+class _NetworkGenerator(_Generator):
+    """Activations are (batch, token, channel). Every function is smooth, so gradients agree to rounding too."""
+
+    def build(self):
+        batch, tokens, width = self.pick([2, 4, 4, 6, 8, 12]), self.pick([1, 3, 6, 9, 14]), self.pick(self.lengths)
+        if self.chance(0.25):
+            words = self.pick([7, 30, 101])
+            x = ops.gather(self.weight(self.normal((words, width))), self.feed(self.rng.integers(0, words, (batch, tokens))), 0)
+        else:
+            x = self.feed(self.normal((batch, tokens, width)))
+        layers = [self.dense, self.dense, self.residual, self.convolution, self.layer_norm, self.batch_norm]
+        layers += [self.self_attention, self.dropout, self.pooling]
+        for number, layer in enumerate([*(self.pick(layers) for _ in range(self.between(1, 2))), self.linear]):
+            with self.builder.layer(f"layer{number}"):
+                x = layer(x)
+        return self.builder.finish({"y": x}), self.feeds
+
+    def linear(self, x, width=None):
+        depth = x.shape[-1]
+        return ops.matmul(x, self.weight(self.normal((depth, width or self.pick(self.lengths))) / depth**0.5))
+
+    def dense(self, x):
+        x = self.linear(x)
+        x = x + self.weight(self.normal(x.shape[-1:])) if self.chance() else x
+        return ops.apply(self.pick(["tanh", "sigmoid", "erf"]), x)
+
+    def residual(self, x):
+        return x + ops.apply("tanh", self.linear(x, x.shape[-1]))
+
+    def convolution(self, x):
+        taps, channels = self.between(2, 3), x.shape[-1]
+        window = ops.Window(taps, self.between(1, 2), 1, taps // 2, taps // 2)
+        weight = self.weight(self.normal((self.pick(self.lengths), channels, taps)) / (channels * taps) ** 0.5)
+        return ops.transpose(ops.conv(ops.transpose(x, (0, 2, 1)), weight, [window], 1), (0, 2, 1))
+
+    def pooling(self, x):
+        pooled = ops.pool(ops.transpose(x, (0, 2, 1)), "add", [ops.Window(3, 2, 1, 1, 1)])
+        return ops.transpose(pooled, (0, 2, 1)) / 3
+
+    def normalized(self, x, axes):
+        centred = x - ops.mean(x, axes, True)
+        scale = self.weight(self.normal(x.shape[-1:]))
+        return centred / ops.apply("sqrt", ops.mean(centred * centred, axes, True) + 0.1) * scale
+
+    def layer_norm(self, x):
+        return self.normalized(x, [2])
+
+    def batch_norm(self, x):
+        return self.normalized(x, [0, 1])
+
+    def self_attention(self, x):
+        scores = ops.matmul(self.linear(x, x.shape[-1]), ops.transpose(x, (0, 2, 1))) / x.shape[-1]
+        return ops.matmul(ops.softmax(scores, [-1]), x)
+
+    def dropout(self, x):
+        kept = ops.uniform(self.builder.constant(np.array(self.between(0, 99))), x.shape) < 0.8
+        return ops.where(kept, x / 0.8, 0)

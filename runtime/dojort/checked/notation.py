@@ -16,7 +16,7 @@ def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
 
 
 def compute_text(compute: Compute) -> str:
-    functions = " ".join(step.fn for step in compute.body if step.fn not in ("load", "const"))
+    functions = " ".join(step.label for step in compute.body if step.fn not in ("load", "const"))
     return f"compute  {_buffer(compute.result.buffer)} {compute.accumulate or ''}= {functions or 'copy'}"
 
 

@@ -95,17 +95,19 @@ class Routes:
         wires, place, machine = self.wires, self.places[member], self.machine
         if space == "sram":
             return Door(place, (wires.port(place, "out"),), (wires.port(place, "in"),))
-        rate = min(machine.dram.bandwidth, machine.dram.link_rate) / machine.die.live
+        rate = min(machine.dram.rate, machine.dram.link_rate) / machine.die.live
         own = (wires.link(("dram", place), rate, machine.dram.latency, STORED),)
         die = (place[0] // machine.die.columns, (place[1] - self.band.first_row) // machine.die.rows)
         return Door(place, own, own, (self.band.first_row, die))
 
     def _edge_doors(self) -> list[Door]:
+        """The devices at one end of a row of dies share its ports, and are striped too finely to tell apart."""
         wires, machine, doors = self.wires, self.machine, []
+        rate = machine.dram.devices * machine.dram.rate
         for side in range(machine.dram_sides):
             for row in range(self.band.rows):
                 y, device = self.band.first_row + row, (self.band.first_row, side, row // machine.die.rows)
-                dram = wires.link(("dram", device), machine.dram.bandwidth, machine.dram.latency, STORED)
+                dram = wires.link(("dram", device), rate, machine.dram.latency, STORED)
                 out, into = (dram, wires.rim(side, y, "in")), (wires.rim(side, y, "out"), dram)
                 doors.append(Door((side * (wires.size[0] - 1), y), out, into, device))
         return doors

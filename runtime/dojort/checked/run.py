@@ -47,7 +47,7 @@ def run_checked(
         outputs = [first, *(machine.step(each, None)[1] for each in feeds[1:])] if feeds else []
         state = machine.state()
     summary = {
-        "step_seconds": seconds,
+        "step_seconds": code.machine.launch_seconds + seconds,
         "cores": sum(team.routes.edge for teams in machine.world.teams for team in teams),
         "messages": machine.world.messages,
         "link_crossings": network.crossings,

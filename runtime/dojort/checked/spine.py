@@ -82,4 +82,5 @@ def _ethernet(routes: Routes, door: Door, way: str) -> Path:
     machine = routes.wires.machine
     assert machine.ethernet
     rate = machine.ethernet.bandwidth * routes.machine.die.rows / machine.die.rows
+    rate *= machine.dram.devices
     return (routes.wires.link(("ethernet", door.device, way), rate, machine.ethernet.latency * (way == "in")),)

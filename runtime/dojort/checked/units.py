@@ -15,7 +15,8 @@ Cycles = dict[str, float]  # How long each unit is busy. "alone" is time in whic
 def compute_seconds(compute: Compute, machine: Machine) -> float:
     busy = _Tile(compute, machine).busy()
     alone = busy.pop("alone", 0)
-    return (machine.core.issue_cycles + alone + max(busy.values(), default=0)) / machine.core.clock
+    busy["matrix"] = busy.get("matrix", 0) / machine.matrix.efficiency
+    return (machine.core.issue_cycles + alone + max(busy.values())) / machine.core.clock
 
 
 class _Tile:

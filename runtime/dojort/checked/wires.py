@@ -35,7 +35,8 @@ class Wires:
 
     def rim(self, side: int, y: int, way: str) -> Link:
         """Between a DRAM device and the first router of a row."""
-        return self._across_edge(("rim", side, way), 0, y, self.machine.dram.link_rate, self._hop_seconds)
+        dram = self.machine.dram
+        return self._across_edge(("rim", side, way), 0, y, dram.devices * dram.link_rate, self._hop_seconds)
 
     def route(self, start: Place, end: Place) -> Path:
         """Along x and then y."""
@@ -91,7 +92,7 @@ class Wires:
         die, system = machine.die, machine.system
         dies, within = divmod(border, (die.columns, die.rows)[axis])
         if within:
-            return self.link((name, line), machine.noc.bandwidth, self._hop_seconds)
+            return self.link((name, line), machine.noc.link_rate, self._hop_seconds)
         if border == 0:
             leaves_tile = (system.columns, system.rows)[axis] > 1
         else:
@@ -103,4 +104,4 @@ class Wires:
         die = self.machine.die
         side = (die.rows, die.columns)[axis]
         line, bandwidth = (line // side, bandwidth) if die.shared_edges else (line, bandwidth / side)
-        return self.link((name, line), min(bandwidth, self.machine.noc.bandwidth), latency)
+        return self.link((name, line), min(bandwidth, self.machine.noc.link_rate), latency)

@@ -1,0 +1,149 @@
+"""Seeded random programs on random machines, on which the IR interpreter, the executor and checked mode must agree."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dojoc.compiler import compile_graph, fusion_for, run_passes
+from dojoc.ir.graph import Graph
+from dojoc.ir.interpret import interpret
+from dojoc.options import Options
+from dojoc.partition.batch import batch_size
+from dojoc.passes.training import training_step
+from dojort.checked import run_checked
+from dojort.errors import DoesNotFitError, ModelError, OptionError
+from dojort.program.instructions import Compute, Fetch, Loop, Store, walk
+from tests.machines import FAMILIES
+from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network
+
+# Of a tensor's largest magnitude. Sums in another order can tip a narrow type's rounding, by one step of that type.
+TOLERANCES = {None: 1e-4, "fp32": 1e-4, "bf16": 2**-5, "cfp8": 2**-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    graph: Graph
+    feeds: dict
+    options: dict
+
+
+def random_case(seed):
+    rng = np.random.default_rng([seed, 1])
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    family = pick(*FAMILIES)
+    target, overrides = FAMILIES[family](rng)
+    options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
+    options["strategy"] = pick("auto", "greedy", "greedy", "greedy", "data", "tensor")
+    is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
+    if is_network:
+        graph, feeds = random_network(seed)
+    else:
+        lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
+        graph, feeds = random_graph(seed, steps=pick(2, 3, 4, 6), lengths=lengths, trainable=is_trained)
+    if is_trained:
+        options |= pick({"train": "sgd"}, {"train": "sgd", "momentum": 0.9}, {"train": "adamw"})
+        options |= {"lr": 0.02, "loss": "mse", "recompute": pick("auto", "none", "all")}
+        shape = graph.outputs["y"].shape
+        feeds = feeds | {"labels": rng.standard_normal(shape).astype(np.float32)}
+        if is_network and rng.random() < 0.5:
+            options["loss"], feeds["labels"] = "cross-entropy", rng.integers(0, shape[-1], shape[:-1])
+    if rng.random() < (0.6 if is_network else 0.25):
+        batch = batch_size(graph)
+        replicas = pick(1, *(n for n in (2, 3) if batch % n == 0))
+        microbatches = pick(1, *(n for n in (2, 3, 4) if batch // replicas % n == 0))
+        options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3)}
+    return Case(family, graph, feeds, options)
+
+
+def compiled(case):
+    """The program and its options. What the compiler refuses by name is asked for again, with less."""
+    options = dict(case.options)
+    while True:
+        try:
+            return compile_graph(case.graph, Options(**options)), Options(**options)
+        except OptionError:
+            pinned = [name for name in ("stages", "replicas", "microbatches") if options.get(name, 1) > 1]
+            if not pinned:
+                raise
+            options[max(pinned[:2], key=options.get)] -= 1
+        except DoesNotFitError:
+            if (sram := options["overrides"]["core.sram"]) > 2**20:
+                raise
+            options["overrides"] = options["overrides"] | {"core.sram": 4 * sram}
+        except ModelError as error:
+            if "nothing to train" not in str(error):
+                raise
+            options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss")}
+
+
+def check_case(seed):
+    """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
+    case = random_case(seed)
+    program, options = compiled(case)
+    feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
+    steps = [feeds] * (2 if any(stage.state for stage in program.code.stages) else 1)
+    checked = run_checked(program.code, program._array, steps)
+    reference, state, tolerance = _reference(case.graph, options), {}, TOLERANCES[options.precision]
+    for outputs in checked.outputs:
+        expected, executed = interpret(reference, feeds, state), program.run(feeds)
+        expected = {name: array.astype(executed[name].dtype) for name, array in expected.items()}
+        _assert_agree(expected, executed, outputs, tolerance)
+    # AdamW takes a full step along a gradient that is only rounding. Its moments and the next loss show its weights.
+    weights = {constant.value.name for constant in case.graph.constants} if options.train == "adamw" else set()
+    names = sorted(checked.state.keys() & state.keys() - weights)
+    states = [{name: _widened(get(name)) for name in names} for get in (state.get, program._array, checked.state.get)]
+    _assert_agree(*states, tolerance)
+    seconds = program.timing.seconds
+    assert min(seconds, checked.summary["step_seconds"]) >= program.code.facts.bound_seconds * (1 - 1e-9)
+    return {
+        "family": case.family,
+        "checked_seconds": checked.summary["step_seconds"],
+        "executor_seconds": seconds,
+        "predicted_seconds": program.code.facts.predicted_seconds,
+        "uses": [name for name, is_used in _mechanisms(program.code, options).items() if is_used],
+    }
+
+
+def _assert_agree(interpreted, executed, checked, tolerance):
+    assert_same_outputs(executed, interpreted, tolerance)
+    assert_same_outputs(checked, interpreted, tolerance)
+    assert_same_outputs(checked, executed, tolerance)
+
+
+def _widened(array):
+    return array.astype(np.float64) if "float" in array.dtype.name else array
+
+
+def _reference(graph, options):
+    """The graph as drawn. A narrow precision changes what it computes, so there it is the graph after the passes."""
+    if options.precision in ("bf16", "cfp8"):
+        return run_passes(graph, fusion_for(options.machine(), options), options)[1]
+    if options.train:
+        return training_step(graph, options.train, lr=options.lr, momentum=options.momentum, loss=options.loss)
+    return graph
+
+
+def _mechanisms(code, options):
+    found = [each for stage in code.stages for each in walk(stage.instructions)]
+    fetches, stores, computes = ([each for each in found if isinstance(each, kind)] for kind in (Fetch, Store, Compute))
+    lasting = {home.buffer for s in code.stages for home in (*s.outputs.values(), *s.state.values(), *s.zeroed)}
+    return {
+        "sharding": any(compute.split.axes for compute in computes),
+        "resharding": any(fetch.source.buffer.space == "sram" for fetch in fetches),
+        "multicast": any(a.factor not in f.access.factors for f in fetches if not f.indices for a in f.split.axes),
+        "combining stores": any(store.combine for store in stores),
+        "loops": any(isinstance(each, Loop) for each in found),
+        "spills to DRAM": any(s.target.buffer.space == "dram" and s.target.buffer not in lasting for s in stores),
+        "lookups": any(fetch.indices for fetch in fetches),
+        "dead cores": bool(code.machine.die.dead),
+        "stages": len(code.stages) > 1,
+        "micro-batches": code.microbatches > 1,
+        "replicas": code.replicas > 1,
+        "all-reduces": any(stage.totals for stage in code.stages),
+        "training": bool(options.train),
+        "bf16 or cfp8": options.precision in ("bf16", "cfp8"),
+    }
