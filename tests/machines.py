@@ -61,7 +61,11 @@ def _several_dies(rng):
 
 
 def _torus(rng):
-    chips = {"tile.columns": _pick(rng, 1, 2, 3), "tile.rows": _pick(rng, 1, 2, 3, 4), "system.wrap": rng.random() < 0.8}
+    chips = {
+        "tile.columns": _pick(rng, 1, 2, 3),
+        "tile.rows": _pick(rng, 1, 2, 3, 4),
+        "system.wrap": rng.random() < 0.8,
+    }
     arrays = _pick(rng, {}, {"matrix.columns": 8, "matrix.depth": 8, "matrix.weight_load_cycles": 8})
     return _pick(rng, "tpu-v2", "tpu-v3"), chips | arrays | _cores(rng)
 

@@ -296,7 +296,9 @@ class _NetworkGenerator(_Generator):
         batch, tokens, width = self.pick([2, 4, 4, 6, 8, 12]), self.pick([1, 3, 6, 9, 14]), self.pick(self.lengths)
         if self.chance(0.25):
             words = self.pick([7, 30, 101])
-            x = ops.gather(self.weight(self.normal((words, width))), self.feed(self.rng.integers(0, words, (batch, tokens))), 0)
+            x = ops.gather(
+                self.weight(self.normal((words, width))), self.feed(self.rng.integers(0, words, (batch, tokens))), 0
+            )
         else:
             x = self.feed(self.normal((batch, tokens, width)))
         layers = [self.dense, self.dense, self.residual, self.convolution, self.layer_norm, self.batch_norm]

@@ -17,15 +17,20 @@ from dojoc.cli.streams import print_json, print_lines
 @flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name. Without them the program is only timed.")
 @flags.path("--outputs", metavar="OUT.npz", help="Where to write the outputs, keyed by name.")
 @flags.path("--save", metavar="OUT.dojo", help="Write the program with its state after this step, to go on training.")
+@click.option("--checked", is_flag=True, help="Also run it core by core, looking for races and deadlock.")
 @flags.ops
 @flags.as_json
-def command(path: Path, inputs: Path | None, outputs: Path | None, save: Path | None, as_json: bool) -> None:
+def command(
+    path: Path, inputs: Path | None, outputs: Path | None, save: Path | None, checked: bool, as_json: bool
+) -> None:
     """Time a program and, given inputs, compute its outputs."""
     with working():
         from dojoc.cli.npz import read_npz, write_npz
         from dojoc.report.arrays import array_facts, array_lines
+        from dojoc.report.checked import checked_facts, checked_lines
         from dojoc.report.summary import summary_lines
         from dojort import load
+        from dojort.checked import run_checked
 
         progress.info(f"reading {path}")
         program = load(path)
@@ -35,13 +40,19 @@ def command(path: Path, inputs: Path | None, outputs: Path | None, save: Path | 
             raise click.UsageError(f"{flag} needs --inputs, with an array for each of: {', '.join(needed)}")
         check_destination(outputs, {"the program": path, "the inputs": inputs, "the same file as --save": save})
         check_destination(save, {"the inputs": inputs})
+        steps = [read_npz(inputs) if inputs else {}] if inputs or outputs or save else []
+        if checked:  # First, since it is the one that can say which core breaks a rule.
+            progress.info("running core by core")
+            oracle = run_checked(program.code, program._array, steps)
         progress.info("timing")
         summary = program.summary()
         results = {}
-        if inputs or outputs or save:
-            feeds = read_npz(inputs) if inputs else {}
+        for feeds in steps:
             progress.info("computing values")
             results = program.run(feeds)
+        if checked:
+            summary["checked"] = checked_facts(oracle, summary["step_seconds"], results)
+            results = oracle.outputs[0] if steps else {}
         if outputs:
             write_npz(outputs, results)
         if save:
@@ -51,4 +62,7 @@ def command(path: Path, inputs: Path | None, outputs: Path | None, save: Path | 
         print_json({**summary, "outputs": {name: array_facts(array) for name, array in results.items()}})
     else:
         values = array_lines(results) if results else ["Timed only. Give --inputs IN.npz to compute values."]
-        print_lines([*summary_lines(program), "", *values, *(f"Wrote {file}." for file in (outputs, save) if file)])
+        verdict = [*checked_lines(summary["checked"]), ""] if checked else []
+        print_lines(
+            [*summary_lines(program), "", *verdict, *values, *(f"Wrote {file}." for file in (outputs, save) if file)]
+        )

@@ -10,18 +10,17 @@ from functools import partial
 from itertools import product
 
 from dojort.checked.core import Core, Order, Team
-from dojort.checked.memory import FaultError, Region, Use, slot_of
+from dojort.checked.memory import FaultError, Region, Slot, Use, slot_of
 from dojort.checked.network import Lane, Network
 from dojort.checked.notation import await_text, link_text, total_text
 from dojort.checked.parcels import Home, Parcel, block_parcels, groups, window_parcels
 from dojort.checked.routes import Routes
 from dojort.checked.spine import ARRIVED, LEFT, all_reduce_lanes, link_lanes
-from dojort.checked.transfers import BURSTS_PER_SENDER, combined, sizes_of
+from dojort.checked.transfers import BURSTS_PER_SENDER, combined, sizes_of, stripe_of
 from dojort.checked.wires import Wires
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
 from dojort.program.code import Code, Link, Total
-from dojort.program.instructions import Buffer
 
 _BETWEEN = "between bands"  # The tag and the channel of all these
 
@@ -156,7 +155,7 @@ class LinkOrder(_Collective):
         for parcel in parcels:
             held = team.members[parcel.owner].memories["dram"].read(slot).elements
             messages.append((parcel, partial(arrive, parcel, held[parcel.in_home()] if world.has_values else None)))
-        self._ways.send(self._link, [team, target], seconds, messages, lanes, self._source.buffer, (LEFT, ARRIVED))
+        self._ways.send(self._link, [team, target], seconds, messages, lanes, slot, (LEFT, ARRIVED))
 
     def _reserve(self, source: Team, receiver: Core, tag: Hashable) -> Region:
         """Nothing tells a link that its target is ready, so the links before it must prove that."""
@@ -212,7 +211,7 @@ class TotalOrder(_Collective):
             parts = [region.elements for region in regions]
             payload = combined(self._total.combine, parts, buffer.dtype) if world.has_values else None
             messages.append((parcel, partial(arrive, regions, payload)))
-        self._ways.send(self._total, teams, seconds, messages, lanes, buffer, range(len(teams)))
+        self._ways.send(self._total, teams, seconds, messages, lanes, self._slot, range(len(teams)))
 
 
 Arrive = Callable[[int, float], None]
@@ -232,7 +231,7 @@ class Ways:
         seconds: float,
         messages: Sequence[tuple[Parcel, Arrive]],
         router: Router,
-        buffer: Buffer,
+        slot: Slot,
         sinks: Sequence[int],
     ) -> None:
         world, bands = teams[0].world, [team.routes for team in teams]
@@ -240,13 +239,14 @@ class Ways:
             for (_, arrive), sink in product(messages, sinks):
                 arrive(sink, seconds)
             return
-        machine = bands[0].wires.machine
+        machine, buffer = bands[0].wires.machine, slot.buffer
 
         def start(network: Network, bands: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
             for number, ((parcel, _), arrive) in enumerate(zip(messages, ends)):
                 sizes = sizes_of(parcel, buffer.dtype, buffer.dtype, network.packet)
                 lanes, begun = router(bands, parcel, by_ethernet), seconds + teams[0].setup_seconds
-                network.send(begun, lanes, sizes, _BETWEEN, arrive, (0, number), BURSTS_PER_SENDER * len(lanes), number)
+                stripe = stripe_of(parcel, slot, network.packet)
+                network.send(begun, lanes, sizes, _BETWEEN, arrive, (0, number), BURSTS_PER_SENDER * len(lanes), stripe)
 
         def trial(by_ethernet: bool) -> float:
             network, wires, times = Network(machine.noc.packet), Wires(machine), [0.0]

@@ -92,19 +92,19 @@ class Network:
         arrive: Callable[[int, float], None],
         turn: tuple[int, int],
         least_bursts: int,
-        number: int = 0,
+        stripe: int = 0,
     ) -> None:
         """Calls `arrive(sink, seconds)` for each sink. Messages of one `turn[0]` that start together interleave.
 
-        A transfer's packets are dealt over the lanes in turn, so each message goes on from the `number` before it.
+        A tensor's packets take the lanes in turn, and the message begins with the packet numbered `stripe`.
         """
         packets = max(int(sizes.wire // self.packet), 1)
         if packets < len(lanes):
-            dealt = [(lanes[(number * packets + at) % len(lanes)], 1 / packets) for at in range(packets)]
+            dealt = [(lanes[(stripe + at) % len(lanes)], 1 / packets) for at in range(packets)]
         else:
             wanted = max(least_bursts, packets / BURST_PACKETS)
             rounds = min(ceil(wanted / len(lanes)), packets // len(lanes))
-            first = number % len(lanes)
+            first = turn[1] % len(lanes)
             dealt = [(lane, lane.share / rounds) for lane in (*lanes[first:], *lanes[:first])] * rounds
         message = _Message(channel, len(dealt), arrive)
         for at, (lane, share) in enumerate(dealt):

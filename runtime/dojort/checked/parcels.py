@@ -23,7 +23,7 @@ Origin = tuple[int, ...]
 
 
 class Home(NamedTuple):
-    """A layout on a mesh of so many `columns`. All of what lies in the DRAM at the edge belongs to the member `edge`."""
+    """A layout on a mesh of so many `columns`. What lies in the DRAM at the edge belongs to the member `edge`."""
 
     layout: Split
     columns: int
@@ -108,7 +108,7 @@ def trip_offsets(split: Split, counters: Sequence[int]) -> Origin:
 def window_parcels(
     home: Home, split: Split, access: Access, offsets: Origin, readers: Iterable[tuple[Origin, tuple[int, ...]]]
 ) -> list[Parcel]:
-    """Between `home` and the windows that `access` gives the tiles of `split`. What is outside the tensor is in none."""
+    """Between `home` and the windows that `access` gives the tiles of `split`. None holds what is outside it."""
     runs, parcels = window(access, split.tile).runs, []
     lengths = [prod(length for _, length in run.dims) for run in runs]
     strides = [prod(lengths[at + 1 :]) for at in range(len(runs))]
@@ -141,7 +141,7 @@ def looked_up_parcels(
     workers: tuple[int, ...],
     indices: Sequence[Array],
 ) -> list[Parcel]:
-    """For one tile, whose buffer has `shape`. `indices` holds the positions of each lookup. Padding asks for nothing."""
+    """For one tile, whose buffer has `shape`. `indices` has each lookup's positions. Padding asks for nothing."""
     within = np.indices(shape, sparse=True)
     positions = [start + each for start, each in zip(origin, within)]
     wanted = np.ones(shape, bool)

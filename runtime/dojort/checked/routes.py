@@ -117,9 +117,11 @@ class Routes:
         doors = self.doors(owner, space)
         if owner != self.edge:
             return [(doors[0], divmod(owner, self.columns), 1.0)]
+        # Consecutive stripes lie on consecutive devices, and a device's own stripes take its ports in turn.
+        ports = sorted(overlapping(self.band.rows, self.rows), key=lambda way: way[0] % self.machine.die.rows)
         return [
             (doors[side * self.band.rows + port], (row, side * (self.columns - 1)), share)
-            for port, row, share in overlapping(self.band.rows, self.rows)
+            for port, row, share in ports
             for side in range(self.machine.dram_sides)
         ]
 

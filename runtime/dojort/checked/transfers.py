@@ -14,7 +14,7 @@ import numpy as np
 
 from dojort.checked.compute import Operand
 from dojort.checked.core import Core, Order, Team
-from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
+from dojort.checked.memory import FaultError, Part, Region, Slot, Use, slot_of
 from dojort.checked.network import Sizes
 from dojort.checked.notation import transfer_text, wait_text
 from dojort.checked.parcels import (
@@ -41,6 +41,10 @@ def sizes_of(parcel: Parcel, dtype: DType, stored: DType, packet: int) -> Sizes:
     elements = parcel.elements
     wire = max(elements * dtype.bytes, parcel.rows * packet)
     return Sizes(wire, elements * stored.bytes, elements * max(dtype.bytes / 4, 1))
+
+
+def stripe_of(parcel: Parcel, block: Slot, packet: int) -> int:
+    return (block.start + sum(int(cut.in_home[0]) for cut in parcel.cuts) * block.buffer.dtype.bytes) // packet
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -139,7 +143,8 @@ class TransferOrder(Order):
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
         bursts = -(-BURSTS_PER_SENDER // siblings)
-        world.network.send(seconds + team.setup_seconds, lanes, sizes, transfer.queue, arrive, turn, bursts, number)
+        stripe = stripe_of(parcel, self._block, world.network.packet) if len(lanes) > 1 else 0
+        world.network.send(seconds + team.setup_seconds, lanes, sizes, transfer.queue, arrive, turn, bursts, stripe)
 
     def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
         """What the message carries, and where it lands."""
