@@ -62,9 +62,29 @@ def standardize(x: Tensor, centre: Tensor, variance: Tensor, epsilon: float) -> 
 
 
 def normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` standardized over `axes`, then its `moments`. Layer, instance and batch norm differ only in `axes`."""
+    """`x` standardized over `axes`, then its `moments`. Layer and instance norm differ only in `axes`."""
     centre, variance = moments(x, axes)
     return standardize(x, centre, variance, epsilon), centre, variance
+
+
+def batch_normalize(
+    x: Tensor, axes: Sequence[int], scale: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`normalize`, then a `scale` and a `bias` that are constant along `axes`.
+
+    It is spelled so that its gradient takes only two sums over x's size: of the incoming gradient, and of that times
+    the deviation. The variance is least at the mean, so no gradient passes between them, and what the result passes
+    to the mean goes through the shift, by a term whose value is zero.
+    """
+    wide = widen(x)
+    centre = mean(wide, axes, keepdims=True)
+    deviation = wide - detach(centre)
+    variance = mean(deviation * deviation, axes, keepdims=True)
+    gain = inverse_deviation(variance, epsilon)
+    gain = gain if scale is None else gain * cast(scale, wide.dtype)
+    shift = (detach(centre) - centre) * detach(gain)
+    shift = shift if bias is None else shift + cast(bias, wide.dtype)
+    return cast(deviation * gain + shift, x.dtype), centre, variance
 
 
 def group_normalize(x: Tensor, groups: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

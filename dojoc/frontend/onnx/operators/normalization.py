@@ -43,7 +43,7 @@ def batch_normalization(
     scale, bias = _channels(x, scale), _channels(x, bias)
     if not (training_mode or node.context.training or node.wants(1)):
         return (affine(nn.standardize(x, _channels(x, mean), _channels(x, variance), epsilon), scale, bias),)
-    y, *moments = nn.normalize(x, [0, *range(1 + mean.rank, x.rank)], epsilon)
+    y, *moments = nn.batch_normalize(x, [0, *range(1 + mean.rank, x.rank)], scale, bias, epsilon)
     updated = []
     for name, running, moment in zip(node.inputs[3:], (mean, variance), moments):
         kept = node.context.training and running.is_constant
@@ -52,7 +52,7 @@ def batch_normalization(
         updated.append(ops.cast(nn.widen(running) * momentum + current * (1 - momentum), running.dtype))
         if kept:
             node.builder.update(running, updated[-1])
-    return affine(y, scale, bias), *updated, *(ops.cast(ops.reshape(m, mean.shape), mean.dtype) for m in moments)
+    return y, *updated, *(ops.cast(ops.reshape(m, mean.shape), mean.dtype) for m in moments)
 
 
 @operator("InstanceNormalization")

@@ -72,19 +72,21 @@ def batch_norm(
     """The result, the mean and inverse deviation that the backward pass takes, and the new running statistics."""
     x = nn.widen(x)
     if training:
-        centre, variance = nn.moments(x, [0, *range(2, x.rank)])
+        scale, shift = (each and nn.along(each, 1, x.rank) for each in (weight, bias))
+        y, centre, variance = nn.batch_normalize(x, [0, *range(2, x.rank)], scale, shift, epsilon)
         count = x.size // x.shape[1]
         running_mean = running_mean and _blend(running_mean, centre, momentum)
         running_variance = running_variance and _blend(running_variance, variance * count / (count - 1), momentum)
     else:
         assert running_mean and running_variance
         centre, variance = (nn.along(statistic, 1, x.rank) for statistic in (running_mean, running_variance))
+        y = _affine(nn.standardize(x, centre, variance, epsilon), weight, bias, per_channel=True)
 
     def saved(position: int, statistic: Tensor) -> Tensor:  # In eval mode, the CPU saves empty tensors.
         return ops.slice_axis(ops.reshape(statistic, (statistic.size,)), 0, 0, call.traced[position].numel())
 
     return (
-        _affine(nn.standardize(x, centre, variance, epsilon), weight, bias, per_channel=True),
+        y,
         lambda: saved(1, centre),
         lambda: saved(2, nn.inverse_deviation(variance, epsilon)),
         running_mean,

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from dojoc.frontend.torch.registry import Call, Results, rule
-from dojoc.frontend.torch.rules.convolution import Ints, patches, windows
+from dojoc.frontend.torch.rules.convolution import Ints, windows
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import Window, nn
@@ -22,8 +22,7 @@ def _max_pool(
     axes = windows(rank, taps, stride or taps, dilation, padding)
     axes = nn.ceil_windows(x, axes) if ceil_mode else axes
     pooled = ops.pool(x, "max", axes)
-    chosen = _first_maximum(patches(x, axes, x.dtype.lowest), rank) if call.context.for_training else pooled
-    return chosen, lambda: nn.max_pool_positions(x, pooled, axes)
+    return pooled, lambda: nn.max_pool_positions(x, pooled, axes)
 
 
 def _first_maximum(taps: Tensor, rank: int) -> Tensor:
