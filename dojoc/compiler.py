@@ -22,6 +22,7 @@ from dojoc.passes.fuse import fuse
 from dojoc.passes.legalize import legalize
 from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
+from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
 from dojoc.plan.bound import bound_seconds, multiplied_types
 from dojoc.progress import progress
@@ -79,6 +80,7 @@ def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, G
     graph = run("fuse", partial(fuse, **fusion.model_dump()), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
+    graph = run("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=fusion.sram_bytes), graph)
     return unfused, run("legalize", legalize, graph)
 
 

@@ -10,6 +10,7 @@ from dojoc.passes.attention import fuse_attention, hoist_scales
 from dojoc.passes.clamps import use_extrema
 from dojoc.passes.diagonals import stride_diagonals
 from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
+from dojoc.passes.masks import masks_from_results
 from dojoc.passes.rewrite import with_live_ops
 from dojoc.passes.simplify import simplify
 from dojort.kernel.scalar import FUNCTIONS
@@ -39,7 +40,7 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
     detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
     if detaches or any(constant.trainable for constant in graph.constants):
         graph = simplify(graph, differentiable=False)
-    graph = fuse_attention(graph, sram_bytes)
+    graph = fuse_attention(masks_from_results(graph), sram_bytes)
     fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE, local_dram)
     # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
     for value in reversed(list(fusion.ops)):

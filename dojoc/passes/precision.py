@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
-from dojoc.passes.inline import has_lookups, is_collective
+from dojoc.passes.inline import has_lookups, is_collective, overhangs
 from dojoc.passes.rewrite import Namer, copy_op
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access
@@ -43,11 +43,18 @@ def _statistics(graph: Graph) -> set[Value]:
         if outermost := _outermost_collectives(op):
             # Max pooling only picks among its operand's elements, so it loses nothing in their type.
             picks = op.body[-1].combine in ("max", "min") and len(op.body) == 2 and not derived
-            if not picks and all(step.fn not in ("dot", "call") for step in outermost):
+            # Nor is a sum over windows that gives as many elements as it reads, such as a pool's gradient, a statistic.
+            spreads = not derived and _spreads(op, outermost)
+            if not (picks or spreads) and all(step.fn not in ("dot", "call") for step in outermost):
                 found.add(op.result)
         elif derived and not has_lookups(op):
             found.add(op.result)
     return found
+
+
+def _spreads(op: Op, outermost: list[Step]) -> bool:
+    is_window = all(step.fn == "reduce_add" for step in outermost) and any(overhangs(op, o) for o in op.operands)
+    return is_window and all(operand.value.size <= op.result.size for operand in op.operands)
 
 
 def _outermost_collectives(op: Op) -> list[Step]:
