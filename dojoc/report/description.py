@@ -47,6 +47,7 @@ class Grid:
     kinds: Array  # Each node's Kind
     blocks: Sequence[Block] = ()  # Smallest first
     devices: Sequence[Device] = ()
+    note: str = ""  # For the legend: what the drawing does not show
 
 
 @dataclass(frozen=True, eq=False)

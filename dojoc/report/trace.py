@@ -25,7 +25,7 @@ def chrome_trace(description: Description) -> str:
     most = max(_MOST_EVENTS // max(rows, 1), 8)
     events: list[Event] = []
     for pid, lane in enumerate(description.lanes, 1):
-        events += _titles("process", lane.name, pid, pid=pid)
+        events += _titles("process", f"{lane.name} (modelled)", pid, pid=pid)
         threads = {"schedule": _run_bars(lane.runs, most)}
         threads |= {t: _slice_bars(_slices(lane, description.details, t, most), names) for t in tracks}
         for order, (track, bars) in enumerate(threads.items(), 1):

@@ -1,5 +1,6 @@
 """Headless Chromium, with the driver that is installed, so that Selenium downloads nothing."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -14,16 +15,12 @@ def is_installed():
 def chromium(width=1320, height=900):
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    # Its sandbox does not start in a container. It resolves no name, so a page that needed the network would fail.
-    for flag in (
-        "headless",
-        "no-sandbox",
-        "disable-gpu",
-        "disable-dev-shm-usage",
-        "host-resolver-rules=MAP * ~NOTFOUND",
-    ):
+    quiet = ["disable-background-networking", "disable-component-update", "disable-sync", "disable-quic"]
+    offline = "host-resolver-rules=MAP * ~NOTFOUND"  # So a page that needed the network would fail
+    for flag in ("headless", "disable-gpu", "disable-dev-shm-usage", *quiet, offline, f"window-size={width},{height}"):
         options.add_argument(f"--{flag}")
-    options.add_argument(f"--window-size={width},{height}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # It does not start as root otherwise.
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 

@@ -36,7 +36,9 @@ def grid_of(machine: Machine) -> Grid:
         for row in range(0 if dram.is_local else machine.die_rows)
         for side in range(machine.dram_sides)
     ]
-    return Grid(kinds, blocks, devices)
+    rings = " and ".join(side for side, wraps in zip(("columns", "rows"), machine.wraps) if wraps)
+    notes = [f"{rings} wrap round"] * bool(rings) + ["each die has its own DRAM"] * dram.is_local
+    return Grid(kinds, blocks, devices, "; ".join(notes))
 
 
 def on_band(fabric: Fabric, values: Array, fill: float) -> Array:

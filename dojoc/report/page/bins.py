@@ -36,6 +36,7 @@ class Bins:
             "cell": [self.columns, self.rows],
             "kinds": _packed(kinds),
             "kindNames": [kind.name if len(kind.name) == 3 else kind.name.lower().replace("_", " ") for kind in Kind],
+            "note": grid.note,
             "blocks": [vars(block) for block in grid.blocks],
             "devices": [vars(device) for device in grid.devices],
         }

@@ -3,6 +3,8 @@
 const [CORE, PCU, PMU, MEMORY_PORT, ROUTER, DEAD] = [0, 1, 2, 3, 4, 5];
 const HEAT_STOPS = [[251, 243, 219], [248, 196, 110], [234, 122, 62], [186, 52, 84], [84, 22, 96]];
 const HEAT_LEVELS = 254;
+// A map's scale ends at one of these, so that a nearly idle resource does not look hot.
+const ceilingOf = (heat) => [0.25, 0.5, 1].find((share) => heat.top <= share) ?? heat.top;
 const HEAT = Array.from({ length: HEAT_LEVELS + 1 }, (_, level) => {
   const at = (level / HEAT_LEVELS) * (HEAT_STOPS.length - 1);
   const [from, to] = [HEAT_STOPS[Math.floor(at)], HEAT_STOPS[Math.ceil(at)]];
@@ -20,7 +22,7 @@ class Floor {
     const room = this.canvas.clientWidth;
     const foldable = blocks.map((block) => block.rows / cell[1]).filter((rows) => rows % 1 === 0 && rows < height);
     const unit = foldable.at(-1) ?? 1;
-    this.rim = devices.length ? clamp(room / 60, 4, 12) : 2;
+    this.rim = devices.length ? clamp(room / 60, 4, devices.length > 20 ? 5 : 12) : 2;
     this.scale = 0;
     for (let strips = 1; strips <= 16; strips++) {
       const rows = Math.ceil(height / strips / unit) * unit;
@@ -70,16 +72,20 @@ class Floor {
     const { width, kinds } = this.grid;
     const [idle, soft, card] = [theme("idle"), theme("soft"), theme("card")];
     const gap = this.cellWidth >= 12 ? 1 : this.cellWidth >= 5 ? 0.5 : 0;
-    const snapped = (position) => Math.round(position * devicePixelRatio) / devicePixelRatio;
-    kinds.forEach((kind, number) => {
+    const ratio = devicePixelRatio;
+    const snapped = (position) => Math.round(position * ratio) / ratio;
+    const plain = { [DEAD]: gap ? card : soft, [MEMORY_PORT]: this.model.colourOf("DRAM") };
+    const fillOf = (number) => colourOf(number) ?? plain[kinds[number]] ?? idle;
+    for (let number = 0, cells; number < kinds.length; number += cells) {
+      const fill = (context.fillStyle = fillOf(number));
+      // Cells too small to have gaps between them are drawn a stretch at a time.
+      for (cells = 1; !gap && (number + cells) % width && fillOf(number + cells) === fill; ) cells++;
       const [left, top] = this.corner(number % width, Math.floor(number / width));
       const [x, y] = [snapped(left + gap), snapped(top + gap)];
-      const [w, h] = [snapped(left + this.cellWidth - gap) - x, snapped(top + this.cellHeight - gap) - y];
-      const colour = colourOf(number);
-      context.fillStyle = colour ?? (kind === DEAD ? (gap ? card : soft) : kind === MEMORY_PORT ? "#e58a2e" : idle);
-      if (gap && kind !== CORE) drawNode(context, kind, x, y, w, h, soft);
+      const [w, h] = [snapped(left + cells * this.cellWidth - gap) - x, snapped(top + this.cellHeight - gap) - y];
+      if (gap && kinds[number] !== CORE) drawNode(context, kinds[number], x, y, w, h, soft);
       else context.fillRect(x, y, w, h);
-    });
+    }
     this.drawBorders(context);
     return context;
   }
@@ -98,7 +104,7 @@ class Floor {
         }
       }
     });
-    context.fillStyle = "#e58a2e";
+    context.fillStyle = this.model.colourOf("DRAM");
     for (const { is_east, first_row, rows } of devices) {
       const [x, y] = this.corner(is_east ? width : 0, first_row / cell[1]);
       const margin = Math.min(rows * this.scale * 0.1, 3);
@@ -125,7 +131,7 @@ class Placement {
   constructor(model, state) {
     Object.assign(this, { model, state });
     this.floor = new Floor(byId("floor"), model, 460);
-    this.small = new Floor(byId("selection-floor"), model, 140);
+    this.small = new Floor(byId("selection-floor"), model, 84);
     this.floor.explain((cell) => [this.regions[cell]?.name, this.selected.has(cell) && "runs the selected op"]);
   }
 
@@ -143,7 +149,7 @@ class Placement {
     const context = this.floor.draw(colourAt);
     if (state.layer !== null) this.small.draw(colourAt);
     this.drawRoutes(context, scene.routes);
-    if (scene.regions.length > 1) scene.regions.forEach((region, at) => this.drawLabel(context, region.name, cells[at]));
+    if (scene.regions.length > 1 && scene.regions.length <= 40) scene.regions.forEach((region, at) => this.drawLabel(context, region.name, cells[at]));
     const groups = [...new Map(scene.regions.map((region) => [region.group, colourOf(region)]))];
     byId("floor-legend").replaceChildren(...legendOf(groups.length > PALETTE.length ? [] : groups), ...this.key());
   }
@@ -170,16 +176,18 @@ class Placement {
   }
 
   key() {
-    const { kinds, kindNames, devices, cell, blocks, width, height } = this.model.grid;
-    const shapes = { [PCU]: "■", [PMU]: "●", [MEMORY_PORT]: "◆", [ROUTER]: "▪", [DEAD]: "×" };
+    const { kinds, kindNames, devices, cell, blocks, width, height, note } = this.model.grid;
+    const shapes = { [PCU]: "■", [PMU]: "●", [MEMORY_PORT]: "◆", [ROUTER]: "▪", [DEAD]: this.floor.cellWidth >= 5 ? "×" : "▪" };
     const drawn = blocks.filter((block) => block.columns < width * cell[0] || block.rows < height * cell[1]);
     const notes = [
       ...[...new Set(kinds)].filter((kind) => shapes[kind]).map((kind) => `${shapes[kind]} ${kindNames[kind]}`),
       drawn.length > 0 && `outlines: ${drawn.map((block) => `${block.name}s`).join(", ")}`,
       cell[0] * cell[1] > 1 && `a cell is ${cell[0]} × ${cell[1]} nodes`,
       this.floor.strips > 1 && `folded into ${this.floor.strips} strips, from left to right`,
+      note,
     ];
-    const entries = [["unused", theme("idle")], ...(devices.length ? [["DRAM", "#e58a2e"]] : [])];
+    const selected = this.state.layer === null ? [] : [["the selected op", theme("mark")]];
+    const entries = [...selected, ["unused", theme("idle")], ...(devices.length ? [["DRAM", this.model.colourOf("DRAM")]] : [])];
     return [...legendOf(entries), ...notes.filter(Boolean).map((note) => element("span", {}, note))];
   }
 }
@@ -192,20 +200,21 @@ function drawHeatMaps(model, state) {
   const canvases = maps.map((heat) => element("canvas", { role: "img", ariaLabel: heat.caption }));
   const cards = maps.map((heat, at) => {
     const scale = element("span", { className: "scale", style: `background: linear-gradient(90deg, ${HEAT_STOPS.map((stop) => `rgb(${stop})`)})` });
-    const figures = ` up to ${quantity(heat.top, "%")}, mean ${quantity(heat.mean, "%")}`;
+    const figures = `Up to ${quantity(heat.top, "%")}, mean ${quantity(heat.mean, "%")}`;
     return element(
       "div",
       { className: "card" },
       element("h3", {}, heat.name, element("span", { className: "note" }, figures)),
       canvases[at],
-      element("div", { className: "legend" }, "0", scale, quantity(heat.top, "%")),
+      element("div", { className: "legend" }, "0", scale, quantity(ceilingOf(heat), "%")),
       element("p", { className: "note" }, heat.caption, cell[0] * cell[1] > 1 ? " A cell shows its highest node." : ""),
     );
   });
   holder.replaceChildren(...cards);
   maps.forEach(({ levels, top }, at) => {
     const floor = new Floor(canvases[at], model, 320);
-    floor.draw((number) => (levels[number] > 0 ? HEAT[levels[number]] : undefined));
+    const colours = HEAT.map((_, level) => (level ? HEAT[Math.round((level * top) / ceilingOf(maps[at]))] : undefined));
+    floor.draw((number) => colours[levels[number]]);
     floor.explain((number) => [levels[number] <= HEAT_LEVELS && quantity((levels[number] / HEAT_LEVELS) * top, "%")]);
   });
 }

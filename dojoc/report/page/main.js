@@ -34,11 +34,10 @@ function drawSelected() {
     const lines = [
       layers.layer[layer],
       `${figure("seconds", "s")}, ${figure("share_of_step", "%")} of the step, limited by ${layers.limit[layer]}`,
-      [`${count(model.nodesOf(layers.placement[layer]), "node")} at work`, layers.where[layer]].filter(Boolean).join("; "),
-      layers.layout[layer],
+      [`${count(model.nodesOf(layers.placement[layer]), "node")} at work`, layers.where[layer], layers.layout[layer]].filter(Boolean).join("; "),
       `${figure("flops", "FLOP")}; DRAM ${figure("dram_bytes", "B")}; network ${figure("noc_bytes", "B")}`,
     ];
-    byId("selection-text").replaceChildren(...lines.map((line) => element("div", {}, line)));
+    byId("selection-text").replaceChildren(...lines.map((line) => element("div", { title: line }, line)));
   }
   for (const view of [placement, timeline, ...rooflines]) view.draw();
 }

@@ -1,0 +1,102 @@
+"""Programs and descriptions that the report's tests share."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import dojoc
+import dojort
+from dojoc.report import description as d
+from dojoc.report.describe import describe
+from dojort.program.figures import energy_figures, speed_figures
+from tests.dojort.programs import EXAMPLES, compiled
+from tests.frontend.onnx.models import normal, parse
+
+HOSTILE_NAMES = [
+    "</script><script>document.title = 'ran'</script><!--",
+    "<img src=x onerror=\"document.title = 'ran'\">",
+    '=HYPERLINK("a","b");{{ 7 * 7 }}',
+    "\u5377\u79ef\x1b[2J\n__proto__",
+]
+TRAINING = Path(__file__).parents[1] / "formats" / "version_1" / "step.dojo"
+
+
+def chain(names, batch=8, width=24):
+    nodes = " ".join(f"x{at + 1} = MatMul(x{at}, w{at})" for at in range(len(names)))
+    text = f"g (float[{batch}, {width}] x0) => (float[{batch}, {width}] x{len(names)}) {{ {nodes} }}"
+    model = parse(text, **{f"w{at}": normal(width, width) + at for at in range(len(names))})
+    for node, name in zip(model.graph.node, names):
+        node.name = name
+    return model
+
+
+_PROGRAMS = {name: lambda name=name: compiled(name)[0] for name in EXAMPLES} | {
+    "training": lambda: dojort.load(TRAINING),
+    "torus": lambda: dojoc.compile(chain("ab", 512, 512), target="tpu-v2", slice=(16, 1), precision="bf16"),
+    "wormhole": lambda: dojoc.compile(chain("ab", 64, 64), target="wormhole"),
+    "hostile": lambda: dojoc.compile(chain(HOSTILE_NAMES), overrides={"die.columns": 3, "die.rows": 2}),
+    "empty": lambda: dojoc.compile(parse("g (float[4] x) => (float[4] x) { }")),
+}
+NAMES = list(_PROGRAMS)
+
+
+@cache
+def described(name):
+    program = _PROGRAMS[name]()
+    return program, describe(program)
+
+
+def checkerboard(layers=6, width=12, height=8, lanes=1, runs=1):
+    """Made up, for a machine that is not a mesh. In each of two scenes, half of the layers take scattered nodes."""
+    rng = np.random.default_rng(0)
+    kinds = np.where(np.indices((height, width)).sum(axis=0) % 2, d.Kind.PMU, d.Kind.PCU)
+    kinds[:, 0], kinds[1, 1], kinds[2, 2] = d.Kind.MEMORY_PORT, d.Kind.DEAD, d.Kind.ROUTER
+    owners = np.where(kinds <= d.Kind.PMU, rng.integers(4, size=kinds.shape), -1)
+    cells = [[d.Patch(owners == owner)] for owner in range(3)]
+    seconds, scene = rng.uniform(1e-6, 1e-5, layers), np.arange(layers) * 2 // layers
+    salts, amounts = rng.integers(10**6, size=layers), rng.uniform(1e3, 1e6, (layers, 4))
+
+    def layer(at):
+        names = [f"/model/block.{at}/mlp/MatMul", f"/model/block.{at}/mlp/Add_{salts[at]}"]
+        words = f"section {scene[at]}", "product", f"on {at % 7} PCUs"
+        return d.Layer(names, *words, seconds[at], "PCUs", *amounts[at], cells[at % 3], int(scene[at]))
+
+    rows = list(map(layer, range(layers)))
+    step = float(seconds.sum()) * runs
+    starts, loads = np.cumsum(seconds) - seconds, rng.random(layers)
+    slices = [d.Slice(starts[at], seconds[at], at, "PCUs", loads[at]) for at in range(layers)]
+    curve = d.Curve("PMUs", 1e6, starts * runs, 1e6 * loads)
+    schedule = [d.Run(step / runs * at, step / runs, "section", 0, at) for at in range(runs)]
+    scenes = [
+        d.Scene(
+            f"section {number}",
+            [d.Region(f"kernel {at}", each, f"kernel {at}") for at, each in enumerate(cells[number:])],
+            [
+                d.HeatMap(
+                    "Compute",
+                    f"Heat in section {number}.",
+                    np.where(kinds == d.Kind.PCU, rng.random(kinds.shape), np.nan),
+                )
+            ],
+            [d.Route([(0, 3), (5, 3), (5, 6)], layer=0)],
+        )
+        for number in range(2)
+    ]
+    flops = int(sum(row.flops for row in rows))
+    summary = (
+        {"target": "checkerboard", "cores": 40, "cores_used": 30, "sram_peak_bytes": 1, "sram_bytes": 2}
+        | {"dram_bytes": 10**6, "noc_bytes": 10**6, "plan": {"stages": 1}}
+        | speed_figures(step, flops, 1e12, 0, {"PCUs": step}, {"compute": step / 2, "links": step, "dram": step})
+        | energy_figures(step, flops, {"PCUs": 1e-3})
+    )
+    return d.Description(
+        summary,
+        {},
+        d.Grid(kinds),
+        scenes,
+        rows,
+        [d.Lane(f"lane {at}", schedule, [curve]) for at in range(lanes)],
+        [dict.fromkeys(("compute", "network", "DRAM"), slices)],
+        d.Roofline(1e12, 1e10, 1e11, ""),
+    )
