@@ -122,6 +122,7 @@ class Slice:
 
 
 # Slices by track, such as "compute", "network" and "DRAM". On a track they are in order and do not overlap.
+# The page writes the layers' names on the first track.
 Detail = Mapping[str, Sequence[Slice]]
 
 

@@ -44,7 +44,7 @@ def layer_columns(description: Description) -> dict[str, list[Any]]:
     columns = {}
     for column in COLUMNS:
         cells = derived[column.key] if column.key in derived else [getattr(layer, column.key) for layer in layers]
-        columns[column.key] = list(map(printable if column.unit == "text" else float, cells))  # type: ignore[arg-type]
+        columns[column.key] = list(map(printable if column.unit == "text" else float, cells))
     return columns
 
 

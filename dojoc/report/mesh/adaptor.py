@@ -28,6 +28,15 @@ from dojort.timing.step import SECTION, Event
 
 # A memory curve resolves this share of the step.
 _RESOLUTION = 1 / 20_000
+# An op is named after the first of these functions that it has.
+_WORK = {
+    "call": "user-defined",
+    "dot": "product",
+    "argsort": "sort",
+    "cumsum": "scan",
+    "scatter": "scatter",
+    "reduce": "reduction",
+}
 
 
 @dataclass(frozen=True)
@@ -104,15 +113,15 @@ class _StageView:
 
     def regions(self) -> list[Region]:
         """The cores that compute, for each replica."""
-        placed = {}
+        placed: dict[int, Cells] = {}
         for group in self._groups:
             used = np.zeros((group.fabric.rows, group.fabric.columns), bool)
             for working in self._working.values():
                 used[: len(working), : working.shape[1]] |= working
-            placed |= {patch.y: patch for patch in patches(group.fabric, group.first_rows, used)}
+            placed |= {patch.y: [patch] for patch in patches(group.fabric, group.first_rows, used)}
         title = self._name if len(self._code.stages) > 1 else "in use"
         return [
-            Region(title + f", replica {replica}" * (len(placed) > 1), [placed[band.first_row]], title)
+            Region(title + f", replica {replica}" * (len(placed) > 1), placed[band.first_row], title)
             for replica, band in enumerate(self._stage.bands)
         ]
 
@@ -199,10 +208,8 @@ def _flops(compute: Compute) -> int:
 
 def _work_in_a_word(computes: Sequence[Compute]) -> str:
     functions = {step.fn.partition("_")[0] for compute in computes for step in compute.body}
-    words = {"dot": "product", "argsort": "sort", "cumsum": "scan", "scatter": "scatter", "reduce": "reduction"}
-    return next(
-        (word for fn, word in words.items() if fn in functions), "copy" if functions == {"load"} else "elementwise"
-    )
+    otherwise = "copy" if functions == {"load"} else "elementwise"
+    return next((word for function, word in _WORK.items() if function in functions), otherwise)
 
 
 def _roofline(code: Code) -> Roofline:

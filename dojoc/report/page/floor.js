@@ -11,7 +11,7 @@ const HEAT = Array.from({ length: HEAT_LEVELS + 1 }, (_, level) => {
   return `rgb(${from.map((part, channel) => Math.round(part + (to[channel] - part) * (at % 1)))})`;
 });
 
-/** A grid on a canvas. One that is much taller than the canvas is folded into strips, from left to right. */
+/** A grid on a canvas. One that is much taller than it is wide is folded into strips, from left to right. */
 class Floor {
   constructor(canvas, model, mostHeight) {
     Object.assign(this, { canvas, model, grid: model.grid, mostHeight });
@@ -24,7 +24,8 @@ class Floor {
     const unit = foldable.at(-1) ?? 1;
     this.rim = devices.length ? clamp(room / 60, 4, devices.length > 20 ? 5 : 12) : 2;
     this.scale = 0;
-    for (let strips = 1; strips <= 16; strips++) {
+    const mostStrips = height * cell[1] > 2.5 * width * cell[0] ? 16 : 1;
+    for (let strips = 1; strips <= mostStrips; strips++) {
       const rows = Math.ceil(height / strips / unit) * unit;
       const across = (room / Math.ceil(height / rows) - 2 * this.rim - 4) / (width * cell[0]);
       const scale = Math.min(across, this.mostHeight / (rows * cell[1]), 56);

@@ -148,7 +148,7 @@ class Timeline {
         this.shown.add(track.limit[at]);
         raster.add(from, to, track.load[at], model.colourOf(track.limit[at]));
         if (track.layer[at] === state.layer) marks.add(from, Math.max(to, from + 2), 1, mark);
-        if (name === this.trackNames[0] && to - from > 5) wide.push([track.layer[at], Math.max(from, 0), Math.min(to, this.width)]);
+        if (name === this.trackNames[0] && track.load[at] > 0.7 && to - from > 5) wide.push([track.layer[at], Math.max(from, 0), Math.min(to, this.width)]);
       });
     });
     context.fillStyle = `${theme("idle")}70`;

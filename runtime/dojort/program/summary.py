@@ -68,7 +68,8 @@ def _cores_used(stage: Stage) -> int:
 
 def working_cores(split: Split) -> Array:
     """(row, column) from the mesh's origin: whether that core's block is more than padding."""
-    return (_origins(split, "y")[:, None] + _origins(split, "x") < np.array(split.sizes, int)).all(axis=-1)
+    origins = _origins(split, "y")[:, None] + _origins(split, "x")
+    return np.asarray((origins < np.array(split.sizes, int)).all(axis=-1))
 
 
 def _origins(split: Split, side: Side) -> Array:

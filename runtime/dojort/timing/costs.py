@@ -67,8 +67,16 @@ class RescaledCosts(Costs):
     def _demand(self, transfer: Fetch | Store) -> Demand:
         known = self._known.demand(transfer)
         if known not in self._demands:
-            old, new = rates_of(transfer, self._known.fabric), rates_of(transfer, self.fabric)
-            busy = self.by_kind(transfer, known.usage.astype(float) * known.seconds)
-            seconds, usage, limit = drain({kind: each * (old[kind] / new[kind]) for kind, each in busy.items()})
-            self._demands[known] = replace(known, seconds=seconds, usage=usage, limit=limit)
+            self._demands[known] = self._rescaled(known, transfer)
         return self._demands[known]
+
+    def _rescaled(self, known: Demand, transfer: Fetch | Store) -> Demand:
+        old, new = rates_of(transfer, self._known.fabric), rates_of(transfer, self.fabric)
+        changed = [kind for kind in old if not np.array_equal(old[kind], new[kind])]
+        if not changed:
+            return known
+        shares = self.by_kind(transfer, known.usage.copy())
+        for kind in changed:
+            shares[kind] *= old[kind] / new[kind]
+        stretch, usage, limit = drain(shares)
+        return replace(known, seconds=known.seconds * stretch, usage=usage, limit=limit)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -120,11 +120,11 @@ class _Recorder(Clock):
         self._now = start + seconds * times
         for track, spans in self.spans.items():
             if times > 1 and (repeated := spans[firsts[track] :]):
-                work: Counter[tuple[int, str]] = Counter()
+                work: dict[tuple[int, str], float] = defaultdict(float)
                 for span in repeated:
-                    work[span.origin, span.limit] += span.seconds * span.load  # type: ignore[assignment]
-                (origin, limit), _ = work.most_common(1)[0]
-                spans[firsts[track] :] = [Span(start, seconds * times, origin, limit, work.total() / seconds)]
+                    work[span.origin, span.limit] += span.seconds * span.load
+                origin, limit = max(work, key=work.__getitem__)
+                spans[firsts[track] :] = [Span(start, seconds * times, origin, limit, sum(work.values()) / seconds)]
         self._closed = self._iterations[-1][1] if self._iterations else dict.fromkeys(self.spans, 0)
 
     def _moved(self, seconds: float, moving: list[tuple[int, Demand, float]]) -> None:
