@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from dojoc.api import Source
 from dojoc.check.compare import Comparison, Tolerance, compare, tolerance_of
 from dojoc.check.custom import onnx_reference
 from dojoc.check.inputs import seeded_inputs
-from dojoc.check.reference import Reference
+from dojoc.check.reference import Arrays, Reference
 from dojoc.compiler import progress
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojoc.passes.training import training_step
 from dojort.dtypes import Array
-from dojort.errors import ModelError
+from dojort.errors import DojocError, ModelError
 from dojort.program.feeds import checked_feeds
 from dojort.program.program import Program
 
@@ -40,7 +40,7 @@ class Checker:
 
     def __init__(self, source: Source, graph: Graph, options: Options) -> None:
         _refuse_random(graph)
-        self._graph, self._options = graph, options
+        self._source, self._graph, self._options = source, graph, options
         self._reference: Reference
         if source.is_torch:
             from dojoc.check.pytorch import TorchReference
@@ -62,9 +62,32 @@ class Checker:
         else:
             expected, notes = reference.outputs(feeds), []
             comparisons = [compare(name, outputs.get(name), expected[name], tolerance.outputs) for name in expected]
-        if not all(comparison.passed for comparison in comparisons):
-            notes += _rounding_notes(self._graph)
-        return Verdict(reference.name, inputs, tolerance, tuple(comparisons), tuple(notes))
+        verdict = Verdict(reference.name, inputs, tolerance, tuple(comparisons), tuple(notes))
+        return verdict if verdict.passed else self._with_roundings(verdict, feeds)
+
+    def _with_roundings(self, verdict: Verdict, feeds: Arrays) -> Verdict:
+        """Where a model rounds, outputs that disagree do not yet show a fault."""
+        inconclusive = replace(verdict, notes=(*verdict.notes, *_rounding_notes(self._graph)))
+        if self._source.is_torch or self._options.train:
+            return inconclusive
+        from dojoc.check.quantized import measure_roundings, rounded_tensors
+        from dojoc.frontend.onnx.files import open_model
+
+        model, tolerance = open_model(self._source.model), verdict.tolerance
+        if not rounded_tensors(model.proto.graph):
+            return inconclusive
+        try:
+            found = measure_roundings(model, self._options, feeds, self._reference.outputs(feeds), tolerance.outputs)
+        except DojocError as error:
+            return replace(inconclusive, notes=(*inconclusive.notes, f"It cannot be compared at each one: {error}"))
+        outputs = tuple(map(found.allowing, verdict.comparisons))
+        note = (
+            f"The model rounds {found.count:,} tensors to whole numbers, where a difference in the last bit can round "
+            "the other way and grow. So it was also compiled to give those tensors, and compared from each rounding to "
+            "the next. If that agrees, an output may differ by twice what flipped roundings alone were seen to cause."
+        )
+        widest = replace(tolerance, outputs=max(tolerance.outputs, *(each.tolerance for each in outputs)))
+        return replace(verdict, tolerance=widest, comparisons=(*outputs, *found.between), notes=(*verdict.notes, note))
 
     def _own_inputs(self) -> tuple[str, dict[str, Array]]:
         """The first candidate that the reference accepts and that gives it no NaN, which would hide errors."""

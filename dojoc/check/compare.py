@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 import numpy as np
@@ -65,6 +65,11 @@ def compare(
     scale = largest(expected) if scale is None else scale
     detail = "" if finite.all() else f"{np.count_nonzero(~finite):,} of {finite.size:,} are NaN or infinite in both"
     return Comparison(name, worst / scale if scale else inf if worst else 0.0, tolerance, detail)
+
+
+def worst_of(name: str, comparisons: list[Comparison]) -> Comparison:
+    worst = max(comparisons, key=lambda comparison: (not comparison.passed, comparison.error))
+    return replace(worst, name=name, detail="; ".join(filter(None, [f"worst in {worst.name}", worst.detail])))
 
 
 def largest(array: Array) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from dojoc.api import Source
-from dojoc.check.compare import Comparison, Tolerance, compare, largest
+from dojoc.check.compare import Comparison, Tolerance, compare, largest, worst_of
 from dojoc.check.reference import Arrays, class_axis
 from dojoc.frontend.torch import run_eager
 from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
@@ -68,7 +67,7 @@ class TorchReference:
         if buffers:
             scale = max(map(largest, buffers.values()))
             each = [compare(key, _doubles(actual[key]), buffers[key], tolerance.outputs, scale) for key in buffers]
-            comparisons.append(_worst("buffers", each))
+            comparisons.append(worst_of("buffers", each))
         return comparisons, notes
 
     def _loss(self, feeds: Arrays) -> Any:
@@ -111,12 +110,7 @@ class TorchReference:
             f"{undecided:,} of {total:,} weights have a gradient within the tolerance of zero, "
             "so AdamW may step either way for them."
         )
-        return _worst("weights", each), [note] * bool(undecided)
-
-
-def _worst(name: str, comparisons: list[Comparison]) -> Comparison:
-    worst = max(comparisons, key=lambda comparison: comparison.error)
-    return replace(worst, name=name, detail="; ".join(filter(None, [f"worst in {worst.name}", worst.detail])))
+        return worst_of("weights", each), [note] * bool(undecided)
 
 
 def _widened(tensor: Any) -> Any:

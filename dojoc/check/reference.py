@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from scipy.special import log_softmax
@@ -16,6 +16,9 @@ from dojoc.check.compare import Comparison, Tolerance, compare
 from dojoc.options import Options
 from dojort.dtypes import Array
 from dojort.errors import ModelError
+
+if TYPE_CHECKING:
+    from dojoc.frontend.onnx.files import OpenModel
 
 Arrays = Mapping[str, Array]
 
@@ -42,34 +45,53 @@ def class_axis(rank: int) -> int:
     return 1 if rank >= 4 else rank - 1
 
 
-class OnnxReference:
-    name = "onnxruntime"
+class Session:
+    """onnxruntime, computing just what a model says."""
 
-    def __init__(self, path: str | Path, options: Options, first_output: str) -> None:
+    def __init__(self, model: OpenModel, is_edited: bool = True) -> None:
         import onnxruntime
+
+        from dojoc.check.unsigned import without_mixed_signs
 
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4  # Its errors also come as exceptions.
         # Its fusions may compute something else than the file says, such as 8-bit products for float ones.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if options.train:
-            _refuse_training_modes(Path(path))
+        proto = without_mixed_signs(model.proto)
+        source = proto.SerializeToString() if is_edited or proto is not model.proto else str(model.path)
+        if model.path and isinstance(source, bytes):
+            folder = os.fspath(model.path.parent)
+            settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         with _refusing(
             "onnxruntime refuses this model, so there is nothing to compare with (`dojoc compile` may work)"
         ):
-            self._session = onnxruntime.InferenceSession(os.fspath(path), settings, ["CPUExecutionProvider"])
-        self._loss, self._first_output = options.loss, first_output
+            self._session = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
 
-    def examples(self) -> Arrays:
-        return {}
-
-    def outputs(self, feeds: Arrays) -> Arrays:
+    def run(self, feeds: Arrays) -> Arrays:
         session = self._session
         names = [output.name for output in session.get_outputs()]
         with _refusing("onnxruntime cannot run the model"):
             taken = {each.name: np.asarray(feeds[each.name], order="C") for each in session.get_inputs()}
             results = session.run_with_ort_values(names, {name: _to_ort(array) for name, array in taken.items()})
             return dict(zip(names, map(_from_ort, results)))
+
+
+class OnnxReference:
+    name = "onnxruntime"
+
+    def __init__(self, path: str | Path, options: Options, first_output: str) -> None:
+        from dojoc.frontend.onnx.files import open_model
+
+        if options.train:
+            _refuse_training_modes(Path(path))
+        self._session = Session(open_model(path), is_edited=False)
+        self._loss, self._first_output = options.loss, first_output
+
+    def examples(self) -> Arrays:
+        return {}
+
+    def outputs(self, feeds: Arrays) -> Arrays:
+        return self._session.run(feeds)
 
     def compare_step(
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance

@@ -121,9 +121,14 @@ def test_pytorch_training_compares_the_step(network, flags, monkeypatch):
     assert errors["loss"]["passed"] and not errors["weights"]["passed"]
 
 
-def test_a_disagreement_after_rounding_says_that_it_may_be_no_fault():
-    path = saved(model("g (float[64] x) => (float[64] y) { a = Mul(x, w) [quantise] y = Round(a) }", w=np.float32(1e3)))
-    assert "rounds to whole" not in dojoc("check", path, *SMALL).stdout
-    np.savez("near.npz", x=np.full(64, 0.000501, np.float32))
-    failed = dojoc("check", path, *SMALL, "--precision", "bf16", "--inputs", "near.npz", status=1)
-    assert "rounds to whole numbers (first in the layer 'quantise')" in failed.stdout
+def test_a_disagreement_after_rounding_in_pytorch_says_that_it_may_be_no_fault():
+    Path("net.py").write_text("""
+import torch
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return (x * 1000).round()
+def make():
+    return Net(), (torch.full((64,), 0.000501),)
+""")
+    assert "rounds to whole" not in dojoc("check", "net.py:make", *SMALL).stdout
+    assert "rounds to whole numbers" in dojoc("check", "net.py:make", *SMALL, "--precision", "bf16", status=1).stdout

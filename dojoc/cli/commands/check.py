@@ -34,7 +34,7 @@ def command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool
         graph = import_graph(source, options)
         checker = Checker(source, graph, options)
         program = interruptible(lambda: compile_graph(graph, options))
-        verdict = checker.check(program, given)
+        verdict = interruptible(lambda: checker.check(program, given))
         summary = program.summary()
     if as_json:
         print_json({**summary, "notes": [*summary["notes"], *verdict.notes], **verdict_fields(verdict)})
