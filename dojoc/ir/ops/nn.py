@@ -199,6 +199,8 @@ def linear_index(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Tenso
     """The row-major position of coordinates that broadcast together and may be negative; -1 if any is out of range."""
     wrapped = [wrap_negative(coordinate, length) for coordinate, length in zip(coordinates, lengths, strict=True)]
     linear = wrapped[0]
+    if len(wrapped) > 1:  # A huge one could overflow back into range.
+        linear = where(linear < lengths[0], linear, -1)
     for coordinate, length in zip(wrapped[1:], lengths[1:]):
         linear = where((linear >= 0) & (coordinate >= 0) & (coordinate < length), linear * length + coordinate, -1)
     return linear

@@ -132,6 +132,7 @@ def test_a_newer_opset_is_refused():
     [
         ("Gather", [[-4]]),
         ("GatherND", [[[0, 3]]]),
+        ("GatherND", [[[2**64 // 3 + 1, 0]]]),
         ("ScatterND", [[[3]], normal(1, 3)]),
         ("ScatterElements", [[[3]], normal(1, 1)]),
     ],
