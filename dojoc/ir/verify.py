@@ -6,15 +6,8 @@ from collections.abc import Hashable
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojort.dtypes import DType
-from dojort.kernel.body import COMBINES, Step
+from dojort.kernel.body import ARITIES, Step
 from dojort.kernel.scalar import CFLOAT8_FUNCTIONS, FUNCTIONS
-
-_ARITIES = {
-    **{fn: function.arity for fn, function in FUNCTIONS.items()},
-    **{f"reduce_{combine}": 1 for combine in COMBINES},
-    **{f"scatter_{combine}": 2 for combine in COMBINES},
-    **{"load": 0, "const": 0, "index": 0, "dot": 2, "cumsum": 1, "argsort": 1, "microbatch": 0, "replica": 0},
-}
 
 
 class InvalidGraphError(Exception):
@@ -119,7 +112,7 @@ def _verify_call(op: Op, position: int, step: Step) -> None:
 
 def _verify_step(op: Op, position: int, step: Step) -> None:
     fn = step.fn
-    _require(_ARITIES.get(fn) == len(step.args), "step {}: no {} takes {} arguments", position, fn, len(step.args))
+    _require(ARITIES.get(fn) == len(step.args), "step {}: no {} takes {} arguments", position, fn, len(step.args))
     _require(all(0 <= arg < position for arg in step.args), "step {} uses a step that is not earlier", position)
     count = len(step.factors) if step.combine else int(fn in ("index", "cumsum", "argsort"))
     valid = len(set(step.factors)) == len(step.factors) == count and all(0 <= f < len(op.sizes) for f in step.factors)

@@ -16,15 +16,14 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def require_content(path: str | Path, refusal: type[DojocError]) -> None:
     """Refuses a file that is unreadable, empty, or only Git's stand-in for it. A pipe is left unread."""
-    if not isinstance(path, str | os.PathLike):
-        raise refusal(f"give the path of a file, not a {type(path).__name__}")
+    _require_path(path, refusal)
     try:
         if Path(path).is_fifo():
             return
         with open(path, "rb") as file:
             start = file.read(len(_LFS_POINTER))
         is_endless = Path(path).is_char_device()
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise refusal(f"cannot read {path}: {reason(error)}") from None
     if not start:
         raise refusal(f"{path} is empty")
@@ -37,6 +36,7 @@ def require_content(path: str | Path, refusal: type[DojocError]) -> None:
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Gives a temporary path, which becomes `path` when the block ends without error."""
+    _require_path(path, DojocError)
     try:
         destination = Path(os.path.realpath(path))
         if destination.exists() and not destination.is_file():
@@ -53,6 +53,11 @@ def replacing(path: str | Path) -> Iterator[Path]:
         raise DojocError(f"cannot write {path}: {reason(error)}") from None
 
 
-def reason(error: Exception) -> str:
+def _require_path(path: object, refusal: type[DojocError]) -> None:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise refusal(f"{path!r:.80} is not the path of a file")
+
+
+def reason(error: OSError) -> str:
     """Without the error's number and path."""
-    return getattr(error, "strerror", None) or str(error)
+    return error.strerror or str(error)

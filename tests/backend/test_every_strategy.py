@@ -10,11 +10,13 @@ from dojoc.ir.interpret import interpret
 from dojoc.mapping.plan_file import StageEntry
 from dojoc.options import Options
 from dojort.errors import OptionError
+from dojort.program.consistency import check_consistency
 from tests.machines import random_machine, small
 from tests.random_graphs import assert_same_outputs, random_graph
 
 
 def assert_runs(program, graph, feeds):
+    check_consistency(program.code)
     state = {}
     for _ in range(2):
         assert_same_outputs(program.run(feeds), interpret(graph, feeds, state))

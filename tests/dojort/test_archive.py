@@ -74,6 +74,7 @@ def test_what_is_not_a_program(path):
         (path, "git lfs pull"),
         (path.parent, "directory"),
         (path.with_name("absent"), "No such file"),
+        (0, "not the path of a file"),
     ]:
         with pytest.raises(ProgramError, match=words):
             dojort.load(wrong)

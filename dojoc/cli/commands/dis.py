@@ -19,7 +19,9 @@ def command(path: Path, core: tuple[int, int]) -> None:
     with working():
         from dojoc.report.listing import listing
         from dojort import load
+        from dojort.program.consistency import blaming_file
 
         progress.info(f"listing {path}")
-        lines = listing(load(path).code, *core)
+        with blaming_file(path):
+            lines = listing(load(path).code, *core)
     print_lines(lines)

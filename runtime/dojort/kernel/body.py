@@ -7,8 +7,17 @@ from dataclasses import dataclass, replace
 
 from dojort.dtypes import DType, Scalar
 from dojort.kernel.call import Call
+from dojort.kernel.scalar import FUNCTIONS
 
 COMBINES = ("add", "mul", "max", "min")
+
+# Of each step but a call
+ARITIES = {
+    **{fn: function.arity for fn, function in FUNCTIONS.items()},
+    **{f"reduce_{combine}": 1 for combine in COMBINES},
+    **{f"scatter_{combine}": 2 for combine in COMBINES},
+    **{"load": 0, "const": 0, "index": 0, "dot": 2, "cumsum": 1, "argsort": 1, "microbatch": 0, "replica": 0},
+}
 
 # As the `value` of a reduce_max or reduce_min: the first of tied elements gets the whole gradient, as in pooling.
 FIRST_WINS = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -68,11 +69,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     path = (extended_by[-1].parent if extended_by else Path()) / target
-    is_file = target not in target_names() and (path.suffix or path.is_file())
-    if is_file and path.resolve() in map(Path.resolve, extended_by):
-        raise TargetError(f"target {path} extends itself")
+    is_file = target not in target_names() and (path.suffix or os.path.isfile(path))
     if is_file:
         require_content(path, TargetError)
+    if is_file and path.resolve() in map(Path.resolve, extended_by):
+        raise TargetError(f"target {path} extends itself")
     try:
         fields = _flatten(tomllib.loads(path.read_text("utf-8-sig") if is_file else target_text(target)))
     except OSError as error:

@@ -19,6 +19,7 @@ from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
 from dojort.machine.load import describe
 from dojort.program.code import Code
+from dojort.program.consistency import check_consistency
 
 VERSION = 1
 
@@ -55,9 +56,12 @@ def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
         if version > VERSION:
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         code = _schema().validate_json(zlib.decompress(archive.get_tensor("code")))
+        check_consistency(code)
+        if len(archive.keys()) > 1 and archive.get_tensor("checksums").shape != (len(code.images),):
+            raise ValueError(f"it does not hold the {len(code.images)} arrays that its code names")
     except OSError as error:
         raise ProgramError(f"cannot read {path}: {error.strerror or error}") from None
-    except (SafetensorError, zlib.error, ValueError) as error:
+    except (SafetensorError, zlib.error, ValueError, TypeError, OverflowError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +24,17 @@ def checked_feeds(ports: Mapping[str, Port], feeds: Mapping[str, ArrayLike]) -> 
     if faults:
         raise InputError(f"{'; '.join(faults)}. {_takes(ports)}")
     return {name: _checked(name, port, given[name]) for name, port in ports.items()}
+
+
+@contextmanager
+def describing_indices(feeds: Mapping[str, Array]) -> Iterator[None]:
+    """An index that is out of range may have been computed, so every input that it may come from is described."""
+    try:
+        yield
+    except InputError as error:
+        integers = {name: array for name, array in feeds.items() if array.dtype.kind in "iu" and array.size}
+        ranges = [f"{name!r} runs from {array.min()} to {array.max()}" for name, array in integers.items()]
+        raise InputError(f"{error}. Of the inputs, {'; '.join(ranges)}." if ranges else str(error)) from None
 
 
 def _takes(ports: Mapping[str, Port]) -> str:

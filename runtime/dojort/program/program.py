@@ -16,7 +16,8 @@ from dojort.execute.footprint import host_bytes, require_host_memory
 from dojort.execute.system import System, has_weight_inputs
 from dojort.program.archive import read_archive, write_archive
 from dojort.program.code import Code
-from dojort.program.feeds import checked_feeds
+from dojort.program.consistency import blaming_file
+from dojort.program.feeds import checked_feeds, describing_indices
 from dojort.program.summary import summarize
 from dojort.timing.doubling import seconds_if_doubled
 from dojort.timing.step import Timer, Timing
@@ -47,7 +48,8 @@ class Program:
         feeds = checked_feeds(code.inputs, inputs)
         if system is None or has_weight_inputs(code):
             system = System.loaded(code, self._array, feeds)
-        system = system.stepped(feeds)
+        with describing_indices(feeds):
+            system = system.stepped(feeds)
         with np.errstate(all="ignore"):
             outputs = {name: system.output(name).astype(port.dtype.numpy, "C") for name, port in code.outputs.items()}
         self._system = system
@@ -84,6 +86,22 @@ class Program:
         return self._weights()[name] if current is None else current
 
 
+class _StoredProgram(Program):
+    """What goes wrong within it is blamed on its file."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(*read_archive(path))
+        self._path = path
+
+    def run(self, *args: Any, **keywords: Any) -> dict[str, Array]:
+        with blaming_file(self._path):
+            return super().run(*args, **keywords)
+
+    def summary(self) -> dict[str, Any]:
+        with blaming_file(self._path):
+            return super().summary()
+
+
 def load(path: str | Path) -> Program:
     """Opens a `.dojo` file. No code in it is ever run by Python."""
-    return Program(*read_archive(path))
+    return _StoredProgram(path)
