@@ -56,7 +56,7 @@ def test_random_plans(seed):
             before = stage["ops"][name]
             stage["ops"][name] = before | random_edit(rng, before, stage["mesh"])
             try:
-                StageEntry.model_validate(stage).checked(fused, machine)
+                StageEntry.model_validate(stage).checked(fused, machine, is_whole=True)
             except OptionError:
                 stage["ops"][name] = before
         assert_runs(compile_graph(graph, options.model_copy(update={"plan": plan})), graph, feeds)

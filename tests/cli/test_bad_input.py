@@ -60,6 +60,7 @@ def no_planning(monkeypatch):
         ("plan.json", "compile model.onnx --plan plan.json"),
         ("model.dojo", "run model.dojo --inputs in.npz --outputs out.npz"),
         ("model.dojo", "dis model.dojo --core 0,0"),
+        ("model.dojo", "report model.dojo"),
         ("in.npz", "run model.dojo --inputs in.npz --outputs out.npz"),
     ],
 )

@@ -29,6 +29,7 @@ def command(path: Path, output: Path | None, trace: Path | None, csv: Path | Non
         from dojoc.report.trace import chrome_trace
         from dojort import load
         from dojort.files import replacing
+        from dojort.program.consistency import blaming_file
 
         output = output or Path(f"{path.stem}.html")
         taken: dict[str, Path | None] = {"the program": path}
@@ -38,7 +39,8 @@ def command(path: Path, output: Path | None, trace: Path | None, csv: Path | Non
                 raise DojocError(f"will not write {role} over the program {file}. Choose another name.")
             taken[role] = file
         progress.info(f"timing {path}")
-        description = describe(load(path))
+        with blaming_file(path):
+            description = describe(load(path))
         writers = [(output, lambda found: page(found, path.name)), (trace, chrome_trace), (csv, layers_csv)]
         for file, writer in writers:
             if file:

@@ -20,6 +20,7 @@ from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
+from dojort.kernel.views import OUTSIDE
 
 # Resampling reads a sliding window instead of gathering if that adds no more than this many taps of weight zero.
 _SPARE_TAPS = 3
@@ -196,13 +197,14 @@ def wrap_negative(indices: Tensor, length: int) -> Tensor:
 
 
 def linear_index(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """The row-major position of coordinates that broadcast together and may be negative; -1 if any is out of range."""
+    """The row-major position of coordinates that broadcast together and may be negative, or else `OUTSIDE`."""
     wrapped = [wrap_negative(coordinate, length) for coordinate, length in zip(coordinates, lengths, strict=True)]
     linear = wrapped[0]
     if len(wrapped) > 1:  # A huge one could overflow back into range.
-        linear = where(linear < lengths[0], linear, -1)
+        linear = where((linear >= 0) & (linear < lengths[0]), linear, OUTSIDE)
     for coordinate, length in zip(wrapped[1:], lengths[1:]):
-        linear = where((linear >= 0) & (coordinate >= 0) & (coordinate < length), linear * length + coordinate, -1)
+        is_inside = (linear >= 0) & (coordinate >= 0) & (coordinate < length)
+        linear = where(is_inside, linear * length + coordinate, OUTSIDE)
     return linear
 
 

@@ -14,6 +14,9 @@ from dojort.dtypes import Array, Scalar
 from dojort.errors import InputError
 from dojort.kernel.access import Index
 
+# The position of several coordinates, if one of them is out of range
+OUTSIDE = -(2**62)
+
 
 def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
     """`array` with one axis per index."""
@@ -88,6 +91,8 @@ def look_up(
             continue
         at = found[index.lookup]
         if (wrong := at[(at < 0) | (at >= length)]).size:
+            if int(wrong[0]) == OUTSIDE:
+                raise InputError("an index is out of range for its dimension")
             raise InputError(f"index {wrong[0]} is out of range for a dimension of size {length}")
         chosen.append(at)
     values = np.asarray(merged[tuple(chosen)])

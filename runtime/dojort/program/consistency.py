@@ -128,7 +128,7 @@ class _StageCheck:
             if isinstance(each, Loop):
                 splits = (inner.split for inner in walk(each.body) if isinstance(inner, Fetch | Store | Compute))
                 counts = {trips for split in splits for _, trips in split.loops[depth : depth + 1]}
-                _require(counts == {each.trips}, "a loop has {} trips, but its body is cut for others", each.trips)
+                _require(each.trips in counts, "a loop has {} trips, but its body is cut for others", each.trips)
                 self._instructions(each.body, depth + 1)
             elif isinstance(each, Fetch | Store | Compute):
                 try:
