@@ -18,6 +18,7 @@ from dojoc.options import Options
 from dojoc.passes.training import training_step
 from dojort.dtypes import Array
 from dojort.errors import DojocError, ModelError
+from dojort.program.code import Port
 from dojort.program.feeds import checked_feeds
 from dojort.program.program import Program
 
@@ -49,6 +50,15 @@ class Checker:
         else:
             progress.info("loading the model into onnxruntime")
             self._reference = onnx_reference(source.model, options, graph)
+
+    def check_inputs(self, given: Mapping[str, Array]) -> None:
+        """Refuses before the compile what `check` would refuse after it. What training adds has to wait."""
+        added = ("labels", "lr") if self._options.train else ()
+        inputs = [value for value in self._graph.inputs if value.name not in added]
+        ports = {
+            v.name: Port(v.shape, v.dtype) for v in inputs if v.name in given or v.name not in self._graph.defaults
+        }
+        checked_feeds(ports, {name: array for name, array in given.items() if name not in added})
 
     def check(self, program: Program, given: Mapping[str, Array] | None) -> Verdict:
         reference, tolerance = self._reference, tolerance_of(self._graph, self._options.precision)

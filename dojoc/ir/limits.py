@@ -27,4 +27,4 @@ def check_shape(shape: tuple[int, ...]) -> None:
 
 
 def check_table(*shape: int) -> None:
-    check_limit(prod(shape), MAX_EVALUATED_ELEMENTS, "elements to compute while compiling")
+    check_limit(prod(filter(None, shape)), MAX_EVALUATED_ELEMENTS, "elements to compute while compiling")

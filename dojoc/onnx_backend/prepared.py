@@ -64,7 +64,8 @@ class PreparedModel(BackendRep):
         results = chosen.program.run(fed | arguments.others)
         outputs = {name: _gathered(parts, results) for name, parts in chosen.outputs.items()}
         names = list(outputs) if self._options.train else [info.name for info in self._model.proto.graph.output]
-        return namedtupledict("Outputs", names)(*(outputs[name] for name in names))
+        named_tuple: Any = namedtupledict("Outputs", names)
+        return named_tuple(*(outputs[name] for name in names))
 
     def _specialise(self, arguments: Arguments) -> _Specialised:
         """Only the inputs that a shape, an axis or a branch depends on become constants."""

@@ -17,6 +17,7 @@ from dojort.execute.footprint import require_host_memory
 
 # The most elements that the compiler reads, or computes, to learn a value.
 SMALL_ELEMENTS = 16384
+_HELD_AT_ONCE = 3  # An operand, a step and the result
 
 
 def is_full(op: Op) -> bool:
@@ -82,10 +83,8 @@ class Statics:
                 pending += [top, *missing]
             else:
                 order.setdefault(top, sources)
-        # A fill or a view takes no memory of its own.
-        held = (v for v in order if v not in self._ops or not (is_full(self._ops[v]) or self._ops[v].is_view))
-        largest = max((value.size * value.dtype.carrier.itemsize for value in held), default=0)
-        require_host_memory(largest, "folding the constants", "Use --no-weights to time it only.")
+        largest = max(value.size * value.dtype.carrier.itemsize for value in order)
+        require_host_memory(_HELD_AT_ONCE * largest, "folding the constants", "Use --no-weights to time it only.")
         uses = Counter(source for sources in order.values() for source in sources)
         arrays: dict[Value, Array] = {}
         for value, sources in order.items():

@@ -126,6 +126,22 @@ def test_bad_target_fields(files, no_planning, setting, words):
     assert words in unchanged_refusal("compile", "model.onnx", "-t", "target.toml")
 
 
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"X": np.ones((4, 6))}, "'X' is not an input (did you mean 'x'?)"),
+        ({"x": np.ones((6, 4))}, "'x' has the shape [6, 4]"),
+        ({"x": np.ones((4, 6), int)}, "'x' has the type int64"),
+        ({"x": np.full((4, 6), 1e300)}, "'x' has values that do not fit"),
+    ],
+)
+@pytest.mark.parametrize("command", ["check model.onnx", "run model.dojo --outputs out.npz"])
+def test_wrong_inputs_are_refused_before_planning_or_timing(files, no_planning, monkeypatch, command, arrays, words):
+    monkeypatch.setattr(dojort.Program, "summary", lambda self: pytest.fail("it began to time"))
+    np.savez("in.npz", **arrays)
+    assert words in unchanged_refusal(*command.split(), "--inputs", "in.npz")
+
+
 def test_an_index_out_of_range_names_its_layer_and_the_inputs():
     dojoc("compile", saved(embedding()), *SMALL)
     np.savez("in.npz", ids=np.arange(16).reshape(2, 8))

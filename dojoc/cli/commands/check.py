@@ -33,6 +33,8 @@ def command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool
         source = open_source(model, options, args=args)
         graph = import_graph(source, options)
         checker = Checker(source, graph, options)
+        if given is not None:
+            checker.check_inputs(given)
         program = interruptible(lambda: compile_graph(graph, options))
         verdict = interruptible(lambda: checker.check(program, given))
         summary = program.summary()

@@ -31,6 +31,8 @@ def command(
         from dojoc.report.summary import summary_lines
         from dojort import load
         from dojort.checked import run_checked
+        from dojort.program.consistency import blaming_file
+        from dojort.program.feeds import checked_feeds
 
         progress.info(f"reading {path}")
         program = load(path)
@@ -41,9 +43,11 @@ def command(
         check_destination(outputs, {"the program": path, "the inputs": inputs, "the same file as --save": save})
         check_destination(save, {"the inputs": inputs})
         steps = [read_npz(inputs) if inputs else {}] if inputs or outputs or save else []
+        steps = [checked_feeds(program.code.inputs, feeds) for feeds in steps]
         if checked:  # First, since it is the one that can say which core breaks a rule.
             progress.info("running core by core")
-            oracle = run_checked(program.code, program._array, steps)
+            with blaming_file(path):
+                oracle = run_checked(program.code, program._array, steps)
         progress.info("timing")
         summary = program.summary()
         results = {}

@@ -29,7 +29,7 @@ class OpenModel:
     path: Path | None  # Its external data lies beside this file
 
 
-def open_model(source: str | Path | onnx.ModelProto) -> OpenModel:
+def open_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OpenModel:
     if isinstance(source, onnx.ModelProto):
         return OpenModel(source, None)
     return OpenModel(read_model(Path(source)), Path(source).absolute())

@@ -282,7 +282,7 @@ def average_pool(
             even *= int(counts[0])
         else:
             uneven.append(along(x.builder.constant(counts, total.dtype), axis, x.rank))
-    return cast(total / prod(uneven, start=even), x.dtype)  # type: ignore[call-overload]
+    return cast(total / prod(uneven, start=even), x.dtype)
 
 
 def max_pool_positions(x: Tensor, pooled: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -90,6 +90,8 @@ def conv_transpose(x: Tensor, weight: Tensor, windows: Sequence[Window], groups:
 
 def pool(x: Tensor, combine: str, windows: Sequence[Window]) -> Tensor:
     """Combines each window over the last `len(windows)` axes. Padding never takes part."""
+    if any(window.taps < 1 for window in windows):
+        raise ModelError(f"cannot pool over windows of {[window.taps for window in windows]} positions")
     lead = x.rank - len(windows)
     shape = (*x.shape[:lead], *(window.outputs(length) for window, length in zip(windows, x.shape[lead:])))
     if x.size == 0:

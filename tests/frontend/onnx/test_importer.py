@@ -103,6 +103,7 @@ def test_a_while_loop_builds_a_sequence_from_outer_values():
         ("[n] y = Swish <novel = 1> (x)", r"node 'n' \(Swish\).*novel"),
         ("[n] y = Add(x)", r"node 'n' \(Add\).*missing"),
         ("[n] y = DepthToSpace <blocksize = 2> (x)", r"node 'n' \(DepthToSpace\).*float32\[2\]"),
+        ("a = Unsqueeze(x, one) y = LRN <size = -3> (a)", "cannot pool over windows"),
         ("y = Gather(x, big)", "index 1099511627776 is out of range"),
         ("y = Cast <to = 8> (x)", "string is not supported"),
         ("s = Constant <value_ints = [1000000000, 1000000000]> () y = ConstantOfShape(s)", "beyond the limit"),
