@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -19,7 +19,7 @@ from dojort.errors import ModelError
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 from dojort.kernel.call import Call
-from dojort.kernel.operators import Operator, kernel_of, operator_of
+from dojort.kernel.operators import Cost, Kernel, Operator, kernel_of, operator_of
 from dojort.kernel.signature import ANY, compact, written
 
 Read = tuple[Tensor, Access]
@@ -79,6 +79,38 @@ def call_gradient(op: Op, slot: int, reads: Sequence[Read], cotangent: Read) -> 
     lengths = dict(zip(forward.indices, op.sizes))
     gradient = _emit(builder, call, lengths, [renumbered(*r) for r in (*reads, *cotangents)], reads[slot][0].dtype)
     return gradient, Access.plain(_moving(forward.factors(call.result), gradient.shape))
+
+
+def without_kernels(ops: Iterable[Op]) -> list[Operator]:
+    """Stand-ins for the operators of `ops` that can be pickled. They suffice to differentiate and time those ops."""
+    found: dict[tuple[str, int], Operator] = {}
+    for op in ops:
+        if call := op.call:
+            real = operator_of(call)
+            gradients = {name: Kernel(each.label, _Absent(), _Costs({})) for name, each in real.gradients.items()}
+            blank = replace(real, kernel=Kernel(real.name, _Absent(), 0), lengths={}, gradients=gradients)
+            stand_in = found.setdefault((call.name, call.version), blank)
+            whole = {index: size for index, size in zip(call.indices, op.sizes) if index in call.whole}
+            asked, known = (_arguments(each, call.attributes, whole) for each in (stand_in, real))
+            for name, kernel in real.gradients.items():
+                costs = stand_in.gradients[name].cost
+                assert isinstance(costs, _Costs)
+                costs.by_arguments[repr(asked)] = _evaluated("cost", kernel.cost, known)
+    return list(found.values())
+
+
+@dataclass(frozen=True)
+class _Absent:
+    def __call__(self, *arrays: Any, **attributes: Any) -> Any:
+        raise LookupError("only its cost is known here")
+
+
+@dataclass(frozen=True)
+class _Costs:
+    by_arguments: dict[str, Cost]
+
+    def __call__(self, /, **arguments: Any) -> Cost:
+        return self.by_arguments[repr(arguments)]
 
 
 def _emit(builder: Builder, call: Call, lengths: Mapping[str, int], reads: Sequence[Read], dtype: DType) -> Tensor:

@@ -78,11 +78,11 @@ class Operator:
         if input not in self.inputs:
             raise ModelError(f"{self.name} has no input {input!r}; its inputs are {', '.join(self.inputs)}")
 
-        def register(function: Function) -> Function:
+        def define(function: Function) -> Function:
             self.gradients[input] = Kernel(f"{self.name} (gradient of {input})", function, cost)
             return function
 
-        return register
+        return define
 
 
 def operator(
@@ -98,7 +98,7 @@ def operator(
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Registers the decorated NumPy function as the operator `"domain::name"`. See docs/custom-operators.md."""
 
-    def register(function: Callable[..., Any]) -> Operator:
+    def define(function: Callable[..., Any]) -> Operator:
         try:
             parsed = Signature.parse(signature)
             inputs, kernel = _input_names(function, len(parsed.inputs)), Kernel(name, function, cost)
@@ -107,11 +107,15 @@ def operator(
             _check(defined, _several(aliases))
         except ModelError as error:
             raise ModelError(f"cannot define the operator {name}: {error}") from None
-        for each in (name, *_several(aliases)):
-            _VERSIONS[each][version] = defined
+        register(defined, _several(aliases))
         return defined
 
-    return register
+    return define
+
+
+def register(defined: Operator, aliases: Sequence[str] = ()) -> None:
+    for name in (defined.name, *aliases):
+        _VERSIONS[name][defined.version] = defined
 
 
 def find_operator(name: str) -> Operator | None:
