@@ -1,0 +1,51 @@
+"""The points of a sweep: every combination of the values that are varied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from dojoc.options import Options
+from dojort.errors import OptionError
+
+# What decides which work is done, as opposed to how and where
+_WORK = ("args", "dims", "shapes", "train", "loss")
+
+
+@dataclass(frozen=True)
+class Axis:
+    key: str  # As the user wrote it, like the texts
+    keyword: str  # A compile keyword, or `args`
+    entry: str | None  # Within that keyword's table, if it is one
+    texts: tuple[str, ...]
+    values: tuple[Any, ...]  # None stands for a compile keyword's default
+
+
+@dataclass(frozen=True)
+class Point:
+    cells: Mapping[str, str]  # By the axes' keys
+    keywords: Mapping[str, Any]
+
+    @property
+    def work(self) -> str:
+        """Equal for points whose times can be compared."""
+        return repr([self.keywords.get(name) for name in _WORK])
+
+    def options(self) -> Options:
+        options = Options.from_keywords(**{name: value for name, value in self.keywords.items() if name != "args"})
+        if options.dump_ir:
+            raise OptionError("--dump-ir is for one compilation; use `dojoc compile`")
+        return options
+
+
+def points_of(keywords: Mapping[str, Any], axes: Sequence[Axis]) -> list[Point]:
+    """The last axis changes fastest."""
+    points = []
+    for choices in product(*(zip(axis.texts, axis.values) for axis in axes)):
+        changed = dict(keywords)
+        for axis, (_, value) in zip(axes, choices):
+            changed[axis.keyword] = {**changed.get(axis.keyword, {}), axis.entry: value} if axis.entry else value
+        points.append(Point({axis.key: text for axis, (text, _) in zip(axes, choices)}, changed))
+    return points
