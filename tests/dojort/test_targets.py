@@ -79,7 +79,11 @@ def test_extends_a_built_in_or_a_file_beside_it(tmp_path):
         (b"core.sram = 1MiB", "need quotes"),
         (b'core.sram = "1MiB"', 'extends = "dojo-d1"'),
         (b"format = 2", "Upgrade"),
-        (b"format = 0", "format: Input should be 1"),
+        (b"format = 0", "format: Input should be 1, not 0"),
+        (b'format = "1"', "format: Input should be 1, not '1'"),
+        (b"```toml\nformat = 1\n```", "The line is '```toml'.$"),
+        ('core.sram =\xa0"1MiB"'.encode(), r"=\\xa0.*plain ASCII"),
+        ("core.sram = \u201c1MiB\u201d".encode(), r"\\u201c1MiB.*plain ASCII"),
         ("name = 'x'".encode("utf-16"), "UTF-8"),
     ],
 )

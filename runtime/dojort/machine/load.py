@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -56,9 +57,13 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
 
 def describe(error: ValidationError) -> str:
     """Each fault with its dotted field."""
-    faults = [
-        (".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")) for fault in error.errors()
-    ]
+    faults: list[tuple[str, str]] = []
+    for fault in error.errors():
+        field, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        if message.startswith("Input should") and isinstance(fault["input"], str | int | float | None):
+            message += f", not {fault['input']!a:.60}"
+        if not any(earlier.startswith(f"{field}.") for earlier, _ in faults):  # A bad item also leaves a list short.
+            faults.append((field, message))
     return "; ".join(f"{field}: {message}" if field else message for field, message in faults[:8])
 
 
@@ -75,11 +80,12 @@ def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, A
     if is_file and path.resolve() in map(Path.resolve, extended_by):
         raise TargetError(f"target {path} extends itself")
     try:
-        fields = _flatten(tomllib.loads(path.read_text("utf-8-sig") if is_file else target_text(target)))
+        text = path.read_text("utf-8-sig") if is_file else target_text(target)
+        fields = _flatten(tomllib.loads(text))
     except OSError as error:
         raise TargetError(f"cannot read the target file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        hint = ' Text and units need quotes, as in sram = "1.25MiB".' * isinstance(error, tomllib.TOMLDecodeError)
+        hint = _syntax_hint(text, error) if isinstance(error, tomllib.TOMLDecodeError) else ""
         raise TargetError(f"cannot read the target file {path} as UTF-8 TOML: {error}.{hint}") from None
     if isinstance(version := fields.get("format"), int) and version > 1:
         raise TargetError(f"target {target} has format {version}, but this dojoc reads 1. Upgrade dojoc.")
@@ -87,6 +93,16 @@ def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, A
         base = _read_fields(str(fields.pop("extends")), (*extended_by, path))
         fields = _changed(base, {"name": path.stem, "description": "", **fields})
     return {"name": path.stem, **fields}
+
+
+def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Quotes the line, with escapes for what only looks like a space or a quotation mark."""
+    number = re.search(r"at line (\d+)", str(error))
+    line = (text.split("\n")[int(number[1]) - 1] if number else text.rstrip().split("\n")[-1]).partition("#")[0]
+    if not line.isascii():
+        return f" The line is {line!a:.120}; type its spaces and quotation marks as plain ASCII."
+    needs_quotes = "=" in line and '"' not in line
+    return f" The line is {line!r:.120}." + ' Text and units need quotes, as in sram = "1.25MiB".' * needs_quotes
 
 
 def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
