@@ -16,7 +16,7 @@ from dojort.program.figures import energy_figures
 Plan = dict[str, Any]
 
 # A program for less of these is valid as it stands: it leaves the rest alone.
-_CAPACITIES = ("sram", "size", "sockets", "slice")
+_CAPACITIES = ("sram", "size", "sockets")
 
 # Where row r of a band of n rows goes in one of m: at the top, in the middle, or spread along the DRAM's ports
 _ROW_PLACES: tuple[Callable[[int, int, int], int], ...] = (
@@ -34,10 +34,12 @@ def offers(plan: Plan, lender: Any, machine: Any) -> Iterator[tuple[Plan, Any]]:
     """
     theirs, ours = fields_of(lender), fields_of(machine)
     cut = {key: theirs[key] for key in ours if key.rpartition(".")[2] in _CAPACITIES and theirs.get(key)}
+    cut["system.slice"] = machine.system.slice if _dies(lender) == _dies(machine) else _dies(lender)
     parts = [{}, cut]
-    if isinstance(machine, Machine):
-        dies = (lender.die_columns, lender.die_rows)
-        cut["system.slice"] = machine.system.slice if dies == (machine.die_columns, machine.die_rows) else dies
+    if not isinstance(machine, Machine):
+        corner = set(map(tuple, lender.die.live_cores().tolist())).difference(machine.die.dead)
+        parts += [cut | {"die.dead": _all_but(corner, machine)}] * (lender.die.live != machine.die.live)
+    else:
         # Where a die's cores share its DRAM, leaving some out would hand their shares to the others.
         if lender.die.live != machine.die.live and not machine.dram.is_local:
             parts[1:] = [cut | {"die.dead": _left_out(plan, lender, machine, place)} for place in _ROW_PLACES]
@@ -63,6 +65,11 @@ def for_whole(summary: dict[str, Any], part: Any, machine: Any, bound_seconds: f
         "sram_bytes": summary["sram_bytes"] * sram[1] // sram[0],
         **energy_figures(summary["step_seconds"], summary["flops"], joules),
     }
+
+
+def _dies(machine: Any) -> tuple[int, int]:
+    """Across and down, as a slice counts them."""
+    return (machine.die_columns, machine.die_rows) if isinstance(machine, Machine) else machine.tiles
 
 
 def _band_heights(plan: Plan, lender: Machine, machine: Machine) -> tuple[int, int]:
@@ -92,4 +99,8 @@ def _left_out(
         y = row // before * after + place(row % before, before, after)
         wanted, live = (set(cores[cores[:, 1] == at, 0].tolist()) for cores, at in [(theirs, row), (ours, y)])
         used |= {(x, y) for x in [*sorted(wanted & live), *sorted(live - wanted)][: len(wanted)]}
+    return _all_but(used, machine)
+
+
+def _all_but(used: set[Any], machine: Any) -> list[tuple[int, int]]:
     return [core for core in product(range(machine.die.columns), range(machine.die.rows)) if core not in used]

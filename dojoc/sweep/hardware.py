@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _IGNORED = re.compile(r"name|description|caveat|(energy|replay)\..*|.*\.dead")
-_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet)")
+_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration)")
 
 Amounts = Mapping[str, Any]
 
