@@ -1,0 +1,63 @@
+"""Whether more hardware is ever slower for MiniLM, with and without borrowed plans: the table in docs/sweeps.md."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import subprocess
+import sys
+import tempfile
+from itertools import combinations
+from pathlib import Path
+
+from benchmarks import real_models
+
+BATCH = 8
+LIMIT = 1.02
+# Each from less hardware to more
+SWEEPS = {
+    "sram": ("dojo-d1", "core.sram=64KiB,256KiB,512KiB,1.25MiB,4MiB"),
+    "links": ("dojo-d1", "noc.bandwidth=32GB/s,128GB/s,512GB/s,2TB/s"),
+    "rows": ("dojo-d1", "die.rows=10,16,17,19,20"),
+    "tile": ("dojo-tile", "slice=1x1,2x2,3x3,5x5"),
+    "pod": ("tpu-v3", "slice=4x4,8x8,16x16,32x32"),
+}
+
+
+def swept(model: Path, target: str, vary: str) -> list[dict[str, str]]:
+    dims = [f"--dim={name}={length}" for name, length in real_models.dims("minilm", BATCH).items()]
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "rows.csv")
+        command = ["sweep", str(model), *dims, "--precision=bf16", "-t", target, "--vary", vary, "-o", str(output)]
+        subprocess.run([sys.executable, "-m", "dojoc", *command], check=True, stdout=sys.stderr)
+        with output.open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+
+def worst_ratio(rows: list[dict[str, str]], column: str) -> float:
+    """Of a larger machine's time to a smaller one's. A refusal after a success is infinitely slow."""
+    seconds = [float(row[column] or "inf") for row in rows]
+    return max(larger / smaller for smaller, larger in combinations(seconds, 2) if smaller < float("inf"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="*", metavar="SWEEP", help=f"Any of {', '.join(SWEEPS)}; default: all")
+    parser.add_argument("--model", type=Path, help="A local copy of MiniLM")
+    arguments = parser.parse_args()
+    model, worst = arguments.model or real_models.onnx_file("minilm"), 0.0
+    print("| Target | `--vary` | Modelled steps, us (* borrowed) | Worst ratio, own plans | With borrowing |")
+    print("|---|---|---|---|---|")
+    for target, vary in (SWEEPS[name] for name in arguments.sweeps or SWEEPS):
+        rows = swept(model, target, vary)
+        steps = ", ".join(
+            f"{float(row['step_seconds'] or 'nan') * 1e6:.0f}{'*' * bool(row['borrowed'])}" for row in rows
+        )
+        own, final = (worst_ratio(rows, column) for column in ("own_step_seconds", "step_seconds"))
+        print(f"| `{target}` | `{vary}` | {steps} | {own:.3f} | {final:.3f} |", flush=True)
+        worst = max(worst, final)
+    sys.exit(worst > LIMIT)
+
+
+if __name__ == "__main__":
+    main()
