@@ -74,7 +74,7 @@ def test_nothing_overlaps_or_exceeds_its_capacity(name):
     sram, dram = (max(lane.memory[at].used.max() for lane in description.lanes) for at in (0, 1))
     assert 0.5 * summary["sram_peak_bytes"] <= sram <= summary["sram_peak_bytes"]
     assert np.nanmax(heat(description, "SRAM")) == pytest.approx(sram / summary["sram_bytes"])
-    assert dram <= summary["dram_peak_bytes"] or not description.layers
+    assert dram <= summary["dram_peak_bytes"]
     assert all(curve.used[0] == curve.used[-1] == curve.lasting for lane in description.lanes for curve in lane.memory)
 
 

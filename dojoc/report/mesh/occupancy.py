@@ -13,6 +13,7 @@ from dojort.dtypes import Array
 from dojort.program.code import Stage
 from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Space, Store, Wait, buffers, walk
 from dojort.program.split import Split
+from dojort.program.summary import lasting_homes
 
 
 @dataclass
@@ -85,9 +86,8 @@ class Occupancy:
 
 def _lives(stage: Stage) -> tuple[list[_Life], list[_Life]]:
     """Those that outlast a step, and those within it. Tensors take turns at an address, so a write begins a life."""
-    tables = (stage.inputs, stage.outputs, stage.images, stage.state)
-    homes = [*(home for table in tables for home in table.values()), *stage.zeroed, *(t.home for t in stage.totals)]
-    kept = {home.buffer: home.layout for home in homes} | dict(filter(None, map(_written, walk(stage.setup))))
+    kept = {home.buffer: home.layout for home in lasting_homes(stage)}
+    kept |= dict(filter(None, map(_written, walk(stage.setup))))
     passing: list[_Life] = []
     current: dict[Buffer, _Life] = {}
     in_flight: dict[int, list[_Life]] = defaultdict(list)

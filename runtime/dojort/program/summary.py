@@ -11,7 +11,7 @@ from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
 from dojort.program.code import Code, Stage
 from dojort.program.figures import energy_figures, speed_figures
-from dojort.program.instructions import Compute, buffers, walk
+from dojort.program.instructions import Compute, Shards, buffers, walk
 from dojort.program.split import Side, Split
 from dojort.timing.step import Timing
 
@@ -22,6 +22,7 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
     limits = dict(timing.by_limit())
     instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
     touched = {buffer for instruction in instructions for buffer in buffers(instruction)}
+    touched |= {home.buffer for stage in code.stages for home in lasting_homes(stage)}  # Even those that nothing reads
     peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
     return {
         "target": machine.name,
@@ -49,6 +50,12 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
         "notes": list(facts.notes),
         **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
     }
+
+
+def lasting_homes(stage: Stage) -> list[Shards]:
+    """The tensors that are in place before a step, or stay after it."""
+    tables = (stage.inputs, stage.outputs, stage.images, stage.state)
+    return [*(home for table in tables for home in table.values()), *stage.zeroed, *(t.home for t in stage.totals)]
 
 
 def _feed(code: Code, seconds: float) -> dict[str, int | None]:
