@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +25,7 @@ from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
 from dojoc.plan.bound import bound_seconds, multiplied_types
 from dojoc.progress import progress
+from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
 from dojort.execute.footprint import require_host_memory
 from dojort.files import replacing
@@ -37,18 +37,7 @@ from dojort.timing.step import Timer
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A large graph is millions of acyclic objects, and scanning them for cycles takes a third of its compile time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 20, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_collections()
+@rare_collections()
 def compile_graph(model: Graph, options: Options) -> Program:
     machine = options.machine()
     with blaming(options.plan):

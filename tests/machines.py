@@ -25,17 +25,16 @@ def _pick(rng, *choices):
 
 
 def _die(rng, most_columns, most_rows):
-    columns, rows = (int(rng.integers(1, most + 1)) for most in (most_columns, most_rows))
+    columns, rows = (int(rng.integers(1, most + 1, 2).max()) for most in (most_columns, most_rows))
     dead = {(int(rng.integers(columns)), int(rng.integers(rows))) for _ in range(min(_pick(rng, 0, 1, 2), columns - 1))}
     return {"die.columns": columns, "die.rows": rows, "die.dead": sorted(map(list, dead))}
 
 
 def _cores(rng):
     """Half keep their target's own widths and latencies. The rest shrink them, so that tiny ops are worth spreading."""
-    sram = {"core.sram": _pick(rng, 2048, 4096, 4096, 8192, 16384, 65536)}
     if rng.random() < 0.5:
-        return sram
-    return sram | {
+        return {}
+    return {
         "core.issue_cycles": _pick(rng, 4, 16),
         "core.launch_cycles": 0,
         "core.vector_lanes": _pick(rng, 1, 2, 4),
@@ -50,14 +49,14 @@ def _cores(rng):
 
 
 def _one_die(rng):
-    return "dojo-d1", _die(rng, 5, 5) | _cores(rng)
+    return "dojo-d1", _die(rng, 4, 5) | _cores(rng)
 
 
 def _several_dies(rng):
     columns, rows = _pick(rng, (1, 2), (2, 1), (2, 2), (1, 3))
     tiles = {"tile.columns": columns, "tile.rows": 1, "system.rows": rows}
     dies = _pick(rng, tiles, {"tile.columns": columns, "tile.rows": rows})
-    return "dojo-d1", _die(rng, 3, 2) | dies | {"dram.sides": _pick(rng, 1, 2)} | _cores(rng)
+    return "dojo-d1", _die(rng, 2, 2) | dies | {"dram.sides": _pick(rng, 1, 2)} | _cores(rng)
 
 
 def _torus(rng):
@@ -74,5 +73,6 @@ def _wormhole(rng):
     return "wormhole", _die(rng, 4, 4) | _cores(rng)
 
 
-# Each draws a target and its overrides. To test another kind of machine, add a function here.
+# Each draws a target and its overrides, but for the SRAM, which is drawn to suit the graph.
+# To test another kind of machine, add a function here.
 FAMILIES = {"one die": _one_die, "several dies": _several_dies, "torus": _torus, "wormhole": _wormhole}

@@ -1,6 +1,7 @@
 """Seeded random programs on random machines, on which the IR interpreter, the executor and checked mode must agree."""
 
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -39,11 +40,18 @@ def random_case(seed):
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "greedy", "greedy", "greedy", "data", "tensor")
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
-    if is_network:
-        graph, feeds = random_network(seed)
-    else:
-        lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
-        graph, feeds = random_graph(seed, steps=pick(2, 3, 4, 6), lengths=lengths, trainable=is_trained)
+    least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
+    for attempt in count():
+        if is_network:
+            graph, feeds = random_network([seed, attempt])
+        else:
+            lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
+            graph, feeds = random_graph([seed, attempt], steps=pick(2, 3, 4, 5), lengths=lengths, trainable=is_trained)
+        if (largest := max((op.result.size for op in graph.ops), default=0)) >= least:
+            break
+    # From what holds no whole activation on all the cores together, to what holds everything on one.
+    cores = Options(target=target, overrides=overrides).machine().cores
+    overrides["core.sram"] = max(1024, round(4 * largest / cores * pick(1, 2, 2, 3, 4, 8, 32, 1024)))
     if is_trained:
         options |= pick({"train": "sgd"}, {"train": "sgd", "momentum": 0.9}, {"train": "adamw"})
         options |= {"lr": 0.02, "loss": "mse", "recompute": pick("auto", "none", "all")}
@@ -73,7 +81,7 @@ def compiled(case):
         except DoesNotFitError:
             if (sram := options["overrides"]["core.sram"]) > 2**20:
                 raise
-            options["overrides"] = options["overrides"] | {"core.sram": 4 * sram}
+            options["overrides"] = options["overrides"] | {"core.sram": 2 * sram}
         except ModelError as error:
             if "nothing to train" not in str(error):
                 raise

@@ -16,7 +16,7 @@ from dojort.checked.notation import await_text, link_text, total_text
 from dojort.checked.parcels import Home, Parcel, block_parcels, groups, window_parcels
 from dojort.checked.routes import Routes
 from dojort.checked.spine import ARRIVED, LEFT, all_reduce_lanes, link_lanes
-from dojort.checked.transfers import BURSTS_PER_SENDER, combined, sizes_of, stripe_of
+from dojort.checked.transfers import LEAST_BURSTS, combined, sizes_of, stripe_of
 from dojort.checked.wires import Wires
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
@@ -246,7 +246,7 @@ class Ways:
                 sizes = sizes_of(parcel, buffer.dtype, buffer.dtype, network.packet)
                 lanes, begun = router(bands, parcel, by_ethernet), seconds + teams[0].setup_seconds
                 stripe = stripe_of(parcel, slot, network.packet)
-                network.send(begun, lanes, sizes, _BETWEEN, arrive, (0, number), BURSTS_PER_SENDER * len(lanes), stripe)
+                network.send(begun, lanes, sizes, _BETWEEN, arrive, (0, number), LEAST_BURSTS * len(lanes), stripe)
 
         def trial(by_ethernet: bool) -> float:
             network, wires, times = Network(machine.noc.packet), Wires(machine), [0.0]

@@ -7,7 +7,7 @@ from math import prod
 
 from dojort.checked.network import BURST_PACKETS
 from dojort.checked.routes import mesh_shape
-from dojort.checked.transfers import BURSTS_PER_SENDER
+from dojort.checked.transfers import LEAST_BURSTS
 from dojort.errors import DojocError
 from dojort.kernel.access import Access
 from dojort.machine.model import Machine
@@ -93,7 +93,7 @@ def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> floa
     messages = min(prod(spans.values()), owners, elements)
     packets = elements * each.buffer.dtype.bytes / machine.noc.packet
     is_at_edge = home.buffer.space == "dram" and not machine.dram.is_local
-    fine = shape[0] * machine.dram_sides if is_at_edge else BURSTS_PER_SENDER * min(owners / tiles, 1)
+    fine = shape[0] * machine.dram_sides if is_at_edge else LEAST_BURSTS * min(owners / tiles, 1)
     bursts = max(messages, min(packets, fine), packets / BURST_PACKETS)
     hops = sum(shape) / 2 if is_at_edge else sum(each.split.extent(side) for side in ("y", "x")) / 3
     return tiles * (messages * _MESSAGE_EVENTS + bursts * hops) + workers * (messages + 2 * bursts + _MESSAGE_EVENTS)

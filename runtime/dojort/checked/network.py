@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from math import ceil
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 # The most packets that hold a link without a break
@@ -70,8 +71,22 @@ class _Message:
 class _Burst:
     message: _Message
     sizes: Sequence[float]
-    turn: tuple[int, ...]  # Breaks ties in time
     joins: dict[Leg, tuple[int, float, float]] = field(default_factory=dict)
+
+
+# A burst's head reaches the link numbered so in a leg, and its tail will at that time; or a link comes free.
+_Event = tuple[Leg, int, _Burst, float] | Link
+
+
+class _Calendar(dict[float, list[_Event]]):
+    """Events by their time, in the order in which they were made."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __missing__(self, seconds: float) -> list[_Event]:
+        heappush(self.times, seconds)
+        return self.setdefault(seconds, [])
 
 
 class Network:
@@ -80,7 +95,8 @@ class Network:
     def __init__(self, packet: int) -> None:
         self.packet = packet
         self.crossings = 0  # Of a link by a burst
-        self._events: list[Any] = []
+        self._calendar = _Calendar()
+        self._launches: dict[float, list[tuple[tuple[int, ...], _Event]]] = {}
         self._serial = count()
 
     def send(
@@ -107,43 +123,49 @@ class Network:
             first = turn[1] % len(lanes)
             dealt = [(lane, lane.share / rounds) for lane in (*lanes[first:], *lanes[:first])] * rounds
         message = _Message(channel, len(dealt), arrive)
+        self._calendar[seconds] += []
+        launches = self._launches.setdefault(seconds, [])
         for at, (lane, share) in enumerate(dealt):
-            burst = _Burst(message, [size * share for size in sizes], (turn[0], at, turn[1]))
-            for leg in lane.entries:
-                heappush(self._events, (seconds, burst.turn, next(self._serial), leg, 0, burst, seconds))
+            burst = _Burst(message, [size * share for size in sizes])
+            launches += [((turn[0], at, turn[1]), (leg, 0, burst, seconds)) for leg in lane.entries]
 
-    def run(self, is_interrupted: Sequence[object] = ()) -> bool:
-        """Handles events until `is_interrupted` has something in it. False once there are none."""
-        events, serial = self._events, self._serial
-        while events:
-            now, turn, _, leg, at, burst, tail = heappop(events)
-            if burst is None:  # A link has come free.
-                link = leg
-                link.served, _, leg, at, burst, tail = heappop(link.waiting)
-                turn, size = burst.turn, burst.sizes[link.measure]
-                if link.waiting:
-                    heappush(events, (now + size / link.rate, (), next(serial), link, 0, None, 0.0))
-            else:
+    def run(self, interruptions: Sized = ()) -> bool:
+        """Handles events until there is something in `interruptions`. False if it runs out of events first."""
+        calendar = self._calendar
+        while calendar.times and not interruptions:
+            now = heappop(calendar.times)
+            events = calendar.pop(now)
+            if now in self._launches:
+                events += [event for _, event in sorted(self._launches.pop(now), key=itemgetter(0))]
+            self._handle(now, events)
+        return bool(interruptions)
+
+    def _handle(self, now: float, events: Sequence[_Event]) -> None:
+        calendar = self._calendar
+        for event in events:
+            if isinstance(event, tuple):
+                leg, at, burst, tail = event
                 link = leg.links[at]
-                size = burst.sizes[link.measure]
                 if link.waiting or link.free_at > now:
                     if not link.waiting:
-                        heappush(events, (link.free_at, (), next(serial), link, 0, None, 0.0))
+                        calendar[link.free_at].append(link)
                     channel = burst.message.channel
                     mark = max(link.served, link.marks.get(channel, 0.0))
-                    link.marks[channel] = mark + size
-                    heappush(link.waiting, (mark, next(serial), leg, at, burst, tail))
+                    link.marks[channel] = mark + burst.sizes[link.measure]
+                    heappush(link.waiting, (mark, next(self._serial), event))
                     continue
+            else:
+                link = event
+                link.served, _, (leg, at, burst, tail) = heappop(link.waiting)
             self.crossings += 1
-            link.free_at = end = now + size / link.rate
+            link.free_at = end = now + burst.sizes[link.measure] / link.rate
+            if link.waiting:
+                calendar[end].append(link)
             tail = (tail if tail > end else end) + link.latency
             if at + 1 < len(leg.links):
-                heappush(events, (now + link.latency, turn, next(serial), leg, at + 1, burst, tail))
+                calendar[now + link.latency].append((leg, at + 1, burst, tail))
             else:
                 self._leave(leg, burst, now + link.latency, tail)
-                if is_interrupted:
-                    return True
-        return False
 
     def _leave(self, leg: Leg, burst: _Burst, head: float, tail: float) -> None:
         if leg.sink is not None:
@@ -160,6 +182,6 @@ class Network:
                 if inputs < onward.inputs:
                     continue
             if onward.links:
-                heappush(self._events, (first, burst.turn, next(self._serial), onward, 0, burst, last))
+                self._calendar[first].append((onward, 0, burst, last))
             else:
                 self._leave(onward, burst, first, last)

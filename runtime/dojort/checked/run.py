@@ -16,6 +16,7 @@ from dojort.checked.limits import require_small, used_bytes
 from dojort.checked.network import Network
 from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
+from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.program.code import Code
 from dojort.program.feeds import checked_feeds
@@ -40,7 +41,7 @@ def run_checked(
     """
     require_small(code, bool(steps))
     feeds = [checked_feeds(code.inputs, each) for each in steps]
-    with np.errstate(all="ignore"):  # Padding holds anything.
+    with rare_collections(), np.errstate(all="ignore"):  # Padding holds anything.
         machine = _Machine(code, array if steps else None)
         network = Network(code.machine.noc.packet)
         seconds, first = machine.step(feeds[0] if feeds else None, network)

@@ -32,8 +32,8 @@ from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
 from dojort.program.instructions import Fetch, Store
 
-# A sender with few messages cuts them finer, into about so many bursts in all, so that other senders' interleave.
-BURSTS_PER_SENDER = 8
+# Where both ends have few messages, these are cut into about so many bursts in all, so that others can interleave.
+LEAST_BURSTS = 8
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -139,10 +139,10 @@ class TransferOrder(Order):
         home = self._block.buffer
         lanes = team.routes.lanes(parcel.owner, home.space, parcel.workers, self._is_store)
         sizes = sizes_of(parcel, transfer.buffer.dtype, home.dtype, world.network.packet)
-        siblings = len((manifest.of_worker if self._is_store else manifest.of_owner)[senders[0]])
+        siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
-        bursts = -(-BURSTS_PER_SENDER // siblings)
+        bursts = -(-LEAST_BURSTS // siblings)
         stripe = stripe_of(parcel, self._block, world.network.packet) if len(lanes) > 1 else 0
         world.network.send(seconds + team.setup_seconds, lanes, sizes, transfer.queue, arrive, turn, bursts, stripe)
 
