@@ -7,50 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import product
 
 from dojort.checked.core import Core, Order, Team
-from dojort.checked.memory import FaultError, Region, Slot, Use, slot_of
-from dojort.checked.network import Lane, Network
+from dojort.checked.memory import FaultError, Region, Use, slot_of
+from dojort.checked.network import Lane
 from dojort.checked.notation import await_text, link_text, total_text
 from dojort.checked.parcels import Home, Parcel, block_parcels, groups, window_parcels
 from dojort.checked.routes import Routes
 from dojort.checked.spine import ARRIVED, LEFT, all_reduce_lanes, link_lanes
-from dojort.checked.transfers import LEAST_BURSTS, combined, sizes_of, stripe_of
-from dojort.checked.wires import Wires
+from dojort.checked.transfers import combined
+from dojort.checked.ways import Ways
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
 from dojort.program.code import Code, Link, Total
 
-_BETWEEN = "between bands"  # The tag and the channel of all these
-
-
-class Begin(Order):
-    """The start of a section's run."""
-
-    def __init__(self, number: int, text: str) -> None:
-        self._number, self._text = number, text
-
-    def run(self, core: Core) -> bool:
-        core.running = self._text
-        for memory in core.memories.values():
-            memory.run = self._number
-        return True
-
-
-class End(Order):
-    """The end of a section's own instructions."""
-
-    def run(self, core: Core) -> bool:
-        if unwaited := self._unwaited(core):
-            raise FaultError("race", f"the section ends with no wait for it, so {unwaited[0].slot} is still in use")
-        return True
-
-    def shown(self, core: Core) -> str:
-        return self._unwaited(core)[0].uses[0].site()
-
-    def _unwaited(self, core: Core) -> list[Region]:
-        return [region for tag, regions in core.held.items() if isinstance(tag, int) for region in regions]
+_BETWEEN = "between bands"  # The tag that a band holds and waits by
 
 
 class Finish(Order):
@@ -212,54 +183,6 @@ class TotalOrder(_Collective):
             payload = combined(self._total.combine, parts, buffer.dtype) if world.has_values else None
             messages.append((parcel, partial(arrive, regions, payload)))
         self._ways.send(self._total, teams, seconds, messages, lanes, self._slot, range(len(teams)))
-
-
-Arrive = Callable[[int, float], None]
-Router = Callable[[Sequence[Routes], Parcel, bool], list[Lane]]
-
-
-class Ways:
-    """Sends each exchange through the mesh or over Ethernet, whichever ends sooner on an idle machine."""
-
-    def __init__(self) -> None:
-        self._by_ethernet: dict[Hashable, bool] = {}
-
-    def send(
-        self,
-        name: Hashable,
-        teams: Sequence[Team],
-        seconds: float,
-        messages: Sequence[tuple[Parcel, Arrive]],
-        router: Router,
-        slot: Slot,
-        sinks: Sequence[int],
-    ) -> None:
-        world, bands = teams[0].world, [team.routes for team in teams]
-        if world.network is None:
-            for (_, arrive), sink in product(messages, sinks):
-                arrive(sink, seconds)
-            return
-        machine, buffer = bands[0].wires.machine, slot.buffer
-
-        def start(network: Network, bands: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
-            for number, ((parcel, _), arrive) in enumerate(zip(messages, ends)):
-                sizes = sizes_of(parcel, buffer.dtype, buffer.dtype, network.packet)
-                lanes, begun = router(bands, parcel, by_ethernet), seconds + teams[0].setup_seconds
-                stripe = stripe_of(parcel, slot, network.packet)
-                network.send(begun, lanes, sizes, _BETWEEN, arrive, (0, number), LEAST_BURSTS * len(lanes), stripe)
-
-        def trial(by_ethernet: bool) -> float:
-            network, wires, times = Network(machine.noc.packet), Wires(machine), [0.0]
-            idle = [Routes(wires, routes.band) for routes in bands]
-            start(network, idle, by_ethernet, [lambda _, seconds: times.append(seconds)] * len(messages))
-            network.run()
-            return max(times)
-
-        key = (name, *teams)
-        if key not in self._by_ethernet:
-            self._by_ethernet[key] = bool(machine.ethernet) and buffer.space == "dram" and trial(True) < trial(False)
-        world.messages += len(messages)
-        start(world.network, bands, self._by_ethernet[key], [arrive for _, arrive in messages])
 
 
 def _countdown(count: int, seconds: float, members: Sequence[Core], tag: Hashable) -> Callable[[float], None]:

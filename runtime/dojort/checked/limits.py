@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from dojort.checked.network import BURST_PACKETS
+from dojort.checked.bursts import BURST_PACKETS, LEAST_BURSTS
 from dojort.checked.routes import mesh_shape
-from dojort.checked.transfers import LEAST_BURSTS
 from dojort.errors import DojocError
 from dojort.kernel.access import Access
 from dojort.machine.model import Machine

@@ -6,16 +6,12 @@ from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
-from math import ceil
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-# The most packets that hold a link without a break
-BURST_PACKETS = 64
-
 
 class Sizes(NamedTuple):
-    """A message as each kind of link measures it."""
+    """A burst as each kind of link measures it."""
 
     wire: float  # Bytes, with at least a packet
     stored: float  # Bytes in DRAM
@@ -23,6 +19,9 @@ class Sizes(NamedTuple):
 
 
 WIRE, STORED, SUMS = range(3)
+
+# Called with each sink of a message, and the time by which all of it is there
+Arrive = Callable[[int, float], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -63,14 +62,14 @@ class Lane(NamedTuple):
 class _Message:
     channel: str
     bursts: int
-    arrive: Callable[[int, float], None]
+    arrive: Arrive
     landed: dict[int, tuple[int, float]] = field(default_factory=dict)  # Per sink: so many bursts, by this time
 
 
 @dataclass(eq=False, slots=True)
 class _Burst:
     message: _Message
-    sizes: Sequence[float]
+    sizes: Sizes
     joins: dict[Leg, tuple[int, float, float]] = field(default_factory=dict)
 
 
@@ -100,33 +99,14 @@ class Network:
         self._serial = count()
 
     def send(
-        self,
-        seconds: float,
-        lanes: Sequence[Lane],
-        sizes: Sizes,
-        channel: str,
-        arrive: Callable[[int, float], None],
-        turn: tuple[int, int],
-        least_bursts: int,
-        stripe: int = 0,
+        self, seconds: float, bursts: Sequence[tuple[Lane, Sizes]], channel: str, arrive: Arrive, turn: tuple[int, int]
     ) -> None:
-        """Calls `arrive(sink, seconds)` for each sink. Messages of one `turn[0]` that start together interleave.
-
-        A tensor's packets take the lanes in turn, and the message begins with the packet numbered `stripe`.
-        """
-        packets = max(int(sizes.wire // self.packet), 1)
-        if packets < len(lanes):
-            dealt = [(lanes[(stripe + at) % len(lanes)], 1 / packets) for at in range(packets)]
-        else:
-            wanted = max(least_bursts, packets / BURST_PACKETS)
-            rounds = min(ceil(wanted / len(lanes)), packets // len(lanes))
-            first = turn[1] % len(lanes)
-            dealt = [(lane, lane.share / rounds) for lane in (*lanes[first:], *lanes[:first])] * rounds
-        message = _Message(channel, len(dealt), arrive)
+        """Messages that start together go in the order of `turn`. Those with the same `turn[0]` take turns by burst."""
+        message = _Message(channel, len(bursts), arrive)
         self._calendar[seconds] += []
         launches = self._launches.setdefault(seconds, [])
-        for at, (lane, share) in enumerate(dealt):
-            burst = _Burst(message, [size * share for size in sizes])
+        for at, (lane, sizes) in enumerate(bursts):
+            burst = _Burst(message, sizes)
             launches += [((turn[0], at, turn[1]), (leg, 0, burst, seconds)) for leg in lane.entries]
 
     def run(self, interruptions: Sized = ()) -> bool:

@@ -12,10 +12,10 @@ from math import prod
 
 import numpy as np
 
+from dojort.checked.bursts import LEAST_BURSTS, bursts_of
 from dojort.checked.compute import Operand
 from dojort.checked.core import Core, Order, Team
-from dojort.checked.memory import FaultError, Part, Region, Slot, Use, slot_of
-from dojort.checked.network import Sizes
+from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
 from dojort.checked.notation import transfer_text, wait_text
 from dojort.checked.parcels import (
     Home,
@@ -32,19 +32,7 @@ from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
 from dojort.program.instructions import Fetch, Store
 
-# Where both ends have few messages, these are cut into about so many bursts in all, so that others can interleave.
-LEAST_BURSTS = 8
 _GOLDEN = (5**0.5 - 1) / 2
-
-
-def sizes_of(parcel: Parcel, dtype: DType, stored: DType, packet: int) -> Sizes:
-    elements = parcel.elements
-    wire = max(elements * dtype.bytes, parcel.rows * packet)
-    return Sizes(wire, elements * stored.bytes, elements * max(dtype.bytes / 4, 1))
-
-
-def stripe_of(parcel: Parcel, block: Slot, packet: int) -> int:
-    return (block.start + sum(int(cut.in_home[0]) for cut in parcel.cuts) * block.buffer.dtype.bytes) // packet
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -136,15 +124,13 @@ class TransferOrder(Order):
                 arrive(receiver, seconds)
             return
         world.messages += 1
-        home = self._block.buffer
-        lanes = team.routes.lanes(parcel.owner, home.space, parcel.workers, self._is_store)
-        sizes = sizes_of(parcel, transfer.buffer.dtype, home.dtype, world.network.packet)
+        lanes = team.routes.lanes(parcel.owner, self._block.buffer.space, parcel.workers, self._is_store)
         siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
+        least, is_striped = -(-LEAST_BURSTS // siblings), self._home.edge is not None
+        bursts = bursts_of(parcel, lanes, self._block, transfer.buffer.dtype, world.network.packet, least, is_striped)
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
-        bursts = -(-LEAST_BURSTS // siblings)
-        stripe = stripe_of(parcel, self._block, world.network.packet) if len(lanes) > 1 else 0
-        world.network.send(seconds + team.setup_seconds, lanes, sizes, transfer.queue, arrive, turn, bursts, stripe)
+        world.network.send(seconds + team.setup_seconds, bursts, transfer.queue, arrive, turn)
 
     def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
         """What the message carries, and where it lands."""

@@ -1,0 +1,37 @@
+"""The two ends of a section's run."""
+
+from __future__ import annotations
+
+from dojort.checked.core import Core, Order
+from dojort.checked.memory import FaultError, Use
+
+
+class Begin(Order):
+    """The start of a section's run."""
+
+    def __init__(self, number: int, text: str) -> None:
+        self._number, self._text = number, text
+
+    def run(self, core: Core) -> bool:
+        core.running = self._text
+        for memory in core.memories.values():
+            memory.run = self._number
+        return True
+
+
+class End(Order):
+    """No transfer may outlast its section's own instructions."""
+
+    def run(self, core: Core) -> bool:
+        if _unwaited(core):
+            raise FaultError("race", "its section ends with no wait for it")
+        return True
+
+    def shown(self, core: Core) -> str:
+        return _unwaited(core)[0].site()
+
+
+def _unwaited(core: Core) -> list[Use]:
+    """A link's sends are awaited by later runs, and have no numbered tag."""
+    held = [(tag, region) for tag, regions in core.held.items() if isinstance(tag, int) for region in regions]
+    return [use for tag, region in held for use in region.uses if use.tag == tag]

@@ -1,0 +1,62 @@
+"""Sends what passes between bands through the mesh or over Ethernet, whichever ends sooner on an idle machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import product
+
+from dojort.checked.bursts import LEAST_BURSTS, bursts_of
+from dojort.checked.core import Team
+from dojort.checked.memory import Slot
+from dojort.checked.network import Arrive, Lane, Network
+from dojort.checked.parcels import Parcel
+from dojort.checked.routes import Routes
+from dojort.checked.wires import Wires
+
+_CHANNEL = "between bands"
+
+# A parcel's lanes among these bands, by Ethernet or not
+Router = Callable[[Sequence[Routes], Parcel, bool], list[Lane]]
+
+
+class Ways:
+    def __init__(self) -> None:
+        self._by_ethernet: dict[Hashable, bool] = {}
+
+    def send(
+        self,
+        name: Hashable,
+        teams: Sequence[Team],
+        seconds: float,
+        messages: Sequence[tuple[Parcel, Arrive]],
+        router: Router,
+        slot: Slot,
+        sinks: Sequence[int],
+    ) -> None:
+        """The parcels leave from `slot`, and each reports to all the `sinks`."""
+        world, bands, buffer = teams[0].world, [team.routes for team in teams], slot.buffer
+        if world.network is None:
+            for (_, arrive), sink in product(messages, sinks):
+                arrive(sink, seconds)
+            return
+        machine = bands[0].wires.machine
+
+        def start(network: Network, bands: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
+            for number, ((parcel, _), arrive) in enumerate(zip(messages, ends)):
+                lanes, is_striped = router(bands, parcel, by_ethernet), parcel.owner == bands[0].edge
+                least = LEAST_BURSTS * len(lanes)
+                bursts = bursts_of(parcel, lanes, slot, buffer.dtype, network.packet, least, is_striped)
+                network.send(seconds + teams[0].setup_seconds, bursts, _CHANNEL, arrive, (0, number))
+
+        def trial(by_ethernet: bool) -> float:
+            network, wires, times = Network(machine.noc.packet), Wires(machine), [0.0]
+            idle = [Routes(wires, routes.band) for routes in bands]
+            start(network, idle, by_ethernet, [lambda _, seconds: times.append(seconds)] * len(messages))
+            network.run()
+            return max(times)
+
+        key = (name, *teams)
+        if key not in self._by_ethernet:
+            self._by_ethernet[key] = bool(machine.ethernet) and buffer.space == "dram" and trial(True) < trial(False)
+        world.messages += len(messages)
+        start(world.network, bands, self._by_ethernet[key], [arrive for _, arrive in messages])
