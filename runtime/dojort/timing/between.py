@@ -24,6 +24,7 @@ class Exchange:
     dram_bytes: float
     noc_bytes: float
     hops: int
+    lead: float = 0.0  # The part of the latency that passes before the data has left
 
 
 class Spine:
@@ -47,46 +48,63 @@ class Spine:
     def send(self, home: Shards, span: Span, band: Band, rivals: Sequence[Span]) -> Exchange:
         """From one band's DRAM to another's. `rivals` are all the spans that carry such sends at the same time."""
         size, machine = _bytes(home), self._machine.band(band.first_row, band.rows)
-        routes = self._routes(span, rivals, machine, 1.0, via_dram=True)
-        rate, latency = min(routes, key=lambda route: size / min(route[0], machine.dram_rate) + route[1])
+        routes = self._routes(span, rivals, machine, _width(home, band, machine), _dram_rate(home, machine))
+        rate, latency = min(routes, key=lambda route: size / route[0] + route[1])
         latency += 2 * machine.dram.latency
-        return Exchange(size / min(rate, machine.dram_rate), latency, 2 * size, size, span[1] - span[0])
+        lead = machine.noc.setup_cycles / machine.core.clock + machine.dram.latency
+        return Exchange(size / rate, latency, 2 * size, size, span[1] - span[0], lead)
 
     def all_reduce(self, home: Shards, bands: Sequence[Band], rivals: Sequence[Span]) -> Exchange:
         """A chunked chain between like cores: sums flow south while results flow back north."""
         size, span, in_dram = _bytes(home), span_of(bands), home.buffer.space == "dram"
         machine = self._machine.band(bands[0].first_row, bands[0].rows)
-        columns = machine.die_columns * bands[0].mesh.die_columns
-        width = home.layout.extent("x") / columns if home.layout.axes or not in_dram else 1.0
-        cores = prod(axis.count for axis in home.layout.axes)
-        # A band in the middle reads its part and writes the result; its cores take in and pass on both.
-        local = 2 * size / (machine.dram_rate if in_dram else cores * machine.noc.port_rate)
-        routes = self._routes(span, rivals, machine, width, via_dram=in_dram)
-        busy, latency = min(((max(size / rate, local), 2 * latency) for rate, latency in routes), key=sum)
+        # A band's DRAM both gives its part and takes the result. A core's port does the two at once.
+        local = _dram_rate(home, machine) / 2 if in_dram else _holders(home) * machine.noc.port_rate
+        routes = self._routes(span, rivals, machine, _width(home, bands[0], machine), local, via_dram=in_dram)
+        busy, latency = min(((size / rate, 2 * latency) for rate, latency in routes), key=sum)
         latency += 2 * in_dram * machine.dram.latency
         passed = 2 * size * (len(bands) - 1) / len(bands)
         return Exchange(busy, latency, 2 * size * in_dram, passed, (span[1] - span[0]) // (len(bands) - 1))
 
     def _routes(
-        self, span: Span, rivals: Sequence[Span], band: Machine, width: float, via_dram: bool
+        self, span: Span, rivals: Sequence[Span], band: Machine, width: float, local: float, via_dram: bool = True
     ) -> list[tuple[float, float]]:
-        """(bytes a second, latency) through the mesh and, between DRAM devices, over Ethernet."""
+        """(bytes a second, latency) through the mesh and, between DRAM devices, over Ethernet. `local` caps both."""
         crossed = np.arange(span[0] + 1, span[1] + 1)
         north, south = np.array(rivals).T[..., None]
         sharers = ((north < crossed) & (crossed <= south)).sum(axis=0)
         setup = band.noc.setup_cycles / band.core.clock
-        routes = [
-            ((self._rates[crossed] / sharers).min() * width, self.arrivals[span[1]] - self.arrivals[span[0]] + setup)
-        ]
+        rate = (self._rates[crossed] / sharers).min() * width
+        if via_dram and not band.dram.is_local:  # It enters the mesh by the links at the ends of the band's rows.
+            rate = min(rate, band.die_rows * band.die.rows * band.dram_sides * band.noc.link_rate)
+        routes = [(rate, self.arrivals[span[1]] - self.arrivals[span[0]] + setup)]
         if band.ethernet and via_dram:
             share = band.dram_devices * band.die.rows / self._machine.die.rows
             routes.append((band.ethernet.bandwidth * share, band.ethernet.latency + setup))
-        return [(float(rate), float(latency)) for rate, latency in routes]
+        return [(float(min(rate, local)), float(latency)) for rate, latency in routes]
 
 
 def span_of(bands: Sequence[Band]) -> Span:
     middles = [band.first_row + band.rows // 2 for band in bands]
     return min(middles), max(middles)
+
+
+def _holders(home: Shards) -> int:
+    return prod(axis.count for axis in home.layout.axes)
+
+
+def _dram_rate(home: Shards, band: Machine) -> float:
+    """Where each core has DRAM of its own, only that of the tensor's holders helps."""
+    return band.dram_rate * _holders(home) / band.cores if band.dram.is_local else band.dram_rate
+
+
+def _width(home: Shards, band: Band, machine: Machine) -> float:
+    """The share of the links down the machine that the tensor can take: those in its holders' columns."""
+    if home.buffer.space == "dram" and not machine.dram.is_local:
+        return 1.0
+    if machine.die.shared_edges:
+        return -(-home.layout.extent("x") // band.mesh.die_columns) / machine.die_columns
+    return home.layout.extent("x") / (machine.die_columns * band.mesh.die_columns)
 
 
 def _bytes(home: Shards) -> int:

@@ -114,6 +114,7 @@ def _events(
                 send = exchanges[run.stage, link]
                 now += send.busy_seconds
                 arrivals[link].append(now + send.latency)
+            now += max(exchanges[run.stage, link].lead for link in run.sends)
             yield run, "links between stages", start, now - start
         clocks[run.stage] = now
 

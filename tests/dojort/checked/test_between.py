@@ -1,0 +1,49 @@
+"""The clock's transfers between bands, against checked mode's, where they are most of the step."""
+
+import numpy as np
+import pytest
+
+from dojoc.compiler import compile_graph
+from dojoc.ir import ops
+from dojoc.ir.builder import Builder
+from dojoc.options import Options
+from dojort.checked import run_checked
+from dojort.dtypes import DType
+
+NARROW = {"overrides": {"die.columns": 8, "die.rows": 2, "die.dead": [], "noc.bandwidth": "8GB/s"}}
+SLOW_HBM = {"target": "tpu-v3", "slice": (4, 2), "overrides": {"dram.bandwidth": "20GB/s"}}
+SLOW_PORTS = {"overrides": {"die.columns": 2, "die.rows": 2, "die.dead": [], "noc.port_bandwidth": "8GB/s"}}
+TWO_STAGES = {"stages": 2, "replicas": 1, "strategy": "data"}
+
+
+def layers(*shape):
+    builder, width = Builder(), shape[-1]
+    x = builder.input("x", shape, DType.F32)
+    for name in "ab":
+        with builder.layer(name):
+            weight = builder.weight(name, (width, width), DType.F32, lambda: np.eye(width), trainable=True)
+            x = ops.apply("tanh", ops.matmul(x, weight))
+    return builder.finish({"y": x})
+
+
+def assert_agree(graph, **options):
+    program = compile_graph(graph, Options(weights=False, **options))
+    assert program.code.links or program.code.stages[0].totals
+    assert program.timing.seconds == pytest.approx(run_checked(program.code).summary["step_seconds"], rel=0.05)
+
+
+def test_a_stage_is_busy_until_its_dram_has_given_up_the_tensor():
+    assert_agree(layers(8, 4), overrides={"die.columns": 1, "die.rows": 2}, microbatches=8, **TWO_STAGES)
+
+
+def test_a_link_enters_the_mesh_by_the_ends_of_its_rows():
+    overrides = NARROW["overrides"] | {"ethernet.bandwidth": "1GB/s"}
+    assert_agree(layers(1024, 8), overrides=overrides, microbatches=1, **TWO_STAGES)
+
+
+def test_a_link_uses_only_the_local_dram_that_holds_its_tensor():
+    assert_agree(layers(1, 2048, 8), **SLOW_HBM, microbatches=1, **TWO_STAGES)
+
+
+def test_a_port_sends_and_receives_an_all_reduce_at_once():
+    assert_agree(layers(2, 64), **SLOW_PORTS, replicas=2, stages=1, train="sgd", loss="mse", strategy="greedy")
