@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
-from dojoc.mapping.plan_file import Fusion, PlanFile, blaming
+from dojoc.mapping.plan_file import Fusion, PlanFile, blaming, read_plan
 from dojoc.mapping.stage import Effort
 from dojoc.mapping.system import Job, map_graph, map_pinned
 from dojoc.options import Options
@@ -27,11 +28,15 @@ from dojoc.plan.bound import bound_seconds, multiplied_types
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
+from dojort.errors import OptionError
 from dojort.execute.footprint import require_host_memory
 from dojort.files import replacing
 from dojort.machine.model import Machine
-from dojort.program.code import Code, Facts, Port
+from dojort.machine.rdu import Rdu
+from dojort.program.code import Facts, Port
+from dojort.program.mesh import MeshProgram
 from dojort.program.program import Program
+from dojort.rdu.program import RduProgram
 from dojort.timing.step import Timer
 
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
@@ -40,16 +45,41 @@ _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to
 @rare_collections()
 def compile_graph(model: Graph, options: Options) -> Program:
     machine = options.machine()
+    return _for_rdu(model, machine, options) if isinstance(machine, Rdu) else _for_mesh(model, machine, options)
+
+
+def _for_mesh(model: Graph, machine: Machine, options: Options) -> MeshProgram:
+    if options.mapping != "auto":
+        raise OptionError(
+            f"--mapping applies to PCU/PMU targets such as sn10, and {machine.name} is none; see --strategy"
+        )
     with blaming(options.plan):
-        pinned = None if options.plan is None else PlanFile.read(options.plan)
+        pinned = None if options.plan is None else read_plan(options.plan, PlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
     unfused, graph = run_passes(model, fusion, options)
     effort = Effort(options, Timer())
     facts = _facts(unfused, graph, machine, options, pinned.in_sram if pinned else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
     code = map_pinned(job, pinned) if pinned else map_graph(job)
-    arrays = _read_arrays(graph, code) if options.weights else None
-    return Program(code, arrays, effort.solver_seconds, effort.timer)
+    return MeshProgram(code, _read_arrays(graph, code.images, options), effort.solver_seconds, effort.timer)
+
+
+def _for_rdu(model: Graph, machine: Rdu, options: Options) -> RduProgram:
+    from dojoc.rdu.mapper import map_rdu, map_rdu_pinned, rdu_fusion
+    from dojoc.rdu.plan_file import RduPlan
+
+    with blaming(options.plan):
+        pinned = None if options.plan is None else read_plan(options.plan, RduPlan)
+    fusion = pinned.fusion if pinned else rdu_fusion(machine)
+    unfused, graph = run_passes(model, fusion, options)
+    ports, facts, started = _ports(unfused), _facts(unfused, graph, machine, options), time.perf_counter()
+    if pinned:
+        with blaming(options.plan):
+            code = map_rdu_pinned(graph, machine, pinned, ports, facts)
+    else:
+        code = map_rdu(graph, machine, fusion, ports, facts, options)
+    solver_seconds = time.perf_counter() - started
+    return RduProgram(code, _read_arrays(graph, code.images, options), solver_seconds)
 
 
 def fusion_for(machine: Machine, options: Options) -> Fusion:
@@ -95,7 +125,9 @@ class _PassRunner:
                 draft.write_text(to_text(graph), "utf-8")
 
 
-def _facts(unfused: Graph, graph: Graph, machine: Machine, options: Options, in_sram: Collection[str] = ()) -> Facts:
+def _facts(
+    unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
+) -> Facts:
     flops = min(unfused.flops, graph.flops)  # Fusion recomputes some products, and folds those of weights alone.
     types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
     precision = max(types, key=machine.peak_flops)
@@ -116,10 +148,12 @@ def _ports(model: Graph) -> tuple[dict[str, Port], dict[str, Port]]:
     return inputs, {name: Port(value.shape, value.dtype) for name, value in model.outputs.items()}
 
 
-def _read_arrays(graph: Graph, code: Code) -> dict[str, Array]:
+def _read_arrays(graph: Graph, names: Collection[str], options: Options) -> dict[str, Array] | None:
     """Copies, so that later changes to the model or its files leave the program as it is."""
+    if not options.weights:
+        return None
     progress.info("reading the weights")
-    stored = [each for each in (*graph.constants, *(s.initial for s in graph.state)) if each.value.name in code.images]
+    stored = [each for each in (*graph.constants, *(s.initial for s in graph.state)) if each.value.name in names]
     require_host_memory(sum(each.value.bytes for each in stored), "the weights", "Use --no-weights to time it only.")
     with np.errstate(all="ignore"):
         return {each.value.name: np.array(each.read(), each.value.dtype.numpy, order="C") for each in stored}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from dojort.errors import OptionError
 from dojort.machine.load import describe, load_machine, suggestion
 from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
 
 Count = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0)]
@@ -52,7 +53,7 @@ class Options(BaseModel):
         except ValidationError as error:
             raise OptionError(describe(error)) from None
 
-    def machine(self) -> Machine:
+    def machine(self) -> Machine | Rdu:
         return load_machine(self.target, self.overrides | ({"system.slice": self.slice} if self.slice else {}))
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -26,6 +26,7 @@ _REPLAN = "After changing the partition, replicas or micro-batches, delete the s
 _WHOLE = "a plan of one stage, one replica and one micro-batch"
 
 Count = Annotated[int, Field(ge=1, strict=True)]
+P = TypeVar("P", bound=BaseModel)
 
 
 class _Entry(BaseModel):
@@ -161,19 +162,21 @@ class PlanFile(_Entry):
         ops = [item for stage in self.stages for item in (stage.ops or {}).items()]
         return {name for name, entry in ops if entry.home == "sram"}.union(*(s.sram_inputs for s in self.stages))
 
-    @staticmethod
-    def read(source: Path | dict[str, Any]) -> PlanFile:
-        if isinstance(source, Path):
-            require_content(source, OptionError)
-        try:
-            fields = json.loads(source.read_bytes()) if isinstance(source, Path) else source
-            if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > VERSION:
-                raise OptionError(f"it has format {fields['format']!r}, but this dojoc reads {VERSION}. Upgrade dojoc")
-            return PlanFile.model_validate(fields)
-        except ValidationError as error:
-            raise OptionError(describe(error)) from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise OptionError(f"it cannot be read as JSON: {error}") from None
+
+def read_plan(source: Path | dict[str, Any], model: type[P]) -> P:
+    if isinstance(source, Path):
+        require_content(source, OptionError)
+    try:
+        fields = json.loads(source.read_bytes()) if isinstance(source, Path) else source
+        if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > VERSION:
+            raise OptionError(f"it has format {fields['format']!r}, but this dojoc reads {VERSION}. Upgrade dojoc")
+        if isinstance(fields, dict) and ("sections" if model is PlanFile else "stages") in fields:
+            raise OptionError("plans for meshes and for PCU/PMU machines differ, and this one is for the other kind")
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise OptionError(describe(error)) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"it cannot be read as JSON: {error}") from None
 
 
 def write_plan(path: Path, plan: dict[str, Any]) -> None:

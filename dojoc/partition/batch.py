@@ -99,7 +99,7 @@ class _Splitter:
         if at is None:
             self._add_simple(op, factors)
             return
-        reduction, rest = _extract(op, at, self._namer, keep_rest=op.result in self._graph.results)
+        reduction, rest = extract_reduction(op, at, self._namer, keep_rest=op.result in self._graph.results)
         self._add_simple(reduction, self._batch_factors(reduction))
         if rest is not None:
             self._add(rest)
@@ -212,7 +212,7 @@ def _mixes(op: Op) -> OptionError:
     )
 
 
-def _extract(op: Op, at: int, namer: Namer, keep_rest: bool) -> tuple[Op, Op | None]:
+def extract_reduction(op: Op, at: int, namer: Namer, keep_rest: bool) -> tuple[Op, Op | None]:
     """An op that ends in step `at` and stores it unrounded, and one that does the rest, if anything remains."""
     step = op.body[at]
     kept = [f for f, size in enumerate(op.sizes) if f in op.step_factors[at] or (f < op.rank and size == 1)]

@@ -10,6 +10,7 @@ from dojoc.plan.kinds import weights_of
 from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
 from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
 
 
 def multiplied_types(graph: Graph) -> Counter[DType]:
@@ -21,7 +22,9 @@ def multiplied_types(graph: Graph) -> Counter[DType]:
     return flops
 
 
-def bound_seconds(graph: Graph, flops: int, precision: DType, machine: Machine, in_sram: Collection[str] = ()) -> float:
+def bound_seconds(
+    graph: Graph, flops: int, precision: DType, machine: Machine | Rdu, in_sram: Collection[str] = ()
+) -> float:
     """The longer of the `flops` at peak, and of the bytes that must pass through DRAM at its full rate.
 
     `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.

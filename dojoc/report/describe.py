@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dojoc.report.description import Description
 from dojoc.report.mesh.adaptor import describe_mesh
-from dojort.program.program import Program
+from dojoc.report.rdu.adaptor import describe_rdu
+from dojort.program.mesh import MeshProgram
+from dojort.rdu.program import RduProgram
 
 
-def describe(program: Program) -> Description:
-    return describe_mesh(program)
+def describe(program: MeshProgram | RduProgram) -> Description:
+    return describe_mesh(program) if isinstance(program, MeshProgram) else describe_rdu(program)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from math import prod
 
 from dojoc.report.text import counted, dimensions, layer_name, percent, table
+from dojort.kernel.access import Access, operand_factors
+from dojort.kernel.body import Body, Step
+from dojort.kernel.work import work_of
 from dojort.machine.units import format_seconds
 from dojort.program.code import Code
 from dojort.program.instructions import Compute, walk
@@ -41,3 +45,16 @@ def split_in_words(compute: Compute) -> str:
     words = f"{dimensions(split.sizes[:rank])} result on {counted(split.extent('y') * split.extent('x'), 'core')}"
     words += f", cutting {', '.join(cuts)}" if cuts else ""
     return words + (f"; {split.iterations():,} tiles in turn on each" if split.iterations() > 1 else "")
+
+
+def flops_of(body: Body, accesses: Sequence[Access], sizes: Sequence[int]) -> int:
+    products = work_of(body, operand_factors(accesses), sizes).products
+    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in products)
+
+
+def work_in_a_word(steps: Sequence[Step]) -> str:
+    functions = {step.fn.partition("_")[0] for step in steps}
+    words = {"dot": "product", "argsort": "sort", "cumsum": "scan", "scatter": "scatter", "reduce": "reduction"}
+    return next(
+        (word for fn, word in words.items() if fn in functions), "copy" if functions == {"load"} else "elementwise"
+    )

@@ -7,20 +7,26 @@ from math import prod
 
 from dojoc.report import sentences
 from dojoc.report.layers import slowest_layers
+from dojoc.report.rdu.topics import rdu_topics
 from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, percent
 from dojort.machine.mesh import Fabric
 from dojort.machine.units import format_bytes
 from dojort.program.code import Code
 from dojort.program.instructions import Buffer, Fetch, Instruction, Store, walk
+from dojort.program.mesh import MeshProgram
 from dojort.program.program import Program
+from dojort.rdu.program import RduProgram
 
 
 def summary_lines(program: Program) -> list[str]:
+    if isinstance(program, RduProgram):
+        return sentences.topic_lines(rdu_topics(program))
+    assert isinstance(program, MeshProgram)
     return sentences.topic_lines(summary_topics(program))
 
 
-def summary_topics(program: Program) -> Topics:
+def summary_topics(program: MeshProgram) -> Topics:
     code, summary = program.code, program.summary()
     solver = sentences.solver_outcome(summary, code.facts.strategy)
     topics = {

@@ -6,6 +6,7 @@ from dojoc.report.text import table
 from dojort.dtypes import DType
 from dojort.machine.load import load_machine, target_names
 from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
 from dojort.machine.units import format_bytes, format_si
 
 
@@ -14,7 +15,7 @@ def target_lines() -> list[str]:
     return table([header, *(_row(load_machine(name)) for name in target_names())])
 
 
-def _row(machine: Machine) -> tuple[str, ...]:
+def _row(machine: Machine | Rdu) -> tuple[str, ...]:
     return (
         machine.name,
         f"{machine.cores:,}",

@@ -10,17 +10,18 @@ from dojort.errors import DojocError
 if TYPE_CHECKING:
     from dojort import cfloat
     from dojort.kernel.operators import operator
-    from dojort.program.program import Program, load
+    from dojort.program.load import load
+    from dojort.program.program import Program
 
 __all__ = ["DojocError", "Program", "cfloat", "load", "operator"]
+
+_MODULES = {"Program": "dojort.program.program", "load": "dojort.program.load", "operator": "dojort.kernel.operators"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts quickly.
     if name == "cfloat":
         return import_module("dojort.cfloat")
-    if name == "operator":
-        return import_module("dojort.kernel.operators").operator
-    if name in __all__:
-        return getattr(import_module("dojort.program.program"), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

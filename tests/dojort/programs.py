@@ -7,7 +7,7 @@ import numpy as np
 
 import dojoc
 from dojort.program.instructions import Loop, walk
-from dojort.program.program import Program
+from dojort.program.mesh import MeshProgram
 from tests import machines
 from tests.frontend.onnx.models import normal, parse
 
@@ -73,4 +73,4 @@ def edited(program, edit):
 
     (stage,) = program.code.stages
     stage = replace(stage, setup=block(stage.setup), sections=tuple(map(block, stage.sections)))
-    return Program(replace(program.code, stages=(stage,)), program._arrays)
+    return MeshProgram(replace(program.code, stages=(stage,)), program._arrays)

@@ -5,9 +5,10 @@ import pytest
 
 import dojoc
 import dojort
-from dojort.program.program import Program
+from dojort.machine.load import doubled
+from dojort.program.mesh import MeshProgram
 from dojort.timing import costs
-from dojort.timing.doubling import doubled
+from dojort.timing.doubling import DOUBLED_FIELDS
 from tests.dojort.programs import EXAMPLES, compiled
 from tests.frontend.onnx.models import parse
 
@@ -27,7 +28,9 @@ def test_rescaling_agrees_with_timing_the_doubled_machine_afresh(name):
     found = program.summary()["seconds_if_doubled"]
     assert list(found) == ["compute", "links", "dram"]
     for resource, seconds in found.items():
-        afresh = Program(replace(program.code, machine=doubled(program.code.machine, resource)), None).timing
+        afresh = MeshProgram(
+            replace(program.code, machine=doubled(program.code.machine, DOUBLED_FIELDS[resource])), None
+        ).timing
         assert seconds == pytest.approx(afresh.seconds, rel=1e-3)
     assert program.timing.seconds / 2 <= min(found.values()) < program.timing.seconds
 

@@ -5,6 +5,8 @@ import pytest
 
 from dojort.errors import TargetError
 from dojort.machine.load import _field_names, load_machine, target_names, target_text
+from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
 from dojort.machine.units import parse_quantity
 
 
@@ -95,4 +97,6 @@ def test_a_bad_file_says_why(tmp_path, text, words):
 
 def test_the_manual_has_every_field_and_target():
     manual = (Path(__file__).parents[2] / "docs" / "targets.md").read_text("utf-8")
-    assert {*_field_names(), *target_names()} - set(re.findall(r"`([\w.-]+)`", manual)) == set()
+    assert {*_field_names(Machine), *_field_names(Rdu), *target_names()} - set(
+        re.findall(r"`([\w.-]+)`", manual)
+    ) == set()

@@ -14,7 +14,7 @@ import dojoc
 from dojoc.options import Options
 from dojort.errors import DoesNotFitError
 from dojort.program.instructions import Loop
-from dojort.program.program import Program
+from dojort.program.mesh import MeshProgram
 from dojort.timing import clock
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, instructions
 from tests.frontend.onnx.models import normal, parse
@@ -52,7 +52,7 @@ def seconds(model, **options):
 
 
 def retimed(program, overrides):
-    return Program(replace(program.code, machine=Options(overrides=overrides).machine()), None).timing.seconds
+    return MeshProgram(replace(program.code, machine=Options(overrides=overrides).machine()), None).timing.seconds
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -162,7 +162,7 @@ def test_extrapolating_loops_agrees_with_walking_them(model, overrides, monkeypa
     extrapolated = program.timing
     monkeypatch.setattr(clock, "isclose", lambda *args, **keywords: False)
     monkeypatch.setattr(clock, "_MOST_ITERATIONS", np.inf)
-    walked = Program(program.code, None).timing
+    walked = MeshProgram(program.code, None).timing
     assert extrapolated.seconds == pytest.approx(walked.seconds, rel=0.01)
     assert extrapolated.dram_bytes == pytest.approx(walked.dram_bytes, rel=0.01)
 

@@ -11,7 +11,7 @@ import dojort
 from dojoc.report.listing import listing
 from dojoc.report.summary import summary_lines
 from dojort.program.instructions import Compute, walk
-from dojort.program.program import Program
+from dojort.program.mesh import MeshProgram
 from dojort.timing.step import Timer
 from models import MODELS
 from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds
@@ -100,9 +100,9 @@ def test_a_lost_link_or_all_reduce_shows(pipeline):
     program = dojoc.compile(module, inputs[0], **options)
     code, arrays, fed = program.code, program._arrays, feeds(module, inputs[0])
     with pytest.raises(dojoc.DojocError, match="never written"):
-        Program(replace(code, links=code.links[1:]), arrays).run(fed)
+        MeshProgram(replace(code, links=code.links[1:]), arrays).run(fed)
     unsummed = replace(code, stages=tuple(replace(stage, totals=()) for stage in code.stages))
-    assert Program(unsummed, arrays).run(fed)["loss"] != program.run(fed)["loss"]
+    assert MeshProgram(unsummed, arrays).run(fed)["loss"] != program.run(fed)["loss"]
     backwards = replace(code.stages[0], schedule=code.stages[0].schedule[::-1])
     with pytest.raises(dojoc.DojocError, match="deadlock"):
         Timer().step(replace(code, stages=(backwards, code.stages[1])))

@@ -18,10 +18,13 @@ def command(path: Path, core: tuple[int, int]) -> None:
     """List one core's instructions, with its addresses, tiles and peers."""
     with working():
         from dojoc.report.listing import listing
+        from dojoc.report.rdu.listing import rdu_listing
         from dojort import load
         from dojort.program.consistency import blaming_file
+        from dojort.rdu.code import RduCode
 
         progress.info(f"listing {path}")
         with blaming_file(path):
-            lines = listing(load(path).code, *core)
+            code = load(path).code
+        lines = rdu_listing(code, *core) if isinstance(code, RduCode) else listing(code, *core)
     print_lines(lines)

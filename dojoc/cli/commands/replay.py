@@ -10,6 +10,7 @@ import click
 from dojoc.cli import flags
 from dojoc.cli.streams import print_json, print_lines
 from dojoc.report.text import counted, table
+from dojort.errors import TargetError
 from dojort.machine.units import format_bytes, format_seconds
 
 _LONGEST_GAP = 10**9
@@ -35,10 +36,13 @@ def _cycles(text: str) -> float:
 def command(path: Path, target: str, overrides: dict[str, Any], issue_gap: float | None, as_json: bool) -> None:
     """Time a Tenstorrent network trace with the network model that times programs."""
     from dojort.machine.load import load_machine
+    from dojort.machine.model import Machine
     from dojort.replay.engines import replay_seconds
     from dojort.replay.trace import Message, read_trace
 
     machine, trace = load_machine(target, overrides), read_trace(path)
+    if not isinstance(machine, Machine):
+        raise TargetError(f"a trace names routers of a mesh of cores, and {machine.name} is a PCU/PMU machine")
     seconds = replay_seconds(trace, machine, issue_gap)
     cycles = round(seconds * machine.core.clock)
     sizes = [event.bytes for events in trace.engines.values() for event in events if isinstance(event, Message)]

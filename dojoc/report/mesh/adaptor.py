@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
 from dojoc.report.description import Cells, Curve, Description, Detail, Lane, Layer, Region, Roofline, Run, Scene, Slice
-from dojoc.report.layers import split_in_words
+from dojoc.report.layers import flops_of, split_in_words, work_in_a_word
 from dojoc.report.mesh.floor import Heat, grid_of, patches
 from dojoc.report.mesh.occupancy import Occupancy
 from dojoc.report.summary import summary_topics
 from dojort.dtypes import Array
-from dojort.kernel.work import work_of
 from dojort.machine.mesh import Fabric
 from dojort.program.code import Code, Stage
 from dojort.program.instructions import Compute, walk
-from dojort.program.program import Program
+from dojort.program.mesh import MeshProgram
 from dojort.program.split import Split
 from dojort.program.summary import working_cores
 from dojort.timing.clock import Clock
@@ -48,7 +46,7 @@ class _Replicas:
     recordings: list[Recording]  # By section
 
 
-def describe_mesh(program: Program) -> Description:
+def describe_mesh(program: MeshProgram) -> Description:
     code, seconds = program.code, program.timing.seconds
     grid = grid_of(code.machine)
     heat = Heat(grid, seconds, is_banded=len(code.stages) * code.replicas > 1)
@@ -70,7 +68,7 @@ def describe_mesh(program: Program) -> Description:
     return Description(program.summary(), topics, grid, [scene], layers, lanes, details, _roofline(code))
 
 
-def _recorded(program: Program) -> Iterator[list[_Replicas]]:
+def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
     """For each stage. As in the timer, stages with the same instructions on bands that are alike are walked once."""
     known: dict[Hashable, dict[Clock, list[Recording]]] = {}
     for stage in program.code.stages:
@@ -137,11 +135,12 @@ class _StageView:
                 found[origin] = Layer(
                     names=stage.layers[origin],
                     where=", ".join(where),
-                    work=_work_in_a_word(computes),
+                    work=work_in_a_word([step for compute in computes for step in compute.body]),
                     layout=split_in_words(computes[-1]),
                     seconds=runs * sum(spent.values()),
                     limit=max(spent, key=spent.__getitem__),
-                    flops=times * sum(map(_flops, computes)),
+                    flops=times
+                    * sum(flops_of(c.body, [v.access for v in c.operands], c.split.sizes) for c in computes),
                     dram_bytes=times * op.dram_bytes,
                     noc_bytes=times * op.noc_bytes,
                     joules=times * op.joules,
@@ -198,18 +197,6 @@ def _detail(recording: Recording, first_layer: int) -> Detail:
         track: [Slice(span.start, span.seconds, first_layer + span.origin, span.limit, span.load) for span in spans]
         for track, spans in recording.spans.items()
     }
-
-
-def _flops(compute: Compute) -> int:
-    sizes = compute.split.sizes
-    products = work_of(compute.body, [view.access.factors for view in compute.operands], sizes).products
-    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in products)
-
-
-def _work_in_a_word(computes: Sequence[Compute]) -> str:
-    functions = {step.fn.partition("_")[0] for compute in computes for step in compute.body}
-    otherwise = "copy" if functions == {"load"} else "elementwise"
-    return next((word for function, word in _WORK.items() if function in functions), otherwise)
 
 
 def _roofline(code: Code) -> Roofline:

@@ -11,13 +11,16 @@ from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from dojort.errors import TargetError
 from dojort.files import require_content
 from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
+
+M = TypeVar("M", Machine, Rdu)
 
 _BUILT_IN = files(__package__) / "targets"
 
@@ -36,23 +39,35 @@ def target_text(name: str) -> str:
     return (_BUILT_IN / f"{name}.toml").read_text("utf-8")
 
 
-def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None) -> Machine:
+def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None) -> Machine | Rdu:
     """`target` is a built-in name or a file, and `overrides` maps dotted keys such as `core.sram` to values."""
     fields = _changed(_read_fields(str(target)), overrides or {})
+    model = Rdu if "kind" in fields else Machine
     for key in fields:
-        if key not in _field_names():
-            near = suggestion(key, [*_field_names(), "extends"])
+        if key not in _field_names(model):
+            near = suggestion(key, [*_field_names(model), "extends"])
+            if key in _field_names(Machine if model is Rdu else Rdu):
+                near = f" on {'a PCU/PMU machine' if model is Rdu else 'a mesh or a torus'}"
             raise TargetError(f"target {target}: there is no field {key!r}{near}")
     nested: dict[str, Any] = {}
     for key, value in fields.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Machine.model_validate(nested)
+        return model.model_validate(nested)
     except ValidationError as error:
         is_partial = any(fault["type"] == "missing" and len(fault["loc"]) < 3 for fault in error.errors())
         hint = '. A file that begins with extends = "dojo-d1" needs only the fields that differ.' * is_partial
         raise TargetError(f"target {target}: {describe(error)}{hint}") from None
+
+
+def doubled(machine: M, keys: Iterable[str]) -> M:
+    """With twice as much in each of these dotted fields that it has."""
+    for key in keys:
+        name, field = key.split(".")
+        if (section := getattr(machine, name)) and (value := getattr(section, field)):
+            machine = machine.model_copy(update={name: section.model_copy(update={field: 2 * value})})
+    return machine
 
 
 def describe(error: ValidationError) -> str:
@@ -124,9 +139,9 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 @cache
-def _field_names() -> list[str]:
+def _field_names(model: type[BaseModel]) -> list[str]:
     names = []
-    for name, field in Machine.model_fields.items():
+    for name, field in model.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))  # A section may be optional.
         sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
         names += [f"{name}.{key}" for key in sections[0].model_fields] if sections else [name]

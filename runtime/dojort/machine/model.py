@@ -83,9 +83,10 @@ class Tier(Section):
     edge_latency: Seconds
 
 
-class Die(Tier):
+class Grid(Tier):
+    """Of cores, some of them dead."""
+
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()
-    shared_edges: bool = False  # Each edge is one link for all the cores along it, instead of an equal link for each
 
     @model_validator(mode="after")
     def _check_cores(self) -> Self:
@@ -108,6 +109,10 @@ class Die(Tier):
         x, y = np.array(self.dead, int).reshape(-1, 2).T
         alive[y, x] = False
         return np.argwhere(alive)[:, ::-1]
+
+
+class Die(Grid):
+    shared_edges: bool = False  # Each edge is one link for all the cores along it, instead of an equal link for each
 
 
 class System(Section):

@@ -20,19 +20,22 @@ from dojort.files import replacing, require_content
 from dojort.machine.load import describe
 from dojort.program.code import Code
 from dojort.program.consistency import check_consistency
+from dojort.rdu.code import Home, RduCode
+from dojort.rdu.consistency import check_rdu_consistency
 
 VERSION = 1
 
 
 @cache
-def _schema() -> TypeAdapter[Code]:
-    return TypeAdapter(Code)
+def _schema(is_rdu: bool) -> TypeAdapter[Any]:
+    return TypeAdapter(RduCode if is_rdu else Code)
 
 
-def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | None) -> None:
+def write_archive(path: str | Path, code: Code | RduCode, arrays: Mapping[str, Array] | None) -> None:
+    is_rdu = isinstance(code, RduCode)
     # pydantic's own writer turns an infinity or a NaN within a nested union into null.
-    text = json.dumps(_schema().dump_python(code, mode="json"), separators=(",", ":"))
-    entries = {"code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
+    text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
+    entries = {"rdu" if is_rdu else "code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
     if arrays is not None:
         data = [np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8) for name in code.images]
         entries |= {str(number): raw for number, raw in enumerate(data)}
@@ -47,7 +50,7 @@ def write_archive(path: str | Path, code: Code, arrays: Mapping[str, Array] | No
         draft.chmod(mode)
 
 
-def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
+def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] | None]:
     """Arrays are read when they are first used."""
     require_content(path, ProgramError)
     try:
@@ -55,8 +58,9 @@ def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
         version = int((archive.metadata() or {}).get("dojo", 0))
         if version > VERSION:
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
-        code = _schema().validate_json(zlib.decompress(archive.get_tensor("code")))
-        check_consistency(code)
+        is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
+        code = _schema(is_rdu).validate_json(zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code")))
+        (check_rdu_consistency if is_rdu else check_consistency)(code)
         if len(archive.keys()) > 1 and archive.get_tensor("checksums").shape != (len(code.images),):
             raise ValueError(f"it does not hold the {len(code.images)} arrays that its code names")
     except OSError as error:
@@ -70,7 +74,7 @@ def read_archive(path: str | Path) -> tuple[Code, Mapping[str, Array] | None]:
 
 
 class _StoredArrays(Mapping[str, Array]):
-    def __init__(self, path: str | Path, archive: Any, code: Code) -> None:
+    def __init__(self, path: str | Path, archive: Any, code: Code | RduCode) -> None:
         self._path, self._archive, self._images = path, archive, code.images
         self._numbers = {name: number for number, name in enumerate(code.images)}
 
@@ -80,6 +84,8 @@ class _StoredArrays(Mapping[str, Array]):
             raw = self._archive.get_tensor(str(number))
             if zlib.crc32(raw) != self._archive.get_tensor("checksums")[number]:
                 raise ValueError("its checksum is wrong")
+            if isinstance(image, Home):
+                return raw.view(image.tensor.dtype.numpy).reshape(image.tensor.shape)
             return raw.view(image.buffer.dtype.numpy).reshape(image.layout.sizes)
         except (SafetensorError, ValueError) as error:
             raise ProgramError(f"{self._path} is damaged at the array {name!r}: {error}. Compile it again.") from None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from dojort.program.code import Facts
+
 
 def speed_figures(
     seconds: float,
@@ -35,6 +37,15 @@ def energy_figures(seconds: float, flops: int, joules_by_unit: Mapping[str, floa
         "joules_by_unit": _largest_first(joules_by_unit),
         "watts": joules / seconds if seconds else 0.0,
         "flops_per_watt": flops / joules if joules else 0.0,  # FLOP/s for each watt, which is FLOPs for each joule
+    }
+
+
+def solver_figures(facts: Facts, seconds: float | None) -> dict[str, Any]:
+    return {
+        "status": facts.solver_status,
+        "gap": facts.solver_gap,
+        "seconds": seconds,
+        "predicted_seconds": facts.predicted_seconds,
     }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
 from dojort.program.code import Code, Stage
-from dojort.program.figures import energy_figures, speed_figures
+from dojort.program.figures import energy_figures, solver_figures, speed_figures
 from dojort.program.instructions import Compute, Shards, buffers, walk
 from dojort.program.split import Side, Split
 from dojort.timing.step import Timing
@@ -41,12 +41,7 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
             "microbatches": code.microbatches,
             "recomputed_flops": facts.recomputed_flops,
         },
-        "solver": {
-            "status": facts.solver_status,
-            "gap": facts.solver_gap,
-            "seconds": solver_seconds,
-            "predicted_seconds": facts.predicted_seconds,
-        },
+        "solver": solver_figures(facts, solver_seconds),
         "notes": list(facts.notes),
         **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dojort.machine.load import doubled
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
 from dojort.program.code import Band, Code
@@ -18,19 +19,12 @@ DOUBLED_FIELDS = {
 }
 
 
-def doubled(machine: Machine, resource: str) -> Machine:
-    for key in DOUBLED_FIELDS[resource]:
-        name, field = key.split(".")
-        if (section := getattr(machine, name)) and (value := getattr(section, field)):
-            machine = machine.model_copy(update={name: section.model_copy(update={field: 2 * value})})
-    return machine
-
-
 def seconds_if_doubled(code: Code, timer: Timer) -> dict[str, float]:
     """It reuses whatever traffic `timer` has counted."""
+    machines = {resource: doubled(code.machine, keys) for resource, keys in DOUBLED_FIELDS.items()}
     return {
-        resource: _Retimer(timer, code.machine).step(replace(code, machine=doubled(code.machine, resource))).seconds
-        for resource in DOUBLED_FIELDS
+        resource: _Retimer(timer, code.machine).step(replace(code, machine=machine)).seconds
+        for resource, machine in machines.items()
     }
 
 

@@ -1,0 +1,168 @@
+"""A graph's ops with the ways to stream each. Equal ops share one entry, so depth adds little work."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from dojoc.ir.graph import Graph, Op, Value
+from dojoc.plan.profile import Profile
+from dojoc.rdu.colours import Axes
+from dojoc.rdu.menu import Menu, menu_of
+from dojoc.rdu.nests import blocked, streamed
+from dojoc.rdu.pacing import Pace
+from dojoc.rdu.ranks import Sharding
+from dojort.dtypes import DType
+from dojort.rdu import tiles
+from dojort.rdu.code import Nest, block_of
+from dojort.rdu.floor import Floor
+from dojort.rdu.pcu import Task, scratch_bytes
+
+_MOST_TILES = 2**18
+_ROW_COUNTS = (1, 4, 8, 16, 32, 64, 128, 256, *(4**power for power in range(5, 10)))
+_COLUMN_COUNTS = (8, 64, 512, 4096)
+_TILES_FOR_SPEED = 256  # More than this only save memory.
+_BLOCKED_ROOM = 0.8
+
+
+@dataclass(eq=False)
+class Form:
+    """All of an op but its names."""
+
+    profile: Profile
+    axes: Axes
+    shard: int | None
+    shares: bool
+    dtypes: tuple[DType, ...]  # Of the operands, in their buffers
+    tables: tuple[bool, ...]  # The operands whose rows are looked up in memory, unless the section makes them
+    is_made: tuple[bool, ...]  # By an op
+    tilings: dict[Nest, Tiled] = field(default_factory=dict)
+
+    def task(self, tile: tuple[int, ...]) -> Task:
+        op = self.profile.op
+        return Task(op.body, tuple(operand.access for operand in op.operands), op.sizes, tile, op.rank, op.result.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Loading:
+    """How an operand comes from memory."""
+
+    nest: Nest
+    pace: Pace
+    boxes: Hashable  # Equal for loads that bring the same tiles
+
+
+class Tiled:
+    """A form, with its tiles chosen."""
+
+    def __init__(self, form: Form, nest: Nest, floor: Floor) -> None:
+        self.form, self.nest, self._floor = form, nest, floor
+        self.op, self.task = form.profile.op, form.task(nest.tile)
+        self.firings, self.result = prod(nest.trips(floor.ranks)), tiles.result_nest(nest, self.op.rank)
+        self.scratch_bytes = scratch_bytes(self.task)
+        self._paces: dict[tuple[Tiled, int], Pace] = {}
+
+    @cached_property
+    def loadings(self) -> list[Loading]:
+        found = []
+        for operand, dtype in zip(self.op.operands, self.form.dtypes):
+            nest = tiles.loading_nest(self.nest, operand.access, self._floor.ranks)
+            boxes, first = tiles.loaded(nest, operand.access, operand.value.shape, self._floor.ranks)
+            pace = Pace(tiles.needs_of_load(boxes, first, self.firings), dtype.bytes, boxes.count, self.firings)
+            found.append(
+                Loading(nest, pace, (dtype, hash((boxes.start.tobytes(), boxes.stop.tobytes(), first.tobytes()))))
+            )
+        return found
+
+    @cached_property
+    def storing(self) -> Pace:
+        elements = tiles.result_elements(self.result, self.form.shares, self._floor.ranks)
+        return Pace(tiles.Needs.in_turn(elements), self.op.result.dtype.bytes, self.firings, len(elements))
+
+    def pace_from(self, source: Tiled, at: int) -> Pace:
+        if (source, at) not in self._paces:
+            access, ranks = self.op.operands[at].access, self._floor.ranks
+            needs = tiles.needs_of_result(source.result, source.form.shares, self.nest, access, ranks)
+            self._paces[source, at] = Pace(needs, source.op.result.dtype.bytes, source.firings, self.firings)
+        return self._paces[source, at]
+
+    def looked_up_bytes(self, at: int) -> int:
+        block = block_of(self.nest.sizes, self.nest.shard, self._floor.ranks)
+        return prod(block[factor] for factor in self.op.operand_factors[at]) * self.op.operands[at].value.dtype.bytes
+
+    @cached_property
+    def menu(self) -> Menu:
+        floor, form, op = self._floor, self.form, self.op
+        arriving = sum(
+            self.looked_up_bytes(at) if form.tables[at] else each.pace.bytes
+            for at, each in enumerate(self.loadings)
+            if form.is_made[at] or form.tables[at] or not each.pace.is_one_tile
+        )
+        exchanged = 0.0
+        if form.shares and form.shard is not None:
+            exchanged = op.result.size * (op.result.dtype.bytes + (form.shard >= op.rank) * op.result.dtype.wide.bytes)
+        least = exchanged * (1 - 1 / floor.ranks) / floor.peer_rate
+        return menu_of(
+            self.task, form.profile.splittable, self.firings, max(arriving, self.storing.bytes), least, floor
+        )
+
+
+class Catalog:
+    """`ample_bytes` is what one buffer may take to spare memory traffic."""
+
+    def __init__(
+        self, graph: Graph, axes: Mapping[Value, Axes], sharding: Sharding, floor: Floor, ample_bytes: int
+    ) -> None:
+        self.graph, self.sharding, self.floor, self.ample_bytes = graph, sharding, floor, ample_bytes
+        numbers: dict[Hashable, int] = {}
+        self.forms: list[Form] = []
+        numbered = []
+        for op in graph.ops:
+            shard = sharding.factors.get(op.result)
+            shares = shard is not None and op.result not in sharding.dims
+            operands = tuple((o.value.shape, o.value.dtype, o.access, o.value in graph.producers) for o in op.operands)
+            key = (op.sizes, op.rank, op.result.dtype, operands, repr(op.body), axes[op.result], shard, shares)
+            if numbers.setdefault(key, len(numbers)) == len(self.forms):
+                self.forms.append(self._form(op, axes[op.result], shard, shares))
+            numbered.append(numbers[key])
+        self.form_of = np.array(numbered, int)  # Per op
+        self.position = {op.result: at for at, op in enumerate(graph.ops)}
+        self.state_of = {state.update: state.value for state in graph.state}
+        self.last_reader = {value: self.position[ops[-1].result] for value, ops in graph.consumers.items() if ops}
+
+    def tiled(self, form: Form, nest: Nest) -> Tiled:
+        return form.tilings.get(nest) or form.tilings.setdefault(nest, Tiled(form, nest, self.floor))
+
+    def schemes(self, room: int) -> list[list[Tiled]]:
+        """Each gives every form a tiling, such that they stream well together: by rows, by columns, or in blocks."""
+        ranks, machine = self.floor.ranks, self.floor.machine
+        ops = [form.profile.op for form in self.forms]
+        largest = max(value.bytes for op in ops for value in (op.result, *(o.value for o in op.operands)))
+        points = max(prod(op.sizes) for op in ops)
+        # Smaller tiles than this would spend their time starting.
+        for_speed = min(points / machine.pcu.lanes / max(machine.pcu.issue_cycles, 1), _TILES_FOR_SPEED)
+        most = min(max(for_speed, 256 * largest / max(room, 1)), _MOST_TILES)
+        least = min(largest / max(room, 1) / 2**12, _TILES_FOR_SPEED)
+        nests = [
+            [streamed(form.profile, getattr(form.axes, order), count, form.shard, ranks) for form in self.forms]
+            for order, counts in [("rows", _ROW_COUNTS), ("columns", _COLUMN_COUNTS)]
+            for count in counts
+            if count == 1 or least <= count <= most
+        ]
+        nests.append([blocked(f.profile, f.task(()), f.shard, ranks, room * _BLOCKED_ROOM) for f in self.forms])
+        return [list(map(self.tiled, self.forms, each)) for each in dict.fromkeys(map(tuple, nests))]
+
+    def _form(self, op: Op, axes: Axes, shard: int | None, shares: bool) -> Form:
+        loaded = {step.number: step.dtype for step in op.body if step.fn == "load"}
+        dtypes = tuple(loaded.get(at, operand.value.dtype) for at, operand in enumerate(op.operands))
+        tables = tuple(
+            bool(o.access.lookups)
+            and (o.value.size > prod(op.sizes[f] for f in factors) or o.value.bytes > self.ample_bytes)
+            for o, factors in zip(op.operands, op.operand_factors)
+        )
+        is_made = tuple(operand.value in self.graph.producers for operand in op.operands)
+        return Form(Profile(op), axes, shard, shares, dtypes, tables, is_made)

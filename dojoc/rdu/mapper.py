@@ -1,0 +1,153 @@
+"""Maps a graph onto a PCU/PMU machine, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+from dojoc.ir.graph import Graph
+from dojoc.mapping.plan_file import Fusion
+from dojoc.options import Options
+from dojoc.progress import progress
+from dojoc.rdu.catalog import Catalog
+from dojoc.rdu.colours import axes_of
+from dojoc.rdu.draft import Seat
+from dojoc.rdu.emit import Prepared, emit
+from dojoc.rdu.homes import Homes, lifetimes
+from dojoc.rdu.plan_file import RduPlan
+from dojoc.rdu.prepare import reading_masters, separable, separated, worth_separating
+from dojoc.rdu.ranks import Sharding, shard
+from dojoc.rdu.search import Mapped, Search
+from dojoc.rdu.sections import Sections, configured
+from dojort.errors import DoesNotFitError, OptionError, ProgramError
+from dojort.machine.rdu import Rdu
+from dojort.program.code import Facts, Port
+from dojort.rdu.code import RduCode
+from dojort.rdu.floor import Floor
+from dojort.rdu.rules import check_code
+
+Ports = tuple[dict[str, Port], dict[str, Port]]
+
+_SRAM_SHARE_OF_ONE_OP = 1 / 16
+_MOST_OPS_FOR_RIVALS = 1500
+
+
+def rdu_fusion(machine: Rdu) -> Fusion:
+    """A kernel can widen to any number of PCUs, so fusion need not leave it reductions to split."""
+    return Fusion(cores=1, sram_bytes=max(int(machine.sram_total / machine.sockets * _SRAM_SHARE_OF_ONE_OP), 1))
+
+
+def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Facts, options: Options) -> RduCode:
+    _refuse_mesh_options(options)
+    graph, floor = reading_masters(graph), _floor(machine, options.replicas)
+    tried: list[tuple[Prepared, Mapped]] = []
+    refusals = []
+    for prepared in _shardings(graph, floor, fusion, options):
+        catalog = Catalog(prepared.graph, prepared.axes, prepared.sharding, prepared.floor, fusion.sram_bytes)
+        search = Search(catalog, {catalog.position[value] for value in prepared.totals}, options.time_limit)
+        try:
+            tried.append((prepared, search.mapped(options.mapping, with_solvers=options.strategy != "greedy")))
+        except DoesNotFitError as error:
+            refusals.append(error)
+    if not tried:
+        raise refusals[0]
+    prepared, mapped = min(tried, key=lambda each: each[1].seconds)
+    gap = max([prepared.sharding.gap, *(each.gap for each in mapped.timed)])
+    notes = []
+    if options.strategy in ("data", "tensor") and floor.ranks == 1:
+        notes.append(f"--strategy {options.strategy} says how to divide ops among sockets, and there is only one.")
+    if prepared.floor.sockets < machine.sockets:
+        notes.append(f"It uses {prepared.floor.sockets} of the {machine.sockets} sockets.")
+    status = "heuristic" if options.strategy == "greedy" else "feasible"
+    facts = replace(
+        facts, solver_status=status, solver_gap=gap, predicted_seconds=mapped.predicted_seconds, notes=tuple(notes)
+    )
+    sections = [(timed.configuration, run.values) for run, timed in zip(mapped.runs, mapped.timed)]
+    return emit(prepared, sections, mapped.homes, mapped.store_bytes, ports, facts)
+
+
+def map_rdu_pinned(graph: Graph, machine: Rdu, plan: RduPlan, ports: Ports, facts: Facts) -> RduCode:
+    if plan.sockets > machine.sockets:
+        raise OptionError(f"it uses {plan.sockets} sockets, but {machine.name} has {machine.sockets}")
+    if unknown := set(plan.homes.values()) - {"pmu", *machine.memories}:
+        raise OptionError(f"it keeps tensors in {unknown.pop()}, which {machine.name} lacks")
+    if plan.store_bytes >= machine.core.sram:
+        raise OptionError(f"its 'store_bytes' leave nothing of a PMU's {machine.core.sram:,} bytes")
+    floor = Floor(machine, plan.sockets, plan.copies)
+    prepared = _prepared(reading_masters(graph), plan.separated, floor, plan.fusion)
+    graph = prepared.graph
+    prepared = replace(prepared, sharding=plan.sharding(graph))
+    catalog = Catalog(graph, prepared.axes, prepared.sharding, floor, plan.fusion.sram_bytes)
+    cuts = [0, *accumulate(len(section.ops) for section in plan.sections)]
+    spans = lifetimes(graph, cuts)
+    spaces = {value: plan.homes.get(value.name, "ddr") for value in spans}
+    if ports_on_chip := [
+        v.name for v in (*graph.inputs, *graph.outputs.values()) if spaces[v] == "pmu" and v not in graph.weight_inputs
+    ]:
+        raise OptionError(f"{ports_on_chip[0]!r} is an input or an output, so its home must be in DRAM")
+    homes = Homes(graph, prepared.sharding.dims, floor).placed(spans, spaces, plan.store_bytes, may_move=False)
+    builder, sections = Sections(catalog, 0), []
+    for start, section in zip(cuts, plan.sections):
+        entries = section.ops.values()
+        tilings = [catalog.tiled(catalog.forms[form], e.nest) for form, e in zip(catalog.form_of[start:], entries)]
+        draft, values = builder.draft(start, tilings)
+        seats = [Seat(entry.parts, entry.first_site, entry.sites) for entry in entries]
+        tensors = tuple(homes[value].tensor for value in values)
+        sections.append((configured(draft, seats, tensors, builder.kept(draft, values)), values))
+    shared = {configuration: configuration for configuration, _ in sections}
+    facts = replace(facts, solver_status="pinned")
+    code = emit(prepared, [(shared[each], values) for each, values in sections], homes, plan.store_bytes, ports, facts)
+    try:
+        check_code(code, floor)
+    except ProgramError as error:
+        raise OptionError(str(error)) from None
+    return replace(code, configurations=tuple(builder.with_routes(each).configuration for each in code.configurations))
+
+
+def _refuse_mesh_options(options: Options) -> None:
+    asked = {"--stages": (options.stages or 1) > 1, "--microbatches": (options.microbatches or 1) > 1}
+    for flag, is_asked in (asked | {"--recompute all": options.recompute == "all"}).items():
+        if is_asked:
+            raise OptionError(
+                f"{flag} applies to meshes and tori. On PCUs and PMUs every section is a pipeline of tiles, and "
+                "activations wait in DDR; see --mapping"
+            )
+
+
+def _floor(machine: Rdu, replicas: int | None) -> Floor:
+    """More replicas than sockets divide each socket's tiles among them."""
+    if replicas is None or replicas == 1:
+        return Floor(machine, machine.sockets, 1)
+    if replicas > machine.sockets and replicas % machine.sockets:
+        raise OptionError(f"--replicas {replicas} is not a multiple of the {machine.sockets} sockets")
+    return Floor(machine, min(replicas, machine.sockets), -(-replicas // machine.sockets))
+
+
+def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> Iterator[Prepared]:
+    """The ILP's costs are rough, so `auto` also tries plain data parallelism where that differs."""
+    axes = axes_of(graph)
+    names = worth_separating(graph, axes, floor.sites * floor.machine.core.sram)
+    if floor.ranks == 1:
+        yield _prepared(graph, names, floor, fusion)
+        return
+    strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
+    has_rival = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
+    everything = _prepared(graph, [value.name for value in separable(graph)], floor, fusion)
+    seen: list[Sharding] = []
+    for each in [strategy, *["data"] * has_rival]:
+        progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
+        # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
+        factors = shard(everything.graph, everything.axes, floor, each).factors
+        cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
+        prepared = _prepared(graph, {*names, *cut}, floor, fusion)
+        sharding = shard(prepared.graph, prepared.axes, floor, each)
+        if sharding not in seen and (sharding.factors or not seen):
+            seen.append(sharding)
+            is_idle = not sharding.factors and options.replicas is None
+            yield replace(prepared, sharding=sharding, floor=Floor(floor.machine, 1, 1) if is_idle else floor)
+
+
+def _prepared(graph: Graph, names: Collection[str], floor: Floor, fusion: Fusion) -> Prepared:
+    graph, totals = separated(graph, set(names))
+    return Prepared(graph, axes_of(graph), totals, Sharding(), floor, fusion)

@@ -1,0 +1,68 @@
+"""What a kernel's tile takes on each number of sites, so that allocation is a linear choice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.rdu.floor import Floor
+from dojort.rdu.pcu import Task, tile_cost
+
+# How many ways each factor may be cut among PCUs, from the longest factor on
+_WAYS = (40, 24, 8, 4)
+_USEFUL_GAIN = 0.98
+
+
+@dataclass(frozen=True, eq=False)
+class Menu:
+    """From the fewest sites to the most, and each faster than the one before."""
+
+    sites: Array
+    seconds: Array  # For all of the kernel's tiles
+    parts: Array
+
+
+def patch_links(sites: Array, floor: Floor) -> Array:
+    """About how many links run side by side through a patch."""
+    return np.maximum(np.clip(sites / 4, min(2, floor.height), min(8, floor.height)), 2 * sites / floor.width)
+
+
+def menu_of(task: Task, splittable: Sequence[bool], firings: int, moved: float, least: float, floor: Floor) -> Menu:
+    """`moved` bytes enter or leave its patch as it runs, and it takes at `least` so many seconds."""
+    machine = floor.machine
+    parts = np.ones((1, len(task.tile)), int)
+    longest = sorted((f for f, allowed in enumerate(splittable) if allowed), key=lambda f: -task.tile[f])
+    for factor, ways in zip(longest, _WAYS):
+        counts = _counts(task.tile[factor], ways, floor.sites, machine.pcu.lanes, machine.pcu.stages)
+        old, new = np.nonzero(np.outer(parts.prod(axis=1), counts) <= floor.sites)
+        parts = parts[old]
+        parts[:, factor] = counts[new]
+    pcus = parts.prod(axis=1)
+    cycles = tile_cost(task, parts, patch_links(pcus, floor), machine).cycles + machine.pcu.issue_cycles
+    order = np.lexsort((cycles, pcus))
+    best = order[np.append(True, np.diff(np.minimum.accumulate(cycles[order])) < 0)]
+    sites = np.union1d(pcus[best], _counts(floor.sites, 24, floor.sites, 1, 1))
+    best = best[np.searchsorted(pcus[best], sites, "right") - 1]
+    sending = moved / (2 * patch_links(sites, floor) * machine.noc.bandwidth)
+    seconds = np.maximum(np.maximum(cycles[best] * firings / machine.core.clock, sending), least)
+    kept = [0]
+    for at, each in enumerate(seconds.tolist()):
+        if each < _USEFUL_GAIN * seconds[kept[-1]]:
+            kept.append(at)
+    return Menu(sites[kept], seconds[kept], parts[best[kept]])
+
+
+@lru_cache(maxsize=4096)
+def _counts(length: int, ways: int, most: int, lanes: int, stages: int) -> Array:
+    """Within each of `ways` equal ratios, the count of parts that wastes least of the array's sides."""
+    counts = np.arange(1, min(length, most) + 1)
+    share = -(-length // counts)
+    padded = counts * np.minimum(-(-share // lanes) * lanes, -(-share // stages) * stages)
+    padded = np.where(share < min(lanes, stages), counts * share + length // 8, padded)
+    bins = np.round(np.log(counts) / np.log(max(counts[-1], 2)) * (ways - 1))
+    order = np.lexsort((-counts, padded, bins))
+    return np.union1d(counts[order[np.append(True, np.diff(bins[order]) > 0)]], [1, counts[-1]])

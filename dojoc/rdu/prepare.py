@@ -1,0 +1,84 @@
+"""Rewrites that suit a graph to streaming."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from math import prod
+
+from dojoc.ir.graph import Graph, Op, Value
+from dojoc.partition.batch import extract_reduction
+from dojoc.passes.accesses import identity_access
+from dojoc.passes.legalize import legalize
+from dojoc.passes.rewrite import Namer
+from dojoc.plan.profile import Profile
+from dojoc.rdu.colours import Axes
+
+# A product whose depth stays whole needs about this many rows and columns on the chip to use its operands well.
+_ROWS_AND_COLUMNS = 512
+_SHORT_REDUCTION = 64
+
+
+def reading_masters(graph: Graph) -> Graph:
+    """Drops the narrow copies of stored values, since an address unit converts as it loads.
+
+    An operand's value is then the master, while the body's load keeps the narrow type.
+    """
+    masters = {
+        op.result: op.operands[0].value
+        for op in graph.ops
+        if [step.fn for step in op.body] in (["load"], ["load", "cast"])
+        and op.body[-1].dtype in (op.result.dtype, op.operands[0].value.dtype)
+        and op.operands[0].value not in graph.producers
+        and op.operands[0].value.dtype.is_float
+        and op.operands[0].value.shape == op.result.shape
+        and op.operands[0].value.dtype != op.result.dtype
+        and op.operands[0].access == identity_access(op.result.shape)
+        and op.result not in graph.results
+    }
+    if not masters:
+        return graph
+    ops = tuple(
+        replace(op, operands=tuple(replace(o, value=masters.get(o.value, o.value)) for o in op.operands))
+        for op in graph.ops
+        if op.result not in masters
+    )
+    return legalize(replace(graph, ops=ops))
+
+
+def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
+    """The ops that go on after a long reduction, with its factors. Only a last step can be summed in parts."""
+    found = {}
+    for op in graph.ops:
+        profile = Profile(op)
+        if profile.reduction not in (None, len(op.body) - 1):
+            factors = tuple(f for f in range(op.rank, len(op.sizes)) if profile.loopable[f])
+            found[op.result] = factors
+    return {value: factors for value, factors in found.items() if factors}
+
+
+def worth_separating(graph: Graph, axes: Mapping[Value, Axes], sram_bytes: int) -> list[str]:
+    """Those that sum over the rows that stream past them, or whose depth is too much to hold."""
+
+    def is_worth(op: Op, factors: tuple[int, ...]) -> bool:
+        depth, own = prod(op.sizes[factor] for factor in factors), axes[op.result]
+        held = depth * op.result.dtype.bytes * min(_ROWS_AND_COLUMNS, 4 * op.result.size)
+        return held > sram_bytes / 4 or (
+            any(f in factors for f in own.rows[:1]) and depth * op.result.size > _SHORT_REDUCTION
+        )
+
+    return [value.name for value, factors in separable(graph).items() if is_worth(graph.producers[value], factors)]
+
+
+def separated(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[Value, Value]]:
+    """Each named op becomes its reduction and the rest. With the graph comes each reduction's total, by the op."""
+    namer, ops, totals = Namer(graph), [], {}
+    for op in graph.ops:
+        if op.result.name in names and (at := Profile(op).reduction) is not None:
+            reduction, rest = extract_reduction(op, at, namer, keep_rest=True)
+            assert rest is not None
+            ops += [reduction, rest]
+            totals[op.result] = reduction.result
+        else:
+            ops.append(op)
+    return replace(graph, ops=tuple(ops)), totals

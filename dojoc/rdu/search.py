@@ -1,0 +1,238 @@
+"""The three mappings. Closed forms propose sections, and the clock judges them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from dojoc.ir.graph import Value
+from dojoc.plan.kinds import weights_of
+from dojoc.progress import progress
+from dojoc.rdu.catalog import Catalog
+from dojoc.rdu.cuts import Range, cheapest, cover
+from dojoc.rdu.estimate import Estimator
+from dojoc.rdu.homes import Homes, lifetimes
+from dojoc.rdu.sections import Run, Sections, Timed
+from dojort.dtypes import Array
+from dojort.errors import DoesNotFitError
+from dojort.machine.units import format_bytes
+from dojort.rdu.code import Home
+
+_STORE_SHARES = (0.125, 0.5, 0.75)
+_SHORT, _LONG = 40, 400  # The ops in a section. A long one starts only where little crosses the cut.
+_LONG_STARTS = 48
+_SCHEMES_TIMED = 3
+_ROUNDS, _PATIENCE = 8, 3
+_KERNELS_PER_EFFORT = 100
+_CLOSE = 1.3  # A plan that is further than this behind the best is not worth the solvers' time.
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    store_bytes: int
+    runs: list[Run]
+    timed: list[Timed]
+    homes: dict[Value, Home]
+    seconds: float
+    predicted_seconds: float | None
+
+
+class _Tables:
+    """The estimates for one size of the PMUs' store. What is `barred` never lies there."""
+
+    def __init__(self, search: Search, share: float, barred: Collection[Value] = ()) -> None:
+        catalog, machine = search.catalog, search.catalog.floor.machine
+        self.store_bytes, self.barred = (
+            int(machine.core.sram * share) // machine.pmu.row_bytes * machine.pmu.row_bytes,
+            barred,
+        )
+        local_bytes = machine.core.sram - self.store_bytes
+        self.schemes = catalog.schemes(local_bytes * catalog.floor.sites)
+        self._estimator, self._spare = Estimator(catalog, self.schemes, local_bytes), search.spare_dram
+        self._prices = self._estimator.prices(search.homes.spaces(search.op_spans, self.store_bytes, barred))
+        self.rows: dict[int, Array] = {}  # By start: (scheme, length - 1)
+
+    def fill(self, starts: Sequence[int] | Array, longest: int) -> None:
+        table = self._estimator.seconds(np.array(starts), longest, self._prices, self._spare)
+        self.rows |= {int(start): table[:, at] for at, start in enumerate(starts)}
+
+    def estimates(self, start: int, stop: int) -> Array:
+        if start not in self.rows or self.rows[start].shape[1] < stop - start:
+            self.fill([start], stop - start)
+        row = self.rows[start]
+        return row[:, stop - start - 1] if row.shape[1] >= stop - start else np.full(len(row), np.inf)
+
+
+class Search:
+    """`joined` holds the positions of the ops that were one with the op before them."""
+
+    def __init__(self, catalog: Catalog, joined: Collection[int], effort: float) -> None:
+        self.catalog, self._joined, self._effort = catalog, joined, effort
+        self._graph, self._count = catalog.graph, len(catalog.graph.ops)
+        self._reconfiguration = catalog.floor.machine.socket.reconfiguration
+        self.sections, self.homes = (
+            Sections(catalog, effort),
+            Homes(catalog.graph, catalog.sharding.dims, catalog.floor),
+        )
+        self.op_spans = lifetimes(catalog.graph, range(self._count + 1))
+
+    def mapped(self, mapping: str, with_solvers: bool = True) -> Mapped:
+        """`auto` also makes both pure mappings, so it is never slower than they are."""
+        if not self._count:
+            return self._evaluated([], 0, (), None)
+        ways = {"auto": self._mixed, "spatial": self._spatial, "temporal": self._temporal}
+        plans, refusals = [], []
+        for name, way in ways.items():
+            if mapping in (name, "auto"):
+                progress.info(f"cutting {self._count:,} ops into sections ({name})")
+                try:
+                    plans.append(way())
+                except DoesNotFitError as error:
+                    refusals.append(error)
+        if not plans:
+            raise refusals[0]
+        best = min(plans, key=lambda plan: plan.seconds)
+        if not with_solvers:
+            return best
+        progress.info("allocating, placing and routing")
+        solved = (self._solved(plan) for plan in plans if plan.seconds <= _CLOSE * best.seconds)
+        return min(solved, key=lambda plan: plan.seconds)
+
+    @cached_property
+    def _crossing(self) -> Array:
+        """The bytes that are live at the cut before each op."""
+        changes = np.zeros(self._count + 2)
+        for value, span in self.op_spans.items():
+            size = self.homes.bytes(value)
+            changes[span.first + 1 if value in self.catalog.position else 0] += size
+            changes[span.last + 1] -= size
+        return changes.cumsum()[: self._count]
+
+    @cached_property
+    def spare_dram(self) -> Array:
+        floor = self.catalog.floor
+        return sum(floor.capacity(space, 0) for space in floor.machine.memories) - self._crossing
+
+    def _temporal(self) -> Mapped:
+        cuts = [at for at in range(self._count + 1) if at not in self._joined]
+        ranges, weights = list(pairwise(cuts)), weights_of(self._graph)
+        options = [_Tables(self, share, self.op_spans.keys() - weights) for share in _STORE_SHARES]
+        for tables in options:
+            tables.fill(range(self._count), 2)
+        options.sort(key=lambda tables: sum(tables.estimates(*each).min() for each in ranges))
+        return self._first_that_fits(options, lambda tables: self._planned(tables, ranges))
+
+    def _spatial(self) -> Mapped:
+        tables, ranges, start = _Tables(self, 0), [], 0
+        tables.fill(range(self._count), _SHORT if self._count > _LONG else 1)
+        while start < self._count:
+            if tables.rows[start].shape[1] < _SHORT or np.isfinite(tables.rows[start][:, _SHORT // 2 :]).any():
+                tables.fill([start], self.catalog.floor.sites)
+            lengths = (1 + np.flatnonzero(np.isfinite(tables.rows[start]).any(axis=0))).tolist()
+            while lengths and not self._candidates(tables, start, start + lengths[-1]):
+                del lengths[len(lengths) * 15 // 16 :]
+            ranges.append((start, start := start + (lengths[-1] if lengths else 1)))
+        return self._planned(tables, ranges)
+
+    def _mixed(self) -> Mapped:
+        options = [_Tables(self, share) for share in _STORE_SHARES]
+        narrowest = np.sort(np.argsort(self._crossing, kind="stable")[: max(_LONG_STARTS, self._count // 24)])
+        for tables in options:
+            tables.fill(range(self._count), _SHORT)
+            if self._count > _SHORT:
+                tables.fill(np.union1d([0], narrowest), _LONG)
+        options.sort(key=lambda tables: cheapest(self._rows(tables))[1])
+        return self._first_that_fits(options, self._refined)
+
+    def _rows(self, tables: _Tables) -> list[Array]:
+        return [tables.rows[start].min(axis=0).astype(float) + self._reconfiguration for start in range(self._count)]
+
+    def _refined(self, tables: _Tables) -> Mapped:
+        """Each round times the sections that the estimates favour, and puts those times in the estimates' place."""
+        rows, known, plans = self._rows(tables), dict[Range, float](), list[Mapped]()
+        limit = self.sections.kernels_timed + self._effort * _KERNELS_PER_EFFORT
+        while len(plans) < _ROUNDS and self.sections.kernels_timed < limit:
+            ranges, _ = cheapest(rows)
+            is_stale = len(plans) > _PATIENCE and min(plans, key=lambda plan: plan.seconds) not in plans[-_PATIENCE:]
+            if is_stale or known.keys() >= set(ranges):
+                break
+            try:
+                plans.append(plan := self._planned(tables, ranges))
+            except DoesNotFitError:
+                if not plans:
+                    raise
+                break
+            if len(plans) == 1 and plan.predicted_seconds and np.isfinite(plan.predicted_seconds):
+                rows = [row * (plan.seconds / plan.predicted_seconds) ** 0.5 for row in rows]
+            times = {(r.start, r.stop): t.seconds + self._reconfiguration for r, t in zip(plan.runs, plan.timed)}
+            known |= times
+            for start, stop in ranges:
+                rows[start][stop - start - 1] = times.get((start, stop), np.inf)
+        if len(plans) > 1 and (best := cover(known, self._count)):
+            with suppress(DoesNotFitError):
+                plans.append(self._planned(tables, best))
+        return min(plans, key=lambda plan: plan.seconds)
+
+    def _first_that_fits(self, options: Sequence[_Tables], plan: Callable[[_Tables], Mapped]) -> Mapped:
+        for tables in options[:-1]:
+            with suppress(DoesNotFitError):
+                return plan(tables)
+        return plan(options[-1])
+
+    def _candidates(self, tables: _Tables, start: int, stop: int) -> list[Run]:
+        """The most promising schemes under which these ops fit."""
+        estimates, found = tables.estimates(start, stop), dict[object, Run]()
+        for scheme in estimates.argsort(kind="stable").tolist():
+            is_worse = found and (len(found) == _SCHEMES_TIMED or estimates[scheme] > _CLOSE * estimates.min())
+            if is_worse or (np.isinf(estimates[scheme]) and stop - start > 2):
+                break
+            tilings = [tables.schemes[scheme][form] for form in self.catalog.form_of[start:stop]]
+            if run := self.sections.run(start, tilings, tables.store_bytes):
+                found[run.fitted] = run
+        return list(found.values())
+
+    def _fitting(self, tables: _Tables, start: int, stop: int) -> Iterator[list[Run]]:
+        if runs := self._candidates(tables, start, stop):
+            yield runs
+        elif stop - start > 1:
+            yield from self._fitting(tables, start, (start + stop) // 2)
+            yield from self._fitting(tables, (start + stop) // 2, stop)
+        else:
+            op, floor = self._graph.ops[start], self.catalog.floor
+            room = format_bytes(floor.sites * (floor.machine.core.sram - tables.store_bytes))
+            raise DoesNotFitError(
+                f"no tile of the op {op.label!r} (factors {list(op.sizes)}) fits in the {room} that the PMUs have for "
+                "buffers. Use more tiles, or raise core.sram"
+            )
+
+    def _planned(self, tables: _Tables, ranges: Sequence[Range]) -> Mapped:
+        choices = [runs for each in ranges for runs in self._fitting(tables, *each)]
+        estimates = [float(tables.estimates(runs[0].start, runs[0].stop).min()) for runs in choices]
+        predicted = self._total(estimates)
+        return self._evaluated(
+            choices, tables.store_bytes, tables.barred, predicted if np.isfinite(predicted) else None
+        )
+
+    def _evaluated(
+        self, choices: Sequence[Sequence[Run]], store_bytes: int, barred: Collection[Value], predicted: float | None
+    ) -> Mapped:
+        spans = lifetimes(self._graph, [0, *(runs[0].stop for runs in choices)])
+        homes = self.homes.placed(spans, self.homes.spaces(spans, store_bytes, barred), store_bytes)
+        runs, timed = [], []
+        for each in choices:
+            tensors = tuple(homes[value].tensor for value in each[0].values)
+            runs.append(min(each, key=lambda run: self.sections.timed(run, tensors).seconds))
+            timed.append(self.sections.timed(runs[-1], tensors))
+        return Mapped(store_bytes, runs, timed, homes, self._total([each.seconds for each in timed]), predicted)
+
+    def _solved(self, plan: Mapped) -> Mapped:
+        timed = [self.sections.timed(run, each.configuration.tensors, True) for run, each in zip(plan.runs, plan.timed)]
+        return replace(plan, timed=timed, seconds=self._total([each.seconds for each in timed]))
+
+    def _total(self, seconds: Sequence[float]) -> float:
+        return sum(seconds) + self._reconfiguration * len(seconds) * (len(seconds) > 1)

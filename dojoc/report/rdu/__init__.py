@@ -1,0 +1,1 @@
+"""What people see of a program for PCUs and PMUs."""

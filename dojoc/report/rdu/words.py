@@ -1,0 +1,43 @@
+"""Kernels and sections in words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from dojoc.report.text import counted, dimensions
+from dojort.rdu.clock import SectionTime
+from dojort.rdu.code import Configuration, Kernel, Store
+
+SPACES = {"pmu": "the PMUs' store", "hbm": "HBM", "ddr": "DDR"}
+
+
+def layout(kernel: Kernel, firings: int, ranks: int) -> str:
+    def factor(number: int) -> str:
+        return f"dim {number}" if number < kernel.rank else f"a reduction over {kernel.nest.sizes[number]}"
+
+    cuts = [f"{factor(number)} in {parts}" for number, parts in enumerate(kernel.parts) if parts > 1]
+    words = f"{dimensions(kernel.shape)} result on {counted(kernel.pcus, 'PCU')} and {counted(kernel.sites, 'PMU')}"
+    words += f", cutting {', '.join(cuts)}" * bool(cuts)
+    words += f"; {counted(firings, 'tile')} along {', '.join(map(factor, kernel.nest.loops))}" * (firings > 1)
+    return words if kernel.nest.shard is None else f"{words}; {factor(kernel.nest.shard)} among {ranks} ranks"
+
+
+def owners(configuration: Configuration) -> list[int]:
+    """Per node, the kernel that it serves: a load's first reader, and a store's source."""
+    found = list(range(len(configuration.nodes)))
+    for number, held in reversed(configuration.held.items()):
+        for reader, _, buffer in held:
+            if isinstance(configuration.nodes[reader], Store):
+                found[reader] = number
+            elif buffer.source not in configuration.kernels:
+                found[buffer.source] = number
+    return found
+
+
+def seconds_by_kernel(configuration: Configuration, time: SectionTime) -> dict[int, dict[str, float]]:
+    """The critical path's time, by kernel and by limit."""
+    found: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    served = owners(configuration)
+    for (node, limit), seconds in time.spent.items():
+        found[served[node]][limit] += seconds
+    return found

@@ -1,0 +1,133 @@
+"""A reconfigurable dataflow machine: sockets, of tiles, of PCUs and PMUs in a checkerboard. See docs/rdu.md."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from dojort.dtypes import DType
+from dojort.machine.model import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
+
+MAX_SOCKETS = 1024
+MAX_UNITS_IN_A_SOCKET = 2**15
+
+
+class Core(Section):
+    clock: Hertz
+    sram: Bytes  # Of one PMU
+
+
+class Pcu(Section):
+    """`lanes` x `stages` of 32-bit units: a SIMD pipeline, or an output-stationary systolic array."""
+
+    lanes: Count
+    stages: Count
+    tail_lanes: Count
+    formats: tuple[DType, ...]  # Those that a unit multiplies two at a time
+    issue_cycles: Cycles
+
+    def products(self, dtype: DType) -> float:
+        """That one unit adds up in a cycle."""
+        return 2 if dtype in self.formats else 4 / max(dtype.bytes, 4)
+
+
+class Pmu(Section):
+    banks: Count
+    bandwidth: Rate
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.banks
+
+
+class Noc(Section):
+    bandwidth: Rate
+    hop_cycles: Cycles
+
+
+class Socket(Section):
+    columns: Count  # Of tiles
+    rows: Count
+    reconfiguration: Seconds
+    bandwidth: Rate  # To all other sockets together, in each direction
+    latency: Seconds
+
+
+class System(Section):
+    slice: tuple[Count, Count] | None = None  # Only so many of each socket's tiles are used, across and down
+
+
+class Memory(Section):
+    """Of one socket."""
+
+    size: Bytes
+    bandwidth: Rate
+    random_share: float = Field(gt=0, le=1)  # Of the bandwidth, for rows that are looked up
+    latency: Seconds
+
+
+class Rdu(Section):
+    format: Literal[1] = 1
+    kind: Literal["rdu"] = "rdu"
+    name: str
+    description: str = ""
+    caveat: str = ""
+    sockets: Count = Field(1, le=MAX_SOCKETS)
+    core: Core
+    pcu: Pcu
+    pmu: Pmu
+    noc: Noc
+    die: Grid  # One tile. A unit is a PCU where x + y is even, and a PMU elsewhere.
+    socket: Socket
+    system: System = System()
+    dram: Memory
+    hbm: Memory | None = None
+    energy: Energy
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        (columns, rows), socket = self.tiles, self.socket
+        if columns > socket.columns or rows > socket.rows:
+            raise ValueError(f"the slice {columns}x{rows} is larger than its {socket.columns}x{socket.rows} tiles")
+        if (units := columns * rows * self.die.columns * self.die.rows) > MAX_UNITS_IN_A_SOCKET:
+            raise ValueError(f"its {units:,} units in a socket are more than the limit of {MAX_UNITS_IN_A_SOCKET:,}")
+        if not 0 < self.tile_pcus < self.die.live:
+            raise ValueError("a tile needs a live PCU and a live PMU; change die.columns, die.rows or die.dead")
+        if self.core.sram < self.pmu.row_bytes:
+            raise ValueError(f"core.sram is less than one word in each of the {self.pmu.banks} pmu.banks")
+        return self
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """In use in each socket, across and down."""
+        return self.system.slice or (self.socket.columns, self.socket.rows)
+
+    @property
+    def tile_pcus(self) -> int:
+        return int((self.die.live_cores().sum(axis=1) % 2 == 0).sum())
+
+    @property
+    def cores(self) -> int:
+        """Live PCUs."""
+        return self.sockets * self.tiles[0] * self.tiles[1] * self.tile_pcus
+
+    @property
+    def sram_total(self) -> int:
+        return self.sockets * self.tiles[0] * self.tiles[1] * (self.die.live - self.tile_pcus) * self.core.sram
+
+    @property
+    def memories(self) -> dict[Literal["hbm", "ddr"], Memory]:
+        """Nearest first."""
+        return {"hbm": self.hbm, "ddr": self.dram} if self.hbm else {"ddr": self.dram}
+
+    @property
+    def dram_bytes(self) -> int:
+        return self.sockets * sum(memory.size for memory in self.memories.values())
+
+    @property
+    def dram_rate(self) -> float:
+        return self.sockets * sum(memory.bandwidth for memory in self.memories.values())
+
+    def peak_flops(self, dtype: DType) -> float:
+        return 2 * self.pcu.lanes * self.pcu.stages * self.pcu.products(dtype) * self.core.clock * self.cores

@@ -1,0 +1,128 @@
+"""The cycles that a kernel takes for one tile, for any number of ways to cut that tile among PCUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from dojort.dtypes import Array, DType
+from dojort.kernel.access import Access, operand_factors
+from dojort.kernel.body import Body, step_factors
+from dojort.kernel.scalar import FUNCTIONS
+from dojort.kernel.work import Factors, Work, work_of
+from dojort.machine.rdu import Rdu
+
+TAIL_FUNCTIONS = frozenset(
+    "div pow sqrt exp expm1 log log1p sigmoid tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a kernel does, wherever it is placed."""
+
+    body: Body
+    accesses: tuple[Access, ...]
+    sizes: tuple[int, ...]
+    tile: tuple[int, ...]
+    rank: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class TileCost:
+    """Each array has an entry for each way to cut the tile. Counts are of one PCU."""
+
+    busy: dict[str, Array]  # Cycles by resource. They work side by side.
+    matrix_flops: Array
+    vector_ops: Array
+    sram_bytes: Array
+
+    @property
+    def cycles(self) -> Array:
+        return np.max(list(self.busy.values()), axis=0)
+
+
+def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu) -> TileCost:
+    """`parts` is (way, factor), and `links` is how many run side by side through the kernel's patch.
+
+    The systolic and SIMD modes use the same units, so their cycles add. PMUs transpose at their full rate.
+    """
+    pcu, clock = machine.pcu, machine.core.clock
+    share = np.ceil(np.array(task.tile, float) / parts)
+
+    def points(factors: Sequence[int]) -> Array:
+        return share[:, list(factors)].prod(axis=1)
+
+    work, simd, tail = _work(task.body, task.accesses, task.sizes)
+    results, zero = points(range(task.rank)), np.zeros(len(parts))
+    moved = sum((points(factors) * size for factors, size in work.loads.items()), results * task.dtype.bytes)
+    moved = sum((8 * points(factors) for factors in work.kept), moved)
+    vector = sum((np.ceil(points(f) / pcu.lanes) * -(-count // pcu.stages) for f, count in simd.items()), zero)
+    vector_ops = sum((points(factors) * count for factors, count in simd.items()), zero)
+    systolic = flops = zero
+    for product in work.products:
+        batch, rows, columns, depth = map(points, (product.batch, product.rows, product.columns, product.depth))
+        ways = [np.ceil(a / pcu.stages) * np.ceil(b / pcu.lanes) for a, b in [(rows, columns), (columns, rows)]]
+        blocks = batch * np.minimum(*ways)
+        # A block's sums leave a stage a cycle, while the next block is summed.
+        on_array = blocks * np.maximum(np.ceil(depth / pcu.products(product.dtype)), pcu.stages)
+        on_lanes = np.ceil(batch * rows * columns * depth / pcu.lanes / pcu.products(product.dtype))
+        is_systolic = on_array <= on_lanes
+        edges = np.minimum(pcu.stages + pcu.lanes, rows + columns)
+        moved = moved + np.where(is_systolic, blocks * edges, batch * (rows + columns)) * depth * product.stored_bytes
+        systolic, vector = systolic + on_array * is_systolic, vector + on_lanes * ~is_systolic
+        flops = flops + 2 * batch * rows * columns * depth
+    is_partial = (parts[:, task.rank :].prod(axis=1) > 1) | (task.tile[task.rank :] != task.sizes[task.rank :])
+    vector, moved = vector + is_partial * np.ceil(results / pcu.lanes), moved + is_partial * 8 * results
+
+    shared, looked_up = zero, zero
+    for access, factors, size in zip(task.accesses, operand_factors(task.accesses), _operand_bytes(task)):
+        is_shared = parts.prod(axis=1) > parts[:, list(factors)].prod(axis=1)
+        shared = shared + is_shared * size * _window_elements(access, factors, task.tile)
+        looked_up = looked_up + bool(access.lookups) * points(list(factors))
+    busy = {
+        "matrix unit": np.where(systolic >= vector, systolic + vector, 0),
+        "vector unit": np.where(systolic < vector, systolic + vector, 0),
+        "tail unit": sum((np.ceil(points(f) / pcu.tail_lanes) * count for f, count in tail.items()), zero),
+        "SRAM ports": np.maximum(moved * clock / machine.pmu.bandwidth, looked_up / machine.pmu.banks),
+        "links": shared / 2 / links * clock / machine.noc.bandwidth,  # Half of it crosses the middle each way.
+    }
+    return TileCost(busy, flops, vector_ops, moved)
+
+
+def scratch_bytes(task: Task) -> int:
+    """The least that a kernel holds besides its buffers."""
+    work, _, _ = _work(task.body, task.accesses, task.sizes)
+    held = [*work.kept, *[tuple(range(task.rank))] * (task.tile[task.rank :] != task.sizes[task.rank :])]
+    return sum(int(np.prod([task.tile[f] for f in factors])) * task.dtype.wide.bytes for factors in held)
+
+
+def _operand_bytes(task: Task) -> list[int]:
+    sizes = {step.number: step.dtype.bytes for step in task.body if step.fn == "load"}
+    return [sizes.get(number, 8) for number in range(len(task.accesses))]
+
+
+def _window_elements(access: Access, factors: frozenset[int], tile: tuple[int, ...]) -> float:
+    read = float(np.prod([tile[factor] for factor in factors], dtype=float))
+    hull = np.prod([last - first + 1 for first, last in (index.bounds(tile) for index in access.indexes)], dtype=float)
+    return read if access.lookups else min(read, float(hull))
+
+
+@lru_cache(maxsize=4096)
+def _work(
+    body: Body, accesses: tuple[Access, ...], sizes: tuple[int, ...]
+) -> tuple[Work, dict[Factors, float], dict[Factors, int]]:
+    """With the operations per point that are left to the SIMD stages, and those that go to the tail."""
+    operands = operand_factors(accesses)
+    work = work_of(body, operands, sizes)
+    simd, tail = dict(work.vector), dict[Factors, int]()
+    for step, varies in zip(body, step_factors(body, operands)):
+        if step.fn in TAIL_FUNCTIONS and step.dtype.is_float and step.dtype.bytes <= 4:
+            factors = tuple(sorted(varies))
+            simd[factors] -= FUNCTIONS[step.fn].issues
+            tail[factors] = tail.get(factors, 0) + 1
+    return work, simd, tail

@@ -1,0 +1,147 @@
+"""When each firing of each node starts, given how long they take, what they read and the room in the buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.errors import ProgramError
+from dojort.rdu.wiring import Stream, Wiring
+
+# A pipeline whose buffers suffice settles in a few sweeps. One that has not by now may never.
+_SWEEPS_BEFORE_SUSPICION = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """Each firing of a node starts at least `delay` after a firing of `node` has ended."""
+
+    node: int
+    done: Array  # Per firing, how many firings of `node` must have ended
+    delay: float = 0.0
+    full: Stream | None = None  # If it waits for room in that stream's buffer
+
+
+def stream_waits(wiring: Wiring, stream: Stream, latency: float) -> tuple[Wait, Wait]:
+    """Of its reader for data, and of its source for room."""
+    needs, filled = stream.needs, stream.filled
+    data = Wait(stream.source, wiring.made_by(stream.source, needs.last) + 1, latency)
+    tiles = np.arange(len(needs.elements))
+    gone = np.searchsorted(filled, filled[1:] - stream.buffer.bytes)  # So many tiles must have left before each enters.
+    done = np.zeros(wiring.firings[stream.source], np.int64)
+    done[wiring.made_by(stream.source, tiles)] = np.where(
+        gone > tiles, len(needs.kept), np.searchsorted(needs.kept, gone)
+    )
+    return data, Wait(stream.reader, np.maximum.accumulate(done), full=stream)
+
+
+class Schedule:
+    """The earliest times that satisfy all waits. A sweep moves all of a node's firings at once, by a prefix maximum."""
+
+    def __init__(
+        self,
+        durations: Sequence[Array],
+        waits: Sequence[Sequence[Wait]],
+        releases: Sequence[float],
+        name: Callable[[int], str],
+    ) -> None:
+        self.durations, self._waits, self._releases = durations, waits, releases
+        self._sums = [np.append(0, np.cumsum(each)) for each in durations]
+        self._ends = [np.full(len(each) + 1, -np.inf) for each in durations]  # After 0, 1, ... firings
+        nodes = range(len(durations))
+        if any(wait.done[-1] > len(durations[wait.node]) for own in waits for wait in own):
+            self._refuse_deadlock(name)
+        self._followers = [set[int]() for _ in nodes]
+        for node, own in enumerate(waits):
+            for wait in own:
+                self._followers[wait.node].add(node)
+        self._stale = set(nodes)
+        self._sweep(nodes)
+        unbounded = self.seconds  # No reader had any times yet, so nothing has waited for room.
+        for sweep in count():
+            if not self._stale:
+                break
+            if sweep == _SWEEPS_BEFORE_SUSPICION:
+                self._refuse_deadlock(name)
+            self._sweep(nodes[::-1])
+            self._sweep(nodes)
+        self.stall_seconds = self.seconds - unbounded
+
+    @property
+    def seconds(self) -> float:
+        return max((float(ends[-1]) for ends in self._ends), default=0.0)
+
+    def ends(self, node: int) -> Array:
+        return self._ends[node][1:]
+
+    def starts(self, node: int) -> Array:
+        return self.ends(node) - self.durations[node]
+
+    def critical_path(self) -> Iterator[tuple[int, float, float]]:
+        """Backwards, as (node, the seconds that it works on the path, the seconds that it first waits for no node)."""
+        node = int(np.argmax([ends[-1] for ends in self._ends]))
+        done = len(self.durations[node])
+        leads: dict[int, Array] = {}
+        while True:
+            if node not in leads:
+                lead = self._ready(node) - self._sums[node][:-1]
+                is_record = np.append(
+                    True, lead[1:] > np.maximum.accumulate(lead)[:-1] + 1e-9 * self.durations[node][1:]
+                )
+                leads[node] = np.maximum.accumulate(np.arange(len(lead)) * is_record)
+            first = int(leads[node][done - 1])
+            worked = float(self._sums[node][done] - self._sums[node][first])
+            arrivals = [self._ends[wait.node][wait.done[first]] + wait.delay for wait in self._waits[node]]
+            if max(arrivals, default=-np.inf) < self._releases[node]:
+                yield node, worked, self._releases[node]
+                return
+            wait = self._waits[node][int(np.argmax(arrivals))]
+            yield node, worked, wait.delay
+            node, done = wait.node, int(wait.done[first])
+
+    def _ready(self, node: int) -> Array:
+        ready = np.full(len(self.durations[node]), self._releases[node])
+        for wait in self._waits[node]:
+            np.maximum(ready, self._ends[wait.node][wait.done] + wait.delay, out=ready)
+        return ready
+
+    def _sweep(self, nodes: Sequence[int]) -> None:
+        for node in nodes:
+            if node in self._stale:
+                self._stale.remove(node)
+                sums, old = self._sums[node], self.ends(node)
+                ends = sums[1:] + np.maximum.accumulate(self._ready(node) - sums[:-1])
+                if (ends - old > 1e-12 * ends[-1]).any():
+                    old[:] = ends
+                    self._stale |= self._followers[node]
+
+    def _refuse_deadlock(self, name: Callable[[int], str]) -> None:
+        """Lets every node fire as often as it can, with no clock, until none can."""
+        done, before = [0] * len(self.durations), -1
+        while sum(done) > before:
+            before = sum(done)
+            for node, waits in enumerate(self._waits):
+                allowed = (int(np.searchsorted(wait.done, done[wait.node], "right")) for wait in waits)
+                done[node] = min(allowed, default=len(self.durations[node]))
+        blocked = {
+            node: next(wait for wait in waits if wait.done[done[node]] > done[wait.node])
+            for node, waits in enumerate(self._waits)
+            if done[node] < len(self.durations[node])
+        }
+        if not blocked:
+            return
+        chain = [next(iter(blocked))]
+        while (following := blocked[chain[-1]].node) in blocked and following not in chain:
+            chain.append(following)
+        cycle = chain[chain.index(following) :] if following in chain else chain[-1:]
+        causes = [
+            f"{name(node)} waits at its tile {done[node]} for "
+            + (f"room in the {wait.full.buffer.bytes:,}-byte buffer of " if wait.full else "")
+            + name(wait.node)
+            for node, wait in ((node, blocked[node]) for node in cycle)
+        ]
+        raise ProgramError(f"deadlock: {'; '.join(causes[:6])}")

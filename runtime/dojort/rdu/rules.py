@@ -1,0 +1,60 @@
+"""What the machine demands of a program before it will run it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from dojort.errors import ProgramError
+from dojort.rdu.code import Configuration, Load, Nest, RduCode, block_of
+from dojort.rdu.floor import Floor
+from dojort.rdu.pcu import scratch_bytes
+from dojort.rdu.wiring import task_of
+
+
+def node_name(configuration: Configuration, layers: Sequence[Sequence[str]], number: int) -> str:
+    node = configuration.nodes[number]
+    names = dict(zip(configuration.kernels, layers)).get(number)
+    return f"{node.kind} {number}" + (f" ({names[0]!r})" if names else "")
+
+
+def check_code(code: RduCode, floor: Floor) -> None:
+    checked = set()
+    for number, section in enumerate(code.sections):
+        configuration = code.configurations[section.configuration]
+        if section.configuration not in checked and (fault := _fault(configuration, code, floor)):
+            raise ProgramError(f"in section {number}: {node_name(configuration, section.layers, fault[0])} {fault[1]}")
+        checked.add(section.configuration)
+    for home in code.homes():
+        space, end = home.tensor.space, home.address + home.tensor.bytes(code.ranks)
+        size = floor.capacity(space, code.store_bytes) if space in floor.spaces else 0
+        if home.address < 0 or end > size:
+            raise ProgramError(f"a tensor lies at {home.address:#x} to {end:#x}, outside the {size} bytes of {space}")
+
+
+def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[int, str] | None:
+    for number, node in enumerate(configuration.nodes):
+        if isinstance(node, Load) and node.once and len(code.sections) > 1:
+            return number, "runs only once, but other sections overwrite its buffers"
+    kernels = sorted(configuration.kernels.items(), key=lambda item: item[1].first_site)
+    for (_, kernel), (number, following) in pairwise(kernels):
+        if kernel.first_site + kernel.sites > following.first_site:
+            return number, f"shares the site {following.first_site} with another kernel"
+    room = code.machine.core.sram - code.store_bytes
+    for number, kernel in kernels:
+        if kernel.first_site < 0 or kernel.first_site + kernel.sites > floor.sites:
+            return number, f"lies outside the {floor.sites} sites"
+        if not 1 <= kernel.pcus <= kernel.sites:
+            return number, f"cuts its tile for {kernel.pcus} PCUs, but has {kernel.sites}"
+        if not _covers(kernel.nest, code.ranks):
+            return number, "has counters that do not cover its factors"
+        if kernel.scratch_bytes < scratch_bytes(task_of(kernel)):
+            return number, "has too little scratch memory for its sums"
+        if (needed := sum(configuration.stripes(number, code.machine.pmu.row_bytes))) > room:
+            return number, f"needs {needed:,} bytes in each of its PMUs, which have {room:,}"
+    return None
+
+
+def _covers(nest: Nest, ranks: int) -> bool:
+    block = block_of(nest.sizes, nest.shard, ranks)
+    return all(tile >= 1 and (f in nest.loops or tile >= size) for f, (tile, size) in enumerate(zip(nest.tile, block)))

@@ -1,0 +1,76 @@
+"""The figures that describe a program for PCUs and PMUs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from dojort.machine.load import doubled
+from dojort.program.figures import energy_figures, solver_figures, speed_figures
+from dojort.rdu.clock import RduTiming, time_step
+from dojort.rdu.code import RduCode, Space
+from dojort.rdu.floor import Floor
+
+DOUBLED_FIELDS = {
+    "compute": ("core.clock", "noc.hop_cycles", "pmu.bandwidth"),  # A hop is counted in cycles, and lasts as long.
+    "links": ("noc.bandwidth", "die.edge_bandwidth", "socket.bandwidth"),
+    "dram": ("dram.bandwidth", "hbm.bandwidth"),
+}
+
+
+def seconds_if_doubled(code: RduCode) -> dict[str, float]:
+    machines = {resource: doubled(code.machine, keys) for resource, keys in DOUBLED_FIELDS.items()}
+    return {resource: time_step(replace(code, machine=machine)).seconds for resource, machine in machines.items()}
+
+
+def summarize(
+    code: RduCode, timing: RduTiming, if_doubled: dict[str, float], solver_seconds: float | None
+) -> dict[str, Any]:
+    machine, facts, seconds = code.machine, code.facts, timing.seconds
+    joules = defaultdict(float, idle=seconds * machine.cores * machine.energy.core_idle)
+    for time in timing.times:
+        for unit, each in time.joules.items():
+            joules[unit] += each * code.ranks
+    used = {
+        site
+        for each in code.configurations
+        for k in each.kernels.values()
+        for site in range(k.first_site, k.first_site + k.pcus)
+    }
+    peaks, limits = peak_bytes(code), dict(timing.by_limit())
+    buffers = (
+        sum(each.stripes(number, machine.pmu.row_bytes)) for each in code.configurations for number in each.kernels
+    )
+    return {
+        "target": machine.name,
+        "cores": machine.cores,
+        "cores_used": len(used) * code.ranks,
+        **speed_figures(
+            seconds, facts.flops, machine.peak_flops(facts.precision), facts.bound_seconds, limits, if_doubled
+        ),
+        "sram_peak_bytes": max(buffers, default=0) + -(-peaks["pmu"] // Floor.of(code).sites),
+        "sram_bytes": machine.core.sram,
+        "dram_peak_bytes": (peaks["ddr"] + peaks["hbm"]) * code.ranks,
+        "dram_bytes": round(sum(t.memory_bytes["ddr"] + t.memory_bytes["hbm"] for t in timing.times) * code.ranks),
+        "noc_bytes": round(sum(time.noc_bytes for time in timing.times) * code.ranks),
+        **energy_figures(seconds, facts.flops, joules),
+        "plan": {
+            "replicas": code.replicas,
+            "stages": 1,
+            "microbatches": 1,
+            "recomputed_flops": facts.recomputed_flops,
+            "sections": len(code.sections),
+        },
+        "stall_seconds": sum(time.schedule.stall_seconds for time in timing.times),
+        "solver": solver_figures(facts, solver_seconds),
+        "notes": list(facts.notes),
+    }
+
+
+def peak_bytes(code: RduCode) -> dict[Space, int]:
+    """The highest address in use in each of a rank's memories."""
+    peaks: dict[Space, int] = {"pmu": 0, "hbm": 0, "ddr": 0}
+    for home in code.homes():
+        peaks[home.tensor.space] = max(peaks[home.tensor.space], home.address + home.tensor.bytes(code.ranks))
+    return peaks
