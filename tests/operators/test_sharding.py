@@ -15,6 +15,7 @@ from dojoc.ir.text import parse, to_text
 from dojoc.ir.verify import InvalidGraphError, verify
 from dojoc.options import Options
 from dojoc.passes.simplify import simplify
+from dojort.checked import run_checked
 from dojort.dtypes import DType
 from dojort.errors import OptionError
 from tests.machines import small
@@ -65,6 +66,18 @@ def test_every_cut_is_right_or_refused(case):
 def test_other_machines(case, options):
     graph, feeds, expected = CASES[case]()
     assert_close(compile_graph(graph, Options(**options)).run(feeds), expected)
+
+
+@pytest.mark.parametrize("case", ["summed", "products"])
+def test_core_by_core_with_tiles_of_nothing_but_padding(case):
+    graph, feeds, expected = CASES[case]()
+    plan = compile_graph(graph, Options(**ONE_BAND)).code.plan
+    (stage,), (op,) = plan["stages"], graph.ops
+    stage["mesh"], ones = [3, 4], [1] * len(op.sizes)
+    cuts = {"y": [3, *ones[1:]], "x": [1, 1, 4, *ones[3:]], "trips": [1, 2, *ones[2:]]}
+    stage["ops"][op.result.name] |= cuts
+    program = compile_graph(graph, Options(**ONE_BAND, plan=plan))
+    assert_close(run_checked(program.code, program._array, [feeds]).outputs[0], expected)
 
 
 def test_a_batch_is_split_unless_it_is_whole():
