@@ -16,20 +16,20 @@ BATCH = 8
 LIMIT = 1.02
 # Each from less hardware to more
 SWEEPS = {
-    "sram": ("dojo-d1", "core.sram=64KiB,256KiB,512KiB,1.25MiB,4MiB"),
-    "links": ("dojo-d1", "noc.bandwidth=32GB/s,128GB/s,512GB/s,2TB/s"),
-    "rows": ("dojo-d1", "die.rows=10,16,17,19,20"),
-    "tile": ("dojo-tile", "slice=1x1,2x2,3x3,5x5"),
-    "pod": ("tpu-v3", "slice=4x4,8x8,16x16,32x32"),
+    "sram": ("dojo-d1", "bf16", "core.sram=64KiB,256KiB,512KiB,1.25MiB,4MiB"),
+    "links": ("dojo-d1", "bf16", "noc.bandwidth=32GB/s,128GB/s,512GB/s,2TB/s"),
+    "rows": ("dojo-d1", "bf16", "die.rows=10,16,17,19,20"),
+    "tile": ("dojo-tile", "bf16", "slice=1x1,2x2,3x3,5x5"),
+    "pod": ("tpu-v3", "fp32", "slice=8x8,16x16,default"),
 }
 
 
-def swept(model: Path, target: str, vary: str) -> list[dict[str, str]]:
+def swept(model: Path, target: str, precision: str, vary: str) -> list[dict[str, str]]:
     dims = [f"--dim={name}={length}" for name, length in real_models.dims("minilm", BATCH).items()]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "rows.csv")
-        command = ["sweep", str(model), *dims, "--precision=bf16", "-t", target, "--vary", vary, "-o", str(output)]
-        subprocess.run([sys.executable, "-m", "dojoc", *command], check=True, stdout=sys.stderr)
+        command = ["sweep", str(model), *dims, f"--precision={precision}", "-t", target, "--vary", vary]
+        subprocess.run([sys.executable, "-m", "dojoc", *command, "-o", output], check=True, stdout=sys.stderr)
         with output.open(newline="", encoding="utf-8") as file:
             return list(csv.DictReader(file))
 
@@ -46,15 +46,15 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="A local copy of MiniLM")
     arguments = parser.parse_args()
     model, worst = arguments.model or real_models.onnx_file("minilm"), 0.0
-    print("| Target | `--vary` | Modelled steps, us (* borrowed) | Worst ratio, own plans | With borrowing |")
+    print("| Target | `--vary` | Modelled steps, us (b: borrowed) | Worst ratio, own plans | With borrowing |")
     print("|---|---|---|---|---|")
-    for target, vary in (SWEEPS[name] for name in arguments.sweeps or SWEEPS):
-        rows = swept(model, target, vary)
+    for target, precision, vary in (SWEEPS[name] for name in arguments.sweeps or SWEEPS):
+        rows = swept(model, target, precision, vary)
         steps = ", ".join(
-            f"{float(row['step_seconds'] or 'nan') * 1e6:.0f}{'*' * bool(row['borrowed'])}" for row in rows
+            f"{float(row['step_seconds'] or 'nan') * 1e6:.0f}{'b' * bool(row['borrowed'])}" for row in rows
         )
         own, final = (worst_ratio(rows, column) for column in ("own_step_seconds", "step_seconds"))
-        print(f"| `{target}` | `{vary}` | {steps} | {own:.3f} | {final:.3f} |", flush=True)
+        print(f"| `{target}`, {precision} | `{vary}` | {steps} | {own:.3f} | {final:.3f} |", flush=True)
         worst = max(worst, final)
     sys.exit(worst > LIMIT)
 

@@ -17,7 +17,7 @@ from dojort.errors import DojocError
 from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si
 
-_LAST_COLUMNS = ["bottleneck", "own_step_seconds", "borrowed", "error"]
+_LAST_COLUMNS = ["bottleneck", "notes", "own_step_seconds", "borrowed", "error"]
 # Even if no point has them
 _FIRST_NUMBERS = ["cores", "cores_used", "step_seconds", "flops", "peak_flops", "utilization", "bound_seconds"]
 _WORTH_A_NOTE = 1.02
@@ -28,7 +28,7 @@ def holds_results(path: Path) -> bool:
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file:
-        if file.readline(2**16).rstrip().endswith(",".join(_LAST_COLUMNS).encode()):
+        if file.readline(2**16).rstrip().endswith(",".join(_LAST_COLUMNS[-3:]).encode()):
             return True
     raise DojocError(f"will not write over {path}, which does not hold a sweep's results. Choose another name with -o.")
 
@@ -46,7 +46,7 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
             varied = [
                 text if re.fullmatch(r"-[\d.]+(e-?\d+)?", text) else inert(text) for text in row.point.cells.values()
             ]
-            last = [row.summary.get("bottleneck"), row.own_seconds, _borrowed(row), _one_line(row.error)]
+            last = [row.summary.get("bottleneck"), _notes(row), row.own_seconds, _borrowed(row), _one_line(row.error)]
             writer.writerow([*varied, *map(row.summary.get, figures), *map(inert, last)])
 
 
@@ -83,6 +83,11 @@ def _borrowed(row: Row) -> str:
     if row.borrowed_from is None:
         return ""
     return f"plan of row {row.borrowed_from}{' on part of the machine' * (row.part != row.machine)}"
+
+
+def _notes(row: Row) -> str:
+    failed = [f"The search failed here: {row.own_error}"] if row.own_error and row.summary else []
+    return _one_line(" ".join([*row.summary.get("notes", ()), *failed]))
 
 
 def _is_number(value: Any) -> bool:

@@ -43,6 +43,7 @@ class Row:
     plan: dict[str, Any] = field(default_factory=dict)
     part: Any = None  # What the program was compiled for: the machine, or a part of it
     own_seconds: float | None = None  # Of the plan that the search made for this machine
+    own_error: str = ""  # Why that search failed
     borrowed_from: int | None = None  # The number of the row whose search made the plan, from 1
     beaten_by: int | None = None  # A row with less hardware that is still faster
 
@@ -102,7 +103,7 @@ class Sweep:
         if "error" in (loaded := await self._loaded(point, options)):
             return replace(row, error=loaded["error"])
         if "error" in (own := await self._timed(loaded, options)):
-            row = replace(row, error=own["error"])
+            row = replace(row, error=own["error"], own_error=own["error"])
         else:
             row = replace(row, **own, part=row.machine, own_seconds=own["summary"]["step_seconds"])
         if options.plan is not None:  # The user asked for this plan's time.

@@ -10,11 +10,11 @@ from dojoc.ir.builder import Builder
 from dojoc.ir.interpret import interpret
 from dojoc.options import Options
 from dojoc.sweep.hardware import amounts_of, is_less
-from dojoc.sweep.results import table_lines, write_plans
+from dojoc.sweep.results import table_lines, write_csv, write_plans
 from dojort.dtypes import DType
 from dojort.machine.load import load_machine
 from dojort.program.program import Program
-from tests.sweep.support import InProcess, swept
+from tests.sweep.support import InProcess, read_rows, swept
 
 
 def mlp(batch, *widths):
@@ -87,6 +87,10 @@ def test_more_hardware_is_never_slower(tmp_path):
 def test_plans_are_not_borrowed_across_options_and_a_slower_row_is_reported(tmp_path):
     rows = swept(SearchesOnce(mlp(8, 8, 8)), tmp_path, "precision=fp32,bf16", "core.sram=8KiB,1MiB", overrides=DIE)
     assert [row.error for row in rows] == ["", "", *["no plan was found"] * 2]
+    write_csv(tmp_path / "rows.csv", rows)
+    cells = read_rows(tmp_path / "rows.csv")[1]
+    assert (cells["borrowed"][:13], cells["own_step_seconds"]) == ("plan of row 1", "")
+    assert cells["notes"] == "The search failed here: no plan was found"
     # Three bands have a third of the DRAM's rate each on three rows, but only a fifth on five.
     keywords = {"overrides": {"die.columns": 2, "dram.bandwidth": 1e9}, "replicas": 3}
     rows = swept(SearchesOnce(mlp(300, 8, 8)), tmp_path, "die.rows=3,5", **keywords)
