@@ -124,18 +124,19 @@ def _draw(
 
 def _gathered(xs: list[float], ys: list[float], chosen: Sequence[int]) -> dict[tuple[float, float], list[int]]:
     """Points so near that their labels would overlap share one."""
-
-    def near(values: list[float], one: float, other: float, share: float) -> bool:
-        low, high = min(values), max(values)
-        if _is_wide(values):
-            return max(one / other, other / one) <= (high / low) ** share
-        return abs(one - other) <= (high - low) * share
-
     groups: dict[tuple[float, float], list[int]] = {}
     for at in chosen:
-        close = (spot for spot in groups if near(xs, spot[0], xs[at], 0.06) and near(ys, spot[1], ys[at], 0.035))
+        close = (spot for spot in groups if _near(xs, spot[0], xs[at], 0.06) and _near(ys, spot[1], ys[at], 0.035))
         groups.setdefault(next(close, (xs[at], ys[at])), []).append(at)
     return groups
+
+
+def _near(values: Sequence[float], one: float, other: float, share: float) -> bool:
+    """Whether two of `values` are drawn within that share of their axis."""
+    low, high = min(values), max(values)
+    if _is_wide(values):
+        return max(one / other, other / one) <= (high / low) ** share
+    return abs(one - other) <= (high - low) * share
 
 
 def _is_wide(values: Sequence[float]) -> bool:
@@ -151,7 +152,9 @@ def _scale(
         set_scale("log")
     axis.set_minor_locator(NullLocator())
     if isinstance(ticks, dict):
-        shown = sorted(ticks)[:: -(-len(ticks) // 6)]
+        shown = [min(ticks)]
+        for value in sorted(ticks):
+            shown += [] if _near(values, shown[-1], value, 0.15) else [value]
         axis.set_ticks(shown, [ticks[value] for value in shown])
         return
     steps = (1, 2, 5) if max(values) < 100 * min(values) else (1,)
