@@ -13,7 +13,6 @@ from dojoc.sweep.hardware import amounts_of, is_less
 from dojoc.sweep.results import table_lines, write_csv, write_plans
 from dojort.dtypes import DType
 from dojort.machine.load import load_machine
-from dojort.program.program import Program
 from tests.sweep.support import InProcess, read_rows, swept
 
 
@@ -70,7 +69,7 @@ def test_a_larger_machine_runs_a_smaller_one_s_plan_as_fast(name, tmp_path):
             assert {
                 (x, (y + band.first_row) % row.machine.die.rows) for band in bands for x, y in band.mesh.table
             } <= live
-            whole = Program(replace(program.code, machine=row.machine), None).summary()
+            whole = type(program)(replace(program.code, machine=row.machine), None).summary()
             for key in ("step_seconds", "peak_flops", "utilization", "energy_joules", "watts"):
                 assert row.summary[key] == pytest.approx(whole[key])
 
