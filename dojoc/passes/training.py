@@ -14,6 +14,7 @@ from dojoc.ir.autodiff import vjp
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.ir.ops.nn import positions, widen
+from dojoc.passes.quotients import defer_quotients
 from dojort.dtypes import DType, convert
 from dojort.errors import ModelError, OptionError
 from dojort.kernel.access import Access
@@ -48,7 +49,7 @@ def training_step(
     """
     _check_options(optimizer, loss, {"--lr": lr, "--momentum": momentum, "--weight-decay": weight_decay})
     _check_names(graph, ["lr", "labels"] if loss else ["lr"])
-    graph, weight_values = _weights_as_state(graph)
+    graph, weight_values = _weights_as_state(defer_quotients(graph))
     builder = Builder.resume(graph)
     weights = [Tensor(builder, value) for value in weight_values]
     rate = builder.input("lr", (), DType.F32, np.asarray(_LR if lr is None else lr, np.float32))
