@@ -86,15 +86,29 @@ class Clock:
         return {demand: 1}
 
     def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
-        """Runs iterations until two in a row are alike, counts the second for the rest, and runs the final one."""
+        """Runs iterations until two in a row are alike, counts the second for the rest, and runs the final one.
+
+        Transfers from before the loop go on meanwhile, and the iteration in which one of them ends is run too.
+        """
         total: Tally = {}
-        counter, before = 0, (-1.0, -1.0)
+        counter, walked, before = 0, 0, (-1.0, -1.0)
+        older = self.network.backlog()
         while counter < loop.trips:
             iteration = self._iteration(loop, (*counters, counter))
-            seconds, backlog = seconds_of(iteration), self.network.backlog()
+            seconds, left = seconds_of(iteration), self.network.backlog()
+            progress = {job: had - left[job] for job, had in older.items() if job in left}
+            backlog = sum(amount for job, amount in left.items() if job not in older)
             steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
-            times = max(loop.trips - 1 - counter, 1) if steady or counter >= _MOST_ITERATIONS else 1
+            times, walked = 1, walked + 1
+            if len(progress) < len(older):
+                walked = 0
+            elif steady or walked > _MOST_ITERATIONS:
+                lasts = (left[job] / step for job, step in progress.items() if step > 0)
+                times = max(int(min([loop.trips - 1 - counter, *lasts])), 1)
             self._repeat(total, iteration, times)
+            for job, step in progress.items():
+                job.remaining -= (times - 1) * step
+            older = {job: job.remaining for job in progress}
             counter, before = counter + times, (seconds, backlog)
         return total
 

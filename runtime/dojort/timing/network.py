@@ -65,8 +65,8 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
     return Demand(*drain(busy), traffic.latency, traffic.dram_bytes, traffic.noc_bytes, joules)
 
 
-@dataclass
-class _Job:
+@dataclass(eq=False)
+class Job:
     demand: Demand
     tag: int
     remaining: float
@@ -79,17 +79,18 @@ class Network:
     """
 
     def __init__(self) -> None:
-        self._queues: dict[Hashable, deque[_Job]] = defaultdict(deque)
+        self._queues: dict[Hashable, deque[Job]] = defaultdict(deque)
         self._landing: dict[int, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
         # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
         self.watch: Callable[[float, list[tuple[int, Demand, float]]], None] | None = None
 
     def start(self, demand: Demand, queue: Hashable, tag: int) -> None:
-        self._queues[queue].append(_Job(demand, tag, demand.seconds))
+        self._queues[queue].append(Job(demand, tag, demand.seconds))
 
-    def backlog(self) -> float:
-        return sum(job.remaining for queue in self._queues.values() for job in queue)
+    def backlog(self) -> dict[Job, float]:
+        """What each transfer has left."""
+        return {job: job.remaining for queue in self._queues.values() for job in queue}
 
     def advance(self, seconds: float) -> None:
         while seconds > 0:
