@@ -15,8 +15,8 @@ from dojort.kernel.body import Body
 from dojort.program.split import Split
 
 Space = Literal["sram", "dram"]
-# From SRAM and from DRAM for the running op, the same two for a later op, and outward
-Queue = Literal["fetch", "load", "prefetch", "preload", "store"]
+# From SRAM and from DRAM for the running op, the same two for a later op, outward, and to or from DRAM at leisure
+Queue = Literal["fetch", "load", "prefetch", "preload", "store", "park"]
 
 ALIGNMENT = 64
 
