@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
+from dojoc.backend.lower import Block
 from dojort.program.instructions import Buffer, Compute, Fetch, Loop, Shards, Store, View
 
 T = TypeVar("T")
+# The first and last block that each buffer is needed in. One that holds its address throughout starts at -1.
+Lifetimes = Mapping[Buffer, tuple[int, int]]
 
 
-def allocate(lifetimes: Mapping[Buffer, tuple[int, int]], capacity: int) -> tuple[dict[Buffer, int], int]:
+def lifetimes_of(blocks: Sequence[Block], lasting: Collection[Buffer]) -> Lifetimes:
+    lifetimes = dict.fromkeys(lasting, (-1, len(blocks)))
+    for at, block in enumerate(blocks):
+        for buffer in block.touched:
+            first, last = lifetimes.get(buffer, (at, at))
+            lifetimes[buffer] = (first, max(last, at))
+    return lifetimes
+
+
+def allocate(lifetimes: Lifetimes, capacity: int, growing: Collection[Buffer] = ()) -> tuple[dict[Buffer, int], int]:
     """Addresses in one memory, and the bytes that they span, which may be more than `capacity`.
 
-    Largest first packs most graphs best. Training's lifetimes nest like a stack, which longest first suits.
+    Buffers whose lifetimes are `growing` lie above the others if they can, where less is in their way. Otherwise,
+    largest first packs most graphs best. Training's lifetimes nest like a stack, which longest first suits.
     """
-    by_size = _best_fit(lifetimes, lambda buffer: -buffer.bytes)
-    if by_size[1] <= capacity:
-        return by_size
-    by_life = _best_fit(lifetimes, lambda buffer: (lifetimes[buffer][0] - lifetimes[buffer][1], -buffer.bytes))
-    return min(by_size, by_life, key=lambda packing: packing[1])
+    orders: list[Callable[[Buffer], Any]] = [
+        lambda buffer: (buffer in growing, -buffer.bytes),
+        lambda buffer: -buffer.bytes,
+        lambda buffer: (lifetimes[buffer][0] - lifetimes[buffer][1], -buffer.bytes),
+    ]
+    packings = []
+    for order in orders[not growing :]:
+        packings.append(_best_fit(lifetimes, order))
+        if packings[-1][1] <= capacity:
+            break
+    return min(packings, key=lambda packing: packing[1])
 
 
-def _best_fit(
-    lifetimes: Mapping[Buffer, tuple[int, int]], order: Callable[[Buffer], Any]
-) -> tuple[dict[Buffer, int], int]:
+def _best_fit(lifetimes: Lifetimes, order: Callable[[Buffer], Any]) -> tuple[dict[Buffer, int], int]:
     """What lives from the start is stacked at the bottom. The rest take the tightest gap among their contemporaries."""
     addresses, base = {}, 0
     for buffer in (buffer for buffer, (first, _) in lifetimes.items() if first < 0):

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
-from math import prod
+from itertools import accumulate, chain
 
-from dojoc.backend.allocate import allocate, relocate
-from dojoc.backend.lower import lower_op
-from dojoc.backend.schedule import Schedule, schedule
+from dojoc.backend.allocate import Lifetimes, allocate, lifetimes_of, relocate
+from dojoc.backend.arena import Arena
+from dojoc.backend.blocks import lower_graph
+from dojoc.backend.schedule import schedule
 from dojoc.backend.storage import Storage
 from dojoc.ir.graph import Graph, Value
 from dojoc.plan.dram import dram_layouts
 from dojoc.plan.kinds import lasting_results
-from dojoc.plan.layout import result_layout, sharded_layout, split_of
 from dojoc.plan.plan import Plan
-from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.program.code import Stage, Total
-from dojort.program.instructions import Buffer, Fetch, Shards, Space
-
-# The shares of SRAM that scheduling may fill, tried in turn: gaps between buffers take some of the rest.
-_FILLS = (0.97, 0.85, 0.6, 0.0)
+from dojort.program.instructions import Fetch, Shards, Space
 
 
 class SramOverflowError(DoesNotFitError):
@@ -52,13 +47,9 @@ def emit(
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
-    profiles = [Profile(op) for op in graph.ops]
-    for profile in sorted(profiles, key=lambda profile: prod(profile.op.sizes)) if plan.sram_inputs else ():
-        _place_sram_inputs(profile, plan, storage)
-    changed = {state.update: state.value for state in graph.state if state.update != state.value}
-    for origin, profile in enumerate(profiles):
-        _place_result(profile, plan, storage, changed.get(profile.op.result), origin)
-    blocks = [lower_op(p, plan.ops[p.op.result.name], storage, origin) for origin, p in enumerate(profiles)]
+    by_op = lower_graph(graph, plan, machine, storage)
+    blocks, firsts = list(chain(*by_op)), list(accumulate(map(len, by_op), initial=0))
+    labels = [op.label for op, own in zip(graph.ops, by_op) for _ in own]
 
     homes = storage.homes
     outliving = lasting_results(graph).union(value for _, value, _ in totals)
@@ -66,27 +57,28 @@ def emit(
     lasting = [homes[value].buffer for value in (*graph.inputs, *graph.outputs.values(), *kept)]
     lasting += [image.buffer for image in images.values()]
     lasting += [fetch.buffer for fetch in storage.setup if isinstance(fetch, Fetch)]
-    for fill in _FILLS:
-        scheduled = schedule(blocks, graph.sections, lasting, fill * machine.core.sram)
-        sram, sram_bytes = allocate(_within("sram", scheduled), machine.core.sram)
-        if sram_bytes <= machine.core.sram:
-            break
-    else:
-        message = _shortfall(graph, storage, _within("sram", scheduled), sram_bytes, machine.core.sram, "core.sram", 1)
+    fetched = {fetch.buffer for block in blocks for fetch in block.first}
+    needed_in = lifetimes_of(blocks, lasting)
+    sram, sram_bytes = allocate(_within("sram", needed_in), machine.core.sram, fetched)
+    if sram_bytes > machine.core.sram:
+        message = _shortfall(labels, storage, _within("sram", needed_in), sram_bytes, machine.core.sram, "core.sram", 1)
         raise SramOverflowError(message, sram_bytes - machine.core.sram)
-    dram, dram_bytes = allocate(_within("dram", scheduled), machine.dram_addresses)
+    arena = Arena(needed_in, sram, machine.core.sram)
+    scheduled = schedule(blocks, [firsts[at] for at in graph.sections], arena, machine)
+    lifetimes = _within("dram", arena.lifetimes)
+    dram, dram_bytes = allocate(lifetimes, machine.dram_addresses)
     if dram_bytes > machine.dram_addresses:
-        lifetimes = _within("dram", scheduled)
         # The cores of a die each address a share of its one device.
         shares, devices = (machine.die.live, 1) if machine.dram.is_local else (1, machine.dram_devices)
         needed = -(-dram_bytes * shares * dram_size // max(machine.dram.size, 1))
-        raise DoesNotFitError(_shortfall(graph, storage, lifetimes, needed, dram_size, "dram.size", devices))
-    placed = {buffer: replace(buffer, address=address) for buffer, address in (sram | dram).items()}
+        raise DoesNotFitError(_shortfall(labels, storage, lifetimes, needed, dram_size, "dram.size", devices))
+    placed = {buffer: replace(buffer, address=address) for buffer, address in (arena.addresses | dram).items()}
     placed |= {twin: placed[held] for twin, held in scheduled.aliases.items()}
 
     def home(value: Value) -> Shards:
         return relocate(homes[value], placed)
 
+    changed = [state.value for state in graph.state if state.update != state.value]
     zeroed = {state.value for state in graph.state if not state.persistent}
     return Stage(
         bands=(),
@@ -97,47 +89,26 @@ def emit(
         outputs={name: home(value) for name, value in graph.outputs.items()},
         images={value.name: relocate(image, placed) for value, image in images.items() if value not in zeroed},
         zeroed=tuple(relocate(image, placed) for value, image in images.items() if value in zeroed),
-        state={value.name: home(value) for value in changed.values() if value not in zeroed},
+        state={value.name: home(value) for value in changed if value not in zeroed},
         totals=tuple(Total(section, home(value), combine) for section, value, combine in totals),
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
     )
 
 
-def _place_sram_inputs(profile: Profile, plan: Plan, storage: Storage) -> None:
-    """Once, among the op's cores. The heaviest reader comes last, and so decides."""
-    split = split_of(profile, plan.ops[profile.op.result.name].tiling)
-    for operand in profile.op.operands:
-        if operand.value.name in plan.sram_inputs:
-            storage.homes[operand.value] = storage.in_sram(operand.value, sharded_layout(operand, split))
-
-
-def _place_result(profile: Profile, plan: Plan, storage: Storage, replaced: Value | None, origin: int) -> None:
-    """An update shares the home of the state that it has `replaced`."""
-    result = profile.op.result
-    decided = plan.ops[result.name]
-    if decided.home == "dram":
-        storage.homes[result] = storage.homes[replaced] if replaced else storage.in_dram(result)
-        return
-    layout = result_layout(result.shape, split_of(profile, decided.tiling))
-    if replaced:
-        storage.homes[replaced] = storage.preload_shards(storage.homes[replaced], layout, origin)
-    storage.homes[result] = storage.homes[replaced] if replaced else storage.in_sram(result, layout)
-
-
-def _within(space: Space, scheduled: Schedule) -> dict[Buffer, tuple[int, int]]:
-    return {buffer: lifetime for buffer, lifetime in scheduled.lifetimes.items() if buffer.space == space}
+def _within(space: Space, lifetimes: Lifetimes) -> Lifetimes:
+    return {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.space == space}
 
 
 def _shortfall(
-    graph: Graph,
+    labels: Sequence[str],
     storage: Storage,
-    lifetimes: Mapping[Buffer, tuple[int, int]],
+    lifetimes: Lifetimes,
     needed: int,
     size: int,
     field: str,
     devices: int,
 ) -> str:
-    changes = [0] * (len(graph.ops) + 3)
+    changes = [0] * (len(labels) + 3)
     for buffer, (first, last) in lifetimes.items():
         changes[max(first, 0)] += buffer.bytes
         changes[last + 1] -= buffer.bytes
@@ -148,7 +119,7 @@ def _shortfall(
     listed = ", ".join(
         f"{storage.names[b.address]} {b.dtype}{list(b.shape)} ({format_bytes(b.bytes)})" for b in largest
     )
-    where = f"at the op {graph.ops[peak].label!r} " if graph.ops else ""
+    where = f"at the op {labels[peak]!r} " if labels else ""
     return (
         f"the model does not fit: {where}it needs {format_bytes(needed)}, and {field} is "
         f"{f'{devices} x ' * (devices > 1)}{format_bytes(size)}: {format_bytes(needed - size * devices)} short. "

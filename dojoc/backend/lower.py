@@ -21,17 +21,34 @@ from dojoc.plan.profile import Profile
 from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Body, Step, prune
-from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Loop, Queue, Shards, Store, View, Wait
+from dojort.program.instructions import (
+    Buffer,
+    Compute,
+    Fetch,
+    Instruction,
+    Loop,
+    Queue,
+    Shards,
+    Store,
+    View,
+    Wait,
+    buffers,
+    walk,
+)
 from dojort.program.split import window
 
 
 @dataclass(frozen=True)
 class Block:
-    """The scheduler may start `first` earlier and do `last` later."""
+    """The scheduler may start `first` earlier, and adds the wait for the last store in `main`."""
 
     first: tuple[Fetch, ...]
     main: tuple[Instruction, ...]
-    last: Wait | None
+    seconds: float = 0.0  # Roughly
+
+    @cached_property
+    def touched(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for each in walk((*self.first, *self.main)) for buffer in buffers(each)))
 
 
 def lower_op(profile: Profile, plan: OpPlan, storage: Storage, origin: int) -> Block:
@@ -52,13 +69,13 @@ class _Lowering:
     def block(self) -> Block:
         for number in range(len(self._op.operands)):
             self._views.append(self._operand(number))
-        last = self._result()
+        self._result()
         nest: list[Instruction] = []
         for depth in reversed(range(len(self._before))):
             nest = [*self._before[depth], *nest, *self._after[depth]]
             if depth:
                 nest = [Loop(self._split.loops[depth - 1][1], tuple(nest), self._origin)]
-        return Block(tuple(self._first), tuple(nest), last)
+        return Block(tuple(self._first), tuple(nest))
 
     def _operand(self, number: int) -> View:
         operand, split, storage = self._op.operands[number], self._split, self._storage
@@ -99,7 +116,7 @@ class _Lowering:
         indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
         return View(buffer, Access(tuple(indexes)))
 
-    def _result(self) -> Wait | None:
+    def _result(self) -> None:
         op, split, profile = self._op, self._split, self._profile
         home = self._storage.homes[op.result]
         depth = sum(factor < op.rank for factor, _ in split.loops)
@@ -125,11 +142,10 @@ class _Lowering:
                 epilogue = prune((*op.body[:at], loaded, *op.body[at + 1 :]), len(op.body) - 1)
                 self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
         if not is_stored:
-            return None
+            return
         wait = Wait(self._storage.tag(), self._origin)
         store = Store(target.buffer, split, home, combine if is_partial else None, "store", wait.tag, self._origin)
         self._after[depth] += [wait, store] if depth else [store]
-        return wait
 
     def _compute(self, body: Body, views: Sequence[View], result: View, accumulate: str | None = None) -> Compute:
         used = sorted({step.number for step in body if step.fn == "load"})

@@ -2,70 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from math import inf
 
 import numpy as np
 
+from dojoc.backend.arena import Arena
 from dojoc.backend.lower import Block
-from dojort.program.instructions import Buffer, Fetch, Instruction, Queue, Store, buffers, walk
+from dojort.machine.model import Machine
+from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Queue, Store, Wait, walk
 
-# The queue that a fetch moves to when it starts early, and by how many ops it may
-_EARLY: dict[Queue, tuple[Queue, int]] = {"load": ("preload", 12), "fetch": ("prefetch", 2)}
+# Every transfer gets these shares of the time that it wants in turn, so that none takes all the spare SRAM.
+_ROUNDS = (1 / 32, 1 / 8, 1 / 2, 1)
+# Links are slower than a core's port, and shared, so a transfer wants many times what the port alone would take.
+_PATIENCE = 16
+# DRAM is kept busy this far ahead, as a share of all SRAM.
+_DRAM_HORIZON = 0.25
 
 
 @dataclass(frozen=True)
 class Schedule:
     sections: tuple[tuple[Instruction, ...], ...]
-    lifetimes: dict[Buffer, tuple[int, int]]  # The first and last block that each is needed in
     aliases: dict[Buffer, Buffer]  # Buffers that were never fetched, since the other one already held the same
 
 
-def schedule(blocks: Sequence[Block], cuts: Sequence[int], lasting: Collection[Buffer], sram_bytes: float) -> Schedule:
-    """Nothing moves across the `cuts` between sections, and no moment that grows is let past `sram_bytes`.
+@dataclass(eq=False)
+class _Outgoing:
+    """A block's last store, which is waited for at the end of the block `end`."""
 
-    `lasting` buffers hold their addresses throughout.
-    """
+    store: Store
+    at: int
+    end: int
+    limit: int  # The first block that needs it to be over
+    is_stuck: bool = False  # For want of SRAM
+
+
+@dataclass(eq=False)
+class _Incoming:
+    """A block's first fetch of an operand, which begins with the block `start`."""
+
+    fetch: Fetch
+    at: int
+    start: int
+    earliest: int
+    after: _Outgoing | None  # What writes its source
+    twin: _Incoming | None  # The latest fetch before it of the same contents
+    queue: Queue
+    is_stuck: bool = False
+
+
+def schedule(blocks: Sequence[Block], cuts: Sequence[int], memory: Arena, machine: Machine) -> Schedule:
+    """Nothing moves across the `cuts` between sections. Lifetimes in `memory` grow to match."""
     sections = list(pairwise([0, *cuts, len(blocks)]))
-    boundaries = {0, *cuts, len(blocks)}
-    memory = _Occupancy(blocks, lasting, sram_bytes)
+    overlap = _Overlap(blocks, sections, memory, machine)
+    overlap.reuse(patience=4)
+    for share in _ROUNDS:
+        overlap.stretch(share)
+    overlap.reuse(patience=inf)
+
     starts: list[list[Instruction]] = [[] for _ in blocks]
     early: list[list[Instruction]] = [[] for _ in blocks]
     ends: list[list[Instruction]] = [[] for _ in blocks]
-    aliases: dict[Buffer, Buffer] = {}
-    fetched: dict[Hashable, Buffer] = {}
-    latest = dict.fromkeys(_EARLY, 0)  # Early fetches stay in the order in which they are needed.
-    ready: dict[Buffer, int] = {}  # The first block in which each written buffer may be read
-
-    for at, block in enumerate(blocks):
-        if at in boundaries:
-            fetched, latest = {}, dict.fromkeys(_EARLY, at)
-        for fetch in block.first:
-            contents = None if fetch.buffer.depth else (_contents(fetch), ready.get(fetch.source.buffer))
-            if contents in fetched and memory.merge(fetched[contents], fetch.buffer):
-                aliases[fetch.buffer] = fetched[contents]
-                continue
-            if contents:
-                fetched[contents] = fetch.buffer
-            queue, reach = _EARLY[fetch.queue]
-            start = memory.start_early(
-                fetch.buffer, max(at - reach, latest[fetch.queue], ready.get(fetch.source.buffer, 0))
-            )
-            if start < at:
-                early[start].append(replace(fetch, queue=queue))
-                latest[fetch.queue] = start
-            else:
-                starts[at].append(fetch)
-        end = at
-        if block.last:
-            store = next(each for each in walk(block.main) if isinstance(each, Store))
-            is_needed_next = at + 1 in boundaries or store.target.buffer in memory.touched[at + 1]
-            end += not is_needed_next and memory.end_late([store.buffer, store.target.buffer], at + 1)
-            ends[end].append(block.last)
-        ready |= dict.fromkeys(_written(block), end + 1)
+    for each in overlap.incoming:
+        if each.start < each.at:
+            early[each.start].append(replace(each.fetch, queue=each.queue))
+        else:
+            starts[each.at].append(each.fetch)
+    for sent in overlap.outgoing:
+        ends[sent.end].append(Wait(sent.store.tag, sent.store.origin))
     ordered = [(*starts[at], *early[at], *block.main, *ends[at]) for at, block in enumerate(blocks)]
-    return Schedule(tuple(tuple(chain(*ordered[first:end])) for first, end in sections), memory.lifetimes, aliases)
+    instructions = tuple(tuple(chain(*ordered[first:end])) for first, end in sections)
+    return Schedule(instructions, {twin: overlap.holder(twin) for twin in overlap.aliases})
+
+
+class _Overlap:
+    """The transfers that can run beside other blocks."""
+
+    def __init__(
+        self, blocks: Sequence[Block], sections: Sequence[tuple[int, int]], memory: Arena, machine: Machine
+    ) -> None:
+        self._memory = memory
+        self._starts = np.cumsum([0.0, *(block.seconds for block in blocks)])
+        self._port_rate = machine.noc.port_rate
+        self._latency = machine.noc.setup_cycles / machine.core.clock
+        self._latency += (machine.die_rows + machine.die_columns - 2) * machine.die.edge_latency / 4
+        self._horizon = _DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
+        self.incoming: list[_Incoming] = []
+        self.outgoing: list[_Outgoing] = []
+        self.aliases: dict[Buffer, Buffer] = {}
+        for first, end in sections:
+            self._add_section(blocks, first, end)
+
+    def _add_section(self, blocks: Sequence[Block], first: int, end: int) -> None:
+        written: dict[Buffer, tuple[int, _Outgoing | None]] = {}  # The block after its writer, and the writer's store
+        fetched: dict[Hashable, _Incoming] = {}
+        for at, block in enumerate(blocks[first:end], first):
+            for buffer in block.touched:
+                if buffer in written and (sent := written[buffer][1]):
+                    sent.limit = min(sent.limit, at)
+            for fetch in block.first:
+                earliest, after = written.get(fetch.source.buffer, (first, None))
+                contents = (_contents(fetch), earliest) if not fetch.buffer.depth else fetch.tag
+                queue = _early_queue(fetch, self._starts[at] - self._starts[earliest] < self._horizon and bool(after))
+                fetched[contents] = _Incoming(fetch, at, at, earliest, after, fetched.get(contents), queue)
+                self.incoming.append(fetched[contents])
+                written[fetch.buffer] = (at + 1, None)
+            for each in walk(block.main):
+                if isinstance(each, Compute):
+                    written[each.result.buffer] = (at + 1, None)
+                elif isinstance(each, Store):
+                    self.outgoing.append(_Outgoing(each, at, at, end))
+                    written[each.target.buffer] = (at + 1, self.outgoing[-1])
+
+    def holder(self, buffer: Buffer) -> Buffer:
+        while buffer in self.aliases:
+            buffer = self.aliases[buffer]
+        return buffer
+
+    def reuse(self, patience: float) -> None:
+        """Keeps a fetched copy for the next fetch of the same, if that comes within `patience` times its own time."""
+        for each in self.incoming:
+            if each.twin and self._starts[each.at] - self._starts[each.twin.at + 1] <= patience * self._own(each.fetch):
+                held = self.holder(each.twin.fetch.buffer)
+                if self._memory.merge(held, each.fetch.buffer):
+                    self.aliases[each.fetch.buffer] = held
+        self.incoming = [each for each in self.incoming if each.fetch.buffer not in self.aliases]
+
+    def stretch(self, share: float) -> None:
+        """Ends stores later and starts fetches earlier, until each has that share of the time that it wants."""
+        starts, memory = self._starts, self._memory
+        for sent in self.outgoing:
+            wanted = starts[sent.at + 1] + share * self._wanted(sent.store, sent.store.target.buffer)
+            # Half of the way to its reader is left for the reader's fetch.
+            wanted = min(wanted, (starts[sent.at + 1] + starts[sent.limit]) / 2)
+            latest = min(max(int(starts.searchsorted(wanted)) - 1, sent.at + 1), sent.limit - 1)
+            if latest > sent.end and not sent.is_stuck:
+                for buffer in (sent.store.buffer, sent.store.target.buffer):
+                    reached = memory.end_late(buffer, latest)
+                    latest, sent.is_stuck = min(latest, reached), sent.is_stuck or reached < latest
+                sent.end = max(sent.end, latest)
+        ahead: dict[Queue, int] = {}  # A queue is in order, so what is needed first must start first.
+        for each in self.incoming:
+            wanted = starts[each.at] - share * self._wanted(each.fetch, each.fetch.source.buffer)
+            earliest = max(int(starts.searchsorted(wanted, "right")) - 1, each.earliest, ahead.get(each.queue, 0))
+            earliest = max(earliest, each.after.end + 1 if each.after else 0)
+            if earliest < each.start and not each.is_stuck:
+                each.start = memory.start_early(each.fetch.buffer, earliest)
+                each.is_stuck = each.start > earliest
+            if each.after:
+                each.after.limit = min(each.after.limit, each.start)
+            if each.start < each.at:
+                ahead[each.queue] = each.start
+
+    def _own(self, transfer: Fetch | Store) -> float:
+        return _PATIENCE * (transfer.buffer.slot_bytes / self._port_rate + self._latency)
+
+    def _wanted(self, transfer: Fetch | Store, far_end: Buffer) -> float:
+        return self._own(transfer) + self._horizon * (far_end.space == "dram")
+
+
+def _early_queue(fetch: Fetch, is_fresh: bool) -> Queue:
+    """A load of what has just been stored cannot start long before its use, and would hold back those that can."""
+    return "park" if fetch.queue == "park" else "preload" if fetch.queue == "load" and not is_fresh else "prefetch"
 
 
 def _contents(fetch: Fetch) -> Hashable:
@@ -77,54 +177,3 @@ def _contents(fetch: Fetch) -> Hashable:
 
     indexes = tuple((i.dims, i.offset, tuple((c, part(f)) for f, c in i.terms)) for i in fetch.access.indexes)
     return fetch.source, split.grid, indexes, fetch.access.fill
-
-
-def _written(block: Block) -> list[Buffer]:
-    targets = (getattr(each, "target", None) or getattr(each, "result", None) for each in walk(block.main))
-    return [target.buffer for target in targets if target]
-
-
-class _Occupancy:
-    """The SRAM in use during each block."""
-
-    def __init__(self, blocks: Sequence[Block], lasting: Collection[Buffer], limit: float) -> None:
-        self.touched = [dict.fromkeys(b for each in walk((*k.first, *k.main)) for b in buffers(each)) for k in blocks]
-        self.lifetimes = dict.fromkeys(lasting, (-1, len(blocks)))
-        for at, touched in enumerate(self.touched):
-            for buffer in touched:
-                first, last = self.lifetimes.get(buffer, (at, at))
-                self.lifetimes[buffer] = (first, max(last, at))
-        self._free = np.full(len(blocks), limit, float)
-        for buffer, (first, last) in self.lifetimes.items():
-            self._free[max(first, 0) : last + 1] -= _sram_bytes(buffer)
-
-    def merge(self, held: Buffer, twin: Buffer) -> bool:
-        """Keeps `held` until `twin` is needed, in its place, if there is room."""
-        (first, last), (at, _) = self.lifetimes[held], self.lifetimes[twin]
-        if (self._free[last + 1 : at] < held.bytes).any():
-            return False
-        self._free[last + 1 : at] -= held.bytes
-        self.lifetimes[held] = (first, at)
-        del self.lifetimes[twin]
-        return True
-
-    def start_early(self, buffer: Buffer, earliest: int) -> int:
-        first, last = self.lifetimes[buffer]
-        while first > earliest and self._free[first - 1] >= buffer.bytes:
-            first -= 1
-            self._free[first] -= buffer.bytes
-        self.lifetimes[buffer] = (first, last)
-        return first
-
-    def end_late(self, held: Sequence[Buffer], at: int) -> bool:
-        ending: Mapping[Buffer, int] = {b: self.lifetimes[b][0] for b in held if self.lifetimes[b][1] < at}
-        needed = sum(map(_sram_bytes, ending))
-        if needed > self._free[at]:
-            return False
-        self._free[at] -= needed
-        self.lifetimes |= {buffer: (first, at) for buffer, first in ending.items()}
-        return True
-
-
-def _sram_bytes(buffer: Buffer) -> int:
-    return buffer.bytes if buffer.space == "sram" else 0

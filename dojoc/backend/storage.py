@@ -39,6 +39,10 @@ class Storage:
     def in_sram(self, value: Value, layout: Split) -> Shards:
         return self._home(value, "sram", layout)
 
+    def visiting(self, value: Value, layout: Split) -> Shards:
+        """A copy that lasts only within one run of a section."""
+        return Shards(self.buffer(value.name, "sram", layout.tile, value.dtype), layout)
+
     def _home(self, value: Value, space: Space, layout: Split) -> Shards:
         buffer = self.buffer(value.name, space, layout.tile, value.dtype)
         return Shards(replace(buffer, copies=self._copies.get(value, 1)), layout)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dojoc.ir.graph import Graph, Op
 from dojoc.plan.kinds import weights_of
-from dojoc.plan.plan import OpPlan, Plan, Residence, Tiling
+from dojoc.plan.plan import Home, OpPlan, Plan, Residence, Tiling
 from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing, require_content
@@ -39,7 +39,7 @@ class OpEntry(_Entry):
     y: tuple[Count, ...]
     x: tuple[Count, ...]
     trips: tuple[Count, ...]
-    home: Literal["sram", "dram"]
+    home: Home
     weights: tuple[Residence | None, ...]
 
 

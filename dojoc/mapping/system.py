@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -11,7 +12,7 @@ from dojoc.mapping.plan_file import Fusion, PlanFile, StageEntry, blaming
 from dojoc.mapping.stage import Effort, StageMapper
 from dojoc.partition.partition import partition
 from dojoc.partition.pipeline import Partition
-from dojoc.partition.search import Candidate, ranked
+from dojoc.partition.search import Candidate, ranked, rival_of
 from dojoc.plan.placement import Placement, band_starts, place
 from dojoc.plan.plan import Solved
 from dojoc.progress import progress
@@ -35,17 +36,19 @@ class Job:
 
 
 def map_graph(job: Job) -> Code:
-    """The first of the most promising shapes that fits."""
+    """The first of the most promising shapes that fits, or a plainer one that proves faster."""
     options = job.effort.options
     shapes = ranked(job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute)
     refusals = []
-    for shape in shapes[:_CANDIDATES_TRIED]:
-        progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
+    for at, shape in enumerate(shapes[:_CANDIDATES_TRIED]):
         try:
             code = _searched(job, shape)
         except (OptionError, DoesNotFitError) as error:
             refusals.append(error)
             continue
+        if rival := rival_of(shape, shapes[at + 1 :]):
+            with suppress(OptionError, DoesNotFitError):
+                code = min(_searched(job, rival), code, key=lambda each: job.effort.timer.step(each).seconds)
         notes = [f"A more promising partition was refused: {error}" for error in refusals[:1]]
         return replace(code, facts=replace(code.facts, notes=(*code.facts.notes, *notes)))
     raise refusals[0]
@@ -57,6 +60,7 @@ def map_pinned(job: Job, plan: PlanFile) -> Code:
 
 
 def _searched(job: Job, shape: Candidate) -> Code:
+    progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
     starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
     parts = partition(
         job.graph,

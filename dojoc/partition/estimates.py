@@ -1,12 +1,9 @@
-"""The bands that stages run on, and rough times of ops there, for decisions that come before any sharding."""
+"""The bands that stages run on, for decisions that come before any sharding."""
 
 from __future__ import annotations
 
-from dojoc.ir.graph import Op
 from dojoc.plan.placement import band_starts, whole_runs
-from dojort.dtypes import DType
 from dojort.errors import OptionError
-from dojort.kernel import work
 from dojort.machine.model import Machine
 
 # Beyond this, timing one band's program takes too long.
@@ -33,25 +30,3 @@ def band_rows(machine: Machine, bands: int) -> int:
 
 def band_of(machine: Machine, rows: int) -> Machine:
     return machine.band(band_starts(machine, rows, 1)[0], rows)
-
-
-def multiplied_type(op: Op) -> DType:
-    return work.multiplied_type(op.body)
-
-
-def touched_bytes(op: Op) -> int:
-    """A lookup reads no more of its table than it gives."""
-    read = {o.value: op.result.size * o.value.dtype.bytes if o.access.lookups else o.value.bytes for o in op.operands}
-    return op.result.bytes + sum(read.values())
-
-
-class Rates:
-    def __init__(self, band: Machine) -> None:
-        self.peaks = {dtype: band.peak_flops(dtype) * band.matrix.efficiency for dtype in DType}
-        # Most operands reach their cores over the network, a few hops away.
-        self.moving = band.cores * band.noc.port_rate / 4
-        self.dram = band.dram_rate
-
-    def seconds(self, op: Op) -> float:
-        flops = op.flops / self.peaks[multiplied_type(op)] if op.has_dot or op.call else 0.0
-        return flops + touched_bytes(op) / self.moving

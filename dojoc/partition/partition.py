@@ -14,11 +14,13 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.partition.assemble import assemble
 from dojoc.partition.batch import split_batch
 from dojoc.partition.cuts import Chain, choose_cuts
-from dojoc.partition.estimates import OP_CYCLES, Rates, band_of, band_rows
+from dojoc.partition.estimates import OP_CYCLES, band_of, band_rows
 from dojoc.partition.flow import Flow
+from dojoc.partition.order import with_late_updates
 from dojoc.partition.pipeline import Partition
 from dojoc.partition.recompute import Saved, with_clones
 from dojoc.passes.legalize import legalize
+from dojoc.plan.pace import Pace
 from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.load import describe
@@ -50,12 +52,10 @@ def partition(
     pinned: Mapping[str, Any] | None = None,
     *,
     rows: int | None = None,
-    budget: float | None = None,
 ) -> Partition:
     """Each stage gets a band of `machine` with `rows` rows of cores: by default, as many as it can have.
 
-    `pinned` is an earlier result's `decisions`. `budget` limits the bytes that `auto` saves per stage for the backward
-    pass.
+    `pinned` is an earlier result's `decisions`.
     """
     if min(replicas, stages, microbatches) < 1:
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
@@ -73,7 +73,7 @@ def partition(
     stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
     saved = Saved(flow, stage_of, stages, microbatches)
-    redone, notes = _redone(saved, decided.redone, recompute, band, budget)
+    redone, notes = _redone(saved, decided.redone, recompute, band)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
     fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
@@ -87,7 +87,8 @@ def partition(
         redone=[v.name for v in saved.ops if v in redone],
         fused_size=fused_size,
     )
-    return replace(result, decisions=decisions.model_dump(), notes=notes, saved_bytes=saved.peak_bytes(redone))
+    ordered = tuple(map(with_late_updates, result.stages))
+    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
 
 
 def _build(
@@ -115,7 +116,7 @@ def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -
     if stages > len(flow.spine):
         most = max(len(flow.spine), 1)
         raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
-    rates, work = Rates(band), np.zeros(len(flow.spine))
+    rates, work = Pace(band), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
         seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
         work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
@@ -157,14 +158,14 @@ def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
 
 
 def _redone(
-    saved: Saved, pinned: Sequence[str] | None, recompute: Recompute, band: Machine, budget: float | None
+    saved: Saved, pinned: Sequence[str] | None, recompute: Recompute, band: Machine
 ) -> tuple[set[Value], tuple[str, ...]]:
     """With notes for the user."""
     notes: tuple[str, ...] = ()
     if recompute != "auto":
         redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
     elif pinned is None:
-        redone, notes = saved.cheapest(band, budget)
+        redone, notes = saved.cheapest(band)
     else:
         redone = _pinned_redone(saved, pinned)
     redone &= saved.needed(redone)
@@ -178,4 +179,6 @@ def _pinned_redone(saved: Saved, names: Sequence[str]) -> set[Value]:
     for name in names:
         if name not in values:
             raise OptionError(f"the plan redoes {name!r}, which is not an activation of the forward pass")
+        if values[name] in saved.compared:
+            raise OptionError(f"the plan redoes {name!r}, which is tested for equality and so must be kept exactly")
     return {values[name] for name in names}

@@ -53,4 +53,3 @@ class Partition:
     output_batch_dims: Mapping[str, int] = field(default_factory=dict)
     decisions: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON, which `partition` takes back as `pinned`
     notes: tuple[str, ...] = ()  # Fallbacks to report
-    saved_bytes: int = 0  # An estimate of the most that any stage holds for its backward pass

@@ -12,15 +12,15 @@ import numpy as np
 from dojoc.ir.graph import Op, Value
 from dojoc.partition.assemble import reading
 from dojoc.partition.batch import Split
-from dojoc.partition.estimates import Rates
 from dojoc.partition.flow import Flow, signature, sources
 from dojoc.partition.phases import phases_of
-from dojoc.partition.saving import DRAM, DROP, REDO, SRAM, Saving, solve
+from dojoc.partition.saving import CHOICES, DRAM, DROP, PARK, REDO, SRAM, Saving, solve
 from dojoc.passes.rewrite import Namer, with_live_ops
+from dojoc.plan.pace import EFFICIENCY, Pace
+from dojoc.plan.parking import EXPOSED_SHARE
 from dojort.dtypes import Array
-from dojort.errors import DoesNotFitError
+from dojort.kernel.body import prune
 from dojort.machine.model import Machine
-from dojort.machine.units import format_bytes
 
 # The shares of each memory that weights and saved values may take; the running ops need the rest.
 SRAM_SHARE, DRAM_SHARE = 0.5, 0.9
@@ -44,6 +44,17 @@ class Saved:
         return [v for v in sources(self.ops[value]) if v in self.ops and self._stage_of[v] == self._stage_of[value]]
 
     @cached_property
+    def compared(self) -> set[Value]:
+        """What is tested for equality, as with a pool's maximum. Redone in other tiles, its last bits may differ."""
+        found: set[Value] = set()
+        for op in self._graph.ops:
+            for step in op.body:
+                if step.fn in ("eq", "ne") and op.body[step.args[0]].dtype.is_float:
+                    loads = (each for arg in step.args for each in prune(op.body, arg) if each.fn == "load")
+                    found.update(op.operands[load.number].value for load in loads if load.dtype.is_float)
+        return found & self.ops.keys()
+
+    @cached_property
     def checkpoints(self) -> set[Value]:
         """What passes between layers is never redone, which bounds how much one redoing brings back at a time."""
         flow, crossing = self._flow, self._flow.crossing_bytes(forward_only=True)
@@ -54,7 +65,7 @@ class Saved:
             groups = np.array_split(inner, isqrt(len(inner))) if len(inner) else []
             boundaries = np.array([group[crossing[group].argmin()] for group in groups], int)
         layer = np.searchsorted(boundaries, np.arange(len(flow.spine) + 1), side="right")
-        found = set()
+        found = set(self.compared)
         for value in self.ops:
             readers = (op.result for op in self._graph.consumers[value] if op.result in flow.forward)
             if any(layer[flow.positions[reader]] != layer[flow.positions[value]] for reader in readers):
@@ -82,7 +93,7 @@ class Saved:
             held[value] = value.bytes * (self._microbatches if waits else in_flight)
         return held
 
-    def _per_stage(self, sizes: Mapping[Value, int]) -> Array:
+    def _per_stage(self, sizes: Mapping[Value, float]) -> Array:
         return np.bincount([self._stage_of[value] for value in sizes], list(sizes.values()), self._stages)
 
     def peak_bytes(self, redone: Set[Value]) -> int:
@@ -117,45 +128,45 @@ class Saved:
             kinds[value] = keys.setdefault((own[value], tuple(map(own.get, sources(op))), readers, roles), len(keys))
         return kinds
 
-    def _problem(self, band: Machine, budget: float | None) -> Saving:
-        kinds, rates = self._kinds, Rates(band)
+    def _problem(self, band: Machine) -> Saving:
+        kinds, rates = self._kinds, Pace(band)
         count = max(kinds.values()) + 1
-        seconds, sizes = np.zeros((count, 4)), np.zeros((self._stages, count))
+        fixed, room = self._fixed_bytes(), SRAM_SHARE * band.cores * band.core.sram
+        seconds, (sizes, written) = np.zeros((count, len(CHOICES))), np.zeros((2, self._stages, count))
         for value, kind in kinds.items():
+            # What is too large for SRAM goes through DRAM whether it is saved or not.
+            moved = value.bytes * (value.bytes <= room)
             seconds[kind, DROP] = np.inf if value in self.wanted else 0
-            seconds[kind, DRAM] += 2 * value.bytes / rates.dram
+            seconds[kind, DRAM] += 2 * moved / rates.dram
+            seconds[kind, PARK] += EXPOSED_SHARE * 2 * moved / rates.dram
             seconds[kind, REDO] += np.inf if value in self.checkpoints else rates.seconds(self.ops[value])
             sizes[self._stage_of[value], kind] += self._held_bytes[value]
+            written[self._stage_of[value], kind] += moved
         reads = sorted(
             {(kind, kinds[source]) for value, kind in kinds.items() for source in self._local_sources(value)}
         )
 
-        fixed, room = self._fixed_bytes(), SRAM_SHARE * band.cores * band.core.sram
-        # Weights that leave too little SRAM are streamed instead.
-        limits: list[tuple[list[int], Array]] = [
-            ([SRAM], np.maximum(room - fixed, room / 4)),
-            ([DRAM], np.maximum(DRAM_SHARE * band.dram_bytes - fixed, 0)),
+        hidden = {value: rates.seconds(op) / EFFICIENCY * rates.dram for value, op in self.ops.items()}
+        limits: list[tuple[list[int], Array, Array]] = [
+            # Weights that leave too little SRAM are streamed instead.
+            ([SRAM], sizes, np.maximum(room - fixed, room / 4)),
+            ([DRAM, PARK], sizes, np.maximum(DRAM_SHARE * band.dram_bytes - fixed, 0)),
+            # The forward pass hides only what DRAM can take while it runs.
+            ([PARK], written, self._per_stage(hidden)),
         ]
-        if budget is not None:
-            limits.append(([SRAM, DRAM], np.full(self._stages, budget)))
-        held = np.concatenate([sizes[:, :, None] * np.isin(np.arange(4), choices) for choices, _ in limits])
-        return Saving(seconds, np.array(reads, int).reshape(-1, 2), held, np.concatenate([c for _, c in limits]))
+        held = np.concatenate([each[:, :, None] * np.isin(CHOICES, choices) for choices, each, _ in limits])
+        return Saving(seconds, np.array(reads, int).reshape(-1, 2), held, np.concatenate([c for *_, c in limits]))
 
-    def cheapest(self, band: Machine, budget: float | None) -> tuple[set[Value], tuple[str, ...]]:
+    def cheapest(self, band: Machine) -> tuple[set[Value], tuple[str, ...]]:
         """What to redo, and notes for the user."""
         if not self.wanted:
             return set(), ()
-        picks, proven = solve(self._problem(band, budget))
+        picks, proven = solve(self._problem(band))
         if picks is not None:
             notes = () if proven else ("The recomputation solver ran out of effort; its best choice so far is used.",)
             return {value for value, kind in self._kinds.items() if picks[kind] == REDO}, notes
-        redone = self.all_but_checkpoints()
-        if budget is not None and (least := self.peak_bytes(redone)) > budget:
-            raise DoesNotFitError(
-                f"the saved activations do not fit a budget of {format_bytes(int(budget))}: the checkpoints between "
-                f"layers take {format_bytes(least)}. Raise the budget, or use more microbatches"
-            )
-        return redone, ("No recomputation was found that fits the estimated memory, so every layer is redone.",)
+        note = "No recomputation was found that fits the estimated memory, so every layer is redone."
+        return self.all_but_checkpoints(), (note,)
 
 
 def with_clones(flow: Flow, stage_of: Mapping[Value, int], redone: Set[Value]) -> tuple[Split, dict[Value, Value]]:

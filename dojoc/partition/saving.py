@@ -8,7 +8,8 @@ import numpy as np
 
 from dojort.dtypes import Array
 
-DROP, SRAM, DRAM, REDO = range(4)
+# What is parked lies in DRAM too, but gets there and back while the cores compute.
+CHOICES = DROP, SRAM, DRAM, REDO, PARK = range(5)
 
 # Counts of work, never seconds, so that the same input gives the same answer
 _DETERMINISTIC_TIME = 2.0
@@ -41,7 +42,7 @@ def greedy(problem: Saving) -> Array | None:
     picks = np.where(np.isfinite(problem.seconds[:, DROP]), DROP, DRAM)
     readers, read = problem.reads.T
     rank = (problem.excess(picks), problem.cost(picks))
-    for choice in (SRAM, REDO, SRAM):
+    for choice in (SRAM, REDO, SRAM, PARK):
         for kind in np.argsort(problem.seconds[:, choice] - problem.seconds[:, DRAM], kind="stable"):
             if picks[kind] == DRAM and np.isfinite(problem.seconds[kind, choice]):
                 trial = picks.copy()

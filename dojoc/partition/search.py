@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import ceil, isqrt, log2, sqrt
 from typing import NamedTuple
 
@@ -10,18 +10,23 @@ import numpy as np
 
 from dojoc.ir.graph import Graph
 from dojoc.partition.batch import Split, batch_size, split_batch
-from dojoc.partition.estimates import OP_CYCLES, Rates, band_of, band_rows, multiplied_type, touched_bytes
+from dojoc.partition.estimates import OP_CYCLES, band_of, band_rows
 from dojoc.partition.flow import Flow, sources
 from dojoc.partition.partition import Recompute
 from dojoc.partition.phases import phases_of
 from dojoc.partition.recompute import DRAM_SHARE, SRAM_SHARE, Saved
+from dojoc.plan.pace import EFFICIENCY, Pace, multiplied_type, touched_bytes
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
-# Assumed: the share of peak that large tiles reach
-_EFFICIENCY = 0.7
-# These estimates are rough, so the plainest plan that the pins allow comes first unless another is this much faster.
-_CLEAR_GAIN = 2.0
+# These estimates are rough. The plainest shape that the pins allow is taken unless another gains the first of these
+# factors, and both are compiled unless it gains the second.
+_POSSIBLE_GAIN, _CLEAR_GAIN = 1.1, 1.3
+# A result of more than this share of the SRAM for data goes to DRAM, and each of its readers waits for it.
+_LARGEST_HELD = 0.6
+# Ops may keep to a corner of a band, with sides of these shares. Only some of them wait for its far end.
+_CORNERS = 0.5 ** np.arange(6)
+_WAITING_SHARE = 0.5
 
 
 class Candidate(NamedTuple):
@@ -61,10 +66,16 @@ def ranked(
 
     def rank(entry: tuple[float, Candidate]) -> tuple[float, float]:
         excess, candidate = entry
-        return excess, candidate.seconds / (_CLEAR_GAIN if candidate[:3] == plainest else 1)
+        return excess, candidate.seconds / (_POSSIBLE_GAIN if candidate[:3] == plainest else 1)
 
     found.sort(key=rank)
     return [candidate for excess, candidate in found if not excess] or [candidate for _, candidate in found]
+
+
+def rival_of(best: Candidate, others: Sequence[Candidate]) -> Candidate | None:
+    """The plainest of the `others`, if it is plainer than the `best` and the estimates cannot tell them apart."""
+    plainest = min([best, *others], key=lambda shape: shape.replicas * shape.stages * shape.microbatches)
+    return plainest if plainest != best and plainest.seconds < _CLEAR_GAIN * best.seconds else None
 
 
 def _divisors(number: int) -> list[int]:
@@ -78,7 +89,7 @@ class _Step:
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
         graph, split = flow.graph, flow.split
         self._machine, self._recompute = machine, recompute
-        self._bands: dict[int, tuple[Machine, Rates]] = {}
+        self._bands: dict[int, tuple[Machine, Pace]] = {}
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
         self._flops = dict.fromkeys(map(multiplied_type, work), 0)
@@ -88,6 +99,9 @@ class _Step:
         self._weights = sum(value.bytes for value in read if value not in flow.activations)
         self._gradients = sum(value.bytes for value in split.totals)
         self._moved = parts * sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
+        passing = [op.result for op in work if op.result not in split.totals]
+        self._sizes = parts * np.array([value.bytes for value in passing], float)
+        self._trips = np.array([1 + len(graph.consumers[value]) for value in passing])
         self._once = sum(touched_bytes(op) for op in graph.ops if op.result not in flow.activations)
         casts = (value for value in read if value in graph.producers and value not in flow.activations)
         stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
@@ -104,12 +118,13 @@ class _Step:
         """Each with the factor by which the DRAM would have to grow, less one."""
         rows = band_rows(self._machine, replicas * stages)
         if rows not in self._bands:
-            self._bands[rows] = (band := band_of(self._machine, rows)), Rates(band)
+            self._bands[rows] = (band := band_of(self._machine, rows)), Pace(band)
         band, rates = self._bands[rows]
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
-        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / _EFFICIENCY
+        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / EFFICIENCY
         hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
-        latency = hops + (OP_CYCLES + 2 * sqrt(band.cores) * band.noc.hop_cycles) / band.core.clock
+        fixed = OP_CYCLES / band.core.clock
+        latency = fixed + hops + 2 * sqrt(band.cores) * band.noc.hop_cycles / band.core.clock
         sram = SRAM_SHARE * band.cores * band.core.sram
         # Nothing hides a link's four DRAM accesses: the store, the link's read and write, and the fetch.
         handover = 4 * band.dram.latency * (2 if self._saved else 1) * (stages > 1)
@@ -122,8 +137,12 @@ class _Step:
             sums = share * self._gradients * (replicas * count > 1)
             weights = share * self._weights
             streamed = 0.0 if weights + sums <= sram else (2 if self._saved else 1) * weights + 2 * sums
-            compute = part * (matrix + self._moved / rates.moving) + share * self._ops * latency
+            work = part * (matrix + self._moved / rates.moving)
+            waits = share * self._ops * (_WAITING_SHARE * (latency - fixed) * _CORNERS + fixed)
+            compute = float((work / _CORNERS**2 + waits).min())
             in_flight = count if self._phases > 1 else min(stages, count)
+            too_large = self._sizes / (replicas * count) > _LARGEST_HELD * sram
+            spilling = part * float(self._sizes @ (self._trips * too_large)) / rates.dram
             options = []
             for redo in {"none": [False], "all": [True], "auto": [False, True]}[self._recompute]:
                 saved = part * (self._checkpoints if redo else self._saved)
@@ -131,7 +150,7 @@ class _Step:
                 traffic += 2 * self._crossing / (replicas * count) * (stages > 1)
                 busy = compute * (1 + self._forward_share * redo * bool(self._saved))
                 # Transfers hide only partly behind work.
-                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 2 + handover
+                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 4 + spilling + handover
                 updates = share * self._once / (rates.dram if streamed else rates.moving)
                 seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
                 held = share * self._stored + sums + max(saved * in_flight - sram, 0)

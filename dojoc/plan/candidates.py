@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class _Breadth:
 _WIDE = _Breadth((5, 3, 2), (2, 8, 3), (np.inf, 0.9, 0.45, 0.15, 0.04))
 _NARROW = _Breadth((3, 2, 1), (1, 4, 2), (0.9, 0.3, 0.04))
 _MOST_KINDS_FOR_WIDE = 250
+_AROUND = (0, 3, 2)
 _KINDS_THAT_CHOOSE_THE_MESH = 8
 
 
@@ -95,17 +96,49 @@ def candidate_tilings(
     def quota(kind: Kind) -> tuple[int, int, int]:
         return breadth.for_products if kind.profile.work.products else breadth.for_others
 
+    for kind in kinds:
+        splits[kind] = best_splits(kind.profile, rates, allowed[kind], kind.weights, quota(kind)[0])
+    _add_neighbours_splits(splits, rates, allowed, quota)
+    for kind, factors in (batch or {}).items():
+        splits[kind] = (
+            np.unique(np.concatenate([splits[kind], tilings.across_mesh(kind.profile, rates, factors)]), axis=0)
+            if any(factors)
+            else splits[kind]
+        )
+    return {kind: _looped(kind, rates, splits[kind], breadth.memory_shares) for kind in kinds}
+
+
+def tilings_around(seeds: Mapping[Kind, Array], rates: Rates, allowed: Allowed) -> dict[Kind, Array]:
+    """The `seeds`, and the tilings by which each kind would suit those of its neighbours."""
+    splits = {kind: tilings.unlooped(counts) for kind, counts in seeds.items()}
+    known = {kind: {row.tobytes() for row in each} for kind, each in splits.items()}
+    _add_neighbours_splits(splits, rates, allowed, lambda _: _AROUND)
+    found = dict(seeds)
+    for kind, each in splits.items():
+        if new := [row for row in each if row.tobytes() not in known[kind]]:
+            looped = _looped(kind, rates, np.array(new), _NARROW.memory_shares)
+            found[kind] = tilings.distinct(np.concatenate([seeds[kind], looped]))
+    return found
+
+
+def _looped(kind: Kind, rates: Rates, splits: Array, shares: Sequence[float]) -> Array:
+    return tilings.with_loops(kind.profile, rates, splits, partial(tilings.typical_waits, kind.weights), shares)
+
+
+def _add_neighbours_splits(
+    splits: dict[Kind, Array], rates: Rates, allowed: Allowed, quota: Callable[[Kind], tuple[int, int, int]]
+) -> None:
+    """First those that suit each kind's readers, and then those that suit its producers."""
+
     def adopt(kind: Kind, offers: list[Array], free: Sequence[int], most: int) -> None:
         if offers:
             taken = tilings.cheapest(kind.profile, rates, np.concatenate(offers), free, most)
             splits[kind] = np.unique(np.concatenate([splits[kind], taken]), axis=0) if taken.size else splits[kind]
 
-    for kind in kinds:
-        splits[kind] = best_splits(kind.profile, rates, allowed[kind], kind.weights, quota(kind)[0])
-    for kind in reversed(kinds):
+    for kind in reversed(splits):
         offers = [tilings.leading(kind.profile, allowed[kind], r.profile, at, splits[r]) for at, r in kind.readers]
         adopt(kind, offers, range(len(kind.profile.op.operands)), quota(kind)[2])
-    for kind in kinds:
+    for kind in splits:
         operands = kind.profile.op.operands
         largest = max((operands[at].value.size for at, _ in kind.sources), default=0)
         followed = [(at, source) for at, source in kind.sources if operands[at].value.size == largest]
@@ -115,13 +148,3 @@ def candidate_tilings(
             layouts = [result_layout(operands[at].value.shape, split) for split in made]
             offers.append(tilings.following(kind.profile, allowed[kind], at, layouts))
         adopt(kind, offers, [*kind.weights, *(at for at, _ in followed)], quota(kind)[1])
-    for kind, factors in (batch or {}).items():
-        splits[kind] = (
-            np.unique(np.concatenate([splits[kind], tilings.across_mesh(kind.profile, rates, factors)]), axis=0)
-            if any(factors)
-            else splits[kind]
-        )
-    return {
-        kind: tilings.with_loops(kind.profile, rates, splits[kind], kind.weights, breadth.memory_shares)
-        for kind in kinds
-    }

@@ -21,6 +21,10 @@ from dojort.program.split import Split
 
 # The share of a line's bytes that cross its middle when every core sends to every other
 _ALL_TO_ALL = 0.25
+# The share of an early transfer's time that still shows, since it slows others and may find no room to start
+_CONTENTION = 0.25
+# A buffer of more than this share of SRAM is unlikely to find room before its op.
+_ROOM_TO_LEAD = 0.15
 
 
 class Rates:
@@ -87,6 +91,7 @@ class Stream:
     column_groups: Array
     multicast: tuple[Array, Array]  # Down and across: the share of a line's tiles that replication puts on one link
     down_rate: Array | float  # What a column gets of the links down the mesh
+    lead: float  # How long before the op its first transfer can start
 
     @property
     def buffer_bytes(self) -> Array:
@@ -98,9 +103,10 @@ class Stream:
 
 
 class Estimates:
-    """`counts` is (tiling, y/x/trips, factor)."""
+    """`counts` is (tiling, y/x/trips, factor). `leads` is, per operand, how long before the op it can be fetched."""
 
-    def __init__(self, profile: Profile, rates: Rates, counts: Array) -> None:
+    def __init__(self, profile: Profile, rates: Rates, counts: Array, leads: Sequence[float] = ()) -> None:
+        self._leads = leads or [0.0] * len(profile.op.operands)
         self.profile, self.rates, self.op = profile, rates, profile.op
         self.y, self.x, self.trips = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
         self.tile = np.ceil(np.array(self.op.sizes, float)[:, None] / (self.y * self.x * self.trips))
@@ -167,13 +173,13 @@ class Estimates:
     @cached_property
     def operands(self) -> list[Stream]:
         streams = []
-        for operand, factors in zip(self.op.operands, self.op.operand_factors):
+        for operand, factors, lead in zip(self.op.operands, self.op.operand_factors, self._leads):
             elements = _product(self.tile, factors - operand.access.factors)
             for index in operand.access.indexes:
                 packed = _product(self.tile, (factor for factor, _ in index.terms))
                 hull = 1 + sum(abs(coefficient) * (self.tile[factor] - 1) for factor, coefficient in index.terms)
                 elements = elements * np.minimum(packed, hull)
-            streams.append(self._stream(elements * operand.value.dtype.bytes, factors))
+            streams.append(self._stream(elements * operand.value.dtype.bytes, factors, lead))
         return streams
 
     @cached_property
@@ -181,13 +187,14 @@ class Estimates:
         element = np.where(self.parts > 1, self.profile.partial_dtype.bytes, self.op.result.dtype.bytes)
         return self._stream(self.results * element, frozenset(range(self.op.rank)))
 
-    def _stream(self, tile_bytes: Array, factors: frozenset[int]) -> Stream:
+    def _stream(self, tile_bytes: Array, factors: frozenset[int], lead: float = 0.0) -> Stream:
         count = outer = np.ones_like(self.rows)
         for factor in self.profile.loop_order:
             outer = outer * self.trips[factor]
             if factor in factors:
                 count = np.where(self.trips[factor] > 1, outer, count)
-        rates, down, across = self.rates, _multicast_share(self.y, factors), _multicast_share(self.x, factors)
+        rates, order = self.rates, self.profile.mesh_order
+        down, across = _multicast_share(self.y, factors, order), _multicast_share(self.x, factors, order)
         multicast = (down * rates.relief(0, down * self.rows), across * rates.relief(1, across * self.columns))
         down_rate: Array | float = rates.y
         if rates.columns_per_link > 1:  # Neighbours that read the same tile have their shared link to themselves.
@@ -195,7 +202,9 @@ class Estimates:
             for factor, cuts in enumerate(self.x):
                 alike = np.where(cuts > 1, factor not in factors, alike)
             down_rate = rates.y * np.where(alike, rates.columns_per_link, 1)
-        return Stream(tile_bytes, count, _product(self.y, factors), _product(self.x, factors), multicast, down_rate)
+        return Stream(
+            tile_bytes, count, _product(self.y, factors), _product(self.x, factors), multicast, down_rate, lead
+        )
 
     def work_bytes(self, spilled: bool) -> Array:
         """SRAM that the op needs beside its operands and its result's home."""
@@ -213,12 +222,11 @@ class Estimates:
         if spilled:
             return self.dram_seconds(self.result)
         rates, rank = self.rates, self.op.rank
-        along_y, along_x = self.y[rank:].prod(0), self.x[rank:].prod(0)
         moved = np.maximum(self.result.tile_bytes, np.minimum(self.parts, self.results) * rates.machine.noc.packet)
-        down = (along_y > 1) * rates.relief(0, along_y) / self.result.down_rate
-        slowest = np.maximum(
-            1 / rates.port, np.maximum(down, (along_x > 1) * rates.relief(1, along_x) / rates.x / along_y)
-        )
+        # The tiles that one link carries: more than one where the parts of different sums are interleaved
+        down = self.result.multicast[0] * self.result.row_groups / self.result.down_rate
+        across = self.result.multicast[1] * self.result.column_groups / rates.x / self.y[rank:].prod(0)
+        slowest = np.maximum(1 / rates.port, np.maximum(down, across))
         return (self.parts > 1) * self._exposed(self.result, moved * slowest, self.latency, self._share(self.result))
 
     def dram_seconds(self, stream: Stream) -> Array:
@@ -271,15 +279,27 @@ class Estimates:
         stream, indexes = self.operands[operand], self.op.operands[operand].access.indexes
         of_dim = {dim: at for at, index in enumerate(indexes) for dim in index.dims}
         owners = np.ones((2, len(indexes), len(layouts)))
+        order = self.profile.mesh_order
+        ranks = [min((order.index(factor) for factor, _ in index.terms), default=0) for index in indexes]
+        crossed = np.zeros((2, len(layouts)), bool)  # Whether the owners nest their cuts otherwise than the readers
         for column, layout in enumerate(layouts):
-            for axis in layout.axes:
-                owners[int(axis.side == "x"), of_dim[axis.factor], column] *= axis.count
-        owners = owners[:, :, None, :] if paired else owners[..., None]
+            slower = [0, 0]
+            for axis in layout.grid_axes:
+                side, at = int(axis.side == "x"), of_dim[axis.factor]
+                owners[side, at, column] *= axis.count
+                crossed[side, column] |= ranks[at] < slower[side]
+                slower[side] = ranks[at]
+        owners, crossed = (
+            (owners[:, :, None, :], crossed[:, None]) if paired else (owners[..., None], crossed[..., None])
+        )
         cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
         readers: Array = np.array(cuts).reshape(3, len(indexes), 1, len(self.rows))
         extents = (self.rows, self.columns)
         relief = [self.rates.relief(s, np.maximum(owners[s].prod(0), extents[s])) for s in (0, 1)]
-        crossing = [_moved_share(owners[s], readers[s], extents[s]) * relief[s] + stream.multicast[s] for s in (0, 1)]
+        crossing = [
+            _moved_share(owners[s], readers[s], crossed[s], extents[s]) * relief[s] + stream.multicast[s]
+            for s in (0, 1)
+        ]
         senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
         per_byte = np.minimum(senders / stream.tile_bytes, 1 / self.op.operands[operand].value.dtype.bytes)
         packets = np.maximum(per_byte * self.rates.machine.noc.packet, 1)
@@ -308,27 +328,28 @@ class Estimates:
         return stream.tile_bytes * stream.count / sum(each.tile_bytes * each.count for each in moving)
 
     def _exposed(self, stream: Stream, drain: Array, latency: Array, share: Array) -> Array:
-        """The first transfer is waited for in full. The others run beside compute."""
+        """The first transfer is waited for, unless it has a lead. The others run beside compute."""
         hidden = self.compute / stream.count
-        return (
-            drain
-            + latency
-            + (stream.count - 1) * np.maximum(np.maximum(drain - hidden * share, drain + latency - hidden), 0)
-        )
+        first = drain + latency
+        if stream.lead:
+            has_room = stream.buffer_bytes <= _ROOM_TO_LEAD * self.rates.machine.core.sram
+            first = np.where(has_room, np.maximum(drain - stream.lead, _CONTENTION * first), first)
+        later = np.maximum(np.maximum(drain - hidden * share, drain + latency - hidden), 0)
+        return first + (stream.count - 1) * later
 
 
-def _moved_share(owners: Array, readers: Array, extent: Array) -> Array:
+def _moved_share(owners: Array, readers: Array, crossed: Array, extent: Array) -> Array:
     """The share of a line's bytes on its busiest link, from how owners and readers cut each index along that side."""
     owned, groups = owners.prod(0), readers.prod(0)
     same_indexes = ((owners > 1) == (readers > 1)).all(0) & ((owners > 1).sum(0) == 1) | (owners == readers).all(0)
     shifted = np.abs(owned - extent) / np.maximum(owned, extent)
-    return shifted + _ALL_TO_ALL * (~same_indexes & (groups > 1))
+    return shifted + _ALL_TO_ALL * ((~same_indexes | crossed) & (groups > 1))
 
 
-def _multicast_share(counts: Array, factors: frozenset[int]) -> Array:
+def _multicast_share(counts: Array, factors: frozenset[int], order: Sequence[int]) -> Array:
     """Groups that vary faster than a replicating factor are interleaved, so all their multicasts share the links."""
     share, apart = np.zeros(counts.shape[1]), np.ones(counts.shape[1])
-    for factor, count in enumerate(counts):
+    for factor, count in zip(order, counts[list(order)]):
         if factor in factors:
             apart = apart * count
         else:

@@ -13,11 +13,10 @@ from dojort.program.split import Axis, Side, Split, window
 
 
 def split_of(profile: Profile, tiling: Tiling) -> Split:
-    """Later factors vary faster along each side, which puts the parts of a reduction next to each other."""
-    sizes = profile.op.sizes
+    sizes, order = profile.op.sizes, profile.mesh_order
     sides: tuple[tuple[Side, Shape], ...] = (("y", tiling.y), ("x", tiling.x))
     axes = tuple(
-        Axis(side, prod(counts[factor + 1 :]), counts[factor], factor)
+        Axis(side, prod(counts[faster] for faster in order[order.index(factor) + 1 :]), counts[factor], factor)
         for factor in range(len(sizes))
         for side, counts in sides
         if counts[factor] > 1

@@ -9,6 +9,8 @@ from typing import Literal
 # cores share it), or kept in SRAM once, sharded over the op's cores and gathered at use. Where each core has
 # DRAM of its own, a weight may also be replicated there just as the op reads it, and streamed without the network.
 Residence = Literal["streamed", "resident", "sharded", "replicated"]
+# Where a result lies. One that is parked is used in SRAM, and waits in DRAM between uses that are far apart.
+Home = Literal["sram", "dram", "parked"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Tiling:
 @dataclass(frozen=True)
 class OpPlan:
     tiling: Tiling
-    home: Literal["sram", "dram"]  # Of the result
+    home: Home  # Of the result
     weights: tuple[Residence | None, ...]  # Per operand; None where it is not a weight
 
 

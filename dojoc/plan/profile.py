@@ -60,6 +60,24 @@ class Profile:
         return (*sorted(range(op.rank), key=weight, reverse=True), *range(op.rank, len(op.sizes)))
 
     @cached_property
+    def mesh_order(self) -> tuple[int, ...]:
+        """The factors from slowest to fastest along a side of the mesh.
+
+        The parts of a reduction lie next to each other. But a sum over the leading dimensions of large operands, as in
+        a weight's gradient, comes first, since that is how those operands lie.
+        """
+        op = self.op
+        leading = set(range(op.rank, len(op.sizes)))
+        for operand in op.operands:
+            factors = [factor for index in operand.access.indexes for factor, _ in index.terms]
+            first_kept = next((at for at, factor in enumerate(factors) if factor < op.rank), len(factors))
+            is_vector = op.has_dot and first_kept == len(factors)
+            leading -= set(factors[0 if is_vector else first_kept :])
+        if not any(operand.value.size > op.result.size for operand in op.operands):
+            leading = set()
+        return tuple(sorted(range(len(op.sizes)), key=lambda factor: factor not in leading))
+
+    @cached_property
     def partial_dtype(self) -> DType:
         """Partial sums of narrow floats are kept in fp32."""
         return (self.op.result.dtype if self.reduction is None else self.op.body[self.reduction].dtype).wide

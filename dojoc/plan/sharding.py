@@ -1,12 +1,13 @@
 """States a graph's sharding as a problem, and reads a plan from the answer.
 
-Each kind of op is a node whose options are a tiling and a home for its result. Each weight that it reads is a node too.
+Each kind of op is a node whose options are a tiling and a home for its result. Each weight that it reads is a node too,
+and so is the number of its results that are parked.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -20,7 +21,8 @@ from dojoc.plan.cost import Estimates, Rates
 from dojoc.plan.dram import DramBudget
 from dojoc.plan.kinds import Kind, makers_of
 from dojoc.plan.layout import local_access, result_layout, sharded_layout, split_of
-from dojoc.plan.plan import OpPlan, Plan, Residence
+from dojoc.plan.parking import EXPOSED_SHARE, Visit
+from dojoc.plan.plan import Home, OpPlan, Plan, Residence
 from dojoc.plan.problem import Picks, Problem, Table
 from dojort.dtypes import Array, DType
 from dojort.errors import DoesNotFitError
@@ -30,6 +32,10 @@ from dojort.program.split import Split, window
 
 # A kind's members may keep a weight sharded in SRAM in this many steps between none of them and all.
 _RESIDENCE_STEPS = 4
+# Tensors that together take less than this share of SRAM are not worth a decision each.
+_SLIGHT_SHARE = 1 / 200
+# A larger result leaves its readers no room to work in, and the relaxation would keep a fraction of it.
+_LARGEST_SHARE = 0.75
 
 
 def _block_bytes(shape: tuple[int, ...], dtype: DType) -> int:
@@ -45,18 +51,18 @@ def _numbered(layouts: list[Split]) -> tuple[list[Split], Array]:
 class _Menu:
     """The options of one kind: every tiling with its result in DRAM, and then those whose result can stay in SRAM."""
 
-    def __init__(self, kind: Kind, rates: Rates, counts: Array) -> None:
-        self.kind, self.op = kind, kind.profile.op
-        self.estimates = estimates = Estimates(kind.profile, rates, counts)
+    def __init__(self, kind: Kind, rates: Rates, counts: Array, leads: Sequence[float], parks: bool) -> None:
+        self.kind, self.op, self.counts = kind, kind.profile.op, counts
+        self.estimates = estimates = Estimates(kind.profile, rates, counts, leads)
         self.tilings = [as_tiling(row) for row in counts]
         self.splits = [split_of(kind.profile, tiling) for tiling in self.tilings]
         sram = rates.machine.core.sram
         homes = [result_layout(self.op.result.shape, split) for split in self.splits]
         held = np.array([_block_bytes(home.tile, self.op.result.dtype) for home in homes])
         spilled = np.flatnonzero(estimates.work_bytes(spilled=True) <= sram)
-        staying = np.flatnonzero(
-            (held * max(kind.copies, 1) + estimates.work_bytes(spilled=False) <= sram) & (not kind.is_output)
-        )
+        kept = held * (1 if parks else max(kind.copies, 1))
+        fits = (kept + estimates.work_bytes(spilled=False) <= sram) & (kept <= _LARGEST_SHARE * sram)
+        staying = np.flatnonzero(fits & (not kind.is_output))
         self.tiling = np.concatenate([spilled, staying])
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled
@@ -75,9 +81,21 @@ class _Menu:
 
 
 class Sharding:
-    def __init__(self, graph: Graph, kinds: Mapping[Value, Kind], rates: Rates, counts: Mapping[Kind, Array]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        kinds: Mapping[Value, Kind],
+        visits: Mapping[Value, Sequence[Visit]],
+        leads: Mapping[Kind, Sequence[float]],
+        rates: Rates,
+        counts: Mapping[Kind, Array],
+    ) -> None:
         self._graph, self._kinds, self._rates = graph, kinds, rates
-        self._menus = {kind: _Menu(kind, rates, each) for kind, each in counts.items()}
+        self._visits = visits
+        self._parkable = {kind: self._parkable_results(kind) for kind in counts}
+        self._menus = {
+            kind: _Menu(kind, rates, each, leads[kind], bool(self._parkable[kind])) for kind, each in counts.items()
+        }
         self._budget = DramBudget(graph, rates.machine, rates.shape)
         self._node = {kind: node for node, kind in enumerate(counts)}
         self._options = [len(menu.tiling) for menu in self._menus.values()]
@@ -87,8 +105,11 @@ class Sharding:
         self._fetching: dict[tuple[Kind, int, Kind], int] = {}
         self._holding: dict[Kind, int] = {}
         self._residence: dict[tuple[Kind, int], tuple[int, list[int]]] = {}
+        self._parking: dict[Kind, tuple[int, list[int], int]] = {}  # Its node, the counts on offer, and its table
         for menu in self._menus.values():
             self._add_op(menu)
+            if self._parkable[menu.kind]:
+                self._add_parking(menu)
             for operand, source in menu.kind.sources:
                 self._add_edge(menu, operand, self._menus[source])
             for operand in menu.kind.weights:
@@ -112,11 +133,34 @@ class Sharding:
         ops = {}
         for kind, menu in self._menus.items():
             option = picks[self._node[kind]]
+            node, counts, _ = self._parking.get(kind, (0, [], 0))
+            # The first to be made wait longest, as in a stack.
+            parked = set(self._parkable[kind][: counts[picks[node]] if counts else 0])
             for rank, op in enumerate(kind.members):
+                home: Home = "dram" if menu.spilled[option] else "parked" if op.result in parked else "sram"
                 weights = tuple(self._residence_of(kind, at, rank, picks) for at in range(len(op.operands)))
                 tiling = menu.tilings[menu.tiling[option]]
-                ops[op.result.name] = OpPlan(tiling, "dram" if menu.spilled[option] else "sram", weights)
+                ops[op.result.name] = OpPlan(tiling, home, weights)
         return Plan(self._rates.shape, {op.result.name: ops[op.result.name] for op in self._graph.ops})
+
+    def losses(self, picks: Picks) -> dict[Kind, float]:
+        """The seconds by which each kind takes longer than its fastest tiling would, if it never waited."""
+        kinds = list(self._menus)
+        lost = {k: -k.runs * len(k.members) * float(menu.estimates.compute.min()) for k, menu in self._menus.items()}
+        for table in self._tables:
+            lost[kinds[table.nodes[-1]]] += float(table.seconds[table.entry(picks)])
+        return lost
+
+    def same_splits(self, picks: Picks, capacity: float) -> dict[Kind, Array]:
+        """Per kind, the tilings that differ from the picked one only in loops, with one that fits `capacity`."""
+        found = {}
+        for kind, menu in self._menus.items():
+            picked = menu.counts[menu.tiling[picks[self._node[kind]]]]
+            kept = (menu.counts[:, :2] == picked[:2]).all(axis=(1, 2))
+            if menu.estimates.least_bytes[kept].min() > capacity:
+                kept[menu.estimates.least_bytes.argmin()] = True
+            found[kind] = menu.counts[kept]
+        return found
 
     def _residence_of(self, kind: Kind, operand: int, rank: int, picks: Picks) -> Residence | None:
         if operand not in kind.weights:
@@ -143,10 +187,33 @@ class Sharding:
             seconds = seconds + estimates.dram_seconds(stream)[menu.tiling]
             work = work + stream.buffer_bytes[menu.tiling]
         nodes, keys = (self._node[kind],), (np.arange(len(menu.tiling)),)
-        self._running[kind].append(
-            self._add(menu, nodes, keys, members * seconds, work, members * menu.held * kind.copies)
-        )
+        lasting = (members - len(self._parkable[kind])) * menu.held * kind.copies
+        self._running[kind].append(self._add(menu, nodes, keys, members * seconds, work, lasting))
         self._holding[kind] = self._add(menu, nodes, keys, 0.0, menu.held * (not kind.copies), 0.0)
+
+    def _parkable_results(self, kind: Kind) -> list[Value]:
+        results = [op.result for op in kind.members if op.result in self._visits]
+        machine, size = self._rates.machine, sum(result.bytes for result in results) * max(kind.copies, 1)
+        return results if size >= _SLIGHT_SHARE * machine.cores * machine.core.sram else []
+
+    def _add_parking(self, menu: _Menu) -> None:
+        """So many results are parked, and the rest stay in SRAM.
+
+        The passing bytes are those of a result between its visits, or during them if the others always take memory.
+        """
+        kind, machine, results = menu.kind, self._rates.machine, self._parkable[menu.kind]
+        counts = np.unique(np.linspace(0, len(results), _RESIDENCE_STEPS + 1).round())[::-1, None]
+        held, keys = np.unique(menu.held, return_inverse=True)
+        own_rate = min(self._rates.own_dram, self._rates.port) if machine.dram.is_local else self._rates.port
+        transfer = np.maximum(held / own_rate, (held > 0) * results[0].bytes / machine.dram_rate)
+        users = (self._kinds[self._graph.ops[visit.last].result] for visit in self._visits[results[0]])
+        seconds = counts * EXPOSED_SHARE * transfer * sum(user.runs for user in users) / kind.runs
+        staying = len(results) - counts
+        passing = held * (counts > 0 if kind.copies else staying / len(results))
+        nodes, options = (len(self._options), self._node[kind]), np.arange(len(counts))
+        self._options.append(len(counts))
+        table = self._add(menu, nodes, (options, keys), seconds, passing, staying * held * kind.copies)
+        self._parking[kind] = (nodes[0], counts.ravel().astype(int).tolist(), table)
 
     def _add_edge(self, menu: _Menu, operand: int, source: _Menu) -> None:
         stream, access = menu.estimates.operands[operand], menu.op.operands[operand].access
@@ -182,7 +249,7 @@ class Sharding:
         if is_local := self._rates.machine.dram.is_local:
             homes = [self._budget.layout(operand, split) for split in menu.splits]
             streamed = menu.estimates.fetch_seconds(at, homes, paired=True, in_dram=True)
-        is_slight = members * shard.min() < self._rates.machine.core.sram / 200
+        is_slight = members * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram
         counts = np.unique(np.linspace(0, members, 2 if is_slight else _RESIDENCE_STEPS + 1).round())[:, None]
         seconds, lasting = counts * gathered + (members - counts) * streamed, counts * shard
         passing = np.broadcast_to(stream.buffer_bytes, seconds.shape)
@@ -210,21 +277,37 @@ class Sharding:
         graph, makers = self._graph, makers_of(self._graph)
         alive: Counter[int] = Counter()
         moments: dict[tuple[tuple[int, int], ...], None] = {}
-        for op in graph.ops:
+        for op, changes in zip(graph.ops, self._holding_changes()):
             kind = self._kinds[op.result]
-            alive[self._holding[kind]] += 1
+            alive.update(changes)
+            alive = +alive
             sources = [
                 (at, self._kinds[makers[o.value].result]) for at, o in enumerate(op.operands) if o.value in makers
             ]
             own = Counter([*self._running[kind], *(self._fetching[kind, at, source] for at, source in sources)])
             moments[tuple(sorted((alive + own).items()))] = None
-            for value in {op.result, *(operand.value for operand in op.operands)} & graph.producers.keys():
-                if (graph.consumers[value] or [op])[-1] is op:
-                    alive[self._holding[self._kinds[value]]] -= 1
-            alive = +alive
         entries = np.array([(row, *item) for row, moment in enumerate(moments) for item in moment], int).reshape(-1, 3)
         shape = (len(moments), len(self._tables))
         return sparse.csc_array((entries[:, 2].astype(float), (entries[:, 0], entries[:, 1])), shape=shape)
+
+    def _holding_changes(self) -> list[Counter[int]]:
+        """Per op, by how many the results that each table holds change as it starts."""
+        graph = self._graph
+        position = {op.result: at for at, op in enumerate(graph.ops)}
+        parkable = {value for results in self._parkable.values() for value in results}
+        changes: list[Counter[int]] = [Counter() for _ in range(len(graph.ops) + 1)]
+        for value, made in position.items():
+            kind = self._kinds[value]
+            last = max((position[reader.result] for reader in graph.consumers[value]), default=made)
+            spans = [(self._holding[kind], made, last)]
+            if value in parkable:
+                waiting, visits = self._parking[kind][2], self._visits[value]
+                spans = [(waiting if kind.copies else self._holding[kind], v.first, v.last) for v in visits]
+                spans += [] if kind.copies else [(waiting, visits[0].last + 1, visits[1].first - 1)]
+            for table, first, last in spans:
+                changes[first][table] += 1
+                changes[last + 1][table] -= 1
+        return changes
 
     def _does_not_fit(self, menu: _Menu) -> DoesNotFitError:
         estimates, op = menu.estimates, menu.kind.members[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from itertools import combinations
 
@@ -13,6 +13,9 @@ from dojoc.plan.profile import Profile
 from dojort.dtypes import Array
 from dojort.program.split import Split
 
+# The seconds that an op's transfers add to each of its tilings
+Waits = Callable[[Estimates], Array]
+
 _FACTORS_TRIED = 5
 
 
@@ -20,12 +23,17 @@ def best_splits(profile: Profile, rates: Rates, allowed: Sequence[bool], weights
     """Promising cuts across the mesh, as (split, y/x/trips, factor): the best for each choice of factors per side."""
     counts = all_splits(profile.op.sizes, tuple(allowed), rates.rows, rates.columns)
     chosen: dict[int, None] = {}
-    pattern = (counts[:, :2] > 1).reshape(len(counts), -1) @ 2.0 ** np.arange(2 * counts.shape[2])
     for scores in standalone_seconds(Estimates(profile, rates, counts), weights):
-        order = np.argsort(scores, kind="stable")[:2000]
-        _, firsts = np.unique(pattern[order], return_index=True)
-        chosen |= dict.fromkeys(order[np.sort(firsts)[:most]].tolist())
+        chosen |= dict.fromkeys(best_of_each_pattern(counts, scores, most).tolist())
     return counts[list(chosen)]
+
+
+def best_of_each_pattern(counts: Array, scores: Array, most: int) -> Array:
+    """The positions of the lowest scores, of which no two cut the same factors along the same sides."""
+    order = np.argsort(scores, kind="stable")[:2000]
+    pattern = (counts[order, :2] > 1).reshape(len(order), -1) @ 2.0 ** np.arange(2 * counts.shape[2])
+    _, firsts = np.unique(pattern, return_index=True)
+    return order[np.sort(firsts)[:most]]
 
 
 def standalone_seconds(estimates: Estimates, weights: Collection[int]) -> list[Array]:
@@ -62,7 +70,7 @@ def _side_cuts(sizes: tuple[int, ...], allowed: tuple[bool, ...], length: int) -
             if 2 <= count <= min(length // 2, sizes[f]):
                 cuts.append({f: count, g: length // count})
     table = np.array([[max(cut.get(f, 1), 1) for f in range(len(sizes))] for cut in cuts], np.int64)
-    return _distinct(_fewest(np.array(sizes, np.int64), table))
+    return distinct(_fewest(np.array(sizes, np.int64), table))
 
 
 def _fewest(sizes: Array, counts: Array) -> Array:
@@ -70,7 +78,13 @@ def _fewest(sizes: Array, counts: Array) -> Array:
     return -(-sizes // -(-sizes // counts))
 
 
-def _distinct(rows: Array) -> Array:
+def unlooped(counts: Array) -> Array:
+    splits = counts.copy()
+    splits[:, 2] = 1
+    return distinct(splits)
+
+
+def distinct(rows: Array) -> Array:
     return rows[list({row.tobytes(): at for at, row in enumerate(rows)}.values())]
 
 
@@ -83,6 +97,17 @@ def across_mesh(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Arra
         counts[:, 1, factor] = columns = _fewest(sizes[factor], np.array(rates.columns))
         counts[:, 0, factor] = _fewest(-(-sizes[factor] // columns), np.array(rates.rows))
     return counts
+
+
+def widened(profile: Profile, rates: Rates, allowed: Sequence[bool], split: Array) -> Array:
+    """`split`, and those that cut one of its factors twice as finely along a side that has room."""
+    found = [split]
+    for side, length in enumerate((rates.rows, rates.columns)):
+        for factor in np.flatnonzero(np.array(allowed, bool) & (2 * split[0] * split[1] <= profile.op.sizes)):
+            if 2 * split[side].prod() <= length:
+                found.append(split.copy())
+                found[-1][side, factor] *= 2
+    return np.array(found)
 
 
 def following(profile: Profile, allowed: Sequence[bool], operand: int, layouts: Sequence[Split]) -> Array:
@@ -109,22 +134,20 @@ def leading(profile: Profile, allowed: Sequence[bool], reader: Profile, operand:
     return counts
 
 
-def with_loops(
-    profile: Profile, rates: Rates, splits: Array, weights: Collection[int], shares: Sequence[float]
-) -> Array:
+def with_loops(profile: Profile, rates: Rates, splits: Array, waits: Waits, shares: Sequence[float]) -> Array:
     """Each split with the loops that make it fastest within each of the descending `shares` of SRAM."""
     sram = rates.machine.core.sram
     factors = np.flatnonzero(profile.loopable)
     moves = np.ones((2 * len(factors), 3, splits.shape[2]), np.int64)
     moves[np.arange(len(moves)), 2, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
     path, which = [splits], np.arange(len(splits))
-    seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, weights))
+    seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, waits))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
     toll = 0.005 if rates.machine.matrix.weight_load_cycles else 0.02
     improving = len(moves) > 0
     while improving:
         trials = _trimmed(profile, (path[-1][:, None] * moves).reshape(-1, *splits.shape[1:]))
-        figures = _looped_figures(profile, rates, trials, weights)
+        figures = _looped_figures(profile, rates, trials, waits)
         trial_seconds, trial_memory = (figure.reshape(len(splits), -1) for figure in figures)
         # Take the step that costs the least time for the memory that it frees.
         freed = np.log(memory[-1][:, None] / trial_memory)
@@ -141,7 +164,7 @@ def with_loops(
         fitting = np.where(sizes <= np.maximum(share * sram, sizes[-1]), times, np.inf)
         picks.append(counts[(fitting <= 1.01 * fitting.min(axis=0)).argmax(axis=0), which])
     # Operands that are read in place need no loop, however large they are.
-    return _distinct(np.concatenate([splits[sizes[0] <= 2 * sram], *picks]))
+    return distinct(np.concatenate([splits[sizes[0] <= 2 * sram], *picks]))
 
 
 def _trimmed(profile: Profile, counts: Array) -> Array:
@@ -149,13 +172,18 @@ def _trimmed(profile: Profile, counts: Array) -> Array:
     return counts
 
 
-def _looped_figures(profile: Profile, rates: Rates, counts: Array, weights: Collection[int]) -> tuple[Array, Array]:
-    estimates = Estimates(profile, rates, counts)
-    seconds = estimates.compute + estimates.store_seconds(spilled=False)
-    on_chip = rates.machine.cores * rates.machine.core.sram / 4
-    for at, (operand, stream) in enumerate(zip(profile.op.operands, estimates.operands)):
-        streamed = at in weights or operand.value.bytes > on_chip
+def typical_waits(weights: Collection[int], estimates: Estimates) -> Array:
+    """When nothing is known of the op's neighbours."""
+    machine, seconds = estimates.rates.machine, estimates.store_seconds(spilled=False)
+    for at, (operand, stream) in enumerate(zip(estimates.op.operands, estimates.operands)):
+        streamed = at in weights or operand.value.bytes > machine.cores * machine.core.sram / 4
         seconds = seconds + (estimates.dram_seconds(stream) if streamed else estimates.typical_seconds(at))
+    return seconds
+
+
+def _looped_figures(profile: Profile, rates: Rates, counts: Array, waits: Waits) -> tuple[Array, Array]:
+    estimates = Estimates(profile, rates, counts)
+    seconds = estimates.compute + waits(estimates)
     # A loop that pads a core's block shifts the layout away from its neighbours'.
     block = np.ceil(np.array(profile.op.sizes)[:, None] / (estimates.y * estimates.x))
     is_padded = (block % estimates.trips > 0).any(axis=0)
@@ -168,6 +196,6 @@ def _looped_figures(profile: Profile, rates: Rates, counts: Array, weights: Coll
 
 def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
     """The `most` of `splits` that look fastest when the operands in `free` need no transfer."""
-    splits = _distinct(splits)
+    splits = distinct(splits)
     scores = standalone_seconds(Estimates(profile, rates, splits), free)[0]
     return splits[np.argsort(scores, kind="stable")[:most]]

@@ -35,7 +35,7 @@ def test_random_graphs_on_random_machines(seed):
 def random_edit(rng, entry, mesh):
     key = rng.choice(["y", "x", "trips", "y", "x", "trips", "home", "weights"])
     if key == "home":
-        return {"home": str(rng.choice(["sram", "dram"]))}
+        return {"home": str(rng.choice(["sram", "dram", "parked"]))}
     if key == "weights":
         return {"weights": [w and str(rng.choice(["streamed", "resident", "sharded"])) for w in entry["weights"]]}
     counts = [int(rng.integers(1, 5)) if rng.random() < 0.5 else 1 for _ in entry[key]]

@@ -8,7 +8,8 @@ from dojoc.partition.partition import partition
 from dojoc.passes.fuse import fuse
 from dojoc.passes.legalize import legalize
 from dojoc.passes.simplify import simplify
-from dojort.errors import DoesNotFitError, OptionError
+from dojort.errors import OptionError
+from dojort.machine.load import load_machine
 from models import MODELS
 from tests.partition.graphs import DIE, model_graph
 from tests.partition.runner import assert_matches
@@ -117,19 +118,24 @@ def test_middle_stages_are_alike(recompute):
     assert len({(stage.sections, *map(signature, stage.ops)) for stage in cut.stages[1:-1]}) == 1
 
 
-def test_a_tighter_budget_redoes_more():
+def test_less_memory_redoes_more():
     graph, feeds = gpt()
-    kept, least = (partition(graph, DIE, 1, 2, 2, mode).saved_bytes for mode in ("none", "all"))
-    assert least < kept / 4
-    flops = []
-    for budget in (kept, kept / 2, least):
-        cut = partition(graph, DIE, 1, 2, 2, budget=budget)
-        assert cut.saved_bytes <= budget
-        flops.append(sum(stage.flops for stage in cut.stages))
-    assert flops[0] <= flops[1] < flops[2]
-    assert_matches(graph, partition(graph, DIE, 1, 2, 2, budget=kept / 2), feeds)
-    with pytest.raises(DoesNotFitError, match="checkpoints"):
-        partition(graph, DIE, 1, 2, 2, budget=least / 2)
+    overrides = [{}, {"core.sram": 512}, {"core.sram": 64, "dram.bandwidth": 1e9}]
+    cuts = [partition(graph, load_machine("dojo-d1", each), 1, 2, 2) for each in overrides]
+    ample, tight, tightest = (len(cut.decisions["redone"]) for cut in cuts)
+    assert ample == 0 < tight < tightest
+    assert_matches(graph, cuts[1], feeds)
+
+
+def test_what_a_pool_compares_with_its_maximum_is_never_redone():
+    graph, _ = model_graph("resnet", "sgd")
+    pool = next(op for op in graph.ops if any(step.fn == "reduce_max" for step in op.body))
+    pooled = max((operand.value for operand in pool.operands), key=lambda value: value.size).name
+    redone = partition(graph, DIE, 1, 1, 1, "all").decisions["redone"]
+    assert redone
+    assert pooled not in redone
+    with pytest.raises(OptionError, match="tested for equality"):
+        partition(graph, DIE, 1, 1, 1, pinned={"redone": [pooled]})
 
 
 def test_decisions_can_be_pinned():

@@ -23,11 +23,11 @@ def test_cuts_match_brute_force():
 def test_saving_matches_brute_force():
     for seed in range(25):
         rng = np.random.default_rng(seed)
-        seconds, sizes = rng.random((4, 4)) * [0, 0, 1, 2], rng.integers(1, 9, 4)
+        seconds, sizes = rng.random((4, 5)) * [0, 0, 1, 2, 0.5], rng.integers(1, 9, 4)
         seconds[rng.random(4) < 0.6, DROP] = seconds[0, REDO] = np.inf
-        held = np.stack([sizes[:, None] * (np.arange(4) == choice) for choice in (1, 2)])
-        problem = Saving(seconds, np.array([(1, 0), (2, 1), (3, 1)]), held, rng.integers(0, 10, 2))
-        allowed = filter(problem.allows, map(np.array, product(range(4), repeat=4)))
+        held = np.stack([sizes[:, None] * (np.arange(5) == choice) for choice in (1, 2, 4)])
+        problem = Saving(seconds, np.array([(1, 0), (2, 1), (3, 1)]), held, rng.integers(0, 10, 3))
+        allowed = filter(problem.allows, map(np.array, product(range(5), repeat=4)))
         best, (picks, proven) = min(map(problem.cost, allowed), default=None), solve(problem)
         assert proven
         assert picks is None if best is None else problem.cost(picks) == pytest.approx(best, abs=1e-3)

@@ -1,0 +1,43 @@
+"""Delays the updates of state, so that what they wait for travels while products are computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from dojoc.ir.graph import Graph, Op, Value
+
+
+def with_late_updates(graph: Graph) -> Graph:
+    """Takes a legal graph and gives one. Each op that only leads to an update runs one product after its operands."""
+    return replace(graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops)))
+
+
+def _delayed(graph: Graph, ops: Sequence[Op]) -> list[Op]:
+    overwrites = {state.update: state.value for state in graph.state if state.update != state.value}
+    late = _leading_to_updates(graph, ops, overwrites)
+    turns: dict[Value, int] = {}  # How many products have begun by then
+    products = 0
+    for op in ops:
+        products += op.has_dot
+        waits = [turns.get(operand.value, 0) + 1 for operand in op.operands] if op.result in late else []
+        if op.result in overwrites:
+            waits += [turns.get(reader.result, 0) for reader in graph.consumers[overwrites[op.result]]]
+        turns[op.result] = max([products, *waits])
+    return sorted(ops, key=lambda op: (turns[op.result], not op.has_dot))
+
+
+def _leading_to_updates(graph: Graph, ops: Sequence[Op], overwrites: dict[Value, Value]) -> set[Value]:
+    """The elementwise ops that no other kind of op in the section waits for."""
+    late: set[Value] = set()
+    on_time: set[Value] = set()  # With the old state that they overwrite
+    for op in reversed(ops):
+        readers = [reader.result for reader in graph.consumers[op.result]]
+        is_wanted = op.result in overwrites or not late.isdisjoint(readers)
+        holds_up = not on_time.isdisjoint([*readers, *(o.value for o in op.operands)])
+        if is_wanted and not holds_up and not op.has_dot and prod(op.sizes) == op.result.size:
+            late.add(op.result)
+        else:
+            on_time |= {op.result, overwrites.get(op.result, op.result)}
+    return late
