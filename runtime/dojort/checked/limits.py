@@ -15,7 +15,7 @@ from dojort.program.code import Code, Stage
 from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
 
 MAX_CORES = 10_000
-MAX_EVENTS = 100_000_000  # A few minutes
+MAX_EVENTS = 40_000_000  # A few minutes
 MAX_BYTES = 4 * 2**30
 
 # What these cost the host, counted in bursts crossing a link

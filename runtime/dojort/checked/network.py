@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
@@ -56,6 +56,7 @@ class Lane(NamedTuple):
 
     entries: Sequence[Leg]
     share: float = 1.0
+    device: Hashable = None  # The DRAM device at its end
 
 
 @dataclass(eq=False, slots=True)

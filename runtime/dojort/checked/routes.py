@@ -86,7 +86,7 @@ class Routes:
             ]
             total = sum(share for _, _, share, _ in ways)
             self._lanes[key] = [
-                Lane(self._legs(door, root, tree, owner if is_store else None), share / total)
+                Lane(self._legs(door, root, tree, owner if is_store else None), share / total, door.device)
                 for door, root, share, tree in ways
             ]
         return self._lanes[key]
@@ -117,7 +117,7 @@ class Routes:
         doors = self.doors(owner, space)
         if owner != self.edge:
             return [(doors[0], divmod(owner, self.columns), 1.0)]
-        # Consecutive stripes lie on consecutive devices, and a device's own stripes take its ports in turn.
+        # Device by device in turn, so that the first bursts of a message keep them all busy
         ports = sorted(overlapping(self.band.rows, self.rows), key=lambda way: way[0] % self.machine.die.rows)
         return [
             (doors[side * self.band.rows + port], (row, side * (self.columns - 1)), share)

@@ -16,10 +16,13 @@ ARRIVED, LEFT = 0, -1  # A link's sinks. An all-reduce's are the numbers of its 
 def link_lanes(source: Routes, sender: int, target: Routes, receiver: int, by_ethernet: bool) -> list[Lane]:
     """From one DRAM to another. What lies at the edge is spread over every column for the way down or up."""
     wires, pairs = source.wires, list(zip(source.doors(sender, "dram"), target.doors(receiver, "dram")))
-    if by_ethernet:
-        ways = [(a.out[:1] + _ethernet(source, a, "out"), _ethernet(target, b, "in") + b.into[-1:]) for a, b in pairs]
-        return [Lane([Leg(out, [Leg(into, sink=ARRIVED)], sink=LEFT)], 1 / len(ways)) for out, into in ways]
     lanes = []
+    if by_ethernet:
+        for start, end in pairs:
+            arriving = Leg(_ethernet(target, end, "in") + end.into[-1:], sink=ARRIVED)
+            leaving = Leg(start.out[:1] + _ethernet(source, start, "out"), [arriving], sink=LEFT)
+            lanes.append(Lane([leaving], 1 / len(pairs), start.device))
+        return lanes
     for at, column, share in overlapping(len(pairs), wires.size[0] if sender == source.edge else 1):
         start, end = pairs[at]
         turn = (column if sender == source.edge else start.place[0], start.place[1])
@@ -28,7 +31,7 @@ def link_lanes(source: Routes, sender: int, target: Routes, receiver: int, by_et
         within = turn[1] - first + 1 if wires.nearest_lap(turn[1], end.place[1]) < turn[1] else first + rows - turn[1]
         out = start.out + wires.route(start.place, turn) + onward[:within]
         leaving = Leg(out, [Leg(onward[within:], sink=ARRIVED)], sink=LEFT, early=out[-1].latency)
-        lanes.append(Lane([leaving], share))
+        lanes.append(Lane([leaving], share, start.device))
     return lanes
 
 
@@ -45,7 +48,7 @@ def all_reduce_lanes(bands: Sequence[Routes], member: int, space: Space, by_ethe
                 (_ethernet(*a, "out") + _ethernet(*b, "in"), _ethernet(*b, "out") + _ethernet(*a, "in"))
                 for a, b in pairwise(ends)
             ]
-            lanes.append(Lane(_chain(parts, hops), share))
+            lanes.append(Lane(_chain(parts, hops), share, doors[at][0].device))
             continue
         row = at % first.band.rows * first.rows // first.band.rows
         adders: list[Place] = [
@@ -60,7 +63,7 @@ def all_reduce_lanes(bands: Sequence[Routes], member: int, space: Space, by_ethe
             for door, place in zip(doors[at], adders)
         ]
         hops = [(wires.across_bands(a, b), wires.across_bands(b, a)) for a, b in pairwise(adders)]
-        lanes.append(Lane(_chain(stops, hops), share))
+        lanes.append(Lane(_chain(stops, hops), share, doors[at][0].device))
     return lanes
 
 

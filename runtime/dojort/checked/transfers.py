@@ -126,8 +126,8 @@ class TransferOrder(Order):
         world.messages += 1
         lanes = team.routes.lanes(parcel.owner, self._block.buffer.space, parcel.workers, self._is_store)
         siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
-        least, is_striped = -(-LEAST_BURSTS // siblings), self._home.edge is not None
-        bursts = bursts_of(parcel, lanes, self._block, transfer.buffer.dtype, world.network.packet, least, is_striped)
+        least = -(-LEAST_BURSTS // siblings)
+        bursts = bursts_of(parcel, number, lanes, self._block, transfer.buffer.dtype, world.network.packet, least)
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
         world.network.send(seconds + team.setup_seconds, bursts, transfer.queue, arrive, turn)

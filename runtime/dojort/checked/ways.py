@@ -43,9 +43,8 @@ class Ways:
 
         def start(network: Network, bands: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
             for number, ((parcel, _), arrive) in enumerate(zip(messages, ends)):
-                lanes, is_striped = router(bands, parcel, by_ethernet), parcel.owner == bands[0].edge
-                least = LEAST_BURSTS * len(lanes)
-                bursts = bursts_of(parcel, lanes, slot, buffer.dtype, network.packet, least, is_striped)
+                lanes = router(bands, parcel, by_ethernet)
+                bursts = bursts_of(parcel, number, lanes, slot, buffer.dtype, network.packet, LEAST_BURSTS * len(lanes))
                 network.send(seconds + teams[0].setup_seconds, bursts, _CHANNEL, arrive, (0, number))
 
         def trial(by_ethernet: bool) -> float:
