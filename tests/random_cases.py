@@ -38,7 +38,7 @@ def random_case(seed):
     family = pick(*FAMILIES)
     target, overrides = FAMILIES[family](rng)
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
-    options["strategy"] = pick("auto", "greedy", "greedy", "greedy", "data", "tensor")
+    options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
     least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
     for attempt in count():
@@ -49,9 +49,6 @@ def random_case(seed):
             graph, feeds = random_graph([seed, attempt], steps=pick(2, 3, 4, 5), lengths=lengths, trainable=is_trained)
         if (largest := max((op.result.size for op in graph.ops), default=0)) >= least:
             break
-    # From what holds no whole activation on all the cores together, to what holds everything on one.
-    cores = Options(target=target, overrides=overrides).machine().cores
-    overrides["core.sram"] = max(1024, round(4 * largest / cores * pick(1, 2, 2, 3, 4, 8, 32, 1024)))
     if is_trained:
         options |= pick({"train": "sgd"}, {"train": "sgd", "momentum": 0.9}, {"train": "adamw"})
         options |= {"lr": 0.02, "loss": "mse", "recompute": pick("auto", "none", "all")}
@@ -64,6 +61,12 @@ def random_case(seed):
         replicas = pick(1, *(n for n in (2, 3) if batch % n == 0))
         microbatches = pick(1, *(n for n in (2, 3, 4) if batch // replicas % n == 0))
         options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3)}
+    elif rng.random() < 0.8:  # The rest are the compiler's to choose, which takes longer.
+        options |= {"replicas": 1, "microbatches": 1, "stages": 1}
+    # From about what one activation takes of a band's cores, to what holds everything on one of them
+    bands = options.get("replicas", 1) * options.get("stages", 1)
+    cores = max(Options(target=target, overrides=overrides).machine().cores // bands, 1)
+    overrides["core.sram"] = max(1280, 4 * largest // cores * pick(2, 2, 3, 3, 4, 8, 32, 1024))
     return Case(family, graph, feeds, options)
 
 
