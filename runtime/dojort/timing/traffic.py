@@ -70,7 +70,7 @@ def _fetch_traffic(
     def as_packets(counts: Array) -> Array:
         elements, messages = counts
         if access.lookups:
-            messages = elements / _looked_up_row(split, access)
+            messages = elements / _looked_up_row(split, access, layout)
         return np.maximum(elements * element_bytes, messages * machine.noc.packet)
 
     links = fabric.no_loads()
@@ -206,10 +206,11 @@ def _product(parts: Sequence[Overlap], keys: Sequence[Key]) -> Array:
     return reduce(np.multiply, tables, np.ones((2,) + (1,) * len(keys)))
 
 
-def _looked_up_row(split: Split, access: Access) -> int:
-    """The elements that lie together behind one looked-up position."""
+def _looked_up_row(split: Split, access: Access, layout: Split) -> int:
+    """The elements that lie together, with one owner, behind one looked-up position."""
     last = max(index.dims[-1] for index in access.indexes if index.lookup is not None)
-    return prod(split.tile[factor] for index in access.indexes if index.dims[0] > last for factor, _ in index.terms)
+    along = [index for index in access.indexes if index.dims[0] > last]
+    return prod(min(prod(split.tile[factor] for factor, _ in i.terms), i.length(layout.tile)) for i in along)
 
 
 def _on_mesh(amounts: Array, fabric: Fabric) -> Array:

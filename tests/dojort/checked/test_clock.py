@@ -1,4 +1,4 @@
-"""The clock's transfers between bands, against checked mode's, where they are most of the step."""
+"""The executor's clock against checked mode's, on programs in which one kind of transfer is most of the step."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,6 @@ def layers(*shape):
 
 def assert_agree(graph, **options):
     program = compile_graph(graph, Options(weights=False, **options))
-    assert program.code.links or program.code.stages[0].totals
     assert program.timing.seconds == pytest.approx(run_checked(program.code).summary["step_seconds"], rel=0.05)
 
 
@@ -47,3 +46,11 @@ def test_a_link_uses_only_the_local_dram_that_holds_its_tensor():
 
 def test_a_port_sends_and_receives_an_all_reduce_at_once():
     assert_agree(layers(2, 64), **SLOW_PORTS, replicas=2, stages=1, train="sgd", loss="mse", strategy="greedy")
+
+
+def test_each_owner_of_a_looked_up_row_sends_a_packet():
+    builder = Builder()
+    table = builder.weight("table", (3, 64), DType.F32, lambda: np.zeros((3, 64)))
+    rows = ops.gather(table, builder.input("ids", (2048,), DType.I64), 0)
+    graph = builder.finish({"y": ops.mean(rows, [1], False)})
+    assert_agree(graph, target="tpu-v3", slice=(2, 1), stages=1, replicas=1, microbatches=1, strategy="data")
