@@ -78,3 +78,35 @@ def test_refuses_to_lose_its_sources_or_to_run_without_weights():
     assert "it is the inputs" in refusal("run", program, "--inputs", "in.npz", "--outputs", "in.npz")
     assert "--no-weights" in refusal("run", program, "--inputs", "in.npz")
     assert "not a .dojo program" in refusal("run", "model.onnx")
+
+
+def test_checked_gives_its_own_values_and_time():
+    program = compiled(dense())
+    np.savez("in.npz", x=X)
+    timed = fields("run", program, "--checked")
+    ran = fields("run", program, "--checked", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert timed["checked"] == ran["checked"] | {"executor_value_error": None}
+    assert ran["checked"]["executor_value_error"] < 1e-6
+    assert ran["checked"]["step_seconds"] == pytest.approx(ran["step_seconds"], rel=0.1)
+    weight = numpy_helper.to_array(dense().graph.initializer[0])
+    np.testing.assert_allclose(np.load("out.npz")["y"], np.tanh(X @ weight), atol=1e-6)
+    assert "no race" in dojoc("run", program, "--checked").stdout
+
+
+def test_checked_runs_the_example_on_a_whole_die():
+    examples = Path(__file__).parents[2] / "examples"
+    dojoc("compile", examples / "tiny_cnn.onnx", "--strategy", "greedy")
+    checked = fields("run", "tiny_cnn.dojo", "--checked", "--inputs", examples / "tiny_cnn_inputs.npz")["checked"]
+    assert checked["cores"] > 300
+    assert checked["executor_value_error"] < 1e-5
+    assert abs(checked["executor_time_error"]) < 0.1
+
+
+def test_checked_refuses_what_is_too_large_and_values_without_weights():
+    program = compiled(dense(), "--no-weights")
+    np.savez("in.npz", x=X)
+    assert "--no-weights" in refusal("run", program, "--checked", "--inputs", "in.npz")
+    dojoc("compile", saved(dense("4000000000")), *SMALL, "--set", "dram.size=1TB", "--microbatches", 1)
+    assert "events, and the limit" in refusal("run", program, "--checked")
+    dojoc("compile", saved(dense()), "-t", "dojo-tray", "--strategy", "greedy", "--stages", 1, "--replicas", 4)
+    assert "cores, and the limit" in refusal("run", program, "--checked")

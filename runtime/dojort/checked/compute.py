@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from dojort.checked.core import Core, Order
-from dojort.checked.memory import slot_of
+from dojort.checked.memory import FaultError, slot_of
 from dojort.checked.notation import compute_text
 from dojort.checked.parcels import Origin, origins, trip_offsets
 from dojort.dtypes import Array, convert
@@ -52,13 +52,16 @@ class ComputeOrder(Order):
         self._result = Operand(compute.result, split, counters, microbatch)
         self._scratch = compute.scratch and slot_of(compute.scratch, microbatch)
         self._combine = compute.accumulate if any(counters[compute.result.buffer.depth :]) else None
-        self._in_place = any(operand.slot == self._result.slot for operand in self._operands)
+        self._replaced = [operand for operand in self._operands if operand.slot == self._result.slot]
+        self._is_safe = all(np.all(old.elements() == self._result.elements()) for old in self._replaced)
 
     def run(self, core: Core) -> bool:
         if core.member not in self._origins:
             return True
         sram, result, site = core.memories["sram"], self._result, self._text
-        earlier = result.read(core) if self._combine or self._in_place else None
+        if not self._is_safe:
+            raise FaultError("race", f"it writes {result.slot} in place, but reads it at other elements")
+        earlier = result.read(core) if self._combine or self._replaced else None
         # It writes while it reads, so an operand that lies under its scratch or its result is lost.
         if self._scratch:
             sram.write(self._scratch, site)

@@ -11,12 +11,13 @@ import numpy as np
 from dojort.checked.between import Await, Finish, LinkOrder, TotalOrder
 from dojort.checked.compute import ComputeOrder
 from dojort.checked.core import Core, Order
+from dojort.checked.lookups import LookupOrder
 from dojort.checked.memory import FaultError
 from dojort.checked.notation import compute_text, transfer_text
 from dojort.checked.parcels import Home, Manifest, groups, trip_offsets, window_parcels
 from dojort.checked.routes import Routes
 from dojort.checked.sections import Begin, End
-from dojort.checked.transfers import FetchOrder, LookupOrder, StoreOrder, WaitOrder
+from dojort.checked.transfers import FetchOrder, StoreOrder, WaitOrder
 from dojort.checked.units import compute_seconds
 from dojort.checked.ways import Ways
 from dojort.kernel.access import Access

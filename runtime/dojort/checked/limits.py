@@ -17,9 +17,10 @@ from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Space
 MAX_CORES = 10_000
 MAX_EVENTS = 40_000_000  # A few minutes
 MAX_BYTES = 4 * 2**30
+MAX_ELEMENTS = 2**27  # Of one tensor: transfers list the elements that they move.
 
 # What these cost the host, counted in bursts crossing a link
-_COMPUTE_EVENTS, _MESSAGE_EVENTS = 30, 20
+_COMPUTE_EVENTS, _MESSAGE_EVENTS, _ELEMENT_EVENTS = 30, 20, 1 / 500
 
 
 def used_bytes(stage: Stage) -> dict[Space, int]:
@@ -41,6 +42,12 @@ def require_small(code: Code, has_values: bool) -> None:
         raise refuse(f"it has {total:,} cores, and the limit is {MAX_CORES:,}")
     if (events := estimated_events(code)) > MAX_EVENTS:
         raise refuse(f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}")
+    transfers = [each for stage in code.stages for each in walk((*stage.setup, *stage.instructions))]
+    homes = [
+        each.source if isinstance(each, Fetch) else each.target for each in transfers if isinstance(each, Fetch | Store)
+    ]
+    if (elements := max((prod(home.layout.sizes) for home in homes), default=0)) > MAX_ELEMENTS:
+        raise refuse(f"it has a tensor of {elements:,} elements, and the limit is {MAX_ELEMENTS:,}")
     size = 0
     for count, used in zip(cores, map(used_bytes, code.stages)) if has_values else ():
         size += code.replicas * (count * used["sram"] + (count if code.machine.dram.is_local else 1) * used["dram"])
@@ -95,4 +102,5 @@ def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> floa
     fine = shape[0] * machine.dram_sides if is_at_edge else LEAST_BURSTS * min(owners / tiles, 1)
     bursts = max(messages, min(packets, fine), packets / BURST_PACKETS)
     hops = sum(shape) / 2 if is_at_edge else sum(each.split.extent(side) for side in ("y", "x")) / 3
-    return tiles * (messages * _MESSAGE_EVENTS + bursts * hops) + workers * (messages + 2 * bursts + _MESSAGE_EVENTS)
+    at_worker = messages + 2 * bursts + _MESSAGE_EVENTS + elements * _ELEMENT_EVENTS
+    return tiles * (messages * _MESSAGE_EVENTS + bursts * hops) + workers * at_worker

@@ -23,7 +23,7 @@ class End(Order):
     """No transfer may outlast its section's own instructions."""
 
     def run(self, core: Core) -> bool:
-        if _unwaited(core):
+        if core.member != core.team.routes.edge and _unwaited(core):  # A core shares each of the DRAM's transfers.
             raise FaultError("race", "its section ends with no wait for it")
         return True
 

@@ -10,29 +10,20 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
 
-import numpy as np
-
 from dojort.checked.bursts import LEAST_BURSTS, bursts_of
-from dojort.checked.compute import Operand
 from dojort.checked.core import Core, Order, Team
 from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
 from dojort.checked.notation import transfer_text, wait_text
 from dojort.checked.parcels import (
     Home,
     Manifest,
-    Origin,
     Parcel,
     block_parcels,
-    groups,
-    looked_up_parcels,
     origins,
-    trip_offsets,
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
 from dojort.program.instructions import Fetch, Store
-
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -50,8 +41,7 @@ class _Meeting:
         self.ready_at = [0.0] * len(manifest.parcels)
         self.tiles: dict[int, Region] = {}
         self.blocks: dict[int, Region] = {}
-        self.indices: dict[int, list[Array]] = {}
-        self.posted: list[Core] = []
+        self.asked: list[Parcel] = []  # In a lookup, by the readers that have come
 
 
 class TransferOrder(Order):
@@ -69,7 +59,12 @@ class TransferOrder(Order):
         self._is_worker = True  # The part that a core is playing, for messages
 
     def shown(self, core: Core) -> str:
-        return transfer_text(self._transfer, self._is_worker or self._home.edge is not None)
+        return self._text(self._meeting(core).manifest, core.member, self._is_worker)
+
+    def _text(self, manifest: Manifest, member: int, is_worker: bool) -> str:
+        """An owner has a line of its own only if it serves another core, and the DRAM at the edge never has."""
+        served = {worker for number in manifest.of_owner.get(member, ()) for worker in manifest.parcels[number].workers}
+        return transfer_text(self._transfer, is_worker or self._home.edge is not None or served == {member})
 
     def culprit(self, core: Core, fault: FaultError) -> Core:
         if core.member != self._home.edge:
@@ -86,7 +81,7 @@ class TransferOrder(Order):
         self._is_worker = is_worker
         slot, is_write = self._tile if is_worker else self._block, is_worker != self._is_store
         memory = core.memories[slot.buffer.space]
-        site = partial(transfer_text, self._transfer, is_worker or self._home.edge is not None)
+        site = partial(self._text, meeting.manifest, core.member, is_worker)
         region = memory.write(slot, site, part, needed) if is_write else memory.read(slot, part)
         core.hold(region, Use(self._transfer.tag, is_write, part, site))
         (meeting.tiles if is_worker else meeting.blocks)[core.member] = region
@@ -163,62 +158,6 @@ class FetchOrder(TransferOrder):
         region = self._hold(core, meeting, True)
         if core.team.world.has_values:  # What no message brings is outside the tensor.
             region.elements.fill(convert(self._transfer.access.fill, self._transfer.buffer.dtype))
-
-
-class LookupOrder(FetchOrder):
-    """No owner knows what it will be asked for, so the messages leave once all of them and all readers are there."""
-
-    def __init__(self, fetch: Fetch, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int) -> None:
-        super().__init__(fetch, home, partial(Manifest, ()), iteration, microbatch)
-        self._indices = [Operand(view, fetch.split, counters, microbatch) for view in fetch.indices]
-        self._offsets = trip_offsets(fetch.split, counters[: fetch.buffer.depth])
-        self._members = {*self._workers, *self._owners}
-
-    def run(self, core: Core) -> bool:
-        if core.member not in self._members:
-            return True
-        meeting, tag = self._meeting(core), self._transfer.tag
-        if core.member in self._workers:
-            self._is_worker = True
-            meeting.indices[core.member] = [operand.read(core) for operand in self._indices]
-            self._receive(core, meeting)
-        if core.member in block_parcels(self._home):
-            self._hold(core, meeting, False)
-        core.expect(tag)
-        meeting.posted.append(core)
-        meeting.ready_at.append(core.seconds)
-        if len(meeting.posted) == len(self._members):
-            meeting.manifest, seconds = self._asked(meeting, core.team.world.has_values), max(meeting.ready_at)
-            for number, parcel in enumerate(meeting.manifest.parcels):
-                for member in (parcel.owner, *parcel.workers):
-                    core.team.members[member].expect(tag)
-                self._send(core.team, meeting, number, seconds)
-            for each in meeting.posted:
-                each.signal(tag, seconds)
-        return True
-
-    def _asked(self, meeting: _Meeting, has_values: bool) -> Manifest:
-        fetch, parcels = self._transfer, []
-        factors = fetch.access.factors.union(*(view.access.factors for view in fetch.indices))
-        for origin, workers in groups(fetch.split, self._home.columns, factors):
-            start = tuple(at + offset * (f in factors) for f, (at, offset) in enumerate(zip(origin, self._offsets)))
-            indices = meeting.indices[workers[0]] if has_values else self._evenly_spread(start)
-            parcels += looked_up_parcels(
-                self._home, fetch.split, fetch.access, fetch.buffer.shape, start, workers, indices
-            )
-        return Manifest(parcels)
-
-    def _evenly_spread(self, start: Origin) -> list[Array]:
-        """Stands in for indices in a run without values: multiples of the golden ratio cover any range evenly."""
-        fetch, found = self._transfer, []
-        within = np.indices(fetch.buffer.shape, sparse=True)
-        lookups = (index for index in fetch.access.indexes if index.lookup is not None)
-        for index, view in zip(lookups, fetch.indices):
-            serial = np.zeros((), int)
-            for factor in sorted(view.access.factors):
-                serial = serial * fetch.split.sizes[factor] + start[factor] + within[factor]
-            found.append(((serial + 1) * _GOLDEN % 1 * index.length(self._home.layout.sizes)).astype(int))
-        return found
 
 
 class StoreOrder(TransferOrder):

@@ -1,0 +1,72 @@
+"""One core's part in a fetch at indices that only the running program knows."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from dojort.checked.compute import Operand
+from dojort.checked.core import Core
+from dojort.checked.parcels import Home, Manifest, Origin, block_parcels, groups, looked_up_parcels, trip_offsets
+from dojort.checked.transfers import FetchOrder
+from dojort.dtypes import Array
+from dojort.program.instructions import Fetch
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class LookupOrder(FetchOrder):
+    """No owner knows what it will be asked for, so the messages leave once all of them and all readers are there."""
+
+    def __init__(self, fetch: Fetch, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int) -> None:
+        super().__init__(fetch, home, partial(Manifest, ()), iteration, microbatch)
+        self._indices = [Operand(view, fetch.split, counters, microbatch) for view in fetch.indices]
+        self._members = {*self._workers, *self._owners}
+        factors = fetch.access.factors.union(*(view.access.factors for view in fetch.indices))
+        offsets = trip_offsets(fetch.split, counters[: fetch.buffer.depth])
+        # The first of the cores that read the same tile asks for them all.
+        self._askers = {
+            workers[0]: (tuple(at + offsets[f] * (f in factors) for f, at in enumerate(origin)), workers)
+            for origin, workers in groups(fetch.split, home.columns, factors)
+        }
+
+    def run(self, core: Core) -> bool:
+        if core.member not in self._members:
+            return True
+        meeting, fetch = self._meeting(core), self._transfer
+        if core.member in self._workers:
+            self._receive(core, meeting)
+            indices = [operand.read(core) for operand in self._indices]
+            if core.member in self._askers:
+                start, workers = self._askers[core.member]
+                indices = indices if core.team.world.has_values else self._evenly_spread(start)
+                meeting.asked += looked_up_parcels(
+                    self._home, fetch.split, fetch.access, fetch.buffer.shape, start, workers, indices
+                )
+        if core.member in block_parcels(self._home):
+            self._hold(core, meeting, False)
+        core.expect(fetch.tag)
+        meeting.ready_at.append(core.seconds)
+        if len(meeting.ready_at) == len(self._members):
+            members, seconds = core.team.members, max(meeting.ready_at)
+            meeting.manifest = Manifest(sorted(meeting.asked, key=lambda parcel: parcel.workers))
+            for number, parcel in enumerate(meeting.manifest.parcels):
+                for member in (parcel.owner, *parcel.workers):
+                    members[member].expect(fetch.tag)
+                self._send(core.team, meeting, number, seconds)
+            for member in self._members:
+                members[member].signal(fetch.tag, seconds)
+        return True
+
+    def _evenly_spread(self, start: Origin) -> list[Array]:
+        """Stands in for indices in a run without values: multiples of the golden ratio cover any range evenly."""
+        fetch, found = self._transfer, []
+        within = np.indices(fetch.buffer.shape, sparse=True)
+        lookups = (index for index in fetch.access.indexes if index.lookup is not None)
+        for index, view in zip(lookups, fetch.indices):
+            serial = np.zeros((), int)
+            for factor in sorted(view.access.factors):
+                serial = serial * fetch.split.sizes[factor] + start[factor] + within[factor]
+            found.append(((serial + 1) * _GOLDEN % 1 * index.length(self._home.layout.sizes)).astype(int))
+        return found

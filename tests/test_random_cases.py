@@ -1,0 +1,34 @@
+"""The quick mode of the property tests. `python -m benchmarks.checked` is the long one."""
+
+import pytest
+
+from benchmarks.checked import as_markdown, figures_of
+from tests.machines import FAMILIES
+from tests.random_cases import check_case
+
+SEEDS = range(48)
+
+
+def test_the_three_interpreters_agree_on_values_and_mostly_on_time():
+    results = []
+    for seed in SEEDS:
+        try:
+            results.append({"seed": seed, "cpu_seconds": 0, **check_case(seed)})
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    figures = figures_of(results)
+    assert figures["executor_against_checked"].keys() == {"all", *FAMILIES}
+    assert figures["executor_against_checked"]["all"]["within_10_percent"] >= 0.85
+    for mechanism in ("sharding", "multicast", "combining stores", "loops", "spills to DRAM", "stages", "training"):
+        assert figures["share_using"][mechanism] >= 0.05
+
+
+def test_the_figures_count_failures_and_misses():
+    times = {"family": "torus", "uses": ["loops"], "checked_seconds": 1.0, "predicted_seconds": None}
+    results = [times | {"executor_seconds": seconds} for seconds in (1.0, 1.05, 0.8, 1.5)] + [{"failure": "wrong"}]
+    figures = figures_of([each | {"seed": seed, "cpu_seconds": 1} for seed, each in enumerate(results)])
+    assert figures["failed_seeds"] == [4]
+    errors = figures["executor_against_checked"]["torus"]
+    assert (errors["within_10_percent"], errors["median_magnitude"]) == pytest.approx((0.5, 0.125))
+    assert "1 failed (seeds 4)" in as_markdown(figures)
