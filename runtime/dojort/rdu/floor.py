@@ -78,13 +78,15 @@ class Floor:
         rows, columns = np.divmod(np.concatenate([self.pcus[sites], self.pmus[sites]]), self.width)
         return max(2 * kernel.sites / (1 + int(max(np.ptp(rows), np.ptp(columns)))), 1)
 
-    def entrances(self, space: Space) -> Array:
-        """Address units lie along the west and the east edge."""
+    def entrances(self, space: Space, patch: Array) -> Array:
+        """Where a patch meets a memory. Each tile has address units along its west and its east edge."""
         if space == "pmu":
             return self.patch(0, self.sites)
-        shares = np.zeros(self.kinds.shape, np.float32)
-        shares[:, [0, -1]] = 1
-        return shares / shares.sum()
+        die = self.machine.die
+        by_tile = patch.reshape(-1, die.rows, self.width // die.columns, die.columns).sum(axis=(1, 3))
+        edges = np.zeros((die.rows, die.columns), np.float32)
+        edges[:, [0, -1]] = 1
+        return (by_tile[:, None, :, None] * (edges / edges.sum())[:, None]).reshape(patch.shape)
 
     def link_shares(self, source: Array, target: Array, y_first: bool = False) -> Array:
         """(east, west, south, north; y; x): the share of a stream on the link after each unit, east or south of it."""

@@ -19,14 +19,14 @@ _PEERS = 2
 
 def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Array]:
     """The units at its two ends."""
-
-    def units(number: int) -> Array:
-        node = wiring.configuration.nodes[number]
-        if isinstance(node, Kernel):
-            return floor.patch(node.first_site, node.sites)
-        return floor.entrances(wiring.configuration.tensors[node.tensor].space)
-
-    return units(stream.source), units(stream.reader)
+    configuration = wiring.configuration
+    source, reader = configuration.nodes[stream.source], configuration.nodes[stream.reader]
+    patches = [floor.patch(node.first_site, node.sites) for node in (source, reader) if isinstance(node, Kernel)]
+    if not isinstance(source, Kernel):
+        return floor.entrances(configuration.tensors[source.tensor].space, patches[0]), patches[0]
+    if not isinstance(reader, Kernel):
+        return patches[0], floor.entrances(configuration.tensors[reader.tensor].space, patches[0])
+    return patches[0], patches[1]
 
 
 class Traffic:
@@ -115,8 +115,8 @@ class Traffic:
                 again = prod(count for factor, count in zip(nest.loops, trips) if factor not in factors)
                 elements = again * prod(block[factor] for factor in factors)
                 self._add_memory(number, each.feed.tensor, elements, is_random=True)
-                ends = floor.entrances(table.space), floor.patch(kernel.first_site, kernel.sites)
-                self._add_route(number, *ends, elements * table.dtype.bytes)
+                patch = floor.patch(kernel.first_site, kernel.sites)
+                self._add_route(number, floor.entrances(table.space, patch), patch, elements * table.dtype.bytes)
 
     def _add_exchange(self, number: int, kernel: Kernel) -> None:
         """An all-gather or, with a reduce-scatter of the unrounded sums before it, an all-reduce."""
@@ -127,7 +127,8 @@ class Traffic:
             self.peer_bytes += (size := prod(kernel.shape) * width * (floor.ranks - 1) / floor.ranks)
             self._devices[number, _PEERS] += size / floor.peer_rate
             self.delays[number] += (1 + combines) * floor.peer_latency
-            self._add_route(number, floor.entrances("ddr"), floor.patch(kernel.first_site, kernel.sites), size)
+            patch = floor.patch(kernel.first_site, kernel.sites)
+            self._add_route(number, floor.entrances("ddr", patch), patch, size)
 
 
 def _resource(column: int) -> str:
