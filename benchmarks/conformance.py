@@ -47,7 +47,7 @@ def results(outcomes: Sequence[Outcome], cpu_seconds: float) -> str:
     passed = [outcome for outcome in outcomes if outcome.verdict == "pass"]
     causes = Counter(_cause(outcome.detail) for outcome in outcomes if outcome.verdict == "refused")
     spreads = {key: [sum(getattr(o.spreads[plan], key) for o in passed) for plan in (0, 1)] for key in SPREADS}
-    others = {v: sorted({_family(o.name) for o in outcomes if o.verdict == v}) for v in list(VERDICTS)[2:]}
+    others = {v: _families([o.name for o in outcomes if o.verdict == v]) for v in list(VERDICTS)[2:]}
     lines = [
         f"The {len(outcomes):,} cases of onnx {onnx.__version__} took {cpu_seconds:.0f} s of one "
         f"{platform.machine()} core.",
@@ -78,8 +78,10 @@ def _cause(message: str) -> str:
     return f"`{named[1] or named[2]}`" if named else message
 
 
-def _family(name: str) -> str:
-    return f"`{'_'.join(name.split('_')[1:3])}*`"
+def _families(names: Sequence[str]) -> list[str]:
+    """Their first two words, or fewer if those are a name too."""
+    starts = {"_".join(name.split("_")[1:3]) for name in names}
+    return [f"`{start}*`" for start in sorted(starts) if not any(start.startswith(f"{other}_") for other in starts)]
 
 
 def main() -> None:

@@ -17,6 +17,8 @@ ONE_IN = 24
 SLOW = "logcumsumexp"
 AWKWARD = {
     "attention_4d_causal_fp16": "pass",
+    "attention_4d_fp16": "pass",
+    "attention_4d_gqa_with_past_and_present_fp16": "pass",
     "loop13_seq": "pass",
     "if_opt": "pass",
     "optional_has_element_empty_optional_input": "pass",

@@ -38,12 +38,13 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
 
 
 def softmax(x: Tensor, axes: Sequence[int], held: DType | None = None) -> Tensor:
-    """The exponentials and their sum are rounded to the type `held`."""
+    """`x` and each step towards the quotient are rounded to the type `held`."""
 
     def rounded(y: Tensor) -> Tensor:
         return cast(cast(y, held or x.dtype), x.dtype)
 
-    powers = rounded(apply("exp", x - detach(reduce(x, "max", axes, keepdims=True))))
+    scores = rounded(x)
+    powers = rounded(apply("exp", rounded(scores - detach(reduce(scores, "max", axes, keepdims=True)))))
     return powers / rounded(reduce(powers, "add", axes, keepdims=True))
 
 
