@@ -22,10 +22,10 @@ from dojort.rdu.code import Nest, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import Task, scratch_bytes
 
-_MOST_TILES = 2**18
 _ROW_COUNTS = (1, 4, 8, 16, 32, 64, 128, 256, *(4**power for power in range(5, 10)))
 _COLUMN_COUNTS = (8, 64, 512, 4096)
 _TILES_FOR_SPEED = 256  # More than this only save memory.
+_TILES_IN_ROOM = 32  # Of the largest tensor, at the finest
 _BLOCKED_ROOM = 0.8
 
 
@@ -141,17 +141,17 @@ class Catalog:
         """Each gives every form a tiling, such that they stream well together: by rows, by columns, or in blocks."""
         ranks, machine = self.floor.ranks, self.floor.machine
         ops = [form.profile.op for form in self.forms]
-        largest = max(value.bytes for op in ops for value in (op.result, *(o.value for o in op.operands)))
+        read = (o.value for form in self.forms for o, table in zip(form.profile.op.operands, form.tables) if not table)
+        largest = max(value.bytes for value in (*read, *(op.result for op in ops))) / max(room, 1)
         points = max(prod(op.sizes) for op in ops)
         # Smaller tiles than this would spend their time starting.
         for_speed = min(points / machine.pcu.lanes / max(machine.pcu.issue_cycles, 1), _TILES_FOR_SPEED)
-        most = min(max(for_speed, 256 * largest / max(room, 1)), _MOST_TILES)
-        least = min(largest / max(room, 1) / 2**12, _TILES_FOR_SPEED)
+        most = max(for_speed, _TILES_IN_ROOM * largest)
         nests = [
             [streamed(form.profile, getattr(form.axes, order), count, form.shard, ranks) for form in self.forms]
             for order, counts in [("rows", _ROW_COUNTS), ("columns", _COLUMN_COUNTS)]
             for count in counts
-            if count == 1 or least <= count <= most
+            if count == 1 or count <= most
         ]
         nests.append([blocked(f.profile, f.task(()), f.shard, ranks, room * _BLOCKED_ROOM) for f in self.forms])
         return [list(map(self.tiled, self.forms, each)) for each in dict.fromkeys(map(tuple, nests))]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ class Boxes:
 
     @cached_property
     def elements(self) -> Array:
-        return (self.stop - self.start).clip(0).prod(axis=-1)
+        return np.maximum(self.stop - self.start, 0).prod(axis=-1)
 
     @property
     def count(self) -> int:
@@ -53,16 +55,31 @@ class Needs:
 
 def extents(nest: Nest, ranks: int) -> Boxes:
     """Of the factors. Loops that are left out of `nest.loops` stay at their first tile."""
-    trips = nest.trips(ranks)
-    start = np.zeros((1 if nest.shard is None else ranks, prod(trips), len(nest.sizes)), np.int64)
-    limit = np.tile(np.array(nest.sizes, np.int64), (len(start), 1, 1))
-    for factor, counter in zip(nest.loops, np.indices(trips).reshape(len(trips), prod(trips))):
-        start[..., factor] = counter * nest.tile[factor]
-    if nest.shard is not None:
-        edges = np.arange(ranks + 1)[:, None] * block_of(nest.sizes, nest.shard, ranks)[nest.shard]
-        start[..., nest.shard] += edges[:-1]
-        limit[..., nest.shard] = np.minimum(edges[1:], nest.sizes[nest.shard])
-    return Boxes(start, np.minimum(start + np.array(nest.tile, np.int64), limit))
+    starts, stops, grid = _ranges(nest, ranks)
+    return _boxes(starts, stops, grid)
+
+
+def _ranges(nest: Nest, ranks: int) -> tuple[list[Any], list[Any], tuple[int, ...]]:
+    """Each factor's starts and stops, as numbers or as arrays that broadcast to a grid of the ranks and the loops."""
+    grid = (1 if nest.shard is None else ranks, *nest.trips(ranks))
+    rank, *counters = np.indices(grid, sparse=True)
+    starts: list[Any] = [0] * len(nest.sizes)
+    stops: list[Any] = list(map(min, nest.tile, nest.sizes))
+    for factor, counter in zip(nest.loops, counters):
+        starts[factor] = counter * nest.tile[factor]
+        stops[factor] = np.minimum(starts[factor] + nest.tile[factor], nest.sizes[factor])
+    if (factor := nest.shard) is not None:
+        block = block_of(nest.sizes, factor, ranks)[factor]
+        starts[factor] = starts[factor] + rank * block
+        stops[factor] = np.minimum(np.minimum(stops[factor], block) + rank * block, nest.sizes[factor])
+    return starts, stops, grid
+
+
+def _boxes(starts: Sequence[Any], stops: Sequence[Any], grid: tuple[int, ...]) -> Boxes:
+    corners = np.empty((2, len(starts), *grid), np.int64)  # Each dimension lies together, since it is used alone.
+    for dim, (start, stop) in enumerate(zip(starts, stops)):
+        corners[0, dim], corners[1, dim] = start, stop
+    return Boxes(*corners.reshape(2, len(starts), grid[0], prod(grid[1:])).transpose(0, 2, 3, 1))
 
 
 def result_nest(nest: Nest, rank: int) -> Nest:
@@ -80,45 +97,55 @@ def loading_nest(nest: Nest, access: Access, ranks: int) -> Nest:
 
 def windows(nest: Nest, access: Access, shape: tuple[int, ...], ranks: int) -> Boxes:
     """The box around what each firing reads of a tensor. It is all zeros where that is nothing."""
-    tiles = extents(nest, ranks)
-    start, stop = np.zeros((2, *tiles.start.shape[:2], len(shape)), np.int64)
-    is_read = tiles.elements > 0
+    starts, stops, grid = _ranges(nest, ranks)
+    lows: list[Any] = [0] * len(shape)
+    highs: list[Any] = list(shape)
+    is_read: Any = True if nest.shard is None else starts[nest.shard] < stops[nest.shard]
     for index in access.indexes:
+        if index.lookup is not None:
+            continue
         length = index.length(shape)
-        first = np.full(is_read.shape, index.offset if index.lookup is None else 0)
-        last = first + (0 if index.lookup is None else length - 1)
+        first = last = index.offset
         for factor, coefficient in index.terms:
-            ends = coefficient * tiles.start[..., factor], coefficient * (tiles.stop[..., factor] - 1)
+            ends = coefficient * starts[factor], coefficient * (stops[factor] - 1)
             first, last = first + ends[coefficient < 0], last + ends[coefficient > 0]
-        is_read &= (last >= 0) & (first < length)
+        is_read = is_read & (last >= 0) & (first < length)
         first, last = np.maximum(first, 0), np.minimum(last, length - 1)
+        if len(index.dims) == 1:
+            lows[index.dims[0]], highs[index.dims[0]] = first, last + 1
+            continue
         is_narrow = np.True_  # Once two ends differ in a merged dimension, the later ones are whole.
         for dim in index.dims:
             length //= max(shape[dim], 1)
             (low, first), (high, last) = np.divmod(first, max(length, 1)), np.divmod(last, max(length, 1))
-            start[..., dim], stop[..., dim] = low * is_narrow, np.where(is_narrow, high + 1, shape[dim])
+            lows[dim], highs[dim] = low * is_narrow, np.where(is_narrow, high + 1, shape[dim])
             is_narrow = is_narrow & (low == high)
-    return Boxes(start * is_read[..., None], stop * is_read[..., None])
+    if not np.all(is_read):
+        lows, highs = ([end * is_read for end in ends] for ends in (lows, highs))
+    return _boxes(lows, highs, grid)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def loaded(nest: Nest, access: Access, shape: tuple[int, ...], ranks: int) -> tuple[Boxes, Array]:
     """The tiles that a load brings, and for each the first tile that its window reaches back to.
 
     A window that has only slid along one dimension needs just its new part, so a halo is read once.
     """
     whole = windows(nest, access, shape, ranks)
-    start, stop = whole.start, whole.stop
+    start, stop, firings = whole.start, whole.stop, np.arange(whole.count)
+    # Only a factor that shares its index with another, or that the window lacks, can make windows overlap.
+    is_plain = all(len(index.terms) < 2 and len(index.dims) < 2 for index in access.indexes)
+    if whole.count == 1 or (is_plain and access.factors.issuperset(nest.loops)):
+        return whole, firings
     moved = (start[:, 1:] != start[:, :-1]) | (stop[:, 1:] != stop[:, :-1])
     forward = (start[:, 1:] >= start[:, :-1]) & (start[:, 1:] < stop[:, :-1]) & (stop[:, 1:] >= stop[:, :-1])
     slides = (forward.all(axis=-1) & (moved.sum(axis=-1) <= 1)).all(axis=0)
     along = moved.sum(axis=(0, 1), where=slides[:, None])
-    firings = np.arange(whole.count)
     if not along.any():
         return whole, firings
     dim = int(along.argmax())
     slides &= ~np.delete(moved, dim, axis=-1).any(axis=(0, 2))
-    new = start.copy()
+    new = start.copy("K")
     new[:, 1:, dim] = np.where(slides, stop[:, :-1, dim], start[:, 1:, dim])
     # Positions grow within a run of slides, and the offset makes them grow from run to run too.
     offset = np.append(0, np.cumsum(~slides)) * (shape[dim] + 1)
@@ -132,14 +159,14 @@ def needs_of_load(tiles: Boxes, first: Array, firings: int) -> Needs:
     return Needs.of(first[turn], turn, tiles.elements.max(axis=0))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def result_elements(result: Nest, shares: bool, ranks: int) -> Array:
     """Of each tile of a kernel's result, in one rank's buffers."""
     elements = extents(result, ranks).elements
     return elements.sum(axis=0) if shares else elements.max(axis=0)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def needs_of_result(result: Nest, shares: bool, reader: Nest, access: Access, ranks: int) -> Needs:
     """Of the tiles that a kernel makes, in the order of the `result` nest."""
     boxes, elements = windows(reader, access, result.sizes, ranks), result_elements(result, shares, ranks)
