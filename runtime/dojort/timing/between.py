@@ -45,10 +45,11 @@ class Spine:
         delays = np.take([machine.noc.hop_cycles / machine.core.clock, die.edge_latency, tile.edge_latency], border)
         self.arrivals = np.cumsum(delays + 2 * die.edge_latency * (dead > 0) * (border > 0))
 
-    def send(self, home: Shards, span: Span, band: Band, rivals: Sequence[Span]) -> Exchange:
+    def send(self, home: Shards, target: Shards, span: Span, band: Band, rivals: Sequence[Span]) -> Exchange:
         """From one band's DRAM to another's. `rivals` are all the spans that carry such sends at the same time."""
         size, machine = _bytes(home), self._machine.band(band.first_row, band.rows)
         routes = self._routes(span, rivals, machine, _width(home, band, machine), _dram_rate(home, machine))
+        routes[0] = (routes[0][0], routes[0][1] + _dies_across(home, target, band, machine) * machine.die.edge_latency)
         rate, latency = min(routes, key=lambda route: size / route[0] + route[1])
         latency += 2 * machine.dram.latency
         lead = machine.noc.setup_cycles / machine.core.clock + machine.dram.latency
@@ -105,6 +106,15 @@ def _width(home: Shards, band: Band, machine: Machine) -> float:
     if machine.die.shared_edges:
         return -(-home.layout.extent("x") // band.mesh.die_columns) / machine.die_columns
     return home.layout.extent("x") / (machine.die_columns * band.mesh.die_columns)
+
+
+def _dies_across(home: Shards, target: Shards, band: Band, machine: Machine) -> int:
+    """The edges that a link crosses along its rows: out to every column and back, or from one layout to another."""
+    if not machine.dram.is_local:
+        columns = min(machine.die_columns * machine.die.columns, _bytes(home) // machine.noc.packet)
+        return 2 * (max(columns - 1, 0) // machine.die.columns)
+    dies = (max(home.layout.extent("x"), target.layout.extent("x")) - 1) // band.mesh.die_columns
+    return 0 if home.layout == target.layout else min(dies, machine.die_columns // 2) if machine.wraps[1] else dies
 
 
 def _bytes(home: Shards) -> int:

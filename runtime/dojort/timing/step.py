@@ -140,7 +140,8 @@ def _exchanges(code: Code) -> dict[tuple[int, Link | Total], Exchange]:
         ends, source = (link.source, link.target), stages[link.source]
         alike = {other for other in streams if (other[0] < other[1]) == (link.source < link.target)} | {ends}
         rivals = [span for other in alike for span in spans[other]]
-        sends = [spine.send(source.outputs[link.name], span, source.bands[0], rivals) for span in spans[ends]]
+        homes = source.outputs[link.name], stages[link.target].inputs[link.name]
+        sends = [spine.send(*homes, span, source.bands[0], rivals) for span in spans[ends]]
         found[link.source, link] = max(sends, key=lambda send: send.busy_seconds + send.latency)
     rivals = [span_of(stage.bands) for stage in stages]
     for number, stage in enumerate(stages):

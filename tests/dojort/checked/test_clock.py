@@ -54,3 +54,8 @@ def test_each_owner_of_a_looked_up_row_sends_a_packet():
     rows = ops.gather(table, builder.input("ids", (2048,), DType.I64), 0)
     graph = builder.finish({"y": ops.mean(rows, [1], False)})
     assert_agree(graph, target="tpu-v3", slice=(2, 1), stages=1, replicas=1, microbatches=1, strategy="data")
+
+
+def test_a_link_crosses_dies_on_its_way_to_every_column():
+    dies = {"die.columns": 1, "die.rows": 1, "die.dead": [], "ethernet.latency": "1ms"}
+    assert_agree(layers(1, 16, 16), target="dojo-tile", slice=(5, 2), overrides=dies, microbatches=1, **TWO_STAGES)
