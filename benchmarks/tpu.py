@@ -1,24 +1,26 @@
 """The modelled speed of one TPU v3 chip over one v2 chip, in bf16, on the workloads in models/.
 
 python -m benchmarks.tpu [NAME...]     a Markdown table, for docs/tpu.md
-python -m benchmarks.tpu --resnet      ResNet-50 training on 16 v3 chips, beside the measured step
+
+It also has the measured TPU steps that benchmarks/accuracy.py compares with.
 """
 
 from __future__ import annotations
 
 import argparse
+from math import prod
 from statistics import geometric_mean
 from typing import Any
 
 import torch
 
 import dojoc
+from benchmarks.comparison import Row, table
 from models import MODELS
+from models.gpt import GPT, Size
 
 # Jouppi et al., CACM 2020: the geometric mean over Google's training workloads
 PUBLISHED_SPEEDUP = 1.8
-# From Google's MLPerf Training 0.6 logs for ResNet-50 on 16 v3 chips
-MEASURED_RESNET_SECONDS = 0.1312
 
 # Each has a batch that fits a v2 chip. Those with a loss are trained.
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -39,8 +41,12 @@ def summary(name: str, arguments: dict[str, Any], target: str, chips: tuple[int,
     with torch.device("meta"):
         module, inputs = MODELS[name](**arguments)
     training = {"train": "sgd", "momentum": 0.9} if arguments.get("loss") else {}
-    options = {"target": target, "slice": chips, "precision": "bf16", "weights": False, **training}
-    return dojoc.compile(module, inputs, **options, replicas=1, stages=1, microbatches=1).summary()
+    return _summary(module, inputs, target=target, slice=chips, **training)
+
+
+def _summary(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], **options: Any) -> dict[str, Any]:
+    one_band = {"replicas": 1, "stages": 1, "microbatches": 1}
+    return dojoc.compile(module, inputs, precision="bf16", weights=False, **one_band, **options).summary()
 
 
 def compare_chips(names: list[str]) -> None:
@@ -59,20 +65,36 @@ def compare_chips(names: list[str]) -> None:
     print(f"\nGeometric mean: {geometric_mean(speedups):.2f} modelled, {PUBLISHED_SPEEDUP} published")
 
 
-def compare_resnet() -> None:
-    step = summary("resnet", {"batch": 16 * 256, "loss": True}, "tpu-v3", (4, 4))
-    print(f"{step['step_seconds'] * 1e3:.1f} ms modelled, {MEASURED_RESNET_SECONDS * 1e3:.1f} ms measured")
-    print(", ".join(f"{limit} {seconds * 1e3:.1f}" for limit, seconds in step["seconds_by_limit"].items()))
+def _resnet_row(chips: tuple[int, int], batch: int, measured_ms: float) -> Row:
+    step, count = summary("resnet", {"batch": batch, "loss": True}, "tpu-v3", chips), prod(chips)
+    others = {"HBM traffic of a chip": f"{step['dram_bytes'] / count / 1e9:.0f} GB"}
+    return Row(f"{count:,} chips, {batch // count} images each", measured_ms, step["step_seconds"] * 1e3, others)
+
+
+def resnet() -> str:
+    """The measured steps are from Google's MLPerf Training 0.6 logs."""
+    measured = {(4, 4): 131.2, (8, 8): 131.0, (16, 8): 136.8}
+    return table([_resnet_row(chips, 256 * prod(chips), ms) for chips, ms in measured.items()], "ms")
+
+
+def resnet_pod() -> str:
+    measured = {(16, 16): 79.3, (32, 16): 44.2, (32, 32): 25.2}
+    return table([_resnet_row(chips, 32768, ms) for chips, ms in measured.items()], "ms")
+
+
+def gpt() -> str:
+    """The measured step is from the benchmarks of mesh-transformer-jax."""
+    with torch.device("meta"):
+        module = GPT(Size(layers=24, width=3072, heads=8, context=1024, vocabulary=256), dropout=0)
+        inputs = tuple(torch.zeros(16, 1024, dtype=torch.int64) for _ in range(2))
+    step = _summary(module, inputs, target="tpu-v3", slice=(2, 2), train="adamw", strategy="tensor")
+    return table([Row("4 chips", 1093.85, step["step_seconds"] * 1e3)], "ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
-    parser.add_argument("--resnet", action="store_true")
     chosen = parser.parse_args()
     if unknown := set(chosen.names) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)!r}")
-    if chosen.resnet:
-        compare_resnet()
-    else:
-        compare_chips(chosen.names or list(WORKLOADS))
+    compare_chips(chosen.names or list(WORKLOADS))
