@@ -37,11 +37,13 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 }
 
 
-def summary(name: str, arguments: dict[str, Any], target: str, chips: tuple[int, int]) -> dict[str, Any]:
+def summary(
+    name: str, arguments: dict[str, Any], target: str, chips: tuple[int, int], **options: Any
+) -> dict[str, Any]:
     with torch.device("meta"):
         module, inputs = MODELS[name](**arguments)
     training = {"train": "sgd", "momentum": 0.9} if arguments.get("loss") else {}
-    return _summary(module, inputs, target=target, slice=chips, **training)
+    return _summary(module, inputs, target=target, slice=chips, **training, **options)
 
 
 def _summary(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], **options: Any) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def compare_chips(names: list[str]) -> None:
 
 
 def _resnet_row(chips: tuple[int, int], batch: int, measured_ms: float) -> Row:
-    step, count = summary("resnet", {"batch": batch, "loss": True}, "tpu-v3", chips), prod(chips)
+    step, count = summary("resnet", {"batch": batch, "loss": True}, "tpu-v3", chips, strategy="data"), prod(chips)
     others = {"HBM traffic of a chip": f"{step['dram_bytes'] / count / 1e9:.0f} GB"}
     return Row(f"{count:,} chips, {batch // count} images each", measured_ms, step["step_seconds"] * 1e3, others)
 
