@@ -83,8 +83,12 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options) -> RduProgram:
 
 
 def fusion_for(machine: Machine, options: Options) -> Fusion:
-    narrowing = 2 if options.precision in ("bf16", "cfp8") else 1  # Fusion comes first, so it sees the wide types.
-    return Fusion(cores=machine.cores, sram_bytes=machine.core.sram * narrowing, local_dram=machine.dram.is_local)
+    sram_bytes = machine.core.sram * _narrowing(options)  # Fusion comes first, so it sees the wide types.
+    return Fusion(cores=machine.cores, sram_bytes=sram_bytes, local_dram=machine.dram.is_local)
+
+
+def _narrowing(options: Options) -> int:
+    return 2 if options.precision in ("bf16", "cfp8") else 1
 
 
 def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
@@ -99,7 +103,8 @@ def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, G
     graph = run("fuse", partial(fuse, **fusion.model_dump()), graph)
     for narrow in _PRECISION_PASSES[options.precision]:
         graph = run(narrow.__name__, narrow, graph)
-    graph = run("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=fusion.sram_bytes), graph)
+    sram_bytes = fusion.sram_bytes // _narrowing(options)
+    graph = run("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), graph)
     return unfused, run("legalize", legalize, graph)
 
 
