@@ -57,7 +57,8 @@ class _Replay:
     def _after(self, seconds: float, action: Callable[..., None], *arguments: object) -> None:
         # Rounding to a femtosecond keeps ties as ties, whichever way each time was summed.
         due = round(self._now + seconds, 15)
-        heapq.heappush(self._agenda, (due, next(self._serial), partial(action, *arguments)))
+        call: Callable[[], None] = partial(action, *arguments)
+        heapq.heappush(self._agenda, (due, next(self._serial), call))
 
     def _begin_next(self, engine: _Engine) -> None:
         match next(engine.events, None):

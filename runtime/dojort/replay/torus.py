@@ -52,10 +52,11 @@ class Torus:
             length * ((low, high) != (at, at))
             for length, at, low, high in zip((layout.columns, layout.rows), message.issuer, message.first, message.last)
         )
-        latency = (noc.setup_cycles + laps * noc.hop_cycles) / machine.core.clock + dram.any() * machine.dram.latency
+        in_dram = bool(dram.any())
+        latency = (noc.setup_cycles + laps * noc.hop_cycles) / machine.core.clock + in_dram * machine.dram.latency
         latency -= self.request_seconds(message)
         busy = {"DRAM": dram, "network ports": ports.ravel(), "links": links.ravel()}
-        return Demand(*drain(busy), latency, message.bytes * dram.any(), message.bytes, {})
+        return Demand(*drain(busy), latency, message.bytes * in_dram, message.bytes, {})
 
     def request_seconds(self, message: Message) -> float:
         """From its issue until its sender hears of it."""
