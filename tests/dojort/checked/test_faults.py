@@ -57,7 +57,21 @@ def test_an_unchanged_program_gives_the_models_values_and_the_same_time_without_
 
 @every_example
 def test_a_dropped_transfer_or_compute_leaves_memory_unwritten(name):
-    assert {fault(mutant(name, swapping(each))) for each in found(name, Fetch | Store | Compute)} <= UNWRITTEN
+    program, feeds = compiled(name)
+    written = []
+    for each in found(name, Fetch | Store | Compute):
+        buffer = (
+            each.buffer if isinstance(each, Fetch) else (each.target if isinstance(each, Store) else each.result).buffer
+        )
+        code, place = mutant(name, swapping(each)), (buffer.space, buffer.address, buffer.shape)
+        try:
+            (outputs,) = run_checked(code, program._array, [feeds]).outputs
+        except ProgramError:
+            assert fault(code) in UNWRITTEN
+        else:  # Reading an earlier tensor of the same shape at the same address breaks no rule.
+            assert place in written
+            assert not np.allclose(outputs["y"], expected(name), 1e-4, 1e-5)
+        written.append(place)
 
 
 @every_example
@@ -180,7 +194,8 @@ def test_a_ring_that_is_too_short_races_however_the_stages_are_timed(target):
 
     sections = tuple(tuple(map(shortened, section)) for section in stage.sections)
     short = replace(stage, sections=sections, inputs={name: shortened(home) for name, home in stage.inputs.items()})
-    assert fault(replace(code, stages=tuple(short if each is stage else each for each in code.stages))) == "race"
+    kind = fault(replace(code, stages=tuple(short if each is stage else each for each in code.stages)))
+    assert kind in ("race", "read of in-flight memory")  # By whether the link or its target is found out first
 
 
 @either_dram
