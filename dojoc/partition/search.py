@@ -88,7 +88,7 @@ class _Step:
 
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
         graph, split = flow.graph, flow.split
-        self._machine, self._recompute = machine, recompute
+        self._machine = machine
         self._bands: dict[int, tuple[Machine, Pace]] = {}
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
@@ -108,7 +108,13 @@ class _Step:
         self._stored = sum(value.bytes for value in (*casts, *stored))
 
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), 1, 1)
-        self._saved, self._checkpoints = (parts * saved.peak_bytes(r) for r in (set(), saved.all_but_checkpoints()))
+        cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
+        self._saved, products, least = (
+            parts * saved.peak_bytes(r) for r in (set(), cheap, saved.all_but_checkpoints())
+        )
+        # The share of the forward products that is redone, and the bytes that are then saved
+        some = [(redo, products + redo * (least - products)) for redo in np.linspace(0, 1, 9)]
+        self._savings = {"none": [(0, self._saved)], "all": some[-1:], "auto": [(0, self._saved), *some]}[recompute]
         self._forward_share = sum(op.flops for op in work if op.result in flow.forward) / max(graph.flops, 1)
         self._crossing = parts * float(np.median(flow.crossing_bytes()))
         self._phases = _heavy_phases(split)
@@ -144,8 +150,7 @@ class _Step:
             too_large = self._sizes / (replicas * count) > _LARGEST_HELD * sram
             spilling = part * float(self._sizes @ (self._trips * too_large)) / rates.dram
             options = []
-            for redo in {"none": [False], "all": [True], "auto": [False, True]}[self._recompute]:
-                saved = part * (self._checkpoints if redo else self._saved)
+            for redo, saved in ((redo, part * saved) for redo, saved in self._savings):
                 traffic = streamed + 2 * saved * (saved * in_flight > sram)
                 traffic += 2 * self._crossing / (replicas * count) * (stages > 1)
                 busy = compute * (1 + self._forward_share * redo * bool(self._saved))
@@ -156,7 +161,7 @@ class _Step:
                 held = share * self._stored + sums + max(saved * in_flight - sram, 0)
                 options.append((max(held / max(DRAM_SHARE * band.dram_bytes, 1) - 1, 0), seconds))
             excess, seconds = min(options)
-            yield excess, Candidate(replicas, stages, count, np.inf if excess else seconds, rows)
+            yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)
 
 
 def _heavy_phases(split: Split) -> int:

@@ -8,76 +8,29 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
-from math import prod
 
 import numpy as np
 from scipy import sparse
 
 from dojoc.ir.graph import Graph, Value
-from dojoc.plan.candidates import as_tiling
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.cost import Rates
 from dojoc.plan.dram import DramBudget
 from dojoc.plan.kinds import Kind, makers_of
-from dojoc.plan.layout import local_access, result_layout, sharded_layout, split_of
+from dojoc.plan.layout import local_access, sharded_layout
+from dojoc.plan.menu import Menu, block_bytes
 from dojoc.plan.parking import EXPOSED_SHARE, Visit
 from dojoc.plan.plan import Home, OpPlan, Plan, Residence
 from dojoc.plan.problem import Picks, Problem, Table
-from dojort.dtypes import Array, DType
+from dojort.dtypes import Array
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
-from dojort.program.instructions import aligned
 from dojort.program.split import Split, window
 
 # A kind's members may keep a weight sharded in SRAM in this many steps between none of them and all.
 _RESIDENCE_STEPS = 4
 # Tensors that together take less than this share of SRAM are not worth a decision each.
 _SLIGHT_SHARE = 1 / 200
-# A larger result leaves its readers no room to work in, and the relaxation would keep a fraction of it.
-_LARGEST_SHARE = 0.75
-
-
-def _block_bytes(shape: tuple[int, ...], dtype: DType) -> int:
-    return aligned(prod(shape) * dtype.bytes)
-
-
-def _numbered(layouts: list[Split]) -> tuple[list[Split], Array]:
-    """The distinct ones, and each layout's place among them."""
-    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-    return list(numbers), np.array([numbers[layout] for layout in layouts], int)
-
-
-class _Menu:
-    """The options of one kind: every tiling with its result in DRAM, and then those whose result can stay in SRAM."""
-
-    def __init__(self, kind: Kind, rates: Rates, counts: Array, leads: Sequence[float], parks: bool) -> None:
-        self.kind, self.op, self.counts = kind, kind.profile.op, counts
-        self.estimates = estimates = Estimates(kind.profile, rates, counts, leads)
-        self.tilings = [as_tiling(row) for row in counts]
-        self.splits = [split_of(kind.profile, tiling) for tiling in self.tilings]
-        sram = rates.machine.core.sram
-        homes = [result_layout(self.op.result.shape, split) for split in self.splits]
-        held = np.array([_block_bytes(home.tile, self.op.result.dtype) for home in homes])
-        spilled = np.flatnonzero(estimates.work_bytes(spilled=True) <= sram)
-        kept = held * (1 if parks else max(kind.copies, 1))
-        fits = (kept + estimates.work_bytes(spilled=False) <= sram) & (kept <= _LARGEST_SHARE * sram)
-        staying = np.flatnonzero(fits & (not kind.is_output))
-        self.tiling = np.concatenate([spilled, staying])
-        self.spilled = np.arange(len(self.tiling)) < len(spilled)
-        self.held = held[self.tiling] * ~self.spilled
-        # The result's homes are numbered through those in DRAM, and then those in SRAM.
-        # Of a home in DRAM only the axes matter to the estimates, and at the edge not even those.
-        whole = Split.whole(self.op.result.shape)
-        in_dram = [replace(whole, axes=homes[at].axes) if rates.machine.dram.is_local else whole for at in spilled]
-        self.dram_layouts, dram_numbers = _numbered(in_dram)
-        self.layouts, numbers = _numbered([homes[at] for at in staying])
-        self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
-
-    def by_home(self, figure: str) -> Array:
-        """A method of the estimates, for each option."""
-        spilled, staying = (getattr(self.estimates, figure)(spilled)[self.tiling] for spilled in (True, False))
-        return np.where(self.spilled, spilled, staying)
 
 
 class Sharding:
@@ -94,7 +47,7 @@ class Sharding:
         self._visits = visits
         self._parkable = {kind: self._parkable_results(kind) for kind in counts}
         self._menus = {
-            kind: _Menu(kind, rates, each, leads[kind], bool(self._parkable[kind])) for kind, each in counts.items()
+            kind: Menu(kind, rates, each, leads[kind], bool(self._parkable[kind])) for kind, each in counts.items()
         }
         self._budget = DramBudget(graph, rates.machine, rates.shape)
         self._node = {kind: node for node, kind in enumerate(counts)}
@@ -172,13 +125,13 @@ class Sharding:
         count, members = sharded[picks[node]], len(kind.members)
         return "sharded" if rank * count % members < count else "streamed"
 
-    def _add(self, menu: _Menu, nodes: tuple[int, ...], keys: tuple[Array, ...], *figures: Array | float) -> int:
+    def _add(self, menu: Menu, nodes: tuple[int, ...], keys: tuple[Array, ...], *figures: Array | float) -> int:
         """`figures` are the seconds of one run, the passing bytes and the lasting bytes."""
         seconds, passing, lasting = np.broadcast_arrays(*figures)
         self._tables.append(Table(nodes, keys, seconds * menu.kind.runs, passing, lasting))
         return len(self._tables) - 1
 
-    def _add_op(self, menu: _Menu) -> None:
+    def _add_op(self, menu: Menu) -> None:
         kind, estimates, members = menu.kind, menu.estimates, len(menu.kind.members)
         seconds = estimates.compute[menu.tiling] + menu.by_home("store_seconds")
         work = menu.by_home("work_bytes")
@@ -196,7 +149,7 @@ class Sharding:
         machine, size = self._rates.machine, sum(result.bytes for result in results) * max(kind.copies, 1)
         return results if size >= _SLIGHT_SHARE * machine.cores * machine.core.sram else []
 
-    def _add_parking(self, menu: _Menu) -> None:
+    def _add_parking(self, menu: Menu) -> None:
         """So many results are parked, and the rest stay in SRAM.
 
         The passing bytes are those of a result between its visits, or during them if the others always take memory.
@@ -215,7 +168,7 @@ class Sharding:
         table = self._add(menu, nodes, (options, keys), seconds, passing, staying * held * kind.copies)
         self._parking[kind] = (nodes[0], counts.ravel().astype(int).tolist(), table)
 
-    def _add_edge(self, menu: _Menu, operand: int, source: _Menu) -> None:
+    def _add_edge(self, menu: Menu, operand: int, source: Menu) -> None:
         stream, access = menu.estimates.operands[operand], menu.op.operands[operand].access
         if self._rates.machine.dram.is_local:
             loaded = menu.estimates.fetch_seconds(operand, source.dram_layouts, in_dram=True)
@@ -240,11 +193,11 @@ class Sharding:
             table = self._add(menu, nodes, (source.layout, menu.tiling), seconds, buffers, 0.0)
         self._fetching[menu.kind, operand, source.kind] = table
 
-    def _add_weight(self, menu: _Menu, at: int) -> None:
+    def _add_weight(self, menu: Menu, at: int) -> None:
         """So many members keep it sharded and the rest stream it; or all keep it whole, in SRAM or DRAM."""
         members, operand, stream = len(menu.kind.members), menu.op.operands[at], menu.estimates.operands[at]
         layouts = [sharded_layout(operand, split) for split in menu.splits]
-        shard = np.array([_block_bytes(layout.tile, operand.value.dtype) for layout in layouts])
+        shard = np.array([block_bytes(layout.tile, operand.value.dtype) for layout in layouts])
         streamed, gathered = menu.estimates.dram_seconds(stream), menu.estimates.fetch_seconds(at, layouts, paired=True)
         if is_local := self._rates.machine.dram.is_local:
             homes = [self._budget.layout(operand, split) for split in menu.splits]
@@ -255,7 +208,7 @@ class Sharding:
         passing = np.broadcast_to(stream.buffer_bytes, seconds.shape)
         if not operand.access.lookups:
             whole = [
-                _block_bytes(window(operand.access, split.block).shape, operand.value.dtype) for split in menu.splits
+                block_bytes(window(operand.access, split.block).shape, operand.value.dtype) for split in menu.splits
             ]
             seconds, passing = np.vstack([seconds, 0 * shard]), np.vstack([passing, 0 * shard])
             lasting = np.vstack([lasting, members * np.array(whole)])
@@ -309,7 +262,7 @@ class Sharding:
                 changes[last + 1][table] -= 1
         return changes
 
-    def _does_not_fit(self, menu: _Menu) -> DoesNotFitError:
+    def _does_not_fit(self, menu: Menu) -> DoesNotFitError:
         estimates, op = menu.estimates, menu.kind.members[0]
         best = int(estimates.least_bytes.argmin())
         needed, sram = estimates.least_bytes[best], self._rates.machine.core.sram
