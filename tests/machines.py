@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.rdu.support import SMALL
+
 # Without these overheads the planner spreads even tiny ops.
 EAGER = {"core.issue_cycles": 0, "noc.setup_cycles": 0, "core.vector_lanes": 1, "dram.latency": 0}
 
@@ -73,6 +75,17 @@ def _wormhole(rng):
     return "wormhole", _die(rng, 4, 4) | _cores(rng)
 
 
+def _rdu(rng):
+    """A quarter keep their target's own widths and latencies."""
+    columns, rows = _pick(rng, 2, 3, 4, 6), _pick(rng, 2, 3, 4)
+    dead = [[int(rng.integers(columns)), int(rng.integers(rows))]] * _pick(rng, 0, 0, 1)
+    tiles = {"socket.columns": _pick(rng, 1, 2), "socket.rows": _pick(rng, 1, 2), "sockets": _pick(rng, 1, 1, 2, 3)}
+    rates = {"socket.reconfiguration": _pick(rng, 1e-8, 1e-7, 1e-6), "dram.bandwidth": _pick(rng, 1e9, 1e10, 1e11)}
+    narrow = SMALL | {"noc.bandwidth": _pick(rng, 1e10, 8e10), "socket.bandwidth": _pick(rng, 4e9, 64e9)}
+    die = {"die.columns": columns, "die.rows": rows, "die.dead": dead}
+    return _pick(rng, "sn10", "sn40l"), _pick(rng, {}, narrow, narrow, narrow) | die | tiles | rates
+
+
 # Each draws a target and its overrides, but for the SRAM, which is drawn to suit the graph.
 # To test another kind of machine, add a function here.
-FAMILIES = {"one die": _one_die, "several dies": _several_dies, "torus": _torus, "wormhole": _wormhole}
+FAMILIES = {"one die": _one_die, "several dies": _several_dies, "torus": _torus, "wormhole": _wormhole, "RDU": _rdu}

@@ -11,9 +11,11 @@ from dojoc.ir.interpret import interpret
 from dojoc.options import Options
 from dojoc.partition.batch import batch_size
 from dojoc.passes.training import training_step
+from dojoc.rdu.mapper import rdu_fusion
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.program.instructions import Compute, Fetch, Loop, Store, walk
+from dojort.rdu.code import RduCode
 from tests.machines import FAMILIES
 from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network
 
@@ -29,18 +31,19 @@ class Case:
     options: dict
 
 
-def random_case(seed):
+def random_case(seed, family=None):
     rng = np.random.default_rng([seed, 1])
 
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    family = pick(*FAMILIES)
+    family = family or pick(*FAMILIES)
     target, overrides = FAMILIES[family](rng)
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
     least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
+    least //= 2 if family == "RDU" else 1  # Its ops are also cut in time, so each costs more to check.
     for attempt in count():
         if is_network:
             graph, feeds = random_network([seed, attempt])
@@ -56,6 +59,16 @@ def random_case(seed):
         feeds = feeds | {"labels": rng.standard_normal(shape).astype(np.float32)}
         if is_network and rng.random() < 0.5:
             options["loss"], feeds["labels"] = "cross-entropy", rng.integers(0, shape[-1], shape[:-1])
+    if family == "RDU":
+        options.pop("recompute", None)
+        options["mapping"] = pick("auto", "spatial", "spatial", "temporal")
+        if rng.random() < 0.25:
+            options["replicas"] = overrides["sockets"] * overrides["socket.columns"] * pick(1, overrides["socket.rows"])
+        # A socket's PMUs hold from a few activations to all of them, and each has some rows for every buffer.
+        machine = Options(target=target, overrides=overrides).machine()
+        share = 4 * largest * machine.sockets // machine.cores
+        overrides["core.sram"] = max(32 * machine.pmu.row_bytes, share * pick(2, 4, 8, 16, 64))
+        return Case(family, graph, feeds, options)
     if rng.random() < (0.6 if is_network else 0.25):
         batch = batch_size(graph)
         replicas = pick(1, *(n for n in (2, 3) if batch % n == 0))
@@ -91,12 +104,13 @@ def compiled(case):
             options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss")}
 
 
-def check_case(seed):
+def check_case(seed, family=None):
     """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
-    case = random_case(seed)
+    case = random_case(seed, family)
     program, options = compiled(case)
     feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
-    steps = [feeds] * (2 if any(stage.state for stage in program.code.stages) else 1)
+    is_rdu = isinstance(program.code, RduCode)
+    steps = [feeds] * (2 if any(each.state for each in ([program.code] if is_rdu else program.code.stages)) else 1)
     checked = run_checked(program.code, program._array, steps)
     reference, state, tolerance = _reference(case.graph, options), {}, TOLERANCES[options.precision]
     for outputs in checked.outputs:
@@ -110,12 +124,18 @@ def check_case(seed):
     _assert_agree(*states, tolerance)
     seconds = program.timing.seconds
     assert min(seconds, checked.summary["step_seconds"]) >= program.code.facts.bound_seconds * (1 - 1e-9)
+    uses = (_rdu_mechanisms if is_rdu else _mechanisms)(program.code) | {
+        "dead cores": bool(program.code.machine.die.dead),
+        "replicas": program.code.replicas > 1,
+        "training": bool(options.train),
+        "bf16 or cfp8": options.precision in ("bf16", "cfp8"),
+    }
     return {
         "family": case.family,
         "checked_seconds": checked.summary["step_seconds"],
         "executor_seconds": seconds,
         "predicted_seconds": program.code.facts.predicted_seconds,
-        "uses": [name for name, is_used in _mechanisms(program.code, options).items() if is_used],
+        "uses": [name for name, is_used in uses.items() if is_used],
     }
 
 
@@ -132,13 +152,33 @@ def _widened(array):
 def _reference(graph, options):
     """The graph as drawn. A narrow precision changes what it computes, so there it is the graph after the passes."""
     if options.precision in ("bf16", "cfp8"):
-        return run_passes(graph, fusion_for(options.machine(), options), options)[1]
+        machine = options.machine()
+        fusion = rdu_fusion(machine) if machine.kind == "rdu" else fusion_for(machine, options)
+        return run_passes(graph, fusion, options)[1]
     if options.train:
         return training_step(graph, options.train, lr=options.lr, momentum=options.momentum, loss=options.loss)
     return graph
 
 
-def _mechanisms(code, options):
+def _rdu_mechanisms(code):
+    kernels = [kernel for each in code.configurations for kernel in each.kernels.values()]
+    nodes = [node for each in code.configurations for node in each.nodes]
+    shared = [kernel for kernel in kernels if kernel.shares and kernel.nest.shard is not None]
+    return {
+        "sharding": any(kernel.pcus > 1 for kernel in kernels),
+        "loops": any(kernel.nest.loops for kernel in kernels),
+        "lookups": any(each.access.lookups for kernel in kernels for each in kernel.inputs),
+        "all-reduces": any(kernel.nest.shard >= kernel.rank for kernel in shared),
+        "RDU: all-gathers": any(kernel.nest.shard < kernel.rank for kernel in shared),
+        "RDU: several sections": len(code.sections) > 1,
+        "RDU: tiles streamed between kernels": any(
+            len([kernel for kernel in each.kernels.values() if kernel.nest.loops]) > 1 for each in code.configurations
+        ),
+        "RDU: stores that wait for readers": any(node.kind == "store" and node.after for node in nodes),
+    }
+
+
+def _mechanisms(code):
     found = [each for stage in code.stages for each in walk(stage.instructions)]
     fetches, stores, computes = ([each for each in found if isinstance(each, kind)] for kind in (Fetch, Store, Compute))
     lasting = {home.buffer for s in code.stages for home in (*s.outputs.values(), *s.state.values(), *s.zeroed)}
@@ -150,11 +190,7 @@ def _mechanisms(code, options):
         "loops": any(isinstance(each, Loop) for each in found),
         "spills to DRAM": any(s.target.buffer.space == "dram" and s.target.buffer not in lasting for s in stores),
         "lookups": any(fetch.indices for fetch in fetches),
-        "dead cores": bool(code.machine.die.dead),
         "stages": len(code.stages) > 1,
         "micro-batches": code.microbatches > 1,
-        "replicas": code.replicas > 1,
         "all-reduces": any(stage.totals for stage in code.stages),
-        "training": bool(options.train),
-        "bf16 or cfp8": options.precision in ("bf16", "cfp8"),
     }

@@ -10,7 +10,6 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import progress, working
 from dojoc.cli.streams import print_json, print_lines
-from dojort.errors import DojocError
 
 
 @click.command("run")
@@ -32,7 +31,6 @@ def command(
         from dojoc.report.summary import summary_lines
         from dojort import load
         from dojort.checked import run_checked
-        from dojort.program.code import Code
         from dojort.program.consistency import blaming_file
         from dojort.program.feeds import checked_feeds
 
@@ -48,8 +46,6 @@ def command(
         steps = [checked_feeds(program.code.inputs, feeds) for feeds in steps]
         if checked:  # First, since it is the one that can say which core breaks a rule.
             progress.info("running core by core")
-            if not isinstance(program.code, Code):
-                raise DojocError("--checked does not run programs for PCU/PMU machines")
             with blaming_file(path):
                 oracle = run_checked(program.code, program._array, steps)
         progress.info("timing")

@@ -10,9 +10,9 @@ import numpy as np
 from dojoc.report.text import counted, dimensions
 from dojort.errors import ProgramError
 from dojort.kernel.access import Access
+from dojort.machine.rdu import runs_in_the_tail
 from dojort.rdu.code import Buffer, Kernel, Load, Nest, RduCode, Section, Store, Table
 from dojort.rdu.floor import Floor
-from dojort.rdu.pcu import TAIL_FUNCTIONS
 from dojort.rdu.wiring import Wiring
 
 
@@ -69,7 +69,7 @@ class _Lister:
                 yield f"input     ${at} = {source} at {_access(each.access)}"
             for position, step in enumerate(kernel.body):
                 if step.fn not in ("load", "const"):
-                    unit = "systolic" if step.fn == "dot" else "tail" if step.fn in TAIL_FUNCTIONS else "simd"
+                    unit = "systolic" if step.fn == "dot" else "tail" if runs_in_the_tail(step) else "simd"
                     args = ", ".join(_argument(kernel, arg) for arg in step.args)
                     over = f" over {', '.join(f'f{factor}' for factor in step.factors)}" * bool(step.factors)
                     yield f"{unit:9} %{position} = {step.label} {args}".rstrip() + over

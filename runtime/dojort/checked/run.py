@@ -14,6 +14,8 @@ from dojort.checked.core import Team, World
 from dojort.checked.decode import Decoder
 from dojort.checked.limits import require_small, used_bytes
 from dojort.checked.network import Network
+from dojort.checked.rdu.rules import require_few_events
+from dojort.checked.rdu.run import Rdus
 from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
 from dojort.collecting import rare_collections
@@ -21,6 +23,7 @@ from dojort.dtypes import Array
 from dojort.program.code import Code
 from dojort.program.feeds import checked_feeds
 from dojort.program.instructions import Fetch
+from dojort.rdu.code import RduCode
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,14 @@ class Checked:
 
 
 def run_checked(
-    code: Code, array: Callable[[str], Array] | None = None, steps: Sequence[Mapping[str, ArrayLike]] = ()
+    code: Code | RduCode, array: Callable[[str], Array] | None = None, steps: Sequence[Mapping[str, ArrayLike]] = ()
 ) -> Checked:
     """Runs a step on each of the feeds in `steps`, starting from the arrays that `array` gives by name.
 
     With no steps it checks and times without values. A broken rule is a `ProgramError`.
     """
+    if isinstance(code, RduCode):
+        return _run_rdus(code, array, steps)
     require_small(code, bool(steps))
     feeds = [checked_feeds(code.inputs, each) for each in steps]
     with rare_collections(), np.errstate(all="ignore"):  # Padding holds anything.
@@ -54,6 +59,15 @@ def run_checked(
         "link_crossings": network.crossings,
     }
     return Checked(outputs, state if feeds else {}, summary)
+
+
+def _run_rdus(code: RduCode, array: Callable[[str], Array] | None, steps: Sequence[Mapping[str, ArrayLike]]) -> Checked:
+    require_few_events(code, bool(steps))
+    feeds = [checked_feeds(code.inputs, each) for each in steps]
+    with rare_collections(), np.errstate(all="ignore"):
+        rdus = Rdus(code, array if steps else None)
+        summaries, outputs = zip(*(rdus.step(each) for each in feeds or [None]))
+        return Checked(list(outputs), rdus.state(), summaries[0]) if feeds else Checked([], {}, summaries[0])
 
 
 class _Machine:

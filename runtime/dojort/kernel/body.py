@@ -98,6 +98,15 @@ def step_factors(body: Body, operands: Sequence[frozenset[int]]) -> list[frozens
     return found
 
 
+def needed_whole(body: Body, rank: int, factors: int) -> set[int]:
+    """The factors that the body cannot be evaluated on a part of. The first `rank` are its result's."""
+    last = body[-1]
+    inner = [step for step in body[:-1] if step.combine] + [step for step in body if step.fn in ("cumsum", "argsort")]
+    whole = {factor for step in inner for factor in step.factors}
+    whole.update(last.call.factors(last.call.whole) if last.call else ())
+    return whole.union(f for f in range(rank, factors) if not last.combine or f not in last.factors)
+
+
 def prune(body: Sequence[Step], result: int) -> Body:
     """Only the steps that step `result` needs, which thereby comes last."""
     needed = {result}

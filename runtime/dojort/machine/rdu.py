@@ -7,10 +7,19 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dojort.dtypes import DType
+from dojort.kernel.body import Step
 from dojort.machine.model import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
 
 MAX_SOCKETS = 1024
 MAX_UNITS_IN_A_SOCKET = 2**15
+
+TAIL_FUNCTIONS = frozenset(
+    "div pow sqrt exp expm1 log log1p sigmoid tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh".split()  # noqa: SIM905
+)
+
+
+def runs_in_the_tail(step: Step) -> bool:
+    return step.fn in TAIL_FUNCTIONS and step.dtype.is_float and step.dtype.bytes <= 4
 
 
 class Core(Section):

@@ -7,39 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.errors import OptionError
 from dojort.machine.rdu import Rdu
 from dojort.rdu.code import Kernel, RduCode, Space
+from dojort.rdu.sites import Sites
 
-_STRIP_ROWS = 8
 
-
-class Floor:
-    """Sites are pairs of a PCU and a PMU, numbered along a curve that fills strips of the grid in turn.
-
-    Any run of sites is therefore a compact patch. Sets of units are given as shares that add up to 1 over the grid.
-    """
+class Floor(Sites):
+    """Sets of units are given as shares that add up to 1 over the grid."""
 
     def __init__(self, machine: Rdu, sockets: int, copies: int) -> None:
+        super().__init__(machine, copies)
         self.machine, self.sockets, self.copies, self.ranks = machine, sockets, copies, sockets * copies
-        columns, rows = machine.tiles
-        ways = [(copies // down, down) for down in range(1, rows + 1) if copies % down == 0 == rows % down]
-        if not (ways := [(across, down) for across, down in ways if columns % across == 0]):
-            raise OptionError(f"a socket's {columns}x{rows} tiles do not divide into {copies} equal rectangles")
-        self.copies_across, down = ways[0]
-        die, tiles = machine.die, (rows // down, columns // self.copies_across)
-        kinds = np.zeros((die.rows, die.columns), int)
-        x, y = die.live_cores().T
-        kinds[y, x] = 1 + (x + y) % 2
-        self.kinds = np.tile(kinds, tiles)  # 0 for a dead unit, 1 for a PCU and 2 for a PMU
-        self.height, self.width = self.kinds.shape
-        y, x = np.indices(self.kinds.shape).reshape(2, -1)
-        strip = y // _STRIP_ROWS
-        pair = np.where(strip % 2, -(x // 2), x // 2)
-        order = np.lexsort((x, np.where(pair % 2, -y, y), pair, strip))
-        pcus, pmus = (order[self.kinds.ravel()[order] == kind] for kind in (1, 2))
-        self.sites = min(len(pcus), len(pmus))
-        self.pcus, self.pmus = pcus[: self.sites], pmus[: self.sites]  # As y * width + x
 
     @staticmethod
     def of(code: RduCode) -> Floor:

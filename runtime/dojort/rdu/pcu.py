@@ -13,11 +13,7 @@ from dojort.kernel.access import Access, operand_factors
 from dojort.kernel.body import Body, step_factors
 from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.work import Factors, Work, work_of
-from dojort.machine.rdu import Rdu
-
-TAIL_FUNCTIONS = frozenset(
-    "div pow sqrt exp expm1 log log1p sigmoid tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh".split()  # noqa: SIM905
-)
+from dojort.machine.rdu import Rdu, runs_in_the_tail
 
 
 @dataclass(frozen=True)
@@ -121,7 +117,7 @@ def _work(
     work = work_of(body, operands, sizes)
     simd, tail = dict(work.vector), dict[Factors, int]()
     for step, varies in zip(body, step_factors(body, operands)):
-        if step.fn in TAIL_FUNCTIONS and step.dtype.is_float and step.dtype.bytes <= 4:
+        if runs_in_the_tail(step):
             factors = tuple(sorted(varies))
             simd[factors] -= FUNCTIONS[step.fn].issues
             tail[factors] = tail.get(factors, 0) + 1

@@ -1,0 +1,82 @@
+"""How long a kernel's PCUs take over one tile. The counts of operations come from the kernels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import ceil, prod
+
+from dojort.checked.rdu.boxes import Box, lengths, parts_of, volume, window
+from dojort.kernel.access import operand_factors
+from dojort.kernel.body import step_factors
+from dojort.kernel.scalar import FUNCTIONS
+from dojort.kernel.work import Product, work_of
+from dojort.machine.rdu import Rdu, runs_in_the_tail
+from dojort.rdu.code import Kernel
+
+_SUM_BYTES = 4
+
+
+class Pcus:
+    def __init__(self, kernel: Kernel, machine: Rdu, shapes: Sequence[Sequence[int]], breadth: float) -> None:
+        """`shapes` are those of the tensors that it reads, and `breadth` the links across its patch."""
+        self._kernel, self._machine, self._shapes, self._breadth = kernel, machine, shapes, breadth
+        self.factors = operand_factors([each.access for each in kernel.inputs])
+        self._work = work_of(kernel.body, self.factors, kernel.nest.sizes)
+        varies = step_factors(kernel.body, self.factors)
+        self._tail = [(tuple(sorted(f)), step.fn) for step, f in zip(kernel.body, varies) if runs_in_the_tail(step)]
+        self._stages = Counter(self._work.vector)
+        for factors, fn in self._tail:
+            self._stages[factors] -= FUNCTIONS[fn].issues
+        cut = zip(kernel.parts, kernel.nest.tile, kernel.nest.sizes)
+        self._adds_up = any(parts > 1 or tile < size for parts, tile, size in list(cut)[kernel.rank :])
+
+    def cost(self, tile: Box) -> tuple[float, float]:
+        """The seconds until the last PCU is done, and the bytes that they all move through the PMUs' ports."""
+        machine, shapes = self._machine, Counter(map(lengths, parts_of(self._kernel, tile)))
+        costs = {shape: self._part(shape) for shape in shapes}
+        slowest = max(max(cycles / machine.core.clock, size / machine.pmu.bandwidth) for cycles, size in costs.values())
+        seconds = max(slowest, self._spreading(tile)) + machine.pcu.issue_cycles / machine.core.clock
+        return seconds, sum(costs[shape][1] * count for shape, count in shapes.items())
+
+    def _part(self, shape: Sequence[int]) -> tuple[float, float]:
+        """One PCU's cycles, and its bytes to and from SRAM."""
+        kernel, pcu, work = self._kernel, self._machine.pcu, self._work
+
+        def points(factors: Iterable[int]) -> int:
+            return prod(shape[factor] for factor in factors)
+
+        results = points(range(kernel.rank))
+        # A vector passes through all stages in a cycle's time, and again if its instructions are more than they are.
+        jobs = [(ceil(points(f) / pcu.lanes) * ceil(count / pcu.stages), 0.0) for f, count in self._stages.items()]
+        jobs += [self._product(p, *map(points, (p.batch, p.rows, p.columns, p.depth))) for p in work.products]
+        jobs += [(0, points(factors) * size) for factors, size in work.loads.items()]
+        jobs += [(0, 2 * _SUM_BYTES * points(factors)) for factors in work.kept]
+        jobs += [(0, results * kernel.dtype.bytes)]
+        jobs += [(ceil(results / pcu.lanes), 2 * _SUM_BYTES * results)] * self._adds_up
+        tail = sum(ceil(points(factors) / pcu.tail_lanes) for factors, _ in self._tail)
+        lookups = sum(points(f) for each, f in zip(kernel.inputs, self.factors) if each.access.lookups)
+        cycles = max(sum(cycles for cycles, _ in jobs), tail, lookups / self._machine.pmu.banks)
+        return cycles, sum(size for _, size in jobs)
+
+    def _product(self, product: Product, batch: int, left: int, right: int, depth: int) -> tuple[int, float]:
+        """As a systolic array, with either operand along its lanes, or as a SIMD pipeline: whichever ends first."""
+        pcu = self._machine.pcu
+        pairs, row_bytes = pcu.products(product.dtype), depth * product.stored_bytes
+        ways = []
+        for down, across in [(left, right), (right, left)]:
+            blocks = batch * len(range(0, down, pcu.stages)) * len(range(0, across, pcu.lanes))
+            fed = min(down, pcu.stages) + min(across, pcu.lanes)
+            ways.append((blocks * max(ceil(depth / pairs), pcu.stages), blocks * fed * row_bytes))
+        ways.append((ceil(batch * left * right * depth / (pcu.lanes * pairs)), batch * (left + right) * row_bytes))
+        return min(ways, key=lambda way: way[0])
+
+    def _spreading(self, tile: Box) -> float:
+        """An operand that several PCUs read lies in all of the patch, and each half sends its part to the other."""
+        kernel, size = self._kernel, 0
+        widths = {step.number: step.dtype.bytes for step in kernel.body if step.fn == "load"}
+        for at, (each, factors, shape) in enumerate(zip(kernel.inputs, self.factors, self._shapes)):
+            if any(parts > 1 and factor not in factors for factor, parts in enumerate(kernel.parts)):
+                read = prod(len(tile[factor]) for factor in factors)
+                size += min(read, volume(window(tile, each.access, shape))) * widths.get(at, 8)
+        return size / (2 * self._breadth * self._machine.noc.bandwidth)
