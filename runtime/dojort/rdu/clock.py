@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.machine.rdu import Rdu
-from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Space, Store
+from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Space, Store, Table, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import Task, tile_cost
 from dojort.rdu.pipeline import Schedule, Wait, stream_waits
@@ -53,16 +54,16 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
         sizes[stream.source] = stream.needs.elements
     durations = []
     for number, node in enumerate(nodes):
-        firings = wiring.firings[number]
         if isinstance(node, Kernel):
-            seconds, limit, per_tile = _computing(task_of(node), node.parts, floor.width_of(node), machine)
-            for unit, each_tile in per_tile.items():
-                joules[unit][number] += each_tile * firings
-            each = np.full(firings, seconds)
-            each[wiring.made_by(number, np.arange(wiring.tiles[number]))] = max(
-                seconds, sending[number] / wiring.tiles[number]
-            )
-            limits[number] = limits[number] if sending[number] > seconds * firings else limit
+            each, limit, spent_joules = _computing(node, floor)
+            for unit, total in spent_joules.items():
+                joules[unit][number] += total
+            limits[number] = limits[number] if sending[number] > each.sum() else limit
+            weights = each.copy()  # Lookups go on in every firing, and results leave in the last of each tile.
+            if number in sizes and not any(isinstance(own.feed, Table) for own in node.inputs):
+                weights[:] = 0
+                weights[wiring.made_by(number, np.arange(wiring.tiles[number]))] = sizes[number]
+            each = np.maximum(each, weights * (sending[number] / (weights.sum() or 1)))
         else:
             elements = sizes[node.buffer.source if isinstance(node, Store) else number]
             each = np.maximum(elements / max(elements.sum(), 1) * sending[number], 1 / machine.core.clock)
@@ -70,7 +71,8 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     for number, earlier in _queued(wiring):
         waits[number].append(Wait(earlier, np.full(wiring.firings[number], wiring.firings[earlier])))
 
-    schedule = Schedule(durations, waits, releases.tolist(), lambda number: node_name(configuration, layers, number))
+    name = partial(node_name, configuration, layers)
+    schedule = Schedule(durations, waits, releases.tolist(), traffic.tails.tolist(), name)
     spent: dict[tuple[int, str], float] = defaultdict(float)
     for number, worked, waited in schedule.critical_path():
         spent[number, limits[number]] += worked
@@ -85,19 +87,45 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     return SectionTime(max(schedule.seconds, busy), schedule, limits, dict(spent), *counts, by_unit, by_node)
 
 
+def _computing(kernel: Kernel, floor: Floor) -> tuple[Array, str, dict[str, float]]:
+    """The seconds of each firing, what limits them, and the joules of all."""
+    nest, trips = kernel.nest, kernel.nest.trips(floor.ranks)
+    block = block_of(nest.sizes, nest.shard, floor.ranks)
+    ends = tuple((f, count, block[f] - (count - 1) * nest.tile[f]) for f, count in zip(nest.loops, trips))
+    seconds, limit, joules = _tile_costs(task_of(kernel), ends, kernel.parts, floor.width_of(kernel), floor.machine)
+    for axis, count in enumerate(trips):
+        seconds = seconds.repeat([count - 1, 1] if seconds.shape[axis] > 1 else count, axis)
+    return seconds.ravel(), limit, joules
+
+
 @lru_cache(maxsize=8192)
-def _computing(task: Task, parts: tuple[int, ...], links: float, machine: Rdu) -> tuple[float, str, dict[str, float]]:
-    """For one tile: the seconds, what limits them, and the joules."""
-    cost, energy = tile_cost(task, np.array([parts], int), links, machine), machine.energy
+def _tile_costs(
+    task: Task, ends: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], links: float, machine: Rdu
+) -> tuple[Array, str, dict[str, float]]:
+    """`ends` has each loop's factor, trips and last length. The seconds have an axis for each: whole, and last."""
+    kinds = [
+        [(task.tile[f], count - 1), (last, 1)] if count > 1 and last < task.tile[f] else [(last, count)]
+        for f, count, last in ends
+    ]
+    tiles = np.array(list(product(*kinds)), int).reshape(prod(map(len, kinds)), len(ends), 2)
+    filled, firings = np.tile(np.array(task.tile, float), (len(tiles), 1)), tiles[..., 1].prod(axis=1)
+    filled[:, [factor for factor, _, _ in ends]] = tiles[..., 0]
+    cost, energy = (
+        tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), links, machine, filled),
+        machine.energy,
+    )
     joules = {
         "matrix units": cost.matrix_flops * energy.matrix_flop,
         "vector units": cost.vector_ops * energy.vector_op,
         "SRAM": cost.sram_bytes * energy.sram_byte,
     }
-    limit = max(cost.busy, key=lambda unit: cost.busy[unit][0])
-    cycles, issue = float(cost.busy[limit][0]), machine.pcu.issue_cycles
-    per_tile = {unit: float(each[0]) * prod(parts) for unit, each in joules.items()}
-    return (cycles + issue) / machine.core.clock, limit if cycles > issue else "latency", per_tile
+    working = np.ceil(filled / np.ceil(np.array(task.tile) / parts)).prod(axis=1)
+    limit, issue = max(cost.busy, key=lambda unit: cost.busy[unit][0]), machine.pcu.issue_cycles
+    return (
+        ((cost.cycles + issue) / machine.core.clock).reshape(list(map(len, kinds))),
+        limit if cost.busy[limit][0] > issue else "latency",
+        {unit: float(each @ (firings * working)) for unit, each in joules.items()},
+    )
 
 
 def _traffic_joules(traffic: Traffic, floor: Floor) -> dict[str, Array]:

@@ -37,8 +37,11 @@ class Floor(Sites):
 
     @property
     def peer_rate(self) -> float:
-        machine = self.machine
-        return machine.socket.bandwidth / self.copies if self.sockets > 1 else machine.die.edge_bandwidth
+        """At which a rank sends to all others alike. Those in its own socket are behind a tile's edge."""
+        machine, near = self.machine, (self.copies - 1) / max(self.ranks - 1, 1)
+        if self.sockets == 1:
+            return machine.die.edge_bandwidth
+        return 1 / max((1 - near) * self.copies / machine.socket.bandwidth, near / machine.die.edge_bandwidth)
 
     @property
     def peer_latency(self) -> float:
@@ -50,6 +53,19 @@ class Floor(Sites):
         shares[self.pcus[first : first + count]] = shares[self.pmus[first : first + count]] = 0.5 / count
         return shares.reshape(self.kinds.shape)
 
+    def senders(self, kernel: Kernel) -> Array:
+        """Its PCUs that compute."""
+        return self._evenly(self.pcus[kernel.first_site :][: kernel.pcus])
+
+    def holders(self, kernel: Kernel) -> Array:
+        """Its PMUs."""
+        return self._evenly(self.pmus[kernel.first_site :][: kernel.sites])
+
+    def _evenly(self, units: Array) -> Array:
+        shares = np.zeros(self.kinds.size, np.float32)
+        shares[units] = 1 / len(units)
+        return shares.reshape(self.kinds.shape)
+
     def width_of(self, kernel: Kernel) -> float:
         """How many links run side by side along its patch."""
         sites = slice(kernel.first_site, kernel.first_site + kernel.sites)
@@ -59,12 +75,16 @@ class Floor(Sites):
     def entrances(self, space: Space, patch: Array) -> Array:
         """Where a patch meets a memory. Each tile has address units along its west and its east edge."""
         if space == "pmu":
-            return self.patch(0, self.sites)
+            return self._evenly(self.pmus)
         die = self.machine.die
         by_tile = patch.reshape(-1, die.rows, self.width // die.columns, die.columns).sum(axis=(1, 3))
-        edges = np.zeros((die.rows, die.columns), np.float32)
+        return (by_tile[:, None, :, None] * self._address_units[:, None]).reshape(patch.shape)
+
+    @cached_property
+    def _address_units(self) -> Array:
+        edges = np.zeros((self.machine.die.rows, self.machine.die.columns), np.float32)
         edges[:, [0, -1]] = 1
-        return (by_tile[:, None, :, None] * (edges / edges.sum())[:, None]).reshape(patch.shape)
+        return edges / edges.sum()
 
     def link_shares(self, source: Array, target: Array, y_first: bool = False) -> Array:
         """(east, west, south, north; y; x): the share of a stream on the link after each unit, east or south of it."""
@@ -88,9 +108,18 @@ class Floor(Sites):
         rates[2:, die.rows - 1 :: die.rows] = min(rate, die.edge_bandwidth / die.columns)
         return rates
 
+    def latency(self, source: Array, target: Array) -> float:
+        """Of the longest route between them, since a tile is not there until all of it is."""
+        ahead, behind = (self._diagonals[:, units.ravel() > 0].max(axis=1) for units in (source, target))
+        return float((ahead + behind[::-1]).max())
+
     @cached_property
-    def link_delays(self) -> Array:
-        die = self.machine.die
-        delays = np.full((4, self.height, self.width), self.machine.noc.hop_cycles / self.machine.core.clock)
-        delays[:2, :, die.columns - 1 :: die.columns] = delays[2:, die.rows - 1 :: die.rows] = die.edge_latency
-        return delays
+    def _diagonals(self) -> Array:
+        """How far each unit lies towards each corner, in seconds. Opposite corners are at opposite ends."""
+        machine, (y, x) = self.machine, np.indices(self.kinds.shape).reshape(2, -1)
+        hop = machine.noc.hop_cycles / machine.core.clock
+        east, south = (
+            at * hop + at // side * (machine.die.edge_latency - hop)
+            for at, side in [(x, machine.die.columns), (y, machine.die.rows)]
+        )
+        return np.array([east + south, east - south, south - east, -east - south])

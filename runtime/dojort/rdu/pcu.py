@@ -42,13 +42,16 @@ class TileCost:
         return np.max(list(self.busy.values()), axis=0)
 
 
-def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu) -> TileCost:
+def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu, filled: Array | None = None) -> TileCost:
     """`parts` is (way, factor), and `links` is how many run side by side through the kernel's patch.
 
-    The systolic and SIMD modes use the same units, so their cycles add. PMUs transpose at their full rate.
+    `filled` is likewise the lengths of tiles that end early, at the edge of the op. The systolic and SIMD modes use the
+    same units, so their cycles add. PMUs transpose at their full rate.
     """
     pcu, clock = machine.pcu, machine.core.clock
-    share = np.ceil(np.array(task.tile, float) / parts)
+    tile = np.array([task.tile], float)
+    filled = tile if filled is None else filled
+    share = np.minimum(np.ceil(tile / parts), filled)
 
     def points(factors: Sequence[int]) -> Array:
         return share[:, list(factors)].prod(axis=1)
@@ -68,7 +71,8 @@ def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu) -> T
         on_array = blocks * np.maximum(np.ceil(depth / pcu.products(product.dtype)), pcu.stages)
         on_lanes = np.ceil(batch * rows * columns * depth / pcu.lanes / pcu.products(product.dtype))
         is_systolic = on_array <= on_lanes
-        edges = np.minimum(pcu.stages + pcu.lanes, rows + columns)
+        down, across = np.where(ways[0] <= ways[1], (rows, columns), (columns, rows))
+        edges = np.minimum(down, pcu.stages) + np.minimum(across, pcu.lanes)
         moved = moved + np.where(is_systolic, blocks * edges, batch * (rows + columns)) * depth * product.stored_bytes
         systolic, vector = systolic + on_array * is_systolic, vector + on_lanes * ~is_systolic
         flops = flops + 2 * batch * rows * columns * depth
@@ -78,7 +82,8 @@ def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu) -> T
     shared, looked_up = zero, zero
     for access, factors, size in zip(task.accesses, operand_factors(task.accesses), _operand_bytes(task)):
         is_shared = parts.prod(axis=1) > parts[:, list(factors)].prod(axis=1)
-        shared = shared + is_shared * size * _window_elements(access, factors, task.tile)
+        size_filled = size * (filled / tile)[:, list(factors)].prod(axis=1)
+        shared = shared + is_shared * size_filled * _window_elements(access, factors, task.tile)
         looked_up = looked_up + bool(access.lookups) * points(list(factors))
     busy = {
         "matrix unit": np.where(systolic >= vector, systolic + vector, 0),

@@ -47,9 +47,11 @@ class Schedule:
         durations: Sequence[Array],
         waits: Sequence[Sequence[Wait]],
         releases: Sequence[float],
+        tails: Sequence[float],
         name: Callable[[int], str],
     ) -> None:
-        self.durations, self._waits, self._releases = durations, waits, releases
+        """A node starts no sooner than its release, and is not done until its tail after its last firing."""
+        self.durations, self._waits, self._releases, self._tails = durations, waits, releases, tails
         self._sums = [np.append(0, np.cumsum(each)) for each in durations]
         self._ends = [np.full(len(each) + 1, -np.inf) for each in durations]  # After 0, 1, ... firings
         nodes = range(len(durations))
@@ -73,7 +75,7 @@ class Schedule:
 
     @property
     def seconds(self) -> float:
-        return max((float(ends[-1]) for ends in self._ends), default=0.0)
+        return max((float(ends[-1]) + tail for ends, tail in zip(self._ends, self._tails)), default=0.0)
 
     def ends(self, node: int) -> Array:
         return self._ends[node][1:]
@@ -83,7 +85,8 @@ class Schedule:
 
     def critical_path(self) -> Iterator[tuple[int, float, float]]:
         """Backwards, as (node, the seconds that it works on the path, the seconds that it first waits for no node)."""
-        node = int(np.argmax([ends[-1] for ends in self._ends]))
+        node = int(np.argmax([ends[-1] + tail for ends, tail in zip(self._ends, self._tails)]))
+        yield node, 0.0, self._tails[node]
         done = len(self.durations[node])
         leads: dict[int, Array] = {}
         while True:

@@ -21,12 +21,12 @@ def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Ar
     """The units at its two ends."""
     configuration = wiring.configuration
     source, reader = configuration.nodes[stream.source], configuration.nodes[stream.reader]
-    patches = [floor.patch(node.first_site, node.sites) for node in (source, reader) if isinstance(node, Kernel)]
+    holders = floor.holders(configuration.kernels[stream.source if isinstance(reader, Store) else stream.reader])
     if not isinstance(source, Kernel):
-        return floor.entrances(configuration.tensors[source.tensor].space, patches[0]), patches[0]
+        return floor.entrances(configuration.tensors[source.tensor].space, holders), holders
     if not isinstance(reader, Kernel):
-        return patches[0], floor.entrances(configuration.tensors[reader.tensor].space, patches[0])
-    return patches[0], patches[1]
+        return holders, floor.entrances(configuration.tensors[reader.tensor].space, holders)
+    return floor.senders(source), holders
 
 
 class Traffic:
@@ -42,23 +42,27 @@ class Traffic:
         self.peer_bytes = 0.0
         self.delays = np.zeros(len(nodes))  # From each node's firing until its effect, apart from the route
         self.latencies: dict[Stream, float] = {}
+        self.tails = np.zeros(len(nodes))  # From a store's last firing until the memory has it
         for number, node in enumerate(nodes):
             if isinstance(node, Kernel):
                 self._add_lookups(number, node)
                 self._add_exchange(number, node)
             elif isinstance(node, Load) and not node.once:
                 elements = wiring.loaded(node)[0].elements.max(axis=0).sum()
-                self._add_memory(number, node.tensor, float(elements))
+                self.delays[number] = self._add_memory(number, node.tensor, float(elements))
         for stream in wiring.streams:
             source, reader = nodes[stream.source], nodes[stream.reader]
             if isinstance(source, Load) and source.once:
                 self.latencies[stream] = 0.0
                 continue
             if isinstance(reader, Store):
-                self._add_memory(stream.reader, reader.tensor, stream.bytes / stream.element_bytes)
+                elements = stream.bytes / stream.element_bytes
+                self.delays[stream.reader] = self._add_memory(stream.reader, reader.tensor, elements)
             owner = stream.reader if isinstance(reader, Store) else stream.source
             route = self._add_route(owner, *stream_ends(wiring, stream, floor), stream.bytes, stream.buffer.y_first)
-            self.latencies[stream] = route + self.delays[list({stream.source, owner})].sum()
+            if isinstance(reader, Store):  # Its buffer lies beside the source, so the way to memory comes after it.
+                self.tails[owner], route = route + self.delays[owner], 0.0
+            self.latencies[stream] = route + self.delays[stream.source]
         self.link_bytes = self._links.sum(axis=0, dtype=float)
         self.hop_bytes = self._links.sum(axis=(1, 2, 3))  # Per node
         self._usage = np.hstack([self._devices, (self._links / floor.link_rates).reshape(len(nodes), -1)])
@@ -89,22 +93,24 @@ class Traffic:
         seconds = np.where(is_early, usage.max(axis=1), times.max(axis=1))
         return seconds, [_resource(column) for column in times.argmax(axis=1).tolist()], times.max(axis=1) - seconds
 
-    def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> None:
+    def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> float:
+        """Gives the memory's latency."""
         stored = self._wiring.configuration.tensors[tensor]
         self.memory_bytes[stored.space] += (size := elements * stored.dtype.bytes)
-        if stored.space != "pmu":
-            self.dram_bytes[number] += size
-            memory = self._floor.machine.memories[stored.space]
-            rate = self._floor.memory_rate(stored.space) * (memory.random_share if is_random else 1)
-            self._devices[number, _COLUMN[stored.space]] += size / rate
-            self.delays[number] = max(self.delays[number], memory.latency)
+        if stored.space == "pmu":
+            return 0.0
+        self.dram_bytes[number] += size
+        memory = self._floor.machine.memories[stored.space]
+        rate = self._floor.memory_rate(stored.space) * (memory.random_share if is_random else 1)
+        self._devices[number, _COLUMN[stored.space]] += size / rate
+        return memory.latency
 
     def _add_route(self, number: int, source: Array, target: Array, size: float, y_first: bool = False) -> float:
-        """Gives the route's mean latency."""
+        """Gives the route's latency."""
         shares = self._floor.link_shares(source, target, y_first)
         self._links[number] += shares * np.float32(size)
         self.noc_bytes[number] += size
-        return float(np.vdot(shares, self._floor.link_delays))
+        return self._floor.latency(source, target)
 
     def _add_lookups(self, number: int, kernel: Kernel) -> None:
         nest, floor = kernel.nest, self._floor
@@ -114,21 +120,22 @@ class Traffic:
                 table = self._wiring.configuration.tensors[each.feed.tensor]
                 again = prod(count for factor, count in zip(nest.loops, trips) if factor not in factors)
                 elements = again * prod(block[factor] for factor in factors)
-                self._add_memory(number, each.feed.tensor, elements, is_random=True)
-                patch = floor.patch(kernel.first_site, kernel.sites)
-                self._add_route(number, floor.entrances(table.space, patch), patch, elements * table.dtype.bytes)
+                latency = self._add_memory(number, each.feed.tensor, elements, is_random=True)
+                entrances = floor.entrances(table.space, floor.holders(kernel))
+                latency += self._add_route(number, entrances, floor.senders(kernel), elements * table.dtype.bytes)
+                self.delays[number] = max(self.delays[number], latency)
 
     def _add_exchange(self, number: int, kernel: Kernel) -> None:
         """An all-gather or, with a reduce-scatter of the unrounded sums before it, an all-reduce."""
         floor, shard = self._floor, kernel.nest.shard
-        if kernel.shares and shard is not None:
+        if kernel.shares and shard is not None and floor.ranks > 1:
             combines = shard >= kernel.rank
             width = kernel.dtype.bytes + combines * kernel.dtype.wide.bytes
             self.peer_bytes += (size := prod(kernel.shape) * width * (floor.ranks - 1) / floor.ranks)
             self._devices[number, _PEERS] += size / floor.peer_rate
-            self.delays[number] += (1 + combines) * floor.peer_latency
-            patch = floor.patch(kernel.first_site, kernel.sites)
-            self._add_route(number, floor.entrances("ddr", patch), patch, size)
+            pcus, edges = floor.senders(kernel), floor.entrances("ddr", floor.holders(kernel))
+            routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)
+            self.delays[number] += (1 + combines) * (floor.peer_latency + routes)
 
 
 def _resource(column: int) -> str:
