@@ -15,12 +15,16 @@ from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.machine.rdu import Rdu
 from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Space, Store, Table, block_of
+from dojort.rdu.contention import Contention, Sending
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import Task, tile_cost
 from dojort.rdu.pipeline import Schedule, Wait, stream_waits
 from dojort.rdu.rules import check_code, node_name
-from dojort.rdu.traffic import Traffic
+from dojort.rdu.traffic import Traffic, resource_name
 from dojort.rdu.wiring import Wiring, task_of
+
+# Who shares a resource depends on the schedule, and the schedule on that. They are worked out in turn.
+_ROUNDS, _SETTLED = 2, 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,49 +46,71 @@ class SectionTime:
 def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Sequence[str]] = ()) -> SectionTime:
     """`layers` only name the nodes of a deadlock."""
     wiring = Wiring(configuration, floor.ranks)
-    machine, nodes, traffic = floor.machine, configuration.nodes, Traffic(wiring, floor)
-    sending, limits, releases = traffic.seconds()
-    joules = _traffic_joules(traffic, floor)
-    waits: list[list[Wait]] = [[] for _ in nodes]
-    sizes: dict[int, Array] = {}
-    for stream in wiring.streams:
-        data, room = stream_waits(wiring, stream, traffic.latencies[stream])
-        waits[stream.reader].append(data)
-        waits[stream.source].append(room)
-        sizes[stream.source] = stream.needs.elements
-    durations = []
-    for number, node in enumerate(nodes):
-        if isinstance(node, Kernel):
-            each, limit, spent_joules = _computing(node, floor)
-            for unit, total in spent_joules.items():
-                joules[unit][number] += total
-            limits[number] = limits[number] if sending[number] > each.sum() else limit
-            weights = each.copy()  # Lookups go on in every firing, and results leave in the last of each tile.
-            if number in sizes and not any(isinstance(own.feed, Table) for own in node.inputs):
-                weights[:] = 0
-                weights[wiring.made_by(number, np.arange(wiring.tiles[number]))] = sizes[number]
-            each = np.maximum(each, weights * (sending[number] / (weights.sum() or 1)))
-        else:
-            elements = sizes[node.buffer.source if isinstance(node, Store) else number]
-            each = np.maximum(elements / max(elements.sum(), 1) * sending[number], 1 / machine.core.clock)
-        durations.append(each)
-    for number, earlier in _queued(wiring):
-        waits[number].append(Wait(earlier, np.full(wiring.firings[number], wiring.firings[earlier])))
+    nodes, traffic = configuration.nodes, Traffic(wiring, floor)
+    joules, waits = _traffic_joules(traffic, floor), _waits(wiring, traffic)
+    least = [np.full(firings, 1 / floor.machine.core.clock) for firings in wiring.firings]
+    own_limits = {}
+    for number, kernel in configuration.kernels.items():
+        least[number], own_limits[number], spent_joules = _computing(kernel, floor)
+        for unit, total in spent_joules.items():
+            joules[unit][number] += total
+    shares, name = _shares(wiring, least), partial(node_name, configuration, layers)
 
-    name = partial(node_name, configuration, layers)
-    schedule = Schedule(durations, waits, releases.tolist(), traffic.tails.tolist(), name)
+    def scheduled(sending: Sending) -> Schedule:
+        durations = [np.maximum(own, share * total) for own, share, total in zip(least, shares, sending.seconds)]
+        return Schedule(durations, waits, sending.releases.tolist(), traffic.tails.tolist(), name)
+
+    is_queued = [isinstance(node, Load) and firings == 1 for node, firings in zip(nodes, wiring.firings)]
+    contention = Contention(traffic.usage, np.array(is_queued))
+    schedule = scheduled(sending := contention.alone())
+    for _ in range(_ROUNDS):
+        shared = contention.among(*schedule.spans())
+        changes = abs(shared.seconds - sending.seconds) + abs(shared.releases - sending.releases)
+        if changes.max() <= _SETTLED * schedule.seconds:
+            break
+        schedule = scheduled(sending := shared)
+
+    limits = [
+        own_limits[number] if number in own_limits and seconds <= least[number].sum() else resource_name(resource)
+        for number, (seconds, resource) in enumerate(zip(sending.seconds.tolist(), sending.resources.tolist()))
+    ]
     spent: dict[tuple[int, str], float] = defaultdict(float)
     for number, worked, waited in schedule.critical_path():
         spent[number, limits[number]] += worked
         spent[number, limits[number] if isinstance(nodes[number], Load) else "latency"] += float(waited)
-    # Loads of one tile and the streams were timed apart, but no resource can do more than all of its work.
-    resource, busy = traffic.busiest()
+    # However the sharing was estimated, no resource can do more than all of its work.
+    resource, busy = resource_name(int(contention.totals.argmax())), float(contention.totals.max())
     if busy > schedule.seconds:
         spent[max(spent, key=spent.__getitem__)[0], resource] += busy - schedule.seconds
     counts = traffic.memory_bytes, float(traffic.noc_bytes.sum()), traffic.peer_bytes, traffic.link_bytes
     by_unit = {unit: float(each.sum()) for unit, each in joules.items()}
     by_node = (traffic.dram_bytes, traffic.noc_bytes, np.sum(list(joules.values()), axis=0))
     return SectionTime(max(schedule.seconds, busy), schedule, limits, dict(spent), *counts, by_unit, by_node)
+
+
+def _waits(wiring: Wiring, traffic: Traffic) -> list[list[Wait]]:
+    waits: list[list[Wait]] = [[] for _ in wiring.firings]
+    for stream in wiring.streams:
+        data, room = stream_waits(wiring, stream, traffic.latencies[stream])
+        waits[stream.reader].append(data)
+        waits[stream.source].append(room)
+    for number, node in enumerate(wiring.configuration.nodes):
+        for earlier in node.after if isinstance(node, Store) else ():
+            waits[number].append(Wait(earlier, np.full(wiring.firings[number], wiring.firings[earlier])))
+    return waits
+
+
+def _shares(wiring: Wiring, least: Sequence[Array]) -> list[Array]:
+    """Of each node's traffic, by firing. Lookups go on in every firing, and a tile leaves in the last of its own."""
+    sizes, shares = {stream.source: stream.needs.elements for stream in wiring.streams}, []
+    for number, node in enumerate(wiring.configuration.nodes):
+        weights, source = least[number], node.buffer.source if isinstance(node, Store) else number
+        looks_up = isinstance(node, Kernel) and any(isinstance(each.feed, Table) for each in node.inputs)
+        if source in sizes and not looks_up:
+            weights = np.zeros((wiring.tiles[number], wiring.firings[number] // wiring.tiles[number]))
+            weights[:, -1] = sizes[source]
+        shares.append(weights.ravel() / (weights.sum() or 1))
+    return shares
 
 
 def _computing(kernel: Kernel, floor: Floor) -> tuple[Array, str, dict[str, float]]:
@@ -138,24 +164,6 @@ def _traffic_joules(traffic: Traffic, floor: Floor) -> dict[str, Array]:
         "links": traffic.hop_bytes * energy.link_byte,
         "DRAM": traffic.dram_bytes * energy.dram_byte,
     }
-
-
-def _queued(wiring: Wiring) -> list[tuple[int, int]]:
-    """(store, a node that it follows). A memory takes stores of one tile in turn, after the loads of one tile."""
-    configuration = wiring.configuration
-    pairs, latest = [], dict[Space, int]()
-    for kind in (Load, Store):
-        for number, node in enumerate(configuration.nodes):
-            if isinstance(node, Kernel) or not isinstance(node, kind):
-                continue
-            space = configuration.tensors[node.tensor].space
-            is_queued = wiring.firings[number] == 1 and space != "pmu"
-            if isinstance(node, Store):
-                pairs += [(number, earlier) for earlier in node.after]
-                pairs += [(number, latest[space])] if is_queued and space in latest else []
-            if is_queued:
-                latest[space] = number
-    return pairs
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,11 @@ class Schedule:
     def starts(self, node: int) -> Array:
         return self.ends(node) - self.durations[node]
 
+    def spans(self) -> tuple[Array, Array]:
+        """Per node, when its first firing starts and when its last ends."""
+        firsts = [ends[1] - durations[0] for ends, durations in zip(self._ends, self.durations)]
+        return np.array(firsts), np.array([ends[-1] for ends in self._ends])
+
     def critical_path(self) -> Iterator[tuple[int, float, float]]:
         """Backwards, as (node, the seconds that it works on the path, the seconds that it first waits for no node)."""
         node = int(np.argmax([ends[-1] + tail for ends, tail in zip(self._ends, self._tails)]))

@@ -1,4 +1,4 @@
-"""What each node of a configuration sends over the links, to memory and to other ranks, and how long that takes."""
+"""What each node of a configuration sends over the links, to memory and to other ranks."""
 
 from __future__ import annotations
 
@@ -65,33 +65,9 @@ class Traffic:
             self.latencies[stream] = route + self.delays[stream.source]
         self.link_bytes = self._links.sum(axis=0, dtype=float)
         self.hop_bytes = self._links.sum(axis=(1, 2, 3))  # Per node
-        self._usage = np.hstack([self._devices, (self._links / floor.link_rates).reshape(len(nodes), -1)])
+        # Seconds, by node and resource
+        self.usage = np.hstack([self._devices, (self._links / floor.link_rates).reshape(len(nodes), -1)])
         del self._links
-
-    def busiest(self) -> tuple[str, float]:
-        """The resource that all nodes together keep busy longest."""
-        totals = self._usage.sum(axis=0)
-        return _resource(int(totals.argmax())), float(totals.max())
-
-    def seconds(self) -> tuple[Array, list[str], Array]:
-        """Per node: the time for all its transfers, what limits it, and when the first may start.
-
-        Loads of one tile go first and in order. Streams of several tiles run together, and share each resource equally
-        while they use it.
-        """
-        usage, wiring = self._usage, self._wiring
-        is_stream = np.array(wiring.firings) > 1
-        is_early = ~is_stream & np.array([isinstance(node, Load) for node in wiring.configuration.nodes])
-        times = usage.copy()
-        times[is_early] = np.where(usage[is_early] > 1e-15, usage[is_early].cumsum(axis=0), 0)
-        if is_stream.sum() > 1:
-            order = usage[is_stream].argsort(axis=0)
-            ordered = np.take_along_axis(usage[is_stream], order, axis=0)
-            ends = ordered.cumsum(axis=0) + ordered * np.arange(len(ordered))[::-1, None]
-            np.put_along_axis(ordered, order, ends, axis=0)
-            times[is_stream] = ordered
-        seconds = np.where(is_early, usage.max(axis=1), times.max(axis=1))
-        return seconds, [_resource(column) for column in times.argmax(axis=1).tolist()], times.max(axis=1) - seconds
 
     def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> float:
         """Gives the memory's latency."""
@@ -138,5 +114,5 @@ class Traffic:
             self.delays[number] += (1 + combines) * (floor.peer_latency + routes)
 
 
-def _resource(column: int) -> str:
+def resource_name(column: int) -> str:
     return _DEVICES[column] if column < len(_DEVICES) else "links"
