@@ -1,0 +1,1 @@
+"""Holds the modelled times of a user's cases to a stored baseline."""

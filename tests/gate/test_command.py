@@ -1,0 +1,115 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.cli.support import SMALL, dense, dojoc, fields, refusal, saved
+
+CASE = """
+[cases.{name}]
+model = "model.onnx"
+dims = {{ batch = 4 }}
+overrides = {{ die.columns = 3, die.rows = 2 {more} }}
+"""
+CASES, BASELINE = Path("project/gate.toml"), Path("project/gate.baseline.json")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    CASES.parent.mkdir()
+    saved(dense("batch"), "project/model.onnx")
+    write("a")
+
+
+def write(*names, more="", head=""):
+    CASES.write_text(head + "".join(CASE.format(name=name, more=more) for name in names))
+
+
+def stored():
+    return json.loads(BASELINE.read_text())["step_seconds"]
+
+
+def verdicts(*args, status=0):
+    return {name: case["verdict"] for name, case in fields("gate", CASES, *args, status=status)["cases"].items()}
+
+
+def test_the_baseline_holds_what_compile_gives():
+    assert "--update" in refusal("gate", CASES)
+    dojoc("gate", CASES, "--update")
+    assert stored() == {"a": fields("compile", "project/model.onnx", "--dim", "batch=4", *SMALL)["step_seconds"]}
+    assert verdicts() == {"a": "same"}
+
+
+@pytest.mark.parametrize(
+    ("ratio", "head", "verdict", "status"),
+    [
+        (1.021, "", "slower", 1),
+        (1.019, "", "same", 0),
+        (0.97, "", "faster", 0),
+        (1.04, "tolerance = 0.05", "same", 0),
+    ],
+)
+def test_only_a_step_beyond_the_tolerance_fails(ratio, head, verdict, status):
+    write("a", head=head)
+    dojoc("gate", CASES, "--update")
+    BASELINE.write_text(text := json.dumps({"format": 1, "step_seconds": {"a": stored()["a"] / ratio}}))
+    assert verdicts(status=status) == {"a": verdict}
+    assert BASELINE.read_text() == text
+
+
+def test_a_slower_program_fails_until_it_is_accepted():
+    dojoc("gate", CASES, "--update")
+    write("a", more=', core.clock = "100MHz"')
+    assert "'a' is slower" in dojoc("gate", CASES, status=1).stderr
+    dojoc("gate", CASES, "--update")
+    assert verdicts() == {"a": "same"}
+
+
+def test_a_new_case_fails_and_an_update_forgets_only_removed_ones():
+    write("a", "b")
+    dojoc("gate", CASES, "--update")
+    write("b", "c")
+    assert verdicts(status=1) == {"b": "same", "c": "new"}
+    assert verdicts("--update", "--case", "c") == {"c": "new"}
+    assert list(stored()) == ["b", "c"]
+
+
+def test_a_refused_case_fails_keeps_its_baseline_and_stops_no_other():
+    write("a", "b")
+    dojoc("gate", CASES, "--update")
+    before = stored()
+    CASES.write_text(CASES.read_text().replace("model.onnx", "gone.onnx", 1))
+    assert verdicts(status=1) == {"a": "refused", "b": "same"}
+    assert "gone.onnx" in dojoc("gate", CASES, "--update", status=1).stdout
+    assert stored() == before
+
+
+def test_files_as_windows_editors_save_them():
+    dojoc("gate", CASES, "--update")
+    for path in (CASES, BASELINE):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert verdicts() == {"a": "same"}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "cause"),
+    [
+        (CASES, "format = 2", "Upgrade dojoc"),
+        (CASES, "[cases]", "at least 1"),
+        (CASES, "[cases.a]\nmodel = model.onnx", "line 2"),
+        (CASES, '[cases.a]\nmodel = "model.onnx"\ntraget = "sn10"', "did you mean 'target'"),
+        (CASES, 'tolerance = 2\n[cases.a]\nmodel = "model.onnx"', "tolerance"),
+        (BASELINE, '{"format": 2}', "Upgrade dojoc"),
+        (BASELINE, '{"format": 1, "step_seconds": {"a": NaN}}', "finite"),
+        (BASELINE, "<<<<<<< HEAD", "cannot read the baseline"),
+    ],
+)
+def test_a_bad_file_is_refused_and_left_alone(path, text, cause):
+    path.write_text(text)
+    assert cause in refusal("gate", CASES, "--update")
+    assert path.read_text() == text
+
+
+def test_an_unknown_case_is_wrong_usage():
+    assert "no case 'z'" in refusal("gate", CASES, "--case", "z", status=2)
