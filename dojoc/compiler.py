@@ -41,14 +41,19 @@ from dojort.timing.step import Timer
 
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
 
+Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
+
 
 @rare_collections()
-def compile_graph(model: Graph, options: Options) -> Program:
-    machine = options.machine()
-    return _for_rdu(model, machine, options) if isinstance(machine, Rdu) else _for_mesh(model, machine, options)
+def compile_graph(model: Graph, options: Options, passes: Passes | None = None) -> Program:
+    """`passes` stands in for `run_passes`, so that several mappings of one model can share its result."""
+    machine, passes = options.machine(), passes or run_passes
+    if isinstance(machine, Rdu):
+        return _for_rdu(model, machine, options, passes)
+    return _for_mesh(model, machine, options, passes)
 
 
-def _for_mesh(model: Graph, machine: Machine, options: Options) -> MeshProgram:
+def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) -> MeshProgram:
     if options.mapping != "auto":
         raise OptionError(
             f"--mapping applies to PCU/PMU targets such as sn10, and {machine.name} is none; see --strategy"
@@ -56,7 +61,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options) -> MeshProgram:
     with blaming(options.plan):
         pinned = None if options.plan is None else read_plan(options.plan, PlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
-    unfused, graph = run_passes(model, fusion, options)
+    unfused, graph = passes(model, fusion, options)
     effort = Effort(options, Timer())
     facts = _facts(unfused, graph, machine, options, pinned.in_sram if pinned else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
@@ -64,14 +69,14 @@ def _for_mesh(model: Graph, machine: Machine, options: Options) -> MeshProgram:
     return MeshProgram(code, _read_arrays(graph, code.images, options), effort.solver_seconds, effort.timer)
 
 
-def _for_rdu(model: Graph, machine: Rdu, options: Options) -> RduProgram:
+def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> RduProgram:
     from dojoc.rdu.mapper import map_rdu, map_rdu_pinned, rdu_fusion
     from dojoc.rdu.plan_file import RduPlan
 
     with blaming(options.plan):
         pinned = None if options.plan is None else read_plan(options.plan, RduPlan)
     fusion = pinned.fusion if pinned else rdu_fusion(machine)
-    unfused, graph = run_passes(model, fusion, options)
+    unfused, graph = passes(model, fusion, options)
     ports, facts, started = _ports(unfused), _facts(unfused, graph, machine, options), time.perf_counter()
     if pinned:
         with blaming(options.plan):
