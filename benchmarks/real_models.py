@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import tempfile
 from pathlib import Path
@@ -87,3 +88,16 @@ def _export(name: str, batch: int, path: Path) -> None:
             return self.model(**dict(zip(examples, args)), **keywords)[0]
 
     torch.onnx.export(FirstOutput().eval(), tuple(examples.values()), path, input_names=list(examples), verbose=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Links MiniLM as build/models/minilm.onnx, for quick.toml.")
+    parser.parse_args()
+    link = Path(__file__).parents[1] / "build" / "models" / "minilm.onnx"
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(onnx_file("minilm"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The benchmark suite. docs/benchmarks.md has its method and its results."""

@@ -1,0 +1,124 @@
+"""The stored results as tables, each figure against its goal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.pages import table
+from benchmarks.suite.cases import BASELINES, CASES, MAPPINGS, Case
+
+Row = dict[str, Any]
+Results = Mapping[Case, Row]
+
+MOST_ERROR = 1e-4
+
+_GOAL_HEADER = ("Figure", "Result", "Goal", "Met")
+
+
+def results_text(stored: Mapping[str, Any]) -> str:
+    rows = {case: stored["cases"].get(case.name, {"failure": "not run"}) for case in CASES}
+    done = {case: row for case, row in rows.items() if "failure" not in row}
+    executed = {case: row for case, row in done.items() if case.is_executed}
+    mapped = {case: row for case, row in done.items() if set(MAPPINGS) <= row.get("rival_seconds", {}).keys()}
+    missing = [(case.title, row["failure"]) for case, row in rows.items() if case not in done]
+    sections = {
+        "Goals for the generated code": table(_GOAL_HEADER, _code_goals(done)),
+        "Goals for the tool": table(_GOAL_HEADER, _tool_goals(executed, stored.get("help"))),
+        "Real weights, in fp32": _table(_COMPILED, executed),
+        "Timing only, in bf16": _table(_COMPILED, {case: row for case, row in done.items() if case not in executed}),
+        "Mappings on RDUs": _table(_MAPPED, mapped),
+        "The executor": _table(_EXECUTED, executed),
+        **({"Cases without results": table(("Case", "Why"), missing)} if missing else {}),
+    }
+    hosts = "; ".join(sorted({row["host"] for row in done.values()}))
+    return "\n".join([f"Measured on {hosts}.\n", *(f"### {title}\n\n{text}" for title, text in sections.items())])
+
+
+def best_gain(row: Row) -> float | None:
+    """Over the fastest baseline that fits. The RDU's mappings do not count."""
+    seconds = [each for name, each in row.get("rival_seconds", {}).items() if name in BASELINES and each]
+    return min(seconds) / row["step_seconds"] if seconds else None
+
+
+def _goal(title: str, value: float | None, goal: float, form: str, is_floor: bool = False) -> tuple[str, ...]:
+    wanted = f"{form.format(goal)} or {'more' if is_floor else 'less'}"
+    if value is None:
+        return title, "no result", wanted, "-"
+    return title, form.format(value), wanted, "yes" if (value >= goal if is_floor else value <= goal) else "**no**"
+
+
+def _code_goals(done: Results) -> Iterator[Sequence[str]]:
+    for case in CASES:
+        if case.goal:
+            share = done[case]["utilization"] if case in done else None
+            yield _goal(f"Modelled share of peak: {case.title}", share, case.goal, "{:.1%}", True)
+    gains = [gain for row in done.values() if (gain := best_gain(row))]
+    title = f"Modelled gain over the best baseline, in {len(gains)} cases"
+    yield _goal(f"{title}: geometric mean", geometric_mean(gains) if gains else None, 1.3, "{:.3f}", True)
+    yield _goal(f"{title}: least", min(gains, default=None), 1, "{:.3f}", True)
+
+
+def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[str]]:
+    for case in (case for case in CASES if case.name in ("real/resnet50/die", "real/bert/die")):
+        row = executed.get(case)
+        yield _goal(f"`dojoc compile`, wall time: {case.title}", row and row["compile"]["wall_seconds"], 10, "{:.1f} s")
+        yield _goal(f"ILP gap: {case.title}", row and row["gap"], 0.02, "{:.1%}")
+    for machine, goal in (("die", 4), ("tile", 12)):
+        rows = [row for case, row in executed.items() if case.machine == machine]
+        for run, theirs, title in (
+            ("later_run", "later_run", "a later run over onnxruntime's"),
+            ("first_run", "first_run", "the first run over onnxruntime's first"),
+            ("first_run", "later_run", "the first run over a later one of onnxruntime"),
+        ):
+            mean = geometric_mean(_ratio(row, run, theirs) for row in rows) if rows else None
+            yield _goal(f"Executing {len(rows)} models on a {machine}: {title}", mean, goal, "{:.1f}x")
+    peak = max((row["run_peak_bytes"] / 1e9 for case, row in executed.items() if case.machine == "tile"), default=None)
+    yield _goal("Executing on a tile: peak memory", peak, 8, "{:.1f} GB")
+    yield _goal("Largest error", max((row["error"] for row in executed.values()), default=None), MOST_ERROR, "{:.0e}")
+    yield _goal("`dojoc --help`, wall time", help_costs["wall_seconds"] if help_costs else None, 0.3, "{:.2f} s")
+
+
+def _ratio(row: Row, run: str, theirs: str) -> float:
+    return row[run]["cpu_seconds"] / row[f"onnxruntime_{theirs}"]["cpu_seconds"]
+
+
+def _gain(name: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        if name not in row.get("rival_seconds", {}):
+            return "-"
+        return f"{seconds / row['step_seconds']:,.2f}" if (seconds := row["rival_seconds"][name]) else "no fit"
+
+    return cell
+
+
+def _times(key: str, digits: int) -> Callable[[Row], str]:
+    return lambda row: f"{row[key]['cpu_seconds']:.{digits}f} / {row[key]['wall_seconds']:.{digits}f}"
+
+
+def _table(columns: Mapping[str, Callable[[Row], str]], results: Results) -> str:
+    rows = ([case.title, *(cell(row) for cell in columns.values())] for case, row in results.items())
+    return table(["Case", *columns], rows)
+
+
+_STEP: dict[str, Callable[[Row], str]] = {"Modelled step, µs": lambda row: f"{row['step_seconds'] * 1e6:,.0f}"}
+_COMPILED = _STEP | {
+    "Share of peak": lambda row: f"{row['utilization']:.1%}",
+    "Over bound": lambda row: f"{row['step_seconds'] / row['bound_seconds']:.2f}",
+    "Limit": lambda row: row["bottleneck"],
+    f"Gain over {' / '.join(BASELINES)}": lambda row: " / ".join(_gain(name)(row) for name in BASELINES),
+    "ILP gap": lambda row: f"{row['gap']:.1%}",
+    "Compile, CPU / wall s": _times("compile", 1),
+    "Memory, GB": lambda row: f"{row['compile']['peak_bytes'] / 1e9:.1f}",
+}
+_MAPPED = _STEP | {f"Gain over `--mapping {name}`": _gain(name) for name in MAPPINGS}
+_EXECUTED: dict[str, Callable[[Row], str]] = {
+    "Error": lambda row: f"{row['error']:.0e}",
+    "First run, CPU / wall s": _times("first_run", 2),
+    "onnxruntime's first": _times("onnxruntime_first_run", 2),
+    "Later run": _times("later_run", 2),
+    "onnxruntime's later": _times("onnxruntime_later_run", 3),
+    "Ratio of later runs": lambda row: f"{_ratio(row, 'later_run', 'later_run'):.1f}",
+    "Memory, GB": lambda row: f"{row['run_peak_bytes'] / 1e9:.1f}",
+}
