@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
@@ -12,7 +11,7 @@ import numpy as np
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.evaluate import Frame
-from dojort.kernel.views import affine_view
+from dojort.kernel.views import Reading, broadcast, inverse
 from dojort.program.split import Split, window
 
 
@@ -45,12 +44,12 @@ def poison(shape: Sequence[int], dtype: DType) -> Array:
 def assemble(blocks: Array, layout: Split) -> Array:
     """The tensor whose blocks these are, with its padding."""
     grid, tiles = _nesting(layout)
-    nested = blocks.transpose(np.argsort([*grid, *tiles]))
-    return np.broadcast_to(nested, _nested_shape(layout)).reshape(padded_shape(layout))
+    nested = blocks.transpose(inverse(grid + tiles))
+    return broadcast(nested, _nested_shape(layout)).reshape(padded_shape(layout))
 
 
 def crop(array: Array, shape: Sequence[int]) -> Array:
-    return array[(*(slice(length) for length in shape), ...)]  # type: ignore[arg-type]
+    return array if array.shape == shape else array[(*map(slice, shape), ...)]  # type: ignore[arg-type]
 
 
 def as_blocks(canvas: Array, layout: Split) -> Array:
@@ -61,6 +60,12 @@ def as_blocks(canvas: Array, layout: Split) -> Array:
 
 def windows(tensor: Array, split: Split, access: Access, depth: int) -> Array:
     """Every window that a fetch delivers, with axes for its `depth` loops, the grid, and then the buffer's own."""
+    view = _window_reading(split, access, depth, tensor.shape).view(tensor, access.fill)
+    return broadcast(view, (*(trips for _, trips in split.loops[:depth]), *view.shape[depth:]))
+
+
+@lru_cache(maxsize=4096)
+def _window_reading(split: Split, access: Access, depth: int, shape: tuple[int, ...]) -> Reading:
     outer = [(factor, split.tile[factor], trips) for factor, trips in split.loops[:depth]]
     outer += [(axis.factor, split.steps[axis], axis.count) for axis in split.grid_axes]
     lengths = [count for _, _, count in outer]
@@ -71,16 +76,23 @@ def windows(tensor: Array, split: Split, access: Access, depth: int) -> Array:
         terms += [(len(lengths) + at, stride) for at, (stride, _) in enumerate(run.dims)]
         lengths += [length for _, length in run.dims]
         indexes.append(Index(index.dims, tuple(terms), run.start))
-    view = affine_view(tensor, indexes, lengths, access.fill)
-    return np.broadcast_to(view, (*lengths[:depth], *view.shape[depth:]))
+    return Reading(indexes, lengths, shape)
 
 
-def tile_offsets(split: Split, counters: Sequence[int]) -> list[int]:
+@lru_cache(maxsize=4096)
+def placing(split: Split, layout: Split) -> tuple[Split, tuple[int, ...]]:
+    """The layout in which the cores of `split` hold a result, and a shape that covers both it and `layout`."""
+    rank = len(layout.sizes)
+    writer = Split(layout.sizes, split.block[:rank], tuple(axis for axis in split.axes if axis.factor < rank))
+    return writer, tuple(map(max, padded_shape(writer), padded_shape(layout)))
+
+
+def tile_offsets(split: Split, counters: Sequence[int]) -> tuple[int, ...]:
     """Where the tile of this iteration starts within a core's block."""
     offsets = [0] * len(split.sizes)
     for (factor, _), counter in zip(split.loops, counters):
         offsets[factor] = counter * split.tile[factor]
-    return offsets
+    return tuple(offsets)
 
 
 @lru_cache(maxsize=256)
@@ -94,11 +106,11 @@ def _first_frame(split: Split) -> Frame:
     return Frame(shape, tiles, tuple(positions), split.sizes)
 
 
-def frame_of(split: Split, offsets: Sequence[int]) -> Frame:
+@lru_cache(maxsize=1024)
+def frame_of(split: Split, offsets: tuple[int, ...], microbatch: int = 0, replica: int = 0) -> Frame:
     first = _first_frame(split)
-    return replace(
-        first, positions=tuple(at + offset if offset else at for at, offset in zip(first.positions, offsets))
-    )
+    positions = tuple(at + offset if offset else at for at, offset in zip(first.positions, offsets))
+    return Frame(first.shape, first.axes, positions, first.sizes, microbatch, replica)
 
 
 def reducing_axes(split: Split, rank: int) -> list[int]:
@@ -106,22 +118,20 @@ def reducing_axes(split: Split, rank: int) -> list[int]:
     return [at for axis, at in zip(split.grid_axes, _nesting(split)[0]) if axis.factor >= rank]
 
 
-def into_frame(blocks: Array, split: Split, access: Access, offsets: Sequence[int]) -> Array:
+def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, ...]) -> Array:
     """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
-    is_shared = tuple(length == 1 for length in blocks.shape[: len(split.axes)])
-    indexes = _frame_indexes(split, access, is_shared, tuple(offsets))
-    return affine_view(blocks, indexes, _nested_shape(split), 0)
+    return _frame_reading(split, access, blocks.shape, offsets).view(blocks, 0)
 
 
 @lru_cache(maxsize=4096)
-def _frame_indexes(split: Split, access: Access, is_shared: tuple[bool, ...], offsets: tuple[int, ...]) -> list[Index]:
+def _frame_reading(split: Split, access: Access, shape: tuple[int, ...], offsets: tuple[int, ...]) -> Reading:
     grid, tiles = _nesting(split)
-    indexes = [Index((dim,), () if is_shared[dim] else ((axis, 1),)) for dim, axis in enumerate(grid)]
+    indexes = [Index((dim,), () if shape[dim] == 1 else ((axis, 1),)) for dim, axis in enumerate(grid)]
     for index in access.indexes:
         offset = index.offset + sum(coefficient * offsets[factor] for factor, coefficient in index.terms)
         terms = tuple((tiles[factor], coefficient) for factor, coefficient in index.terms)
         indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), terms, offset))
-    return indexes
+    return Reading(indexes, _nested_shape(split), shape)
 
 
 def out_of_frame(array: Array, split: Split, rank: int) -> Array:
@@ -130,4 +140,4 @@ def out_of_frame(array: Array, split: Split, rank: int) -> Array:
     array = array.reshape((1,) * (len(grid) + len(tiles) - array.ndim) + array.shape)
     blocks = array.transpose([*grid, *tiles])
     cores = blocks.shape[: len(grid)]
-    return np.broadcast_to(blocks.reshape(blocks.shape[: len(grid) + rank]), (*cores, *split.tile[:rank]))
+    return broadcast(blocks.reshape(blocks.shape[: len(grid) + rank]), (*cores, *split.tile[:rank]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -139,7 +138,7 @@ class Executor:
         sram, rank = self._memories["sram"], len(buffer.shape)
         operands = [self._operand(view, split, counters) for view in compute.operands]
         offsets = blocks.tile_offsets(split, counters)
-        frame = replace(blocks.frame_of(split, offsets), microbatch=sram.microbatch, replica=self._replica)
+        frame = blocks.frame_of(split, offsets, sram.microbatch, self._replica)
         # Summing partial results inside the kernel spares making each core's. Only a combining store may read them.
         apart = blocks.reducing_axes(split, rank)
         merged = compute.body[-1].combine if apart else None
@@ -171,9 +170,8 @@ class Executor:
     def _paint(self, target: Shards, split: Split, tile: Array, offsets: Sequence[int]) -> Extent:
         """Writes one iteration's tiles into `target`, whose other elements stay as they are."""
         buffer, layout, rank = target.buffer, target.layout, len(target.buffer.shape)
-        writer = Split(layout.sizes, split.block[:rank], tuple(axis for axis in split.axes if axis.factor < rank))
+        writer, shape = blocks.placing(split, layout)
         memory = self._memories[buffer.space]
-        shape = tuple(map(max, blocks.padded_shape(writer), blocks.padded_shape(layout)))
         if writer.tile == split.tile[:rank] and shape == blocks.padded_shape(writer):
             return memory.write(buffer, 0, layout.grid, blocks.as_blocks(blocks.assemble(tile, writer), layout))
         extent = memory.find(buffer, 0, layout.grid)

@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.execute.executor import Executor
 from dojort.kernel.evaluate import UFUNCS
@@ -22,6 +23,7 @@ class System:
         self._code, self._executors = code, executors  # By stage and replica
 
     @staticmethod
+    @rare_collections()
     def loaded(code: Code, array: Callable[[str], Array], feeds: Mapping[str, Array]) -> System:
         """With its weights in place. Some of them may be among the `feeds`."""
         executors = [
@@ -39,6 +41,7 @@ class System:
                 executor.run(stage.setup)
         return system
 
+    @rare_collections()
     def stepped(self, feeds: Mapping[str, Array]) -> System:
         """The system after one more step. This one stays as it is, so a step that fails loses nothing."""
         code = self._code

@@ -49,6 +49,14 @@ class Access:
     indexes: tuple[Index, ...]
     fill: Scalar = 0
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Many tables are keyed by access. Integers alone, so that it holds in another process too."""
+        return hash(tuple((index.dims, index.terms, index.offset) for index in self.indexes))
+
     @staticmethod
     def plain(factors: Sequence[int | None]) -> Access:
         """Dimension d is indexed by `factors[d]`, or stays at 0 where that is None."""

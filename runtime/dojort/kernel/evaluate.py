@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dojort.dtypes import Array, Scalar, convert
 from dojort.kernel.body import Body, Step, identity
 from dojort.kernel.invoke import invoke
+from dojort.kernel.product import dot
 from dojort.kernel.scalar import FUNCTIONS
-from dojort.kernel.views import flatten_axes, unflatten_axes
+from dojort.kernel.views import broadcast
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -36,6 +38,7 @@ class Frame:
     sizes: tuple[int, ...]  # Per factor; positions from here on are padding
     microbatch: int = 0
     replica: int = 0
+    _paddings: dict[int, _Padding | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @staticmethod
     def whole(sizes: tuple[int, ...], microbatch: int = 0, replica: int = 0) -> Frame:
@@ -50,23 +53,32 @@ class Frame:
         shape = list(array.shape)
         for axis in axes:
             shape[axis] = self.shape[axis]
-        return array if array.shape == tuple(shape) else np.broadcast_to(array, shape)
+        return broadcast(array, tuple(shape))
 
     def mask(self, array: Array, factors: Sequence[int], neutral: Scalar) -> Array:
         """`array` spread along `factors`, with `neutral` in their padding."""
         array = self.spread(array, factors)
         for factor in factors:
-            padding = self.positions[factor] >= self.sizes[factor]
-            if padding.any() and not _already(array, padding, neutral):
-                array = np.where(padding, np.asarray(neutral, array.dtype), array)
+            if factor not in self._paddings:
+                self._paddings[factor] = _Padding.of(self.positions[factor] >= self.sizes[factor])
+            if (padding := self._paddings[factor]) and not padding.holds(array, neutral):
+                array = np.where(padding.where, np.asarray(neutral, array.dtype), array)
         return array
 
 
-def _already(array: Array, padding: Array, neutral: Scalar) -> bool:
-    """Whether the padding holds `neutral`: looking at it is much cheaper than rewriting the array."""
-    spread = np.broadcast_to(array, np.broadcast_shapes(array.shape, padding.shape))
-    lanes = tuple(at if length > 1 else slice(None) for at, length in zip(np.nonzero(padding), padding.shape))
-    return bool((spread[lanes] == neutral).all())
+class _Padding(NamedTuple):
+    where: Array
+    lanes: tuple[Any, ...]
+
+    @staticmethod
+    def of(where: Array) -> _Padding | None:
+        if not where.any():
+            return None
+        return _Padding(where, tuple(at if n > 1 else slice(None) for at, n in zip(where.nonzero(), where.shape)))
+
+    def holds(self, array: Array, neutral: Scalar) -> bool:
+        """Looking at the padding is much cheaper than rewriting the array."""
+        return bool((broadcast(array, np.broadcast(array, self.where).shape)[self.lanes] == neutral).all())
 
 
 def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
@@ -76,12 +88,15 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequen
     private: set[int] = set()  # Steps whose arrays nothing else shares
     with np.errstate(all="ignore"):  # Padding lanes hold anything.
         for position, step in enumerate(body):
+            if step.fn == "load":
+                values[position] = np.asarray(operands[step.number], step.dtype.carrier)
+                continue
             args = [values[arg] for arg in step.args]
             if step.fn == "dot":
                 args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
             spent = [values[arg] for arg in step.args if last_use[arg] == position and arg in private]
             if (value := _in_place(step, args, spent)) is None:
-                value = _evaluate_step(step, args, operands, frame, across if position == len(body) - 1 else ())
+                value = _evaluate_step(step, args, frame, across if position == len(body) - 1 else ())
             values[position] = np.asarray(value, step.dtype.carrier)
             if step.fn == "dot" or step.fn in _UFUNC_STEPS:
                 private.add(position)
@@ -96,7 +111,7 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequen
 def _in_place(step: Step, args: list[Array], spent: list[Array]) -> Array | None:
     """The step's value in an argument that is needed no more, if one suits. Fresh memory costs more than the sums."""
     if spent and step.fn in _UFUNC_STEPS and step.dtype.is_float:
-        shape = np.broadcast_shapes(*(arg.shape for arg in args))
+        shape = np.broadcast(*args).shape
         for array in spent:
             if array.shape == shape and array.dtype == step.dtype.carrier:
                 return FUNCTIONS[step.fn].apply(*args, out=array)
@@ -107,12 +122,8 @@ def _as_multiplied(array: Array, source: Step) -> Array:
     return array if source.fn in ("load", "cast") or source.fn.startswith("decode") else convert(array, source.dtype)
 
 
-def _evaluate_step(
-    step: Step, args: list[Array], operands: Sequence[Array], frame: Frame, across: Sequence[int]
-) -> Array:
+def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence[int]) -> Array:
     match step.fn:
-        case "load":
-            return operands[step.number]
         case "const":
             return np.full((1,) * len(frame.shape), step.value, step.dtype.carrier)
         case "index":
@@ -132,13 +143,10 @@ def _evaluate_step(
     if step.combine is None:
         return FUNCTIONS[step.fn].apply(*args)
     reduced = [*(frame.axes[factor] for factor in step.factors), *across]
-    args = [frame.spread_axes(arg, across) for arg in args]
+    args = [frame.spread_axes(arg, across) for arg in args] if across else args
     if step.fn == "dot":
         left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
-        exact = _exact_float(left, right, reduced) if left.dtype.kind in "iu" else None
-        if exact is None:
-            return _dot(left, right, reduced)
-        return _dot(left.astype(exact), right.astype(exact), reduced).astype(np.int64)
+        return dot(left, right, tuple(reduced))
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
     if step.fn.startswith("scatter"):
         return _scatter(step, step.combine, args[0], masked, frame, reduced)
@@ -151,42 +159,9 @@ def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     if long_axes:
         array = ufunc.reduce(array, long_axes, array.dtype, keepdims=True)
     for axis in axes:
-        array = reduce(ufunc, np.split(array, array.shape[axis], axis))
+        if array.shape[axis] != 1:
+            array = reduce(ufunc, np.split(array, array.shape[axis], axis))
     return array
-
-
-def _exact_float(left: Array, right: Array, summed: list[int]) -> type | None:
-    """A float type that holds every partial sum of this integer product exactly. BLAS multiplies only floats."""
-    largest = prod(max(-int(array.min(initial=0)), int(array.max(initial=0))) for array in (left, right))
-    largest *= prod(left.shape[axis] for axis in summed)
-    return np.float32 if largest <= 2**24 else np.float64 if largest <= 2**53 else None
-
-
-def _dot(left: Array, right: Array, summed: list[int]) -> Array:
-    """One matmul. Cores that share an operand become rows or columns of it, so the shared copy is read once."""
-    kept = [axis for axis in range(left.ndim) if axis not in summed]
-    batch = [axis for axis in kept if left.shape[axis] > 1 and right.shape[axis] > 1]
-    rows = [axis for axis in kept if left.shape[axis] > 1 and axis not in batch]
-    columns = [axis for axis in kept if right.shape[axis] > 1 and axis not in batch]
-    if rows[-1:] > columns[-1:]:  # Leave the result's last axis contiguous.
-        left, right, rows, columns = right, left, columns, rows
-    summed = sorted(summed)
-    product = np.matmul(_matrices(left, batch, rows, summed), _matrices(right, batch, summed, columns))
-    shape = [max(lengths) for lengths in zip(left.shape, right.shape)]
-    return unflatten_axes(product, shape, batch + rows + columns)
-
-
-def _matrices(array: Array, batch: list[int], rows: list[int], columns: list[int]) -> Array:
-    """A stack of matrices that BLAS can read, copied (if it must be) along the array's own fastest axis."""
-
-    def finest(axes: list[int]) -> float:
-        return min((abs(array.strides[axis]) for axis in axes if array.shape[axis] > 1), default=np.inf)
-
-    if finest(rows) < finest(columns):
-        return _matrices(array, batch, columns, rows).swapaxes(1, 2)
-    stack = flatten_axes(array, batch, rows, columns)
-    dense_rows = stack.strides[2] == stack.itemsize and stack.strides[1] >= stack.shape[2] * stack.itemsize
-    return stack if dense_rows else np.ascontiguousarray(stack)
 
 
 def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame, summed: list[int]) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -28,39 +28,60 @@ def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
 
 def affine_view(array: Array, indexes: Sequence[Index], lengths: Sequence[int], fill: Scalar) -> Array:
     """`array` read through `indexes`, with an axis per entry of `lengths`. Axes in no term have length 1."""
-    merged = merge_dims(np.asarray(array), indexes)
-    hull = _hull(tuple(indexes), tuple(lengths), merged.shape)
-    held = merged[hull.inside]
-    if held.shape != hull.shape:
-        held = _embed(held, hull.shape, hull.corner, fill)
-    strides = [0] * len(lengths)
-    for index, stride in zip(indexes, held.strides):
-        for axis, coefficient in index.terms:
-            strides[axis] += coefficient * stride
-    return as_strided(held[hull.origin], hull.view_shape, strides, writeable=False)
+    array = np.asarray(array)
+    return _reading(tuple(indexes), tuple(lengths), array.shape).view(array, fill)
 
 
-class _Hull(NamedTuple):
-    """The box around all the positions that some indexes read."""
+class Reading:
+    """All of an affine view that follows from shapes, so that it is worked out once."""
 
-    shape: tuple[int, ...]
-    inside: tuple[Any, ...]  # Selects the part of the array that it holds,
-    corner: tuple[int, ...]  # which starts here
-    origin: tuple[Any, ...]
-    view_shape: tuple[int, ...]
+    def __init__(self, indexes: Sequence[Index], lengths: Sequence[int], shape: tuple[int, ...]) -> None:
+        self._order = tuple(dim for index in indexes for dim in index.dims)
+        self._merged = tuple(index.length(shape) for index in indexes)
+        self._terms = [(dim, *term) for dim, index in enumerate(indexes) for term in index.terms]
+        moving = [axis for _, axis, _ in self._terms]
+        self.shape = tuple(length if axis in moving else 1 for axis, length in enumerate(lengths))
+        # The hull is the box around all the positions read. `_inside` is its part of the array, at `_corner`.
+        bounds = [index.bounds(lengths) for index in indexes]
+        self._hull = tuple(last + 1 - first for first, last in bounds)
+        spans = zip(bounds, self._merged)
+        self._inside: Any = (*(slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in spans), ...)
+        self._corner = tuple(max(-first, 0) for first, _ in bounds)
+        self._origin: Any = (*(slice(index.offset - at, None) for index, (at, _) in zip(indexes, bounds)), ...)
+        # Where each dimension has at most one axis, of its own, slicing does it, at a tenth of as_strided's cost.
+        self._slices: Any = None
+        if len(set(moving)) == len(moving) and all(len(index.terms) < 2 for index in indexes) and all(self.shape):
+            steps = (slice(None, None, index.terms[0][1]) if index.terms else 0 for index in indexes)
+            still = [axis for axis in range(len(lengths)) if axis not in moving]
+            if all(coefficient for _, _, coefficient in self._terms):
+                self._slices, self._axes = (*steps, *[None] * len(still), ...), inverse((*moving, *still))
+
+    def view(self, array: Array, fill: Scalar) -> Array:
+        held = array.transpose(self._order).reshape(self._merged)[self._inside]
+        if held.shape != self._hull:
+            held = _embed(held, self._hull, self._corner, fill)
+        if self._slices is not None:
+            view = held[self._slices].transpose(self._axes)
+            view.setflags(write=False)
+            return view
+        strides, steps = [0] * len(self.shape), held.strides
+        for dim, axis, coefficient in self._terms:
+            strides[axis] += coefficient * steps[dim]
+        return as_strided(held[self._origin], self.shape, strides, writeable=False)
 
 
-@lru_cache(maxsize=8192)
-def _hull(indexes: tuple[Index, ...], lengths: tuple[int, ...], shape: tuple[int, ...]) -> _Hull:
-    bounds = [index.bounds(lengths) for index in indexes]
-    moving = {axis for index in indexes for axis, _ in index.terms}
-    return _Hull(
-        tuple(last + 1 - first for first, last in bounds),
-        (*(slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in zip(bounds, shape)), ...),
-        tuple(max(-first, 0) for first, _ in bounds),
-        (*(slice(index.offset - first, None) for index, (first, _) in zip(indexes, bounds)), ...),
-        tuple(length if axis in moving else 1 for axis, length in enumerate(lengths)),
-    )
+_reading = lru_cache(maxsize=8192)(Reading)
+
+
+@lru_cache(maxsize=4096)
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    """The transposition that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    """NumPy's is slow even when there is nothing to do."""
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Scalar) -> Array:
@@ -68,8 +89,10 @@ def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Sc
     padded = np.empty_like(array, shape=shape)
     inner = [slice(start, start + length) for start, length in zip(corner, array.shape)]
     for axis, part in enumerate(inner):
-        padded[(*inner[:axis], slice(0, part.start))] = fill
-        padded[(*inner[:axis], slice(part.stop, None))] = fill
+        if part.start:
+            padded[(*inner[:axis], slice(0, part.start))] = fill
+        if part.stop < shape[axis]:
+            padded[(*inner[:axis], slice(part.stop, None))] = fill
     padded[tuple(inner)] = array
     return padded
 
@@ -109,4 +132,4 @@ def flatten_axes(array: Array, *groups: Sequence[int]) -> Array:
 def unflatten_axes(array: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
     """The inverse of `flatten_axes`: `array` holds the axes `order` of `shape`, and the others have length 1."""
     rest = [axis for axis in range(len(shape)) if axis not in order]
-    return array.reshape([shape[axis] for axis in order] + [1] * len(rest)).transpose(np.argsort([*order, *rest]))
+    return array.reshape([shape[axis] for axis in order] + [1] * len(rest)).transpose(inverse((*order, *rest)))
