@@ -15,15 +15,11 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import onnx
 
+from benchmarks import pages
 from benchmarks.node_suite import Outcome, judge, load_cases
-from dojort.files import replacing
-
-PAGE = Path(__file__).parents[1] / "docs" / "conformance.md"
-HEADING = "## Results\n"
 
 VERDICTS = {
     "pass": "Give the stored outputs under both plans",
@@ -97,8 +93,7 @@ def main() -> None:
     text = results(outcomes, time.process_time())
     print(text)
     if not pattern:
-        with replacing(PAGE) as draft:
-            draft.write_text(f"{PAGE.read_text('utf-8').partition(HEADING)[0]}{HEADING}\n{text}", "utf-8")
+        pages.replace_section("conformance.md", "## Results", text)
     sys.exit(any(outcome.verdict in ("WRONG", "CRASH") for outcome in outcomes))
 
 

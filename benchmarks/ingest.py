@@ -1,23 +1,25 @@
-"""The modelled time for a 1.7 GB tensor to reach a tile, as the table in docs/ingest.md.
+"""The modelled time for a 1.7 GB tensor to reach a tile, which replaces the table in docs/ingest.md.
 
-python benchmarks/ingest.py
+python -m benchmarks.ingest
 """
 
 import time
 
+from benchmarks import pages
 from dojort.ingest import simulate
 
 SIZE = 1_700_000_000
 LOSSES = (0, 1e-4, 1e-3, 1e-2)
 
 if __name__ == "__main__":
-    print("| Hosts | No loss |", " | ".join(f"{loss:.2%} lost" for loss in LOSSES[1:]), "|")
-    print("|---" * (1 + len(LOSSES)) + "|")
+    rows = []
     for hosts in (1, 2, 4, 8, 16, 20, 32, 64):
         results = [simulate(SIZE, hosts, loss) for loss in LOSSES]
         assert all(result.simulated_bytes == SIZE for result in results), "the table is meant to hold whole runs"
         cells = (f"{each.seconds * 1e3:.1f} ms, {each.goodput_bytes_per_second / 1e9:.1f} GB/s" for each in results)
-        print(f"| {hosts} |", " | ".join(cells), "|")
+        rows.append([str(hosts), *cells])
+    print(text := pages.table(["Hosts", "No loss", *(f"{loss:.2%} lost" for loss in LOSSES[1:])], rows))
+    pages.replace_table("ingest.md", "## A 1.7 GB tensor", text)
     for size, loss in ((SIZE, 0), (SIZE, 1e-2), (10**15, 0), (10**15, 1e-2)):
         started = time.process_time()
         simulate(size, 64, loss)

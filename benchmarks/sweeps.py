@@ -10,7 +10,7 @@ import tempfile
 from itertools import combinations
 from pathlib import Path
 
-from benchmarks import real_models
+from benchmarks import pages, real_models
 
 BATCH = 8
 LIMIT = 1.02
@@ -46,16 +46,19 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="A local copy of MiniLM")
     arguments = parser.parse_args()
     model, worst = arguments.model or real_models.onnx_file("minilm"), 0.0
-    print("| Target | `--vary` | Modelled steps, us (b: borrowed) | Worst ratio, own plans | With borrowing |")
-    print("|---|---|---|---|---|")
+    header = ("Target", "`--vary`", "Modelled steps, us (b: borrowed)", "Worst ratio, own plans", "With borrowing")
+    lines = []
     for target, precision, vary in (SWEEPS[name] for name in arguments.sweeps or SWEEPS):
         rows = swept(model, target, precision, vary)
         steps = ", ".join(
             f"{float(row['step_seconds'] or 'nan') * 1e6:.0f}{'b' * bool(row['borrowed'])}" for row in rows
         )
         own, final = (worst_ratio(rows, column) for column in ("own_step_seconds", "step_seconds"))
-        print(f"| `{target}`, {precision} | `{vary}` | {steps} | {own:.3f} | {final:.3f} |", flush=True)
+        lines.append((f"`{target}`, {precision}", f"`{vary}`", steps, f"{own:.3f}", f"{final:.3f}"))
         worst = max(worst, final)
+    print(text := pages.table(header, lines))
+    if not arguments.sweeps:
+        pages.replace_table("sweeps.md", "## More hardware is not slower", text, number=1)
     sys.exit(worst > LIMIT)
 
 
