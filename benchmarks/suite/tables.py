@@ -73,7 +73,7 @@ def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[
             ("first_run", "later_run", "the first run over a later one of onnxruntime"),
         ):
             mean = geometric_mean(_ratio(row, run, theirs) for row in rows) if rows else None
-            yield _goal(f"Executing {len(rows)} models on a {machine}: {title}", mean, goal, "{:.1f}x")
+            yield _goal(f"Executing on a {machine}, mean of {len(rows)}: {title}", mean, goal, "{:.1f}x")
     peak = max((row["run_peak_bytes"] / 1e9 for case, row in executed.items() if case.machine == "tile"), default=None)
     yield _goal("Executing on a tile: peak memory", peak, 8, "{:.1f} GB")
     yield _goal("Largest error", max((row["error"] for row in executed.values()), default=None), MOST_ERROR, "{:.0e}")
