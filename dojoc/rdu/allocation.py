@@ -112,5 +112,5 @@ def solved(problem: Allocation, start: Sequence[int], nodes: int, reach: int = _
     if solved_gap(model, nodes) is None:
         return list(start), np.inf
     picks = [max(variables, key=lambda option: variables[option].solution_value()) for variables in chosen]
-    best = min([list(start), *[picks] * problem.fits(picks)], key=problem.makespan)
+    best = min(filter(problem.fits, [list(start), picks]), key=problem.makespan)
     return best, max(problem.makespan(best) / unit / max(model.Objective().BestBound(), 1e-9) - 1, 0.0)

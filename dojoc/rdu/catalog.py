@@ -13,7 +13,7 @@ from dojoc.ir.graph import Graph, Op, Value
 from dojoc.plan.profile import Profile
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.menu import Menu, menu_of
-from dojoc.rdu.nests import blocked, streamed
+from dojoc.rdu.nests import Nests
 from dojoc.rdu.pacing import Pace
 from dojoc.rdu.ranks import Sharding
 from dojort.dtypes import DType
@@ -40,11 +40,8 @@ class Form:
     dtypes: tuple[DType, ...]  # Of the operands, in their buffers
     tables: tuple[bool, ...]  # The operands whose rows are looked up in memory, unless the section makes them
     is_made: tuple[bool, ...]  # By an op
+    nests: Nests
     tilings: dict[Nest, Tiled] = field(default_factory=dict)
-
-    def task(self, tile: tuple[int, ...]) -> Task:
-        op = self.profile.op
-        return Task(op.body, tuple(operand.access for operand in op.operands), op.sizes, tile, op.rank, op.result.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +58,10 @@ class Tiled:
 
     def __init__(self, form: Form, nest: Nest, floor: Floor) -> None:
         self.form, self.nest, self._floor = form, nest, floor
-        self.op, self.task = form.profile.op, form.task(nest.tile)
+        self.op = op = form.profile.op
+        self.task = Task(
+            op.body, tuple(each.access for each in op.operands), op.sizes, nest.tile, op.rank, op.result.dtype
+        )
         self.firings, self.result = prod(nest.trips(floor.ranks)), tiles.result_nest(nest, self.op.rank)
         self.scratch_bytes = scratch_bytes(self.task)
         self._paces: dict[tuple[Tiled, int], Pace] = {}
@@ -137,24 +137,33 @@ class Catalog:
     def tiled(self, form: Form, nest: Nest) -> Tiled:
         return form.tilings.get(nest) or form.tilings.setdefault(nest, Tiled(form, nest, self.floor))
 
+    def bytes_on_a_rank(self, value: Value) -> int:
+        return prod(block_of(value.shape, self.sharding.dims.get(value), self.floor.ranks)) * value.dtype.bytes
+
     def schemes(self, room: int) -> list[list[Tiled]]:
         """Each gives every form a tiling, such that they stream well together: by rows, by columns, or in blocks."""
-        ranks, machine = self.floor.ranks, self.floor.machine
+        machine = self.floor.machine
         ops = [form.profile.op for form in self.forms]
         read = (o.value for form in self.forms for o, table in zip(form.profile.op.operands, form.tables) if not table)
-        largest = max(value.bytes for value in (*read, *(op.result for op in ops))) / max(room, 1)
+        largest = max(self.bytes_on_a_rank(value) for value in (*read, *(op.result for op in ops))) / max(room, 1)
         points = max(prod(op.sizes) for op in ops)
         # Smaller tiles than this would spend their time starting.
         for_speed = min(points / machine.pcu.lanes / max(machine.pcu.issue_cycles, 1), _TILES_FOR_SPEED)
         most = max(for_speed, _TILES_IN_ROOM * largest)
-        nests = [
-            [streamed(form.profile, getattr(form.axes, order), count, form.shard, ranks) for form in self.forms]
+        ways = [
+            (order, count)
             for order, counts in [("rows", _ROW_COUNTS), ("columns", _COLUMN_COUNTS)]
             for count in counts
             if count == 1 or count <= most
         ]
-        nests.append([blocked(f.profile, f.task(()), f.shard, ranks, room * _BLOCKED_ROOM) for f in self.forms])
-        return [list(map(self.tiled, self.forms, each)) for each in dict.fromkeys(map(tuple, nests))]
+        by_form = []
+        for form in self.forms:
+            nests = [form.nests.streamed(getattr(form.axes, order), count) for order, count in ways]
+            block = form.nests.blocked(room * _BLOCKED_ROOM)
+            by_form.append(
+                [*(nest if may else block for nest, may in zip(nests, form.nests.may_fit(nests, room))), block]
+            )
+        return [list(map(self.tiled, self.forms, nests)) for nests in dict.fromkeys(zip(*by_form))]
 
     def _form(self, op: Op, axes: Axes, shard: int | None, shares: bool) -> Form:
         loaded = {step.number: step.dtype for step in op.body if step.fn == "load"}
@@ -165,4 +174,6 @@ class Catalog:
             for o, factors in zip(op.operands, op.operand_factors)
         )
         is_made = tuple(operand.value in self.graph.producers for operand in op.operands)
-        return Form(Profile(op), axes, shard, shares, dtypes, tables, is_made)
+        profile, sizes = Profile(op), [0 if is_table else dtype.bytes for dtype, is_table in zip(dtypes, tables)]
+        nests = Nests(profile, sizes, shard, self.floor.ranks)
+        return Form(profile, axes, shard, shares, dtypes, tables, is_made, nests)

@@ -91,7 +91,7 @@ class Homes:
             )
             for value in left:
                 during, size = room[max(spans[value].first, 0) : spans[value].last + 1], self.bytes(value)
-                if (space != "pmu" or (value not in self._ports and value not in barred)) and size <= during.min():
+                if (space != "pmu" or (value not in self._ports and value not in barred)) and 0 < size <= during.min():
                     during -= size
                     found[value] = space
             left = [value for value in left if found[value] != space]

@@ -30,7 +30,7 @@ from dojort.rdu.rules import check_code
 Ports = tuple[dict[str, Port], dict[str, Port]]
 
 _SRAM_SHARE_OF_ONE_OP = 1 / 16
-_MOST_OPS_FOR_RIVALS = 1500
+_CLOSE = 1.5  # A division that the ILP puts further behind than this is not mapped.
 
 
 def rdu_fusion(machine: Rdu) -> Fusion:
@@ -53,7 +53,7 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
     if not tried:
         raise refusals[0]
     prepared, mapped = min(tried, key=lambda each: each[1].seconds)
-    gap = max([prepared.sharding.gap, *(each.gap for each in mapped.timed)])
+    gap = max(prepared.sharding.gap, sum(each.gap * each.seconds for each in mapped.timed) / (mapped.seconds or 1))
     notes = []
     if options.strategy in ("data", "tensor") and floor.ranks == 1:
         notes.append(f"--strategy {options.strategy} says how to divide ops among sockets, and there is only one.")
@@ -125,24 +125,23 @@ def _floor(machine: Rdu, replicas: int | None) -> Floor:
 
 
 def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> Iterator[Prepared]:
-    """The ILP's costs are rough, so `auto` also tries plain data parallelism where that differs."""
+    """The ILP's costs are rough, so `auto` also tries the baselines that come close."""
     axes = axes_of(graph)
     names = worth_separating(graph, axes, floor.sites * floor.machine.core.sram)
     if floor.ranks == 1:
         yield _prepared(graph, names, floor, fusion)
         return
     strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
-    has_rival = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
     everything = _prepared(graph, [value.name for value in separable(graph)], floor, fusion)
     seen: list[Sharding] = []
-    for each in [strategy, *["data"] * has_rival]:
+    for each in ["auto", "data", "tensor"] if strategy == "auto" else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
         factors = shard(everything.graph, everything.axes, floor, each).factors
         cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
         prepared = _prepared(graph, {*names, *cut}, floor, fusion)
         sharding = shard(prepared.graph, prepared.axes, floor, each)
-        if sharding not in seen and (sharding.factors or not seen):
+        if not seen or (sharding not in seen and sharding.factors and sharding.seconds < _CLOSE * seen[0].seconds):
             seen.append(sharding)
             is_idle = not sharding.factors and options.replicas is None
             yield replace(prepared, sharding=sharding, floor=Floor(floor.machine, 1, 1) if is_idle else floor)

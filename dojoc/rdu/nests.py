@@ -2,75 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from math import log, prod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import count, product
+from math import ceil, log2, prod
+
+import numpy as np
 
 from dojoc.plan.profile import Profile
+from dojort.dtypes import Array
 from dojort.rdu.code import Nest, block_of
-from dojort.rdu.pcu import Task, scratch_bytes
 
-_TILES_TO_OVERLAP = 32
+_MOST_TILES = 2**16
+_MOST_BLOCKS = 8000
 _SLOTS = 3
 
 
-def streamed(profile: Profile, order: Sequence[int], count: int, shard: int | None, ranks: int) -> Nest:
-    """About `count` tiles: the first factor of `order` is cut as finely as it takes, then the next."""
-    op = profile.op
-    tile, loops = list(block_of(op.sizes, shard, ranks)), list[int]()
-    for factor in order:
-        is_within_a_sum = loops and loops[-1] >= op.rank > factor
-        if count > 1 and tile[factor] > 1 and profile.splittable[factor] and not is_within_a_sum:
-            loops.append(factor)
-            tile[factor], count = -(-tile[factor] // count), count // tile[factor]
-    return Nest(op.sizes, tuple(tile), tuple(loops), shard)
+class Nests:
+    """For an op of which the ranks divide the factor `shard`. An operand with no `element_bytes` takes no buffer."""
 
+    def __init__(self, profile: Profile, element_bytes: Sequence[int], shard: int | None, ranks: int) -> None:
+        self._profile, self._op, self._element_bytes = profile, profile.op, element_bytes
+        self._shard, self._block = shard, block_of(profile.op.sizes, shard, ranks)
 
-def blocked(profile: Profile, task: Task, shard: int | None, ranks: int, room: float) -> Nest:
-    """Blocks that fit in `room` bytes and read the operands again as little as they can, for an op on its own."""
-    op = profile.op
-    block = block_of(op.sizes, shard, ranks)
+    def streamed(self, order: Sequence[int], tiles: int) -> Nest:
+        """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next."""
+        tile, loops = list(self._block), list[int]()
+        for factor in order:
+            is_within_a_sum = loops and loops[-1] >= self._op.rank > factor
+            if tiles > 1 and tile[factor] > 1 and self._profile.splittable[factor] and not is_within_a_sum:
+                loops.append(factor)
+                tile[factor], tiles = -(-tile[factor] // tiles), tiles // tile[factor]
+        return Nest(self._op.sizes, tuple(tile), tuple(loops), self._shard)
 
-    def nest_of(tile: Sequence[int]) -> Nest:
-        return Nest(op.sizes, tuple(tile), tuple(f for f in profile.loop_order if tile[f] < block[f]), shard)
+    def blocked(self, room: float) -> Nest:
+        """Blocks that fit in `room` bytes and read the operands again as little as they can, for an op on its own."""
+        tiles, held, moved, counts = self._blocks
+        # Few tiles cannot overlap their transfers, and many spend their time starting.
+        price = moved * (1 + 2 / counts + counts / _MOST_TILES)
+        tile = tiles[np.where(held <= room, price, np.inf).argmin() if held.min() <= room else held.argmin()].tolist()
+        loops = tuple(factor for factor in self._profile.loop_order if tile[factor] < self._block[factor])
+        return Nest(self._op.sizes, tuple(tile), loops, self._shard)
 
-    def held_and_moved(nest: Nest) -> tuple[float, float]:
-        trips = nest.trips(ranks)
-        result = prod(nest.tile[: op.rank]) * op.result.dtype.bytes
-        held = scratch_bytes(replace(task, tile=nest.tile)) + result * (_SLOTS if result < op.result.bytes else 1)
-        moved = prod(block[: op.rank]) * op.result.dtype.bytes
-        for operand, factors in zip(op.operands, op.operand_factors):
-            size, shape = operand.value.dtype.bytes, operand.value.shape
-            if operand.access.lookups:
-                continue
+    def may_fit(self, nests: Sequence[Nest], room: float) -> list[bool]:
+        tiles = np.array([nest.tile for nest in nests], float).reshape(len(nests), len(self._block))
+        return (self._held(tiles, 1) <= room).tolist()
+
+    @cached_property
+    def _blocks(self) -> tuple[Array, Array, Array, Array]:
+        """Tiles whose sides are halved again and again, with the bytes that each holds and moves, and its count."""
+        block, op = np.array(self._block, float), self._op
+        steps = [ceil(log2(size)) * may for size, may in zip(self._block, self._profile.splittable)]
+        stride = next(each for each in count(1) if prod(-(-step // each) + 1 for step in steps) <= _MOST_BLOCKS)
+        cuts = np.array(list(product(*(range(0, step + stride, stride) for step in steps))), float)
+        tiles = np.ceil(block / 2**cuts)
+        trips = np.ceil(block / tiles)
+        tiles, trips = (each[trips.prod(axis=1) <= _MOST_TILES] for each in (tiles, trips))
+        moved = np.full(len(tiles), block[: op.rank].prod() * op.result.dtype.bytes)
+        for window, factors in zip(self._windows(tiles), op.operand_factors):
+            again, is_outer = np.ones(len(tiles)), np.zeros(len(tiles), bool)
+            for factor in reversed(self._profile.loop_order):
+                is_outer |= (trips[:, factor] > 1) & (factor in factors)
+                again *= np.where(is_outer, trips[:, factor], 1)
+            moved += window * again
+        return tiles.astype(int), self._held(tiles, _SLOTS), moved, trips.prod(axis=1)
+
+    def _held(self, tiles: Array, slots: int) -> Array:
+        """The bytes in a kernel's buffers, of which those that change take so many slots."""
+        op, is_cut = self._op, tiles < self._block
+        results = tiles[:, : op.rank].prod(axis=1)
+        held = results * op.result.dtype.bytes * np.where(is_cut[:, : op.rank].any(axis=1), slots, 1)
+        kept = sum(tiles[:, list(factors)].prod(axis=1) for factors in self._profile.work.kept)
+        held += (kept + results * is_cut[:, op.rank :].any(axis=1)) * op.result.dtype.wide.bytes
+        for window, factors in zip(self._windows(tiles), op.operand_factors):
+            held += window * np.where(is_cut[:, list(factors)].any(axis=1), slots, 1)
+        return held
+
+    def _windows(self, tiles: Array) -> Iterator[Array]:
+        """The bytes of each operand that a tile reads."""
+        for operand, size in zip(self._op.operands, self._element_bytes):
+            window = np.full(len(tiles), float(size))
             for index in operand.access.indexes:
-                first, last = index.bounds(nest.tile)
-                size *= min(last + 1 - first, index.length(shape))
-            depth = max((level + 1 for level, factor in enumerate(nest.loops) if factor in factors), default=0)
-            held, moved = held + size * (_SLOTS if depth else 1), moved + size * prod(trips[:depth])
-        return held, moved
-
-    nest = nest_of(block)
-    held, moved = held_and_moved(nest)
-    while held > room or prod(nest.trips(ranks)) < _TILES_TO_OVERLAP:
-        halves = [
-            nest_of([-(-length // 2) if f == factor else length for f, length in enumerate(nest.tile)])
-            for factor, length in enumerate(nest.tile)
-            if length > 1 and profile.splittable[factor]
-        ]
-        if not halves:
-            break
-
-        def price(half: Nest, held: float = held, moved: float = moved) -> float:
-            """Traffic gained for memory saved. The first cut of a whole operand adds slots, and pays off later."""
-            new_held, new_moved = held_and_moved(half)
-            saved = log(held / new_held)
-            return (
-                (log(new_moved / moved) + 0.02) / saved if saved > 0.01 else 1e3 + new_held / held + new_moved / moved
-            )
-
-        best = min(halves, key=price)
-        if held <= room and held_and_moved(best)[1] > 1.02 * moved:
-            break
-        nest, (held, moved) = best, held_and_moved(best)
-    return nest
+                span = 1 + sum(abs(coefficient) * (tiles[:, factor] - 1) for factor, coefficient in index.terms)
+                length = index.length(operand.value.shape)
+                window *= np.minimum(span, length) if index.lookup is None else length
+            yield window

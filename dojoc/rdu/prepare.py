@@ -14,8 +14,8 @@ from dojoc.passes.rewrite import Namer
 from dojoc.plan.profile import Profile
 from dojoc.rdu.colours import Axes
 
-# A product whose depth stays whole needs about this many rows and columns on the chip to use its operands well.
-_ROWS_AND_COLUMNS = 512
+# While one operand is less than this share of the SRAM, it can stay whole as the others stream past it.
+_LARGE_SHARE = 1 / 8
 _SHORT_REDUCTION = 64
 
 
@@ -58,14 +58,14 @@ def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
 
 
 def worth_separating(graph: Graph, axes: Mapping[Value, Axes], sram_bytes: int) -> list[str]:
-    """Those that sum over the rows that stream past them, or whose depth is too much to hold."""
+    """Those that sum over the rows that stream past them, or whose operands are all too large to hold."""
 
     def is_worth(op: Op, factors: tuple[int, ...]) -> bool:
-        depth, own = prod(op.sizes[factor] for factor in factors), axes[op.result]
-        held = depth * op.result.dtype.bytes * min(_ROWS_AND_COLUMNS, 4 * op.result.size)
-        return held > sram_bytes / 4 or (
-            any(f in factors for f in own.rows[:1]) and depth * op.result.size > _SHORT_REDUCTION
-        )
+        depth = prod(op.sizes[factor] for factor in factors)
+        if any(f in factors for f in axes[op.result].rows[:1]) and depth * op.result.size > _SHORT_REDUCTION:
+            return True
+        summed = [o.value.bytes for o, own in zip(op.operands, op.operand_factors) if own.intersection(factors)]
+        return min(summed, default=0) > sram_bytes * _LARGE_SHARE
 
     return [value.name for value, factors in separable(graph).items() if is_worth(graph.producers[value], factors)]
 

@@ -31,6 +31,7 @@ class Sharding:
     factors: Mapping[Value, int] = field(default_factory=dict)  # By each op's result
     dims: Mapping[Value, int] = field(default_factory=dict)
     gap: float = field(default=0.0, compare=False)
+    seconds: float = field(default=0.0, compare=False)  # A rough estimate, with a heavy price on too much memory
 
 
 def aligned_dim(op: Op, operand: Operand, factor: int, ranks: int) -> int | None:
@@ -100,6 +101,7 @@ def shard(graph: Graph, axes: Mapping[Value, Axes], floor: Floor, strategy: str)
         {value: factor for value, kind in kinds.items() if (factor := factors[kind]) is not None},
         {value: dim for value, key in group.items() if (dim := dims[key]) is not None},
         gap,
+        model.Objective().Value() * unit,
     )
 
 

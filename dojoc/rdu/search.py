@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from dojoc.ir.graph import Value
 from dojoc.plan.kinds import weights_of
 from dojoc.progress import progress
-from dojoc.rdu.catalog import Catalog
+from dojoc.rdu.catalog import Catalog, Tiled
 from dojoc.rdu.cuts import Range, cheapest, cover
 from dojoc.rdu.estimate import Estimator
 from dojoc.rdu.homes import Homes, lifetimes
@@ -23,7 +23,7 @@ from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 from dojort.rdu.code import Home
 
-_STORE_SHARES = (0.125, 0.5, 0.75)
+_STORE_SHARES = (0, 0.5, 0.75)
 _SHORT, _LONG = 40, 400  # The ops in a section. A long one starts only where little crosses the cut.
 _LONG_STARTS = 48
 _SCHEMES_TIMED = 3
@@ -46,14 +46,8 @@ class _Tables:
     """The estimates for one size of the PMUs' store. What is `barred` never lies there."""
 
     def __init__(self, search: Search, share: float, barred: Collection[Value] = ()) -> None:
-        catalog, machine = search.catalog, search.catalog.floor.machine
-        self.store_bytes, self.barred = (
-            int(machine.core.sram * share) // machine.pmu.row_bytes * machine.pmu.row_bytes,
-            barred,
-        )
-        local_bytes = machine.core.sram - self.store_bytes
-        self.schemes = catalog.schemes(local_bytes * catalog.floor.sites)
-        self._estimator, self._spare = Estimator(catalog, self.schemes, local_bytes), search.spare_dram
+        self.store_bytes, self.schemes, self._estimator = search.estimator(share)
+        self.barred, self._spare = barred, search.spare_dram
         self._prices = self._estimator.prices(search.homes.spaces(search.op_spans, self.store_bytes, barred))
         self.rows: dict[int, Array] = {}  # By start: (scheme, length - 1)
 
@@ -80,6 +74,7 @@ class Search:
             Homes(catalog.graph, catalog.sharding.dims, catalog.floor),
         )
         self.op_spans = lifetimes(catalog.graph, range(self._count + 1))
+        self.estimator = cache(self._estimator)
 
     def mapped(self, mapping: str, with_solvers: bool = True) -> Mapped:
         """`auto` also makes both pure mappings, so it is never slower than they are."""
@@ -102,6 +97,14 @@ class Search:
         progress.info("allocating, placing and routing")
         solved = (self._solved(plan) for plan in plans if plan.seconds <= _CLOSE * best.seconds)
         return min(solved, key=lambda plan: plan.seconds)
+
+    def _estimator(self, share: float) -> tuple[int, list[list[Tiled]], Estimator]:
+        """With the bytes of each PMU that are the store's, and the schemes that suit the rest."""
+        floor = self.catalog.floor
+        sram, row = floor.machine.core.sram, floor.machine.pmu.row_bytes
+        store_bytes = int(sram * share) // row * row
+        schemes = self.catalog.schemes((sram - store_bytes) * floor.sites)
+        return store_bytes, schemes, Estimator(self.catalog, schemes, sram - store_bytes)
 
     @cached_property
     def _crossing(self) -> Array:
