@@ -142,7 +142,7 @@ class Estimator:
             np.maximum(peaks, own_path, out=peaks)
 
             first, streams, last, stored, store_room, work, unpipelined = sums
-            fits = wanted[..., -1] + store_room / self._local_bytes <= sites
+            fits = wanted[..., -1] + store_room // self._local_bytes <= sites
             at = (wanted > sites).sum(axis=2).clip(0, _PERIODS - 1)
             taken = np.take_along_axis(wanted, at[..., None], axis=2)[..., 0]
             period = np.maximum(self._periods[at] * taken / sites, self._periods[(at - 1).clip(0)])

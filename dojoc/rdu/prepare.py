@@ -58,14 +58,15 @@ def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
 
 
 def worth_separating(graph: Graph, axes: Mapping[Value, Axes], sram_bytes: int) -> list[str]:
-    """Those that sum over the rows that stream past them, or whose operands are all too large to hold."""
+    """Those that sum over the rows that stream past them, or whose terms or operands are too much to hold."""
 
     def is_worth(op: Op, factors: tuple[int, ...]) -> bool:
         depth = prod(op.sizes[factor] for factor in factors)
         if any(f in factors for f in axes[op.result].rows[:1]) and depth * op.result.size > _SHORT_REDUCTION:
             return True
         summed = [o.value.bytes for o, own in zip(op.operands, op.operand_factors) if own.intersection(factors)]
-        return min(summed, default=0) > sram_bytes * _LARGE_SHARE
+        whole = min(summed, default=0) if op.has_dot else 0
+        return max(whole, depth * len(summed) * op.result.dtype.wide.bytes) > sram_bytes * _LARGE_SHARE
 
     return [value.name for value, factors in separable(graph).items() if is_worth(graph.producers[value], factors)]
 

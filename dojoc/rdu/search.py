@@ -132,9 +132,10 @@ class Search:
 
     def _spatial(self) -> Mapped:
         tables, ranges, start = _Tables(self, 0), [], 0
-        tables.fill(range(self._count), _SHORT if self._count > _LONG else 1)
+        if self._count > _LONG:
+            tables.fill(range(self._count), _SHORT)
         while start < self._count:
-            if tables.rows[start].shape[1] < _SHORT or np.isfinite(tables.rows[start][:, _SHORT // 2 :]).any():
+            if start not in tables.rows or np.isfinite(tables.rows[start][:, _SHORT // 2 :]).any():
                 tables.fill([start], self.catalog.floor.sites)
             lengths = (1 + np.flatnonzero(np.isfinite(tables.rows[start]).any(axis=0))).tolist()
             while lengths and not self._candidates(tables, start, start + lengths[-1]):
@@ -144,11 +145,12 @@ class Search:
 
     def _mixed(self) -> Mapped:
         options = [_Tables(self, share) for share in _STORE_SHARES]
-        narrowest = np.sort(np.argsort(self._crossing, kind="stable")[: max(_LONG_STARTS, self._count // 24)])
+        narrowest = np.argsort(self._crossing, kind="stable")[: max(_LONG_STARTS, self._count // 24)].tolist()
         for tables in options:
             tables.fill(range(self._count), _SHORT)
-            if self._count > _SHORT:
-                tables.fill(np.union1d([0], narrowest), _LONG)
+            roomy = [at for at in sorted({0, *narrowest}) if np.isfinite(tables.rows[at][:, _SHORT // 2 :]).any()]
+            if self._count > _SHORT and roomy:
+                tables.fill(roomy, _LONG)
         options.sort(key=lambda tables: cheapest(self._rows(tables))[1])
         return self._first_that_fits(options, self._refined)
 

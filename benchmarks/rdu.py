@@ -1,0 +1,163 @@
+"""PCU/PMU machines. Each table that is run replaces its namesake in docs/rdu.md."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks import comparison, measure, pages, real_models
+from dojort.machine.units import format_bytes, format_seconds
+
+TARGETS = ("sn10", "sn30", "sn40l")
+_BATCH = 32
+_TOLERANCE = 1e-4
+_BF16 = {"precision": "bf16", "weights": False}
+_DECODING = {"target": "sn40l", "overrides": {"sockets": 16}, "args": {"size": "8B", "sequence": 8192}}
+
+_LARGE: dict[str, tuple[str, dict[str, Any]]] = {
+    "U-Net training, 4,096 x 4,096, SGD": ("unet.py:unet", {"args": {"size": "4K", "loss": True}, "train": "sgd"}),
+    "U-Net inference, 50,000 x 50,000": ("unet.py:unet", {"args": {"size": "50K"}}),
+    "DLRM inference, 1 TB of fp32 embeddings, batch 2,048": (
+        "dlrm.py:dlrm",
+        {"args": {"size": "1TB", "batch": 2048}, "precision": "fp32"},
+    ),
+    "GPT training, 1T parameters, 8 x 2,048 tokens, SGD": (
+        "gpt.py:gpt",
+        {"args": {"size": "1T", "batch": 8, "loss": True}, "train": "sgd", "overrides": {"sockets": 8}},
+    ),
+}
+
+
+def _compiled(model: str, options: Mapping[str, Any]) -> measure.Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        return measure.compile_command(model, Path(folder, "program.dojo"), options)
+
+
+def error_of(name: str, target: str) -> float:
+    """Against onnxruntime, as a share of the largest magnitude of an output."""
+    import dojoc
+    from dojoc.check.compare import compare
+
+    path, feeds = real_models.onnx_file(name), real_models.inputs(name)
+    outputs = dojoc.compile(path, target=target, dims=real_models.dims(name)).run(feeds)
+    expected = real_models.onnxruntime_session(path).run(None, feeds)
+    return max(compare(key, got, want, 0).error for (key, got), want in zip(outputs.items(), expected, strict=True))
+
+
+def values() -> Iterator[list[str]]:
+    yield ["Model", *(f"`{target}`" for target in TARGETS)]
+    for name, title in real_models.TITLES.items():
+        errors = [error_of(name, target) for target in TARGETS]
+        assert max(errors) <= _TOLERANCE, f"{title} is off by {max(errors):.1e}"
+        yield [title, *(f"{error:.1e}" for error in errors)]
+
+
+def mappings() -> Iterator[list[str]]:
+    yield [
+        "Model",
+        "Target",
+        "`auto`",
+        "`spatial`",
+        "`temporal`",
+        "Share of peak",
+        "DRAM traffic, `auto` / `temporal`",
+        "Longest compile, CPU s",
+    ]
+    for name in ("bert", "minilm"):
+        path, dims = str(real_models.onnx_file(name, _BATCH)), real_models.dims(name, _BATCH)
+        for target, precision in [*((target, "bf16") for target in TARGETS), ("sn10", "fp32")]:
+            options = {"target": target, "precision": precision, "dims": dims, "weights": False}
+            runs = [_compiled(path, options | {"mapping": mapping}) for mapping in ("auto", "spatial", "temporal")]
+            auto, *pure = summaries = [run.result for run in runs]
+            assert auto["step_seconds"] <= min(each["step_seconds"] for each in pure), "a pure mapping beat auto"
+            yield [
+                real_models.TITLES[name],
+                f"`{target}`, {precision}",
+                *(f"{format_seconds(each['step_seconds'])} ({each['plan']['sections']})" for each in summaries),
+                f"{auto['utilization']:.0%}",
+                f"{format_bytes(auto['dram_bytes'])} / {format_bytes(pure[1]['dram_bytes'])}",
+                f"{max(run.cpu_seconds for run in runs):.0f}",
+            ]
+
+
+def large_models() -> Iterator[list[str]]:
+    yield ["Case", "Sockets", "Modelled step", "Share of peak", "Limit", "Sections", "DRAM in use", "Compile, CPU s"]
+    for title, (model, options) in _LARGE.items():
+        run = _compiled(f"models/{model}", {"target": "sn10", **_BF16, **options})
+        summary = run.result
+        yield [
+            title,
+            str(options.get("overrides", {}).get("sockets", 1)),
+            format_seconds(summary["step_seconds"]),
+            f"{summary['utilization']:.0%}",
+            summary["bottleneck"],
+            f"{summary['plan']['sections']:,}",
+            format_bytes(summary["dram_peak_bytes"]),
+            f"{run.cpu_seconds:.0f}",
+        ]
+
+
+def decoding() -> str:
+    """Prabhakar et al., MICRO 2024."""
+    summary = _compiled("models/llama.py:decode", {**_BF16, **_DECODING}).result
+    limits = list(summary["seconds_by_limit"].items())[:3]
+    waits = ", ".join(f"{limit} {seconds / summary['step_seconds']:.0%}" for limit, seconds in limits)
+    row = comparison.Row("Llama 3.1 8B, 16 sockets", 1042, 1 / summary["step_seconds"], {"The step waits on": waits})
+    return comparison.table([row], "tokens/s")
+
+
+def gemm() -> str:
+    """Peng et al., ICPE 2024 Companion, Figure 2b."""
+    import torch
+
+    import dojoc
+
+    class Product(torch.nn.Module):
+        def forward(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            return left @ right
+
+    rows = []
+    for side, measured in {128: 0.17, 512: 3.0, 1024: 9.2, 2048: 20.1, 4096: 40.9, 8192: 30.8}.items():
+        operands = tuple(torch.empty(side, side, device="meta") for _ in range(2))
+        summary = dojoc.compile(Product(), operands, target="sn10", **_BF16).summary()
+        rows.append(
+            comparison.Row(f"N = {side}", measured * 1e3, round(summary["flops"] / summary["step_seconds"] / 1e9))
+        )
+    return comparison.table(rows, "GFLOP/s")
+
+
+def gpt() -> str:
+    """DABench-LLM's device times, with the vendor's o3 beside `auto` and o0 beside `temporal`."""
+    rows = []
+    for mapping, by_layers in {"auto": {1: 314, 12: 1088}, "temporal": {1: 819, 12: 3584}}.items():
+        for layers, measured in by_layers.items():
+            args = {"size": "xl", "layers": layers, "batch": 16, "loss": True}
+            options = {"target": "sn30", "slice": "2x2", "train": "adamw", "mapping": mapping, "args": args}
+            summary = _compiled("models/gpt.py:gpt", {**_BF16, **options}).result
+            case = f"{layers} layer{'s' * (layers > 1)}, `{mapping}`"
+            rows.append(comparison.Row(case, measured, summary["step_seconds"] * 1e3))
+    return comparison.table(rows, "ms")
+
+
+TABLES: dict[str, Callable[[], Iterator[list[str]]]] = {
+    "Values": values,
+    "Mappings": mappings,
+    "Large models": large_models,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", metavar="WORD", help=f"Part of a title: {', '.join(TABLES)}")
+    words = parser.parse_args().words or [""]
+    for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
+        header, *rows = TABLES[title]()
+        print(f"{title}\n{(text := pages.table(header, rows))}", flush=True)
+        pages.replace_table("rdu.md", f"### {title}", text)
+
+
+if __name__ == "__main__":
+    main()
