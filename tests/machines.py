@@ -82,6 +82,7 @@ def _rdu(rng):
     tiles = {"socket.columns": _pick(rng, 1, 2), "socket.rows": _pick(rng, 1, 2), "sockets": _pick(rng, 1, 1, 2, 3)}
     rates = {"socket.reconfiguration": _pick(rng, 1e-8, 1e-7, 1e-6), "dram.bandwidth": _pick(rng, 1e9, 1e10, 1e11)}
     narrow = SMALL | {"noc.bandwidth": _pick(rng, 1e10, 8e10), "socket.bandwidth": _pick(rng, 4e9, 64e9)}
+    narrow |= _pick(rng, {}, {}, {"pmu.bandwidth": 3e10})
     die = {"die.columns": columns, "die.rows": rows, "die.dead": dead}
     return _pick(rng, "sn10", "sn40l"), _pick(rng, {}, narrow, narrow, narrow) | die | tiles | rates
 

@@ -10,12 +10,18 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 
+def _key(entries):
+    return "rdu" if "rdu" in entries else "code"
+
+
 def read_code(path):
-    return json.loads(zlib.decompress(load_file(path)["code"]))
+    entries = load_file(path)
+    return json.loads(zlib.decompress(entries[_key(entries)]))
 
 
 def write_code(source, code, path):
-    entries = load_file(source) | {"code": np.frombuffer(zlib.compress(json.dumps(code).encode(), 1), np.uint8)}
+    entries = load_file(source)
+    entries[_key(entries)] = np.frombuffer(zlib.compress(json.dumps(code).encode(), 1), np.uint8)
     save_file(entries, path, {"dojo": "1"})
     return path
 

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import product
-from math import prod
+from functools import partial
 
 import numpy as np
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.machine.rdu import Rdu
-from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Space, Store, Table, block_of
+from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Space, Store, Table
 from dojort.rdu.contention import Contention, Sending
+from dojort.rdu.firings import KernelCost, kernel_cost
 from dojort.rdu.floor import Floor
-from dojort.rdu.pcu import Task, tile_cost
 from dojort.rdu.pipeline import Schedule, Wait, stream_waits
 from dojort.rdu.rules import check_code, node_name
-from dojort.rdu.traffic import Traffic, resource_name
-from dojort.rdu.wiring import Wiring, task_of
+from dojort.rdu.traffic import PORTS, Traffic
+from dojort.rdu.wiring import Wiring
 
 # Who shares a resource depends on the schedule, and the schedule on that. They are worked out in turn.
 _ROUNDS, _SETTLED = 2, 0.005
@@ -46,18 +44,18 @@ class SectionTime:
 def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Sequence[str]] = ()) -> SectionTime:
     """`layers` only name the nodes of a deadlock."""
     wiring = Wiring(configuration, floor.ranks)
-    nodes, traffic = configuration.nodes, Traffic(wiring, floor)
-    joules, waits = _traffic_joules(traffic, floor), _waits(wiring, traffic)
-    least = [np.full(firings, 1 / floor.machine.core.clock) for firings in wiring.firings]
-    own_limits = {}
-    for number, kernel in configuration.kernels.items():
-        least[number], own_limits[number], spent_joules = _computing(kernel, floor)
-        for unit, total in spent_joules.items():
-            joules[unit][number] += total
-    shares, name = _shares(wiring, least), partial(node_name, configuration, layers)
+    nodes, costs = configuration.nodes, {at: kernel_cost(kernel, floor) for at, kernel in configuration.kernels.items()}
+    traffic = Traffic(wiring, floor, {number: cost.sram_bytes for number, cost in costs.items()})
+    cycle = 1 / floor.machine.core.clock
+    least = [costs[at].seconds if at in costs else np.full(firings, cycle) for at, firings in enumerate(wiring.firings)]
+    waits, name = _waits(wiring, traffic), partial(node_name, configuration, layers)
+    leaving = _leaving(wiring, least)
 
     def scheduled(sending: Sending) -> Schedule:
-        durations = [np.maximum(own, share * total) for own, share, total in zip(least, shares, sending.seconds)]
+        durations = []
+        for number, (own, total, resource) in enumerate(zip(least, sending.seconds, sending.resources.tolist())):
+            is_steady = number in costs and traffic.resource(resource) == PORTS
+            durations.append(np.maximum(own, total * (own / own.sum() if is_steady else leaving[number])))
         return Schedule(durations, waits, sending.releases.tolist(), traffic.tails.tolist(), name)
 
     is_queued = [isinstance(node, Load) and firings == 1 for node, firings in zip(nodes, wiring.firings)]
@@ -71,7 +69,7 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
         schedule = scheduled(sending := shared)
 
     limits = [
-        own_limits[number] if number in own_limits and seconds <= least[number].sum() else resource_name(resource)
+        costs[number].limit if number in costs and seconds <= least[number].sum() else traffic.resource(resource)
         for number, (seconds, resource) in enumerate(zip(sending.seconds.tolist(), sending.resources.tolist()))
     ]
     spent: dict[tuple[int, str], float] = defaultdict(float)
@@ -79,10 +77,11 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
         spent[number, limits[number]] += worked
         spent[number, limits[number] if isinstance(nodes[number], Load) else "latency"] += float(waited)
     # However the sharing was estimated, no resource can do more than all of its work.
-    resource, busy = resource_name(int(contention.totals.argmax())), float(contention.totals.max())
+    resource, busy = traffic.resource(int(contention.totals.argmax())), float(contention.totals.max())
     if busy > schedule.seconds:
         spent[max(spent, key=spent.__getitem__)[0], resource] += busy - schedule.seconds
     counts = traffic.memory_bytes, float(traffic.noc_bytes.sum()), traffic.peer_bytes, traffic.link_bytes
+    joules = _joules(traffic, costs, floor.machine)
     by_unit = {unit: float(each.sum()) for unit, each in joules.items()}
     by_node = (traffic.dram_bytes, traffic.noc_bytes, np.sum(list(joules.values()), axis=0))
     return SectionTime(max(schedule.seconds, busy), schedule, limits, dict(spent), *counts, by_unit, by_node)
@@ -100,8 +99,8 @@ def _waits(wiring: Wiring, traffic: Traffic) -> list[list[Wait]]:
     return waits
 
 
-def _shares(wiring: Wiring, least: Sequence[Array]) -> list[Array]:
-    """Of each node's traffic, by firing. Lookups go on in every firing, and a tile leaves in the last of its own."""
+def _leaving(wiring: Wiring, least: Sequence[Array]) -> list[Array]:
+    """The share of each node's traffic in each firing. Lookups go on in all, and a tile leaves in its last."""
     sizes, shares = {stream.source: stream.needs.elements for stream in wiring.streams}, []
     for number, node in enumerate(wiring.configuration.nodes):
         weights, source = least[number], node.buffer.source if isinstance(node, Store) else number
@@ -113,54 +112,15 @@ def _shares(wiring: Wiring, least: Sequence[Array]) -> list[Array]:
     return shares
 
 
-def _computing(kernel: Kernel, floor: Floor) -> tuple[Array, str, dict[str, float]]:
-    """The seconds of each firing, what limits them, and the joules of all."""
-    nest, trips = kernel.nest, kernel.nest.trips(floor.ranks)
-    block = block_of(nest.sizes, nest.shard, floor.ranks)
-    ends = tuple((f, count, block[f] - (count - 1) * nest.tile[f]) for f, count in zip(nest.loops, trips))
-    seconds, limit, joules = _tile_costs(task_of(kernel), ends, kernel.parts, floor.width_of(kernel), floor.machine)
-    for axis, count in enumerate(trips):
-        seconds = seconds.repeat([count - 1, 1] if seconds.shape[axis] > 1 else count, axis)
-    return seconds.ravel(), limit, joules
-
-
-@lru_cache(maxsize=8192)
-def _tile_costs(
-    task: Task, ends: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], links: float, machine: Rdu
-) -> tuple[Array, str, dict[str, float]]:
-    """`ends` has each loop's factor, trips and last length. The seconds have an axis for each: whole, and last."""
-    kinds = [
-        [(task.tile[f], count - 1), (last, 1)] if count > 1 and last < task.tile[f] else [(last, count)]
-        for f, count, last in ends
-    ]
-    tiles = np.array(list(product(*kinds)), int).reshape(prod(map(len, kinds)), len(ends), 2)
-    filled, firings = np.tile(np.array(task.tile, float), (len(tiles), 1)), tiles[..., 1].prod(axis=1)
-    filled[:, [factor for factor, _, _ in ends]] = tiles[..., 0]
-    cost, energy = (
-        tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), links, machine, filled),
-        machine.energy,
-    )
-    joules = {
-        "matrix units": cost.matrix_flops * energy.matrix_flop,
-        "vector units": cost.vector_ops * energy.vector_op,
-        "SRAM": cost.sram_bytes * energy.sram_byte,
-    }
-    working = np.ceil(filled / np.ceil(np.array(task.tile) / parts)).prod(axis=1)
-    limit, issue = max(cost.busy, key=lambda unit: cost.busy[unit][0]), machine.pcu.issue_cycles
-    return (
-        ((cost.cycles + issue) / machine.core.clock).reshape(list(map(len, kinds))),
-        limit if cost.busy[limit][0] > issue else "latency",
-        {unit: float(each @ (firings * working)) for unit, each in joules.items()},
-    )
-
-
-def _traffic_joules(traffic: Traffic, floor: Floor) -> dict[str, Array]:
+def _joules(traffic: Traffic, costs: Mapping[int, KernelCost], machine: Rdu) -> dict[str, Array]:
     """Per node."""
-    energy = floor.machine.energy
+    energy, counts = machine.energy, np.zeros((3, len(traffic.noc_bytes)))
+    for number, cost in costs.items():
+        counts[:, number] = cost.matrix_flops, cost.vector_ops, cost.sram_bytes
     return {
-        "matrix units": 0 * traffic.noc_bytes,
-        "vector units": 0 * traffic.noc_bytes,
-        "SRAM": traffic.noc_bytes * energy.sram_byte,
+        "matrix units": counts[0] * energy.matrix_flop,
+        "vector units": counts[1] * energy.vector_op,
+        "SRAM": (counts[2] + traffic.noc_bytes) * energy.sram_byte,
         "links": traffic.hop_bytes * energy.link_byte,
         "DRAM": traffic.dram_bytes * energy.dram_byte,
     }

@@ -86,7 +86,9 @@ class Input:
 class Load:
     """An address unit reads the windows that `nest` and `access` describe, and converts them to `dtype`.
 
-    It leaves out what the window before has brought. One that runs `once` does so before the first step.
+    Where the windows of all ranks slide forward along one dimension (the one in which they do so most often), it leaves
+    out what the window before has brought. Loads of one tile take each link and memory in the order of the nodes. One
+    that runs `once` does so before the first step.
     """
 
     tensor: int

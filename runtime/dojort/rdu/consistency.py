@@ -52,9 +52,10 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
         for buffer in buffers_of(node).values():
             kinds = Kernel if isinstance(node, Store) else Kernel | Load
             is_fed = buffer.source in range(number) and isinstance(nodes[buffer.source], kinds)
-            require(is_fed, "the node {} reads from one that sends it nothing", number)
+            require(is_fed and buffer.bytes >= 0, "the node {} reads from one that sends it nothing", number)
         if isinstance(node, Store):
             is_sound = shape(node.buffer.source) == shape(number) and all(0 <= each < number for each in node.after)
+            is_sound = is_sound and configuration.kernels[node.buffer.source].dtype == tensor(node.tensor).dtype
             require(is_sound, "the store {} does not match its source", number)
             continue
         _check_nest(node.nest, ranks)
@@ -80,7 +81,7 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
 def _check_nest(nest: Nest, ranks: int) -> None:
     factors = range(len(nest.sizes))
     is_sound = len(nest.tile) == len(factors) and is_shape(nest.sizes) and min(nest.tile, default=1) >= 1
-    is_sound = is_sound and nest.shard in (None, *factors) and set(nest.loops) <= set(factors)
+    is_sound = is_sound and nest.shard in (None, *factors) and len(set(nest.loops) & set(factors)) == len(nest.loops)
     require(
         is_sound and 1 <= prod(nest.trips(ranks)) <= _MOST_FIRINGS, "the counters over {} are not possible", nest.sizes
     )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 
 from dojort.errors import ProgramError
-from dojort.rdu.code import Configuration, Load, Nest, RduCode, block_of
+from dojort.kernel.body import needed_whole
+from dojort.rdu.code import Configuration, Kernel, Load, Nest, RduCode, Store, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import scratch_bytes
 from dojort.rdu.wiring import task_of
@@ -33,9 +35,13 @@ def check_code(code: RduCode, floor: Floor) -> None:
 
 
 def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[int, str] | None:
+    stored = {node.tensor for node in configuration.nodes if isinstance(node, Store)}
     for number, node in enumerate(configuration.nodes):
-        if isinstance(node, Load) and node.once and len(code.sections) > 1:
-            return number, "runs only once, but other sections overwrite its buffers"
+        if isinstance(node, Load) and node.once:
+            if len(code.sections) > 1:
+                return number, "runs only once, but other sections overwrite its buffers"
+            if node.tensor in stored or prod(node.nest.trips(code.ranks)) > 1:
+                return number, "runs only once, but what it brings changes"
     kernels = sorted(configuration.kernels.items(), key=lambda item: item[1].first_site)
     for (_, kernel), (number, following) in pairwise(kernels):
         if kernel.first_site + kernel.sites > following.first_site:
@@ -48,10 +54,26 @@ def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[i
             return number, f"cuts its tile for {kernel.pcus} PCUs, but has {kernel.sites}"
         if not _covers(kernel.nest, code.ranks):
             return number, "has counters that do not cover its factors"
+        if fault := _wrong_cut(kernel, code.ranks):
+            return number, fault
         if kernel.scratch_bytes < scratch_bytes(task_of(kernel)):
             return number, "has too little scratch memory for its sums"
         if (needed := sum(configuration.stripes(number, code.machine.pmu.row_bytes))) > room:
             return number, f"needs {needed:,} bytes in each of its PMUs, which have {room:,}"
+    return None
+
+
+def _wrong_cut(kernel: Kernel, ranks: int) -> str | None:
+    """Values are computed a whole tile at a time, so they would not show a cut that the PCUs cannot make."""
+    nest, block = kernel.nest, block_of(kernel.nest.sizes, kernel.nest.shard, ranks)
+    for factor in needed_whole(kernel.body, kernel.rank, len(block)):
+        if min(block[factor], block_of(nest.tile, factor, kernel.parts[factor])[factor]) < nest.sizes[factor]:
+            return f"cuts the factor f{factor}, which its body needs whole"
+    moving = [factor for factor, trips in zip(nest.loops, nest.trips(ranks)) if trips > 1]
+    if any(outer >= kernel.rank > inner for outer, inner in pairwise(moving)):
+        return "has a counter of its result within one of its sum"
+    if block[kernel.rank :] != nest.sizes[kernel.rank :] and not kernel.shares:
+        return "divides its sum among the ranks, and does not combine their parts"
     return None
 
 

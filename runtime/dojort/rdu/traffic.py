@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import prod
 
 import numpy as np
@@ -15,6 +16,7 @@ from dojort.rdu.wiring import Stream, Wiring
 _DEVICES = ("DRAM", "HBM", "socket links")
 _COLUMN = {"ddr": 0, "hbm": 1}
 _PEERS = 2
+PORTS = "SRAM ports"
 
 
 def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Array]:
@@ -32,11 +34,16 @@ def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Ar
 class Traffic:
     """Of one rank. A transfer belongs to the node that sends it, or to the store or the lookup that asks for it."""
 
-    def __init__(self, wiring: Wiring, floor: Floor) -> None:
+    def __init__(self, wiring: Wiring, floor: Floor, sram_bytes: Mapping[int, float]) -> None:
+        """`sram_bytes` is what each kernel's PCUs read and write."""
         self._wiring, self._floor = wiring, floor
         nodes = wiring.configuration.nodes
         self._devices = np.zeros((len(nodes), len(_DEVICES)))  # Seconds
         self._links = np.zeros((len(nodes), 4, floor.height, floor.width), np.float32)  # Bytes
+        kernels = wiring.configuration.kernels
+        self._sites = np.array([kernel.sites for kernel in kernels.values()])
+        self._patches = {number: at for at, number in enumerate(kernels)}
+        self._ports = np.zeros((len(nodes), len(kernels)))  # Bytes through the PMUs of each kernel
         self.memory_bytes: dict[Space, float] = {"pmu": 0.0, "hbm": 0.0, "ddr": 0.0}
         self.dram_bytes, self.noc_bytes = np.zeros((2, len(nodes)))
         self.peer_bytes = 0.0
@@ -47,6 +54,9 @@ class Traffic:
             if isinstance(node, Kernel):
                 self._add_lookups(number, node)
                 self._add_exchange(number, node)
+                # Its results are counted where they land.
+                results = prod(block_of(node.nest.sizes, node.nest.shard, floor.ranks)[: node.rank]) * node.dtype.bytes
+                self._ports[number, self._patches[number]] += max(sram_bytes[number] - results, 0)
             elif isinstance(node, Load) and not node.once:
                 elements = wiring.loaded(node)[0].elements.max(axis=0).sum()
                 self.delays[number] = self._add_memory(number, node.tensor, float(elements))
@@ -58,7 +68,10 @@ class Traffic:
             if isinstance(reader, Store):
                 elements = stream.bytes / stream.element_bytes
                 self.delays[stream.reader] = self._add_memory(stream.reader, reader.tensor, elements)
-            owner = stream.reader if isinstance(reader, Store) else stream.source
+            owner, holder = (
+                (stream.reader, stream.source) if isinstance(reader, Store) else (stream.source, stream.reader)
+            )
+            self._ports[list({stream.source, owner}), self._patches[holder]] += stream.bytes
             route = self._add_route(owner, *stream_ends(wiring, stream, floor), stream.bytes, stream.buffer.y_first)
             if isinstance(reader, Store):  # Its buffer lies beside the source, so the way to memory comes after it.
                 self.tails[owner], route = route + self.delays[owner], 0.0
@@ -66,14 +79,20 @@ class Traffic:
         self.link_bytes = self._links.sum(axis=0, dtype=float)
         self.hop_bytes = self._links.sum(axis=(1, 2, 3))  # Per node
         # Seconds, by node and resource
-        self.usage = np.hstack([self._devices, (self._links / floor.link_rates).reshape(len(nodes), -1)])
+        ports = self._ports / (self._sites * floor.machine.pmu.bandwidth)
+        self.usage = np.hstack([self._devices, ports, (self._links / floor.link_rates).reshape(len(nodes), -1)])
         del self._links
+
+    def resource(self, column: int) -> str:
+        is_port = column < len(_DEVICES) + len(self._sites)
+        return _DEVICES[column] if column < len(_DEVICES) else PORTS if is_port else "links"
 
     def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> float:
         """Gives the memory's latency."""
         stored = self._wiring.configuration.tensors[tensor]
         self.memory_bytes[stored.space] += (size := elements * stored.dtype.bytes)
         if stored.space == "pmu":
+            self._ports[number] += size * self._sites / self._floor.sites
             return 0.0
         self.dram_bytes[number] += size
         memory = self._floor.machine.memories[stored.space]
@@ -112,7 +131,3 @@ class Traffic:
             pcus, edges = floor.senders(kernel), floor.entrances("ddr", floor.holders(kernel))
             routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)
             self.delays[number] += (1 + combines) * (floor.peer_latency + routes)
-
-
-def resource_name(column: int) -> str:
-    return _DEVICES[column] if column < len(_DEVICES) else "links"

@@ -57,7 +57,8 @@ def require_room(code: RduCode, sites: int) -> None:
 def require_configurable(launch: Launch) -> None:
     code, taken = launch.world.code, dict[int, int]()
     for number, node in enumerate(launch.configuration.nodes):
-        if isinstance(node, Load) and node.once and (len(code.sections) > 1 or number in launch.watched):
+        is_lasting = len(code.sections) == 1 and number not in launch.watched
+        if isinstance(node, Load) and node.once and not (is_lasting and len(launch.streams.made[number][0]) == 1):
             fault = FaultError("read of overwritten memory", "it runs only once, but what it brings does not last")
             raise launch.blame((number, 0), fault)
         if isinstance(node, Kernel):

@@ -1,0 +1,61 @@
+"""What all the firings of a kernel cost its PCUs. A loop's last tile may be shorter than the others."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.machine.rdu import Rdu
+from dojort.rdu.code import Kernel, block_of
+from dojort.rdu.floor import Floor
+from dojort.rdu.pcu import Task, tile_cost
+from dojort.rdu.wiring import task_of
+
+
+class KernelCost(NamedTuple):
+    """On the rank that has most to do."""
+
+    seconds: Array  # Per firing
+    limit: str
+    matrix_flops: float
+    vector_ops: float
+    sram_bytes: float
+
+
+def kernel_cost(kernel: Kernel, floor: Floor) -> KernelCost:
+    nest, trips = kernel.nest, kernel.nest.trips(floor.ranks)
+    block = block_of(nest.sizes, nest.shard, floor.ranks)
+    loops = tuple((f, count, block[f] - (count - 1) * nest.tile[f]) for f, count in zip(nest.loops, trips))
+    cost = _cost(task_of(kernel), loops, kernel.parts, floor.width_of(kernel), floor.machine)
+    seconds = cost.seconds
+    for axis, count in enumerate(trips):
+        seconds = seconds.repeat([count - 1, 1] if seconds.shape[axis] > 1 else count, axis)
+    return cost._replace(seconds=seconds.ravel())
+
+
+@lru_cache(maxsize=8192)
+def _cost(
+    task: Task, loops: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], links: float, machine: Rdu
+) -> KernelCost:
+    """Each loop is (factor, trips, last length). Its axis of the seconds has a full tile's, and a shorter one's."""
+    lengths = [
+        [(task.tile[f], count - 1), (last, 1)] if count > 1 and last < task.tile[f] else [(last, count)]
+        for f, count, last in loops
+    ]
+    tiles = np.array(list(product(*lengths)), int).reshape(prod(map(len, lengths)), len(loops), 2)
+    filled = np.tile(np.array(task.tile, float), (len(tiles), 1))
+    filled[:, [factor for factor, _, _ in loops]] = tiles[..., 0]
+    cost = tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), links, machine, filled)
+    # So many times the largest part make up the tiles.
+    times = tiles[..., 1].prod(axis=1) * np.maximum(filled / np.ceil(np.array(task.tile) / parts), 1).prod(axis=1)
+    limit, issue = max(cost.busy, key=lambda unit: cost.busy[unit][0]), machine.pcu.issue_cycles
+    return KernelCost(
+        ((cost.cycles + issue) / machine.core.clock).reshape(list(map(len, lengths))),
+        limit if cost.busy[limit][0] > issue else "latency",
+        *(float(each @ times) for each in (cost.matrix_flops, cost.vector_ops, cost.sram_bytes)),
+    )
