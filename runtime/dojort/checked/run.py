@@ -66,7 +66,7 @@ def _run_rdus(code: RduCode, array: Callable[[str], Array] | None, steps: Sequen
     feeds = [checked_feeds(code.inputs, each) for each in steps]
     with rare_collections(), np.errstate(all="ignore"):
         rdus = Rdus(code, array if steps else None)
-        summaries, outputs = zip(*(rdus.step(each) for each in feeds or [None]))
+        summaries, outputs = zip(*(map(rdus.step, feeds) if feeds else [rdus.step(None)]))
         return Checked(list(outputs), rdus.state(), summaries[0]) if feeds else Checked([], {}, summaries[0])
 
 

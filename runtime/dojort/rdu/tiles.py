@@ -68,10 +68,10 @@ def _ranges(nest: Nest, ranks: int) -> tuple[list[Any], list[Any], tuple[int, ..
     for factor, counter in zip(nest.loops, counters):
         starts[factor] = counter * nest.tile[factor]
         stops[factor] = np.minimum(starts[factor] + nest.tile[factor], nest.sizes[factor])
-    if (factor := nest.shard) is not None:
-        block = block_of(nest.sizes, factor, ranks)[factor]
-        starts[factor] = starts[factor] + rank * block
-        stops[factor] = np.minimum(np.minimum(stops[factor], block) + rank * block, nest.sizes[factor])
+    if (shard := nest.shard) is not None:
+        block = block_of(nest.sizes, shard, ranks)[shard]
+        starts[shard] = starts[shard] + rank * block
+        stops[shard] = np.minimum(np.minimum(stops[shard], block) + rank * block, nest.sizes[shard])
     return starts, stops, grid
 
 

@@ -126,7 +126,8 @@ class Traffic:
         if kernel.shares and shard is not None and floor.ranks > 1:
             combines = shard >= kernel.rank
             width = kernel.dtype.bytes + combines * kernel.dtype.wide.bytes
-            self.peer_bytes += (size := prod(kernel.shape) * width * (floor.ranks - 1) / floor.ranks)
+            whole, dim = ((prod(kernel.shape),), 0) if combines else (kernel.shape, shard)
+            self.peer_bytes += (size := prod(block_of(whole, dim, floor.ranks)) * width * (floor.ranks - 1))
             self._devices[number, _PEERS] += size / floor.peer_rate
             pcus, edges = floor.senders(kernel), floor.entrances("ddr", floor.holders(kernel))
             routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)

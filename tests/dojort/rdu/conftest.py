@@ -36,8 +36,8 @@ def sections():
 @pytest.fixture(scope="session")
 def sharded():
     """Three sockets, which divide a sum and do not divide it evenly."""
-    model = parse("g (float[200, 2] x) => (y) { a = Tanh(x) [total] y = ReduceSum(a, axes) }", axes=np.array([0]))
-    return dojoc.compile(model, **small(sockets=3, dram__bandwidth=1e9)), {"x": normal(200, 2)}
+    model = parse("g (float[200, 7] x) => (y, a) { a = Tanh(x) [total] y = ReduceSum(a, axes) }", axes=np.array([0]))
+    return dojoc.compile(model, replicas=3, **small(sockets=3, dram__bandwidth=1e9)), {"x": normal(200, 7)}
 
 
 @pytest.fixture(scope="session")

@@ -50,9 +50,9 @@ def test_slower_hardware_is_never_faster_and_in_the_end_is_slower(request, name,
     code = request.getfixturevalue(name)[0].code
     section, field = key.split(".")
     part = getattr(code.machine, section)
-    machine = code.machine.model_copy(update={section: part.model_copy(update={field: getattr(part, field) / 1024})})
+    machine = code.machine.model_copy(update={section: part.model_copy(update={field: getattr(part, field) / 4**7})})
     times = []
-    for _ in range(6):
+    for _ in range(8):
         times.append(time_step(replace(code, machine=machine)).seconds)
         if len(times) == 1:
             assert times[0] == pytest.approx(both_times(replace(code, machine=machine))[1], rel=0.1)

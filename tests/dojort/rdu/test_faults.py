@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import dojoc
 from dojoc.report.rdu.listing import rdu_listing
 from dojort.checked import run_checked
 from dojort.errors import DojocError, ProgramError
-from dojort.machine.load import load_machine
 from dojort.rdu.code import Kernel, Load, Store, buffers_of
 from dojort.rdu.program import RduProgram
+from tests.frontend.onnx.models import normal, parse
 from tests.rdu.support import small, with_node
 
 
@@ -148,14 +149,12 @@ def test_partial_sums_must_be_combined(sharded):
     assert_refused(broken, feeds, "does not combine", "nothing combines their parts")
 
 
-def test_pcus_cannot_cut_a_factor_that_the_body_needs_whole(pipeline):
-    program, feeds = pipeline
-    number, kernel = find(program, Kernel, lambda node: any(step.fn == "reduce_max" for step in node.body))
-    (factor,) = next(step.factors for step in kernel.body if step.fn == "reduce_max")
-    parts = tuple(2 if at == factor else 1 for at in range(len(kernel.parts)))
-    wider = with_code(program, machine=load_machine("sn10", small(socket__rows=2)["overrides"]))
-    broken = with_node(wider, 0, number, replace(kernel, parts=parts, first_site=16, sites=2))
-    assert_refused(broken, feeds, *[f"cuts the factor f{factor}, which its body needs whole"] * 2)
+def test_pcus_cannot_cut_a_factor_that_the_body_needs_whole():
+    model = parse("g (float[4, 6] x) => (y) { y = CumSum(x, axis) }", axis=np.array(1))
+    program = dojoc.compile(model, mapping="spatial", **small())
+    number, kernel = find(program, Kernel)
+    broken = with_node(program, 0, number, replace(kernel, parts=(1, 2), sites=2))
+    assert_refused(broken, {"x": normal(4, 6)}, *["cuts the factor f1, which its body needs whole"] * 2)
 
 
 @pytest.mark.parametrize(

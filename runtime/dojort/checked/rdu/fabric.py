@@ -19,7 +19,7 @@ class Units(NamedTuple):
 
     kind: Literal["pcu", "pmu", "address"]
     first: int
-    count: int
+    sites: int
 
 
 class Path(NamedTuple):
@@ -110,7 +110,7 @@ class Fabric:
     def _spread(self, units: Units) -> tuple[Array, Array]:
         """The units' cells, and the share of each in their traffic."""
         sites, die = self.sites, self._machine.die
-        cells = (sites.pcus if units.kind == "pcu" else sites.pmus)[units.first : units.first + units.count]
+        cells = (sites.pcus if units.kind == "pcu" else sites.pmus)[units.first : units.first + units.sites]
         if units.kind == "address":  # A unit's data is striped over both ends of every row of its tile.
             y, x = np.divmod(cells, sites.width)
             corners = (y - y % die.rows) * sites.width + x - x % die.columns
