@@ -81,7 +81,7 @@ def _between_sections(code: RduCode) -> str:
 def _sections(code: RduCode, summary: Summary) -> str:
     counts = [len(section.layers) for section in code.sections]
     words = f"{counted(sum(counts), 'kernel')} in {counted(len(counts), 'section')}"
-    words += f" of up to {max(counts)}" if len(counts) > 1 else ""
+    words += f" of up to {max(counts)}" if 1 < len(counts) < sum(counts) else ""
     return f"{words}; {summary['cores_used']:,} of {counted(summary['cores'], 'PCU')} compute."
 
 
