@@ -31,13 +31,13 @@ class Case:
     options: dict
 
 
-def random_case(seed, family=None):
+def random_case(seed):
     rng = np.random.default_rng([seed, 1])
 
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    family = family or pick(*FAMILIES)
+    family = pick(*FAMILIES)
     target, overrides = FAMILIES[family](rng)
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
@@ -104,9 +104,9 @@ def compiled(case):
             options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss")}
 
 
-def check_case(seed, family=None):
+def check_case(seed):
     """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
-    case = random_case(seed, family)
+    case = random_case(seed)
     program, options = compiled(case)
     feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
     is_rdu = isinstance(program.code, RduCode)
