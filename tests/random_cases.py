@@ -14,6 +14,7 @@ from dojoc.passes.training import training_step
 from dojoc.rdu.mapper import rdu_fusion
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
+from dojort.machine.rdu import Rdu
 from dojort.program.instructions import Compute, Fetch, Loop, Store, walk
 from dojort.rdu.code import RduCode
 from tests.machines import FAMILIES
@@ -153,7 +154,7 @@ def _reference(graph, options):
     """The graph as drawn. A narrow precision changes what it computes, so there it is the graph after the passes."""
     if options.precision in ("bf16", "cfp8"):
         machine = options.machine()
-        fusion = rdu_fusion(machine) if machine.kind == "rdu" else fusion_for(machine, options)
+        fusion = rdu_fusion(machine) if isinstance(machine, Rdu) else fusion_for(machine, options)
         return run_passes(graph, fusion, options)[1]
     if options.train:
         return training_step(graph, options.train, lr=options.lr, momentum=options.momentum, loss=options.loss)
