@@ -45,6 +45,7 @@ def _recomputing(recompute: str) -> Case:
 
 
 TABLES = {
+    "GPT-2 large": [_gpt("AdamW, 100 x 1,024 tokens", "large", 100, target="dojo-tile")],
     "GPT-3 175B": [_gpt("AdamW, 1,536 x 2,048 tokens", "175B", 1536, target="dojo-exapod")],
     "One trillion parameters": [_gpt("SGD, 1,536 x 2,048 tokens", "1T", 1536, target="dojo-exapod", train="sgd")],
     "Strong scaling": [_gpt(f"`{target}`", "124M", 3072, target=target) for target in _DIES],
