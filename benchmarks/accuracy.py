@@ -18,10 +18,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import tpu, wormhole
+from benchmarks import pages, rdu, tpu, wormhole
 from dojort import DojocError
-
-PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 
 # By name: what makes its Markdown, and the folder that this takes, if any
 PARTS: dict[str, tuple[Callable[..., str], str | None]] = {
@@ -34,12 +32,10 @@ PARTS: dict[str, tuple[Callable[..., str], str | None]] = {
     "resnet": (tpu.resnet, None),
     "resnet-pod": (tpu.resnet_pod, None),
     "gpt": (tpu.gpt, None),
+    "rdu-decoding": (rdu.decoding, None),
+    "rdu-gemm": (rdu.gemm, None),
+    "rdu-gpt": (rdu.gpt, None),
 }
-
-
-def with_part(page: str, name: str, markdown: str) -> str:
-    before, marker, rest = page.partition(f"<!-- {name} -->\n")
-    return f"{before}{marker}{markdown}\n{rest[rest.index('<!-- end -->') :]}"
 
 
 def main() -> None:
@@ -61,7 +57,7 @@ def main() -> None:
         except (OSError, DojocError) as error:
             parser.exit(1, f"{name}: {error}\n")
         print(f"{name}\n{markdown}\n", flush=True)
-        PAGE.write_text(with_part(PAGE.read_text("utf-8"), name, markdown), "utf-8")
+        pages.replace_part("accuracy.md", name, markdown)
 
 
 if __name__ == "__main__":

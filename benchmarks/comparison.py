@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mean, median
 
+from benchmarks import pages
+
 
 @dataclass(frozen=True)
 class Row:
@@ -20,8 +22,7 @@ class Row:
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+    return pages.table(header, rows).rstrip()
 
 
 def table(rows: Sequence[Row], unit: str) -> str:

@@ -33,6 +33,12 @@ def replace_section(page: str, heading: str, text: str) -> None:
     _write(page, f"{before}\n{text.strip()}\n" + (after and f"\n{after}"))
 
 
+def replace_part(page: str, name: str, text: str) -> None:
+    """Replaces what lies between the lines `<!-- NAME -->` and `<!-- end -->`."""
+    before, marker, rest = (DOCS / page).read_text("utf-8").partition(f"<!-- {name} -->\n")
+    _write(page, f"{before}{marker}{text.strip()}\n{rest[rest.index('<!-- end -->') :]}")
+
+
 def _split(page: str, heading: str) -> tuple[str, str, str]:
     before, found, rest = (DOCS / page).read_text("utf-8").partition(f"\n{heading}\n")
     if not found:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from dojoc.ir.graph import Graph, Value
 from dojoc.mapping.plan_file import Fusion
@@ -66,7 +67,7 @@ def emit(
         sections=tuple(entries),
     )
     by_batch = [op for op in graph.ops if factors.get(op.result, -1) == prepared.axes[op.result].batch]
-    is_replicated = sum(op.flops + 1 for op in by_batch) > (graph.flops + len(graph.ops)) / 2
+    is_replicated = sum(prod(op.sizes) for op in by_batch) > sum(prod(op.sizes) for op in graph.ops) / 2
     stored = (*graph.constants, *(state.initial for state in graph.state))
     return RduCode(
         floor.machine,

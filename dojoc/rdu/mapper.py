@@ -30,6 +30,7 @@ from dojort.rdu.rules import check_code
 Ports = tuple[dict[str, Port], dict[str, Port]]
 
 _SRAM_SHARE_OF_ONE_OP = 1 / 16
+_MOST_OPS_FOR_RIVALS = 2000
 _CLOSE = 1.5  # A division that the ILP puts further behind than this is not mapped.
 
 
@@ -59,6 +60,8 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
         notes.append(f"--strategy {options.strategy} says how to divide ops among sockets, and there is only one.")
     if prepared.floor.sockets < machine.sockets:
         notes.append(f"It uses {prepared.floor.sockets} of the {machine.sockets} sockets.")
+    if (options.replicas or 1) > 1 and all(axes.batch is None for axes in prepared.axes.values()):
+        notes.append("There is no batch for the replicas to divide, so each does all of the work.")
     status = "heuristic" if options.strategy == "greedy" else "feasible"
     facts = replace(
         facts, solver_status=status, solver_gap=gap, predicted_seconds=mapped.predicted_seconds, notes=tuple(notes)
@@ -132,9 +135,10 @@ def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> 
         yield _prepared(graph, names, floor, fusion)
         return
     strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
+    has_rivals = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
     everything = _prepared(graph, [value.name for value in separable(graph)], floor, fusion)
     seen: list[Sharding] = []
-    for each in ["auto", "data", "tensor"] if strategy == "auto" else [strategy]:
+    for each in ["auto", "data", "tensor"] if has_rivals else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
         factors = shard(everything.graph, everything.axes, floor, each).factors

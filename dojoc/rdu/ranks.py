@@ -15,7 +15,6 @@ from dojoc.plan.kinds import Kind, kinds_of, makers_of
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.homes import lifetimes
 from dojoc.rdu.solver import new_model, solved_gap
-from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
 from dojort.rdu.floor import Floor
 
@@ -65,6 +64,8 @@ def shard(graph: Graph, axes: Mapping[Value, Axes], floor: Floor, strategy: str)
     seconds = []
     for kind, choices in cuts.items():
         op, count = kind.members[0], len(kind.members)
+        if strategy == "data" and len(choices) > 1:  # Replicas divide the batch whether or not that pays.
+            model.Add(choices[None] == 0)
         for dim, lie in lies[kind].items():
             if dim is not None:
                 model.Add(lie <= choices.get(dim, 0))
@@ -143,11 +144,10 @@ class _Costs:
         self._result_rate = on_chip if largest < sram / 8 else off_chip / _SHARE_THAT_CROSSES_A_CUT
 
     def work(self, op: Op, factor: int | None) -> float:
-        floor, machine = self._floor, self._floor.machine
-        share = 1 if factor is None else -(-op.sizes[factor] // floor.ranks) / op.sizes[factor]
-        peak = floor.sites / machine.cores
-        seconds = share * op.flops / (machine.peak_flops(multiplied_type(op.body)) * peak)
-        seconds += share * op.result.size * len(op.body) / (machine.peak_flops(DType.F32) * peak)
+        share = 1 if factor is None else -(-op.sizes[factor] // self._floor.ranks) / op.sizes[factor]
+        pcu = self._floor.machine.pcu
+        operations = op.flops / 2 / pcu.products(multiplied_type(op.body)) + op.result.size * len(op.body)
+        seconds = share * operations / (self._floor.sites * pcu.lanes * pcu.stages * self._floor.machine.core.clock)
         seconds += (share if factor is not None and factor < op.rank else 1) * op.result.bytes / self._result_rate
         for operand, factors in zip(op.operands, op.operand_factors):
             size = min(operand.value.size, prod(op.sizes[f] for f in factors)) * operand.value.dtype.bytes

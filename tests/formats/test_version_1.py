@@ -25,3 +25,18 @@ def test_a_program_in_mid_training_resumes():
 def test_a_target_and_a_plan_are_accepted():
     summary = dojoc.compile(CNN, target=FILES / "target.toml", plan=FILES / "plan.json").summary()
     assert (summary["cores"], summary["solver"]["status"]) == (11, "pinned")
+
+
+def test_an_rdu_program_in_mid_training_resumes():
+    """The same step, on two sockets."""
+    program = dojort.load(FILES / "rdu_step.dojo")
+    with np.load(FILES / "step.npz") as arrays:
+        feeds = {"input": arrays["input"], "labels": arrays["labels"]}
+        np.testing.assert_allclose(program.state_dict()["0.weight"], arrays["weight"], rtol=1e-5)
+        assert [program.run(feeds)["loss"] for _ in range(2)] == pytest.approx(arrays["losses"], rel=1e-5)
+    assert program.summary()["plan"]["replicas"] == 2
+
+
+def test_an_rdu_target_and_plan_are_accepted():
+    summary = dojoc.compile(CNN, target=FILES / "rdu_target.toml", plan=FILES / "rdu_plan.json").summary()
+    assert (summary["cores"], summary["solver"]["status"]) == (24, "pinned")

@@ -7,13 +7,15 @@ import dojoc
 import dojort
 from benchmarks import real_models
 
+MACHINES = real_models.MACHINES | {target: {"target": target} for target in ("sn10", "sn40l")}
 CASES = [("minilm", machine) for machine in real_models.MACHINES] + [("resnet50", "die"), ("resnet50", "128KiB")]
+CASES += [("minilm", "sn10"), ("resnet50", "sn40l")]
 
 
 @pytest.mark.parametrize(("name", "machine"), CASES)
 def test_matches_onnxruntime(name, machine, tmp_path):
     path, feeds = real_models.onnx_file(name), real_models.inputs(name)
-    dojoc.compile(path, dims=real_models.dims(name), **real_models.MACHINES[machine]).save(tmp_path / "model.dojo")
+    dojoc.compile(path, dims=real_models.dims(name), **MACHINES[machine]).save(tmp_path / "model.dojo")
     program = dojort.load(tmp_path / "model.dojo")
     expected = real_models.onnxruntime_session(path).run(None, feeds)
     for got, want in zip(program.run(feeds).values(), expected, strict=True):
