@@ -36,7 +36,7 @@ def compile_all(
     from dojoc.api import import_graph, open_source
     from dojoc.compiler import compile_graph, run_passes
     from dojoc.options import Options
-    from dojort.errors import DoesNotFitError
+    from dojort.errors import DojocError
 
     args, prepared = keywords.pop("args", None), []
     options = Options.from_keywords(**keywords | {"weights": False})
@@ -47,7 +47,7 @@ def compile_all(
             prepared.append(run_passes(*arguments))
         return prepared[0]
 
-    found: dict[str, Any] = {"rival_seconds": {}}
+    found: dict[str, Any] = {"rival_seconds": {}, "rival_refusals": {}}
     if output:
         program = compile_graph(graph, options, passes_once)
         found["summary"] = program.summary()
@@ -58,8 +58,8 @@ def compile_all(
     for name, changes in rivals.items():
         try:
             seconds = compile_graph(graph, options.model_copy(update=changes), passes_once).timing.seconds
-        except DoesNotFitError:
-            seconds = None
+        except DojocError as error:
+            seconds, found["rival_refusals"][name] = None, str(error)
         found["rival_seconds"][name] = seconds
     return found
 

@@ -37,7 +37,7 @@ def results_text(stored: Mapping[str, Any]) -> str:
 
 
 def best_gain(row: Row) -> float | None:
-    """Over the fastest baseline that fits. The RDU's mappings do not count."""
+    """Over the fastest baseline that compiles. The RDU's mappings do not count."""
     seconds = [each for name, each in row.get("rival_seconds", {}).items() if name in BASELINES and each]
     return min(seconds) / row["step_seconds"] if seconds else None
 
@@ -88,7 +88,7 @@ def _gain(name: str) -> Callable[[Row], str]:
     def cell(row: Row) -> str:
         if name not in row.get("rival_seconds", {}):
             return "-"
-        return f"{seconds / row['step_seconds']:,.2f}" if (seconds := row["rival_seconds"][name]) else "no fit"
+        return f"{seconds / row['step_seconds']:,.2f}" if (seconds := row["rival_seconds"][name]) else "refused"
 
     return cell
 
