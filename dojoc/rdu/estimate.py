@@ -1,175 +1,150 @@
-"""Closed-form times of every run of ops as one section, under every scheme, all at once."""
+"""Closed-form times of runs of ops as one section, from many starts and under every scheme at once."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.catalog import Catalog, Tiled
+from dojoc.rdu.catalog import Tiled
+from dojoc.rdu.figures import Figures
 from dojort.dtypes import Array
 from dojort.machine.mesh import expand_ranges
-from dojort.rdu.code import Space
 
-_PERIODS = 64
-_HOPS = 20  # Between two kernels
 _OUT_OF_MEMORY_PRICE = 1000
 
 
-class Estimator:
-    """Arrays start with an axis over the schemes. An edge is an operand; each op has one more, which reads nothing."""
+class Estimates:
+    """For one size of the PMUs' store, which takes nothing `barred`. `spare` is the free DRAM before each op."""
 
-    def __init__(self, catalog: Catalog, schemes: Sequence[Sequence[Tiled]], local_bytes: int) -> None:
-        self._catalog, self._local_bytes = catalog, local_bytes
-        graph, floor, form_of = catalog.graph, catalog.floor, catalog.form_of
-        self._degree = np.array([len(op.operands) + 1 for op in graph.ops])
-        self._first_edge = self._degree.cumsum() - self._degree
-        self._values: list[Value] = []
-        kinds: dict[tuple[int, int, int], int] = {}
-        edges = []
-        earlier: dict[Value, tuple[int, int]] = {}
-        for reader, op in enumerate(graph.ops):
-            last_operand = {operand.value: at for at, operand in enumerate(op.operands)}
-            for at, value in [*enumerate(operand.value for operand in op.operands), (-1, op.result)]:
-                source = catalog.position.get(value, -1) if at >= 0 else -1
-                key = (form_of[reader], at, form_of[source] if source >= 0 else -1)
-                ends = at >= 0 and catalog.last_reader[value] == reader and last_operand[value] == at
-                before = earlier.get(value, (-1, 0)) if at >= 0 else (-1, 0)
-                edges.append((kinds.setdefault(key, len(kinds)), source, ends and value not in graph.results, *before))
-                self._values.append(value)
-                if at >= 0:
-                    earlier[value] = (reader, len(edges) - 1)
-        self._kind, self._source, self._ends, self._earlier_reader, self._earlier_edge = np.array(edges, int).T
-        boxes: dict[Hashable, int] = {}
-        figures = np.array([[_edge(scheme, *key, boxes) for key in kinds] for scheme in schemes])
-        (self._lead, self._gap, self._room, self._whole, self._load_room, self._loaded, self._is_early,
-         self._is_table, self._boxes) = figures.transpose(2, 0, 1)  # fmt: skip
+    def __init__(
+        self,
+        figures: Figures,
+        schemes: Sequence[Sequence[Tiled]],
+        store_bytes: int,
+        barred: Collection[Value],
+        prices: Array,
+        spare: Array,
+    ) -> None:
+        self.schemes, self.store_bytes, self.barred = schemes, store_bytes, barred
+        self._figures, self._prices, self._spare = figures, prices, spare
+        self.rows: dict[int, Array] = {}  # By start: (scheme, length - 1), and infinite where the ops do not fit
 
-        menus = [[tiled.menu for tiled in scheme] for scheme in schemes]
-        self._least = np.array([[menu.seconds[-1] for menu in row] for row in menus])
-        self._work = np.array([[(menu.sites * menu.seconds).min() for menu in row] for row in menus])
-        self._periods = np.geomspace(
-            self._least.min(), max(menu.seconds[0] for row in menus for menu in row) * 1.01, _PERIODS
+    def fill(self, starts: Sequence[int], longest: int) -> None:
+        catalog = self._figures.catalog
+        longest = min(longest, len(catalog.form_of) - min(starts))
+        table = np.full((len(self.schemes), len(starts), longest), np.inf, np.float32)
+        runs = _Runs(self._figures, np.array(starts), longest, catalog.floor.machine.core.sram - self.store_bytes)
+        while len(runs.alive) and runs.length < longest:
+            runs.grow(self._prices)
+            table[:, runs.alive, runs.length - 1] = runs.seconds(self._spare)
+            runs.drop_finished()
+        self.rows |= {start: table[:, at, : runs.length] for at, start in enumerate(starts)}
+
+    def of(self, start: int, stop: int) -> Array:
+        """Per scheme."""
+        if start not in self.rows or self.rows[start].shape[1] < stop - start:
+            self.fill([start], stop - start)
+        row = self.rows[start]
+        return row[:, stop - start - 1] if row.shape[1] >= stop - start else np.full(len(row), np.inf)
+
+
+class _Step(NamedTuple):
+    """The edges of the ops that join the runs."""
+
+    edge: Array
+    run: Array  # Per edge, as are the rest but the last
+    kind: Array
+    offset: Array  # Of its source from the run's start; negative if it is outside
+    source_form: Array
+    groups: Array  # Per run, where its edges begin
+
+
+class _Runs:
+    """Sections that all grow by one op at a time. Arrays end with axes of schemes and runs, unless they say more."""
+
+    def __init__(self, figures: Figures, starts: Array, longest: int, local_bytes: int) -> None:
+        self._figures, self._starts, self._local_bytes = figures, starts, local_bytes
+        self._form_of, self._capacity = figures.catalog.form_of, figures.catalog.floor.sites
+        shape = (len(figures.sites), len(starts))
+        self.alive, self.length = np.arange(len(starts)), 0
+        # To each op, along the longest path: its start in the paced schedule, the roots of the work that fills the
+        # pipeline, and the least time to fill it
+        self._paths = np.zeros((3, *shape, longest), np.float32)
+        self._peaks = np.zeros((3, *shape))  # The slowest op's least time, and the last two over all paths
+        self._wanted = np.zeros((*shape, len(figures.periods)), np.int32)  # Sites, to keep up with each period
+        self._work = np.zeros((2, *shape))  # All of it, and that of each op's first tile
+        self._traffic = np.zeros((5, *shape))
+
+    def grow(self, prices: Array) -> None:
+        figures, starts = self._figures, self._starts[self.alive]
+        ops = starts + self.length
+        edge, run = expand_ranges(figures.first_edges[ops], degrees := figures.degrees[ops])
+        source = figures.edges.source[edge]
+        step = _Step(
+            edge, run, figures.edges.kind[edge], source - starts[run], self._form_of[source], degrees.cumsum() - degrees
         )
-        self._sites = np.array(
-            [
-                [np.append(m.sites, floor.sites + 1)[np.searchsorted(-m.seconds, -self._periods)] for m in row]
-                for row in menus
-            ],
-            np.int32,
+        self._add_kernel(step, self._form_of[ops])
+        self._add_traffic(step, ops, prices)
+        self.length += 1
+
+    def seconds(self, spare: Array) -> Array:
+        """Loading overlaps the fill; then the slowest of the kernels and the streams sets the pace."""
+        sites, periods, (work, first_tiles) = self._capacity, self._figures.periods, self._work
+        (loading, streaming, storing, stored, store_room), (least, roots, least_fill) = self._traffic, self._peaks
+        at = (self._wanted > sites).sum(axis=2).clip(0, len(periods) - 1)
+        taken = np.take_along_axis(self._wanted, at[..., None], axis=2)[..., 0]
+        period = np.maximum(periods[at] * taken / sites, periods[(at - 1).clip(0)])
+        period = np.maximum(np.maximum(period, least), work / sites) * (1 - first_tiles / work)
+        # Stages in series are fastest with sites in proportion to the roots of their work.
+        fill = np.hypot(roots**2 / sites, least_fill)
+        seconds = np.maximum(loading, fill) + np.maximum(period, streaming) + storing
+        seconds *= np.where(stored > spare[self._starts[self.alive]], _OUT_OF_MEMORY_PRICE, 1)
+        return np.where(self._wanted[..., -1] + store_room // self._local_bytes <= sites, seconds, np.inf)
+
+    def drop_finished(self) -> None:
+        goes_on = (self._wanted[..., -1] <= self._capacity).any(axis=0)
+        goes_on &= self._starts[self.alive] + self.length < len(self._form_of)
+        if not goes_on.all():
+            self.alive, self._wanted = self.alive[goes_on], self._wanted[:, goes_on]
+            self._peaks, self._work, self._traffic = (a[..., goes_on] for a in (self._peaks, self._work, self._traffic))
+
+    def _add_kernel(self, step: _Step, form: Array) -> None:
+        figures, kind, source, is_inside = self._figures, step.kind, step.source_form, step.offset >= 0
+        kinds, forms, lead = figures.kinds, figures.forms, figures.kinds.lead[:, kind]
+        delay = lead * forms.least[:, source] + figures.latencies[source]
+        before = self._paths[:, :, self.alive[step.run], step.offset.clip(0)]
+        reached = (before + np.array([kinds.gap[:, kind], np.sqrt(lead * forms.work[:, source]), delay])) * is_inside
+        path = self._paths[:, :, self.alive, self.length] = np.maximum.reduceat(reached, step.groups, axis=2)
+
+        whole, slack = kinds.whole[:, kind], (path[0][:, step.run] - reached[0]).clip(0)
+        room = np.where(is_inside, np.minimum(kinds.room[:, kind] + slack * whole, whole), kinds.load_room[:, kind])
+        held = np.add.reduceat(room, step.groups, axis=1) + forms.scratch[:, form]
+        to_hold = np.ceil(held / self._local_bytes).clip(1, self._capacity + 1).astype(np.int32)
+        self._wanted += np.maximum(figures.sites[:, form], to_hold[..., None])
+
+        work, least, one_tile = forms.work[:, form], forms.least[:, form], 1 / forms.firings[:, form]
+        self._work += [work, work * one_tile]
+        np.maximum(
+            self._peaks, [least, path[1] + np.sqrt(work * one_tile), path[2] + least * one_tile], out=self._peaks
         )
-        self._firings, self._scratch, self._stored, self._store_room, self._stores_once = np.array(
-            [
-                [
-                    (t.firings, t.scratch_bytes, t.storing.bytes, t.storing.least_room, t.storing.is_one_tile)
-                    for t in scheme
-                ]
-                for scheme in schemes
-            ],
-            float,
-        ).transpose(2, 0, 1)
-        hop = _HOPS * floor.machine.noc.hop_cycles / floor.machine.core.clock
-        self._latency = np.array([hop + form.shares * floor.peer_latency for form in catalog.forms])
 
-    def prices(self, spaces: Mapping[Value, Space]) -> Array:
-        """Per edge, the seconds for a byte that streams and for one that is looked up."""
-        floor = self._catalog.floor
-        on_chip = 1 / (floor.height * floor.machine.noc.bandwidth)
-        price: dict[Space, tuple[float, float]] = {"pmu": (on_chip, on_chip)}
-        for space, memory in floor.machine.memories.items():
-            price[space] = (1 / floor.memory_rate(space), 1 / floor.memory_rate(space) / memory.random_share)
-        old = self._catalog.state_of
-        return np.array([price[spaces.get(old.get(value, value), "ddr")] for value in self._values]).T
-
-    def seconds(self, starts: Array, longest: int, prices: Array, spare: Array) -> Array:
-        """(scheme, start, length - 1), and infinite where it does not fit. `spare` is the free DRAM before each op."""
-        form_of, sites, schemes = self._catalog.form_of, self._catalog.floor.sites, len(self._work)
-        longest = min(longest, len(form_of) - int(starts.min()))
-        table = np.full((schemes, len(starts), longest), np.inf, np.float32)
-        # Along the longest path to each op: its place in the paced schedule, the root of its work, and its least time
-        paths = np.zeros((3, schemes, len(starts), longest), np.float32)
-        wanted = np.zeros((schemes, len(starts), _PERIODS), np.int32)
-        sums = np.zeros((7, schemes, len(starts)))
-        peaks = np.zeros((3, schemes, len(starts)))
-        rows = np.arange(len(starts))
-        for length in range(longest):
-            ops = starts[rows] + length
-            form, own = form_of[ops], self._first_edge[ops] + self._degree[ops] - 1
-            edge, which = expand_ranges(self._first_edge[ops], self._degree[ops])
-            groups, kind, start = self._degree[ops].cumsum() - self._degree[ops], self._kind[edge], starts[rows][which]
-            is_inside, source = self._source[edge] >= start, form_of[self._source[edge]]
-
-            lead, before = self._lead[:, kind], paths[:, :, rows[which], (self._source[edge] - start).clip(0)]
-            steps = [
-                self._gap[:, kind],
-                np.sqrt(lead * self._work[:, source]),
-                lead * self._least[:, source] + self._latency[source],
-            ]
-            reached = (before + np.array(steps)) * is_inside
-            path = paths[:, :, rows, length] = np.maximum.reduceat(reached, groups, axis=2)
-            whole = self._whole[:, kind]
-            room = np.minimum(self._room[:, kind] + (path[0][:, which] - reached[0]).clip(0) * whole, whole)
-            held = np.add.reduceat(np.where(is_inside, room, self._load_room[:, kind]), groups, axis=1)
-            least_sites = np.ceil((held + self._scratch[:, form]) / self._local_bytes).clip(1, sites + 1)
-            wanted += np.maximum(self._sites[:, form], least_sites.astype(np.int32)[..., None])
-
-            same = self._boxes[:, kind] == self._boxes[:, self._kind[self._earlier_edge[edge]]]
-            is_loaded = ~is_inside & ~(same & (self._earlier_reader[edge] >= start))
-            loading = (
-                self._loaded[:, kind] * np.where(self._is_table[:, kind], prices[1, edge], prices[0, edge]) * is_loaded
-            )
-            # Every result counts as stored until its last reader joins the section.
-            sign = (edge == own[which]).astype(float) - is_inside * self._ends[edge]
-            maker = np.where(edge == own[which], form[which], source)
-            stored, once, early = self._stored[:, maker] * sign, self._stores_once[:, maker], self._is_early[:, kind]
-            storing = stored * prices[0, edge]
-            by_edge = [
-                loading * early,
-                loading * (1 - early) + storing * (1 - once),
-                storing * once,
-                stored,
-                self._store_room[:, maker] * sign,
-            ]
-            work, tile_share = self._work[:, form], 1 / self._firings[:, form]
-            sums[:5] += np.add.reduceat(np.array(by_edge), groups, axis=2)
-            sums[5:] += [work, work * tile_share]
-            own_path = [
-                self._least[:, form],
-                path[1] + np.sqrt(work * tile_share),
-                path[2] + self._least[:, form] * tile_share,
-            ]
-            np.maximum(peaks, own_path, out=peaks)
-
-            first, streams, last, stored, store_room, work, unpipelined = sums
-            fits = wanted[..., -1] + store_room // self._local_bytes <= sites
-            at = (wanted > sites).sum(axis=2).clip(0, _PERIODS - 1)
-            taken = np.take_along_axis(wanted, at[..., None], axis=2)[..., 0]
-            period = np.maximum(self._periods[at] * taken / sites, self._periods[(at - 1).clip(0)])
-            period = np.maximum(np.maximum(period, peaks[0]), work / sites) * (1 - unpipelined / work)
-            fill = np.hypot(peaks[1] ** 2 / sites, peaks[2])
-            seconds = np.maximum(first, fill) + np.maximum(period, streams) + last
-            seconds *= np.where(stored > spare[starts[rows]], _OUT_OF_MEMORY_PRICE, 1)
-            table[:, rows, length] = np.where(fits, seconds, np.inf)
-
-            goes_on = (wanted[..., -1] <= sites).any(axis=0) & (ops + 1 < len(form_of))
-            if not goes_on.any():
-                return table[..., : length + 1]
-            if not goes_on.all():
-                rows, wanted, sums, peaks = rows[goes_on], wanted[:, goes_on], sums[..., goes_on], peaks[..., goes_on]
-        return table
-
-
-def _edge(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: dict[Hashable, int]) -> list[float]:
-    if at < 0:
-        return [0.0] * 9
-    tiled = scheme[form]
-    loading, inside = tiled.loadings[at], [0.0] * 4
-    if source >= 0:
-        pace = tiled.pace_from(scheme[source], at)
-        inside = [pace.lead, pace.gap, pace.least_room, pace.bytes]
-    if tiled.form.tables[at]:
-        return [*inside, 0, tiled.looked_up_bytes(at), False, True, boxes.setdefault(loading, len(boxes) + 1)]
-    pace = loading.pace
-    loaded = pace.bytes / tiled.form.dtypes[at].bytes * tiled.op.operands[at].value.dtype.bytes
-    return [*inside, pace.least_room, loaded, pace.is_one_tile, False, boxes.setdefault(loading.boxes, len(boxes) + 1)]
+    def _add_traffic(self, step: _Step, ops: Array, prices: Array) -> None:
+        """The seconds of one-tile loads, of streams and of one-tile stores; the bytes stored, and their buffers."""
+        figures, edge, kind, is_inside = self._figures, step.edge, step.kind, step.offset >= 0
+        edges, kinds, forms = figures.edges, figures.kinds, figures.forms
+        is_shared = kinds.boxes[:, kind] == kinds.boxes[:, edges.kind[edges.earlier_edge[edge]]]
+        is_shared &= edges.earlier_reader[edge] >= self._starts[self.alive][step.run]
+        price = np.where(kinds.is_table[:, kind], prices[1, edge], prices[0, edge])
+        loading, is_early = kinds.loaded[:, kind] * price * ~(is_inside | is_shared), kinds.is_one_tile[:, kind]
+        # Every result counts as stored until its last reader joins the section.
+        is_result = edge == (figures.first_edges[ops] + figures.degrees[ops] - 1)[step.run]
+        sign = is_result - is_inside * edges.is_last_use[edge]
+        maker = np.where(is_result, self._form_of[ops][step.run], step.source_form)
+        stored, is_late = forms.stored[:, maker] * sign, forms.stores_one_tile[:, maker]
+        storing = stored * prices[0, edge]
+        streaming = loading * (1 - is_early) + storing * (1 - is_late)
+        by_edge = [loading * is_early, streaming, storing * is_late, stored, forms.store_room[:, maker] * sign]
+        self._traffic += np.add.reduceat(np.array(by_edge), step.groups, axis=2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -15,7 +15,8 @@ from dojoc.plan.kinds import weights_of
 from dojoc.progress import progress
 from dojoc.rdu.catalog import Catalog, Tiled
 from dojoc.rdu.cuts import Range, cheapest, cover
-from dojoc.rdu.estimate import Estimator
+from dojoc.rdu.estimate import Estimates
+from dojoc.rdu.figures import Figures
 from dojoc.rdu.homes import Homes, lifetimes
 from dojoc.rdu.sections import Run, Sections, Timed
 from dojort.dtypes import Array
@@ -29,7 +30,8 @@ _LONG_STARTS = 48
 _SCHEMES_TIMED = 3
 _ROUNDS, _PATIENCE = 8, 3
 _KERNELS_PER_EFFORT = 100
-_CLOSE = 1.3  # A plan that is further than this behind the best is not worth the solvers' time.
+_CLOSE = 1.3  # A scheme that is estimated to be further behind than this is not timed.
+_WITHIN_REACH = 2  # The solvers do not bring a plan back from further behind.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,39 +44,17 @@ class Mapped:
     predicted_seconds: float | None
 
 
-class _Tables:
-    """The estimates for one size of the PMUs' store. What is `barred` never lies there."""
-
-    def __init__(self, search: Search, share: float, barred: Collection[Value] = ()) -> None:
-        self.store_bytes, self.schemes, self._estimator = search.estimator(share)
-        self.barred, self._spare = barred, search.spare_dram
-        self._prices = self._estimator.prices(search.homes.spaces(search.op_spans, self.store_bytes, barred))
-        self.rows: dict[int, Array] = {}  # By start: (scheme, length - 1)
-
-    def fill(self, starts: Sequence[int] | Array, longest: int) -> None:
-        table = self._estimator.seconds(np.array(starts), longest, self._prices, self._spare)
-        self.rows |= {int(start): table[:, at] for at, start in enumerate(starts)}
-
-    def estimates(self, start: int, stop: int) -> Array:
-        if start not in self.rows or self.rows[start].shape[1] < stop - start:
-            self.fill([start], stop - start)
-        row = self.rows[start]
-        return row[:, stop - start - 1] if row.shape[1] >= stop - start else np.full(len(row), np.inf)
-
-
 class Search:
     """`joined` holds the positions of the ops that were one with the op before them."""
 
     def __init__(self, catalog: Catalog, joined: Collection[int], effort: float) -> None:
-        self.catalog, self._joined, self._effort = catalog, joined, effort
+        self._catalog, self._joined, self._effort = catalog, joined, effort
         self._graph, self._count = catalog.graph, len(catalog.graph.ops)
         self._reconfiguration = catalog.floor.machine.socket.reconfiguration
-        self.sections, self.homes = (
-            Sections(catalog, effort),
-            Homes(catalog.graph, catalog.sharding.dims, catalog.floor),
-        )
-        self.op_spans = lifetimes(catalog.graph, range(self._count + 1))
-        self.estimator = cache(self._estimator)
+        self._sections = Sections(catalog, effort)
+        self._homes = Homes(catalog.graph, catalog.sharding.dims, catalog.floor)
+        self._op_spans = lifetimes(catalog.graph, range(self._count + 1))
+        self._figures: dict[float, tuple[Figures, list[list[Tiled]]]] = {}
 
     def mapped(self, mapping: str, with_solvers: bool = True) -> Mapped:
         """`auto` also makes both pure mappings, so it is never slower than they are."""
@@ -95,48 +75,48 @@ class Search:
         if not with_solvers:
             return best
         progress.info("allocating, placing and routing")
-        solved = (self._solved(plan) for plan in plans if plan.seconds <= _CLOSE * best.seconds)
+        solved = (self._solved(plan) for plan in plans if plan.seconds <= _WITHIN_REACH * best.seconds)
         return min(solved, key=lambda plan: plan.seconds)
 
-    def _estimator(self, share: float) -> tuple[int, list[list[Tiled]], Estimator]:
-        """With the bytes of each PMU that are the store's, and the schemes that suit the rest."""
-        floor = self.catalog.floor
+    def _estimates(self, share: float, barred: Collection[Value] = ()) -> Estimates:
+        """With that share of each PMU in the store, and the schemes that suit the rest."""
+        floor = self._catalog.floor
         sram, row = floor.machine.core.sram, floor.machine.pmu.row_bytes
         store_bytes = int(sram * share) // row * row
-        schemes = self.catalog.schemes((sram - store_bytes) * floor.sites)
-        return store_bytes, schemes, Estimator(self.catalog, schemes, sram - store_bytes)
+        if share not in self._figures:
+            schemes = self._catalog.schemes((sram - store_bytes) * floor.sites)
+            self._figures[share] = (Figures(self._catalog, schemes), schemes)
+        figures, schemes = self._figures[share]
+        prices = figures.prices(self._homes.spaces(self._op_spans, store_bytes, barred))
+        spare = sum(floor.capacity(space, 0) for space in floor.machine.memories) - self._crossing
+        return Estimates(figures, schemes, store_bytes, barred, prices, spare)
 
     @cached_property
     def _crossing(self) -> Array:
         """The bytes that are live at the cut before each op."""
         changes = np.zeros(self._count + 2)
-        for value, span in self.op_spans.items():
-            size = self.homes.bytes(value)
-            changes[span.first + 1 if value in self.catalog.position else 0] += size
+        for value, span in self._op_spans.items():
+            size = self._homes.bytes(value)
+            changes[span.first + 1 if value in self._catalog.position else 0] += size
             changes[span.last + 1] -= size
         return changes.cumsum()[: self._count]
-
-    @cached_property
-    def spare_dram(self) -> Array:
-        floor = self.catalog.floor
-        return sum(floor.capacity(space, 0) for space in floor.machine.memories) - self._crossing
 
     def _temporal(self) -> Mapped:
         cuts = [at for at in range(self._count + 1) if at not in self._joined]
         ranges, weights = list(pairwise(cuts)), weights_of(self._graph)
-        options = [_Tables(self, share, self.op_spans.keys() - weights) for share in _STORE_SHARES]
+        options = [self._estimates(share, self._op_spans.keys() - weights) for share in _STORE_SHARES]
         for tables in options:
             tables.fill(range(self._count), 2)
-        options.sort(key=lambda tables: sum(tables.estimates(*each).min() for each in ranges))
+        options.sort(key=lambda tables: sum(tables.of(*each).min() for each in ranges))
         return self._first_that_fits(options, lambda tables: self._planned(tables, ranges))
 
     def _spatial(self) -> Mapped:
-        tables, ranges, start = _Tables(self, 0), [], 0
+        tables, ranges, start = self._estimates(0), [], 0
         if self._count > _LONG:
             tables.fill(range(self._count), _SHORT)
         while start < self._count:
             if start not in tables.rows or np.isfinite(tables.rows[start][:, _SHORT // 2 :]).any():
-                tables.fill([start], self.catalog.floor.sites)
+                tables.fill([start], self._catalog.floor.sites)
             lengths = (1 + np.flatnonzero(np.isfinite(tables.rows[start]).any(axis=0))).tolist()
             while lengths and not self._candidates(tables, start, start + lengths[-1]):
                 del lengths[len(lengths) * 15 // 16 :]
@@ -144,7 +124,7 @@ class Search:
         return self._planned(tables, ranges)
 
     def _mixed(self) -> Mapped:
-        options = [_Tables(self, share) for share in _STORE_SHARES]
+        options = [self._estimates(share) for share in _STORE_SHARES]
         narrowest = np.argsort(self._crossing, kind="stable")[: max(_LONG_STARTS, self._count // 24)].tolist()
         for tables in options:
             tables.fill(range(self._count), _SHORT)
@@ -154,14 +134,14 @@ class Search:
         options.sort(key=lambda tables: cheapest(self._rows(tables))[1])
         return self._first_that_fits(options, self._refined)
 
-    def _rows(self, tables: _Tables) -> list[Array]:
+    def _rows(self, tables: Estimates) -> list[Array]:
         return [tables.rows[start].min(axis=0).astype(float) + self._reconfiguration for start in range(self._count)]
 
-    def _refined(self, tables: _Tables) -> Mapped:
+    def _refined(self, tables: Estimates) -> Mapped:
         """Each round times the sections that the estimates favour, and puts those times in the estimates' place."""
         rows, known, plans = self._rows(tables), dict[Range, float](), list[Mapped]()
-        limit = self.sections.kernels_timed + self._effort * _KERNELS_PER_EFFORT
-        while len(plans) < _ROUNDS and self.sections.kernels_timed < limit:
+        limit = self._sections.kernels_timed + self._effort * _KERNELS_PER_EFFORT
+        while len(plans) < _ROUNDS and self._sections.kernels_timed < limit:
             ranges, _ = cheapest(rows)
             is_stale = len(plans) > _PATIENCE and min(plans, key=lambda plan: plan.seconds) not in plans[-_PATIENCE:]
             if is_stale or known.keys() >= set(ranges):
@@ -183,41 +163,41 @@ class Search:
                 plans.append(self._planned(tables, best))
         return min(plans, key=lambda plan: plan.seconds)
 
-    def _first_that_fits(self, options: Sequence[_Tables], plan: Callable[[_Tables], Mapped]) -> Mapped:
+    def _first_that_fits(self, options: Sequence[Estimates], plan: Callable[[Estimates], Mapped]) -> Mapped:
         for tables in options[:-1]:
             with suppress(DoesNotFitError):
                 return plan(tables)
         return plan(options[-1])
 
-    def _candidates(self, tables: _Tables, start: int, stop: int) -> list[Run]:
+    def _candidates(self, tables: Estimates, start: int, stop: int) -> list[Run]:
         """The most promising schemes under which these ops fit."""
-        estimates, found = tables.estimates(start, stop), dict[object, Run]()
+        estimates, found = tables.of(start, stop), dict[object, Run]()
         for scheme in estimates.argsort(kind="stable").tolist():
             is_worse = found and (len(found) == _SCHEMES_TIMED or estimates[scheme] > _CLOSE * estimates.min())
             if is_worse or (np.isinf(estimates[scheme]) and stop - start > 2):
                 break
-            tilings = [tables.schemes[scheme][form] for form in self.catalog.form_of[start:stop]]
-            if run := self.sections.run(start, tilings, tables.store_bytes):
+            tilings = [tables.schemes[scheme][form] for form in self._catalog.form_of[start:stop]]
+            if run := self._sections.run(start, tilings, tables.store_bytes):
                 found[run.fitted] = run
         return list(found.values())
 
-    def _fitting(self, tables: _Tables, start: int, stop: int) -> Iterator[list[Run]]:
+    def _fitting(self, tables: Estimates, start: int, stop: int) -> Iterator[list[Run]]:
         if runs := self._candidates(tables, start, stop):
             yield runs
         elif stop - start > 1:
             yield from self._fitting(tables, start, (start + stop) // 2)
             yield from self._fitting(tables, (start + stop) // 2, stop)
         else:
-            op, floor = self._graph.ops[start], self.catalog.floor
+            op, floor = self._graph.ops[start], self._catalog.floor
             room = format_bytes(floor.sites * (floor.machine.core.sram - tables.store_bytes))
             raise DoesNotFitError(
                 f"no tile of the op {op.label!r} (factors {list(op.sizes)}) fits in the {room} that the PMUs have for "
                 "buffers. Use more tiles, or raise core.sram"
             )
 
-    def _planned(self, tables: _Tables, ranges: Sequence[Range]) -> Mapped:
+    def _planned(self, tables: Estimates, ranges: Sequence[Range]) -> Mapped:
         choices = [runs for each in ranges for runs in self._fitting(tables, *each)]
-        estimates = [float(tables.estimates(runs[0].start, runs[0].stop).min()) for runs in choices]
+        estimates = [float(tables.of(runs[0].start, runs[0].stop).min()) for runs in choices]
         predicted = self._total(estimates)
         return self._evaluated(
             choices, tables.store_bytes, tables.barred, predicted if np.isfinite(predicted) else None
@@ -227,16 +207,18 @@ class Search:
         self, choices: Sequence[Sequence[Run]], store_bytes: int, barred: Collection[Value], predicted: float | None
     ) -> Mapped:
         spans = lifetimes(self._graph, [0, *(runs[0].stop for runs in choices)])
-        homes = self.homes.placed(spans, self.homes.spaces(spans, store_bytes, barred), store_bytes)
+        homes = self._homes.placed(spans, self._homes.spaces(spans, store_bytes, barred), store_bytes)
         runs, timed = [], []
         for each in choices:
             tensors = tuple(homes[value].tensor for value in each[0].values)
-            runs.append(min(each, key=lambda run: self.sections.timed(run, tensors).seconds))
-            timed.append(self.sections.timed(runs[-1], tensors))
+            runs.append(min(each, key=lambda run: self._sections.timed(run, tensors).seconds))
+            timed.append(self._sections.timed(runs[-1], tensors))
         return Mapped(store_bytes, runs, timed, homes, self._total([each.seconds for each in timed]), predicted)
 
     def _solved(self, plan: Mapped) -> Mapped:
-        timed = [self.sections.timed(run, each.configuration.tensors, True) for run, each in zip(plan.runs, plan.timed)]
+        timed = [
+            self._sections.timed(run, each.configuration.tensors, True) for run, each in zip(plan.runs, plan.timed)
+        ]
         return replace(plan, timed=timed, seconds=self._total([each.seconds for each in timed]))
 
     def _total(self, seconds: Sequence[float]) -> float:
