@@ -15,7 +15,7 @@ from dojoc.passes.training import training_step
 from dojort.checked.run import run_checked
 from dojort.dtypes import DType
 from dojort.program.instructions import Fetch, Store, walk
-from dojort.program.program import Program
+from dojort.program.mesh import MeshProgram
 from dojort.timing import clock
 from tests.machines import small
 from tests.passes.graphs import graph_of, normal, weight
@@ -79,7 +79,7 @@ def test_transfers_go_on_during_the_iterations_that_the_clock_skips(parked, monk
     skipping = looped.timing.seconds
     monkeypatch.setattr(clock, "isclose", lambda *args, **keywords: False)
     monkeypatch.setattr(clock, "_MOST_ITERATIONS", np.inf)
-    assert skipping == pytest.approx(Program(looped.code, None).timing.seconds, rel=1e-3)
+    assert skipping == pytest.approx(MeshProgram(looped.code, None).timing.seconds, rel=1e-3)
 
 
 @pytest.mark.parametrize("machine", [{"overrides": small(2, 4)}, {"target": "tpu-v3", "slice": (1, 4)}])
