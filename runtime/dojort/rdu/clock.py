@@ -54,15 +54,18 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     def scheduled(sending: Sending) -> Schedule:
         durations = []
         for number, (own, total, resource) in enumerate(zip(least, sending.seconds, sending.resources.tolist())):
-            is_steady = number in costs and traffic.resource(resource) == PORTS
-            durations.append(np.maximum(own, total * (own / own.sum() if is_steady else leaving[number])))
+            if number in costs and traffic.resource(resource) == PORTS:  # It uses them in every firing.
+                each = own * (total / own.sum())
+            else:
+                each = sending.by_firing[number] if number in sending.by_firing else total * leaving[number]
+            durations.append(np.maximum(own, each))
         return Schedule(durations, waits, sending.releases.tolist(), traffic.tails.tolist(), name)
 
     is_queued = [isinstance(node, Load) and firings == 1 for node, firings in zip(nodes, wiring.firings)]
     contention = Contention(traffic.usage, np.array(is_queued))
     schedule = scheduled(sending := contention.alone())
     for _ in range(_ROUNDS):
-        shared = contention.among(*schedule.spans())
+        shared = contention.among(schedule, leaving)
         changes = abs(shared.seconds - sending.seconds) + abs(shared.releases - sending.releases)
         if changes.max() <= _SETTLED * schedule.seconds:
             break

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dojort.dtypes import Array
+from dojort.rdu.pipeline import Schedule
 
 _UNUSED = 1e-15
+_HEAVY = 0.05  # Of the section's time
 
 
 class Sending(NamedTuple):
@@ -17,6 +20,7 @@ class Sending(NamedTuple):
     seconds: Array  # For all its transfers
     resources: Array  # The one that limits them
     releases: Array  # When the first may start
+    by_firing: dict[int, Array]  # The seconds of heavy streams
 
 
 class Contention:
@@ -38,16 +42,43 @@ class Contention:
         self._rivals = usage.T[self._resources] * are_rivals  # (which of the two, node, other node)
 
     def alone(self) -> Sending:
-        return self._sending(self._work)
+        return self._sending(self._work, {})
 
-    def among(self, starts: Array, ends: Array) -> Sending:
-        """If each node does its work evenly between those times. A queued load also waits for those before it."""
-        begins = np.where(self._is_queued, 0, starts)
-        overlaps = np.maximum(np.minimum.outer(ends, ends) - np.maximum.outer(begins, starts), 0)
-        paces = self._work / (ends - begins), self._rivals / (ends - starts)
-        return self._sending(self._work + (np.minimum(paces[0][..., None], paces[1]) * overlaps).sum(axis=-1))
+    def among(self, schedule: Schedule, shares: Sequence[Array]) -> Sending:
+        """`shares` are those of each node's traffic in its firings. A queued load also waits for those before it.
 
-    def _sending(self, times: Array) -> Sending:
+        A heavy stream is followed firing by firing, since one that fills its buffer early and then waits competes only
+        for those tiles. Other nodes are taken to work evenly.
+        """
+        starts, ends = schedule.spans()
+        moments, count = np.append(starts, ends), len(starts)
+        done = ((moments - starts[:, None]) / (ends - starts)[:, None]).clip(0, 1)  # (node, moment)
+        heavy = [n for n in np.flatnonzero(self._own > _HEAVY * schedule.seconds).tolist() if len(shares[n]) > 1]
+        sums = {node: np.append(0, shares[node].cumsum()) for node in heavy}
+        for node in heavy:
+            edges = np.stack([schedule.starts(node), schedule.ends(node)], axis=1).ravel()
+            done[node] = np.interp(moments, edges, sums[node].repeat(2)[1:-1])
+        theirs = (done[:, count:] - done[:, :count] * ~self._is_queued).T  # Done by each other while it is active
+        done[self._is_queued] = np.minimum(moments / ends[self._is_queued, None], 1)
+        first, last = done[:, :count], done[:, count:]
+        losses = np.minimum(self._work[..., None] * (last - first), self._rivals * theirs)
+        times = self._work + losses.sum(axis=-1)
+        by_firing = {}
+        for node in heavy:
+            which = int(times[1, node] > times[0, node])
+            lost = _accrued(sums[node], first[node], last[node], losses[which, node])
+            by_firing[node] = self._work[which, node] * shares[node] + np.diff(lost)
+        return self._sending(times, by_firing)
+
+    def _sending(self, times: Array, by_firing: dict[int, Array]) -> Sending:
         longest, resources = times.max(axis=0), np.where(times[0] >= times[1], *self._resources)
         seconds = np.where(self._is_queued, self._own * longest / np.maximum(self._work[0], _UNUSED), longest)
-        return Sending(seconds, resources, np.maximum(longest - seconds, 0))
+        return Sending(seconds, resources, np.maximum(longest - seconds, 0), by_firing)
+
+
+def _accrued(points: Array, starts: Array, stops: Array, amounts: Array) -> Array:
+    """The total by each point, of amounts that each accrue evenly from a start to a stop."""
+    slopes, corners = amounts / np.maximum(stops - starts, 1e-9), np.append(starts, stops)
+    order = corners.argsort()
+    rises = np.append(slopes, -slopes)[order].cumsum()[:-1] * np.diff(corners[order])
+    return np.interp(points, corners[order], np.append(0, rises.cumsum()))

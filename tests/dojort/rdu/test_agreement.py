@@ -124,3 +124,13 @@ def test_the_command_checks_a_whole_sn10(tmp_path):
     assert facts["cores"] > 100
     assert facts["executor_value_error"] < 1e-5
     assert abs(facts["executor_time_error"]) < 0.05
+
+
+def test_a_stream_that_fills_its_buffer_and_waits_competes_only_for_those_tiles():
+    """The second layer's weights start beside the first's, and have the memory to themselves later."""
+    text = "g (float[2, 32] x) => (y) { a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)  y = Tanh(c) }"
+    model = parse(text, u=normal(32, 96), v=normal(96, 32))
+    executor, checked = both_times(
+        dojoc.compile(model, mapping="spatial", strategy="greedy", **small(core__sram=512, dram__bandwidth=1e9)).code
+    )
+    assert executor == pytest.approx(checked, rel=0.04)
