@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import sys
 import time
 import traceback
@@ -19,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import pages
 from dojort.collecting import rare_collections
 from tests.random_cases import check_case
 
 _ROOT = Path(__file__).parents[1]
-_PAGE = _ROOT / "docs" / "checked.md"
 _PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
 
 Result = dict[str, Any]
@@ -120,8 +119,7 @@ def main() -> None:
     figures = figures_of(list(read_results(path).values()))
     path.with_suffix(".summary.json").write_text(json.dumps(figures, indent=2) + "\n", "utf-8")
     print(text := as_markdown(figures))
-    generated = r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)"
-    _PAGE.write_text(re.sub(generated, lambda _: f"{text}\n", _PAGE.read_text("utf-8")), "utf-8")
+    pages.replace_part("checked.md", "generated", text)
     sys.exit(bool(figures["failed_seeds"]))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -11,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import measure
+from benchmarks import measure, pages
 
-_PAGE = measure.ROOT / "docs" / "scaling.md"
 _DIES = {"dojo-d1": 1, "dojo-tile": 25, "dojo-tray": 150, "dojo-cabinet": 300, "dojo-exapod": 3000}
 _COLUMNS = (
     "Case",
@@ -45,8 +43,6 @@ def _recomputing(recompute: str) -> Case:
 
 
 TABLES = {
-    "GPT-2 large": [_gpt("AdamW, 100 x 1,024 tokens", "large", 100, target="dojo-tile")],
-    "GPT-3 175B": [_gpt("AdamW, 1,536 x 2,048 tokens", "175B", 1536, target="dojo-exapod")],
     "One trillion parameters": [_gpt("SGD, 1,536 x 2,048 tokens", "1T", 1536, target="dojo-exapod", train="sgd")],
     "Strong scaling": [_gpt(f"`{target}`", "124M", 3072, target=target) for target in _DIES],
     "Weak scaling": [_gpt(f"`{target}`", "124M", 8 * dies, target=target) for target, dies in _DIES.items()],
@@ -87,11 +83,9 @@ def main() -> None:
     words = parser.parse_args().words or [""]
     for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
         with tempfile.TemporaryDirectory() as folder:
-            rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(run_case(case, Path(folder)) for case in TABLES[title])]
-        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+            table = pages.table(_COLUMNS, [run_case(case, Path(folder)) for case in TABLES[title]])
         print(f"{title}\n{table}", flush=True)
-        under_heading = rf"(?m)(^### {re.escape(title)}\n(?:[^|#\n].*\n|\n)*)(?:\|.*\n)+"
-        _PAGE.write_text(re.sub(under_heading, rf"\g<1>{table}", _PAGE.read_text("utf-8")), "utf-8")
+        pages.replace_table("scaling.md", f"### {title}", table)
 
 
 if __name__ == "__main__":
