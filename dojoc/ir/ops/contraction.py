@@ -53,6 +53,27 @@ def einsum(operands: Sequence[tuple[Tensor, Labels]], result: Labels) -> Tensor:
     return x.builder.emit(shape, x.dtype, read, [Step("load", x.dtype, value=0), *total], reduced)
 
 
+def contract(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """`einsum` in NumPy's notation."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(operands):
+        raise ModelError(f"the equation {equation!r} does not have {len(operands)} operands")
+    spares = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms)]
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    if any(letter not in left or right.count(letter) > 1 for letter in right.replace("...", "")):
+        raise ModelError(f"the result of the equation {equation!r} has a repeated or unknown label")
+    labelled = [(x, _labels(term, spare)) for x, term, spare in zip(operands, terms, spares)]
+    return einsum(labelled, _labels(right, max(spares)))
+
+
+def _labels(term: str, spare: int) -> list[str | int]:
+    """An ellipsis stands for `spare` dimensions, numbered from the back so that they broadcast."""
+    before, ellipsis, after = term.partition("...")
+    return [*before, *range(-spare if ellipsis else 0, 0), *after]
+
+
 def _label_sizes(operands: Sequence[tuple[Tensor, Labels]]) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for x, labels in operands:

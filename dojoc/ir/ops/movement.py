@@ -90,6 +90,11 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], fill: Scalar = 0) -> Tenso
     return view(x, shape, Access(indexes, convert(fill, x.dtype).item()))
 
 
+def delayed(x: Tensor, axis: int, steps: int, fill: Scalar) -> Tensor:
+    """`x` moved `steps` further along `axis`, with its shape kept."""
+    return pad(x, [(steps, -steps) if dim == x.axis(axis) else (0, 0) for dim in range(x.rank)], fill)
+
+
 def dilate(x: Tensor, axis: int, step: int) -> Tensor:
     """`x` with `step - 1` zeros between neighbours along `axis`."""
     axis = x.axis(axis)

@@ -7,7 +7,7 @@ from math import prod
 
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.elementwise import apply, cast, detach, full
-from dojoc.ir.ops.movement import pad, reshape, slice_axis
+from dojoc.ir.ops.movement import delayed, pad, reshape, slice_axis
 from dojort.dtypes import DType, Scalar
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step, identity
@@ -55,8 +55,16 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
         return scan(x, "cumsum", axis, x.dtype)
     within = cumsum(in_runs(cast(x, x.dtype.wide), axis, RUN, 0), axis + 1)
     totals = cumsum(slice_axis(within, axis + 1, -1, None), axis)
-    before = pad(totals, [(1, -1) if dim == axis else (0, 0) for dim in range(totals.rank)])
+    before = delayed(totals, axis, 1, 0)
     return cast(slice_axis(joined_runs(within + before, axis), axis, 0, x.shape[axis]), x.dtype)
+
+
+def cumprod(x: Tensor, axis: int) -> Tensor:
+    """The machine's own scan only adds, so each round doubles the length of the run that an element covers."""
+    wide = cast(x, x.dtype.wide)
+    for doubling in range(max(x.shape[x.axis(axis)] - 1, 0).bit_length()):
+        wide = wide * delayed(wide, axis, 2**doubling, 1)
+    return cast(wide, x.dtype)
 
 
 def in_runs(x: Tensor, axis: int, length: int, fill: Scalar) -> Tensor:

@@ -9,7 +9,8 @@ from math import prod
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.contraction import dot
 from dojoc.ir.ops.elementwise import full
-from dojoc.ir.ops.movement import dilate, pad, reshape
+from dojoc.ir.ops.movement import dilate, pad, reshape, view
+from dojort.dtypes import Scalar
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import FIRST_WINS, Step, identity
@@ -92,14 +93,29 @@ def pool(x: Tensor, combine: str, windows: Sequence[Window]) -> Tensor:
     """Combines each window over the last `len(windows)` axes. Padding never takes part."""
     if any(window.taps < 1 for window in windows):
         raise ModelError(f"cannot pool over windows of {[window.taps for window in windows]} positions")
-    lead = x.rank - len(windows)
-    shape = (*x.shape[:lead], *(window.outputs(length) for window, length in zip(windows, x.shape[lead:])))
+    shape = _pooled_shape(x, windows)
     if x.size == 0:
         return full(x.builder, shape, identity(combine, x.dtype), x.dtype)
-    indexes = Access.plain(range(lead)).indexes
-    indexes += tuple(window.index(lead + at, lead + at, x.rank + at) for at, window in enumerate(windows))
     taps = tuple(range(x.rank, x.rank + len(windows)))
     ties = FIRST_WINS if combine in ("max", "min") else None
     body = [Step("load", x.dtype, value=0), Step(f"reduce_{combine}", x.dtype, (0,), ties, taps)]
-    access = Access(indexes, identity(combine, x.dtype))
+    access = _window_access(x.rank, windows, identity(combine, x.dtype))
     return x.builder.emit(shape, x.dtype, [(x, access)], body, [window.taps for window in windows])
+
+
+def patches(x: Tensor, windows: Sequence[Window], fill: Scalar = 0) -> Tensor:
+    """Each window over the last axes of `x`, as (..., outputs..., taps...)."""
+    shape = (*_pooled_shape(x, windows), *(window.taps for window in windows))
+    return view(x, shape, _window_access(x.rank, windows, fill))
+
+
+def _pooled_shape(x: Tensor, windows: Sequence[Window]) -> tuple[int, ...]:
+    lead = x.rank - len(windows)
+    return (*x.shape[:lead], *(window.outputs(length) for window, length in zip(windows, x.shape[lead:])))
+
+
+def _window_access(rank: int, windows: Sequence[Window], fill: Scalar) -> Access:
+    """The taps are the factors after the first `rank`."""
+    lead = rank - len(windows)
+    sliding = (window.index(lead + at, lead + at, rank + at) for at, window in enumerate(windows))
+    return Access((*Access.plain(range(lead)).indexes, *sliding), fill)

@@ -14,7 +14,6 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.limits import check_limit
 from dojoc.ir.ops import nn
 from dojort.dtypes import DType
-from dojort.errors import ModelError
 
 
 @operator("MatMul")
@@ -52,23 +51,7 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if len(terms) != len(operands):
-        raise ModelError(f"the equation {equation!r} does not have {len(operands)} operands")
-    spares = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms)]
-    if not arrow:
-        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    if any(letter not in left or right.count(letter) > 1 for letter in right.replace("...", "")):
-        raise ModelError(f"the result of the equation {equation!r} has a repeated or unknown label")
-    labelled = [(x, _labels(term, spare)) for x, term, spare in zip(operands, terms, spares)]
-    return ops.einsum(labelled, _labels(right, max(spares)))
-
-
-def _labels(term: str, spare: int) -> list[str | int]:
-    """An ellipsis stands for `spare` dimensions, numbered from the back so that they broadcast."""
-    before, ellipsis, after = term.partition("...")
-    return [*before, *range(-spare if ellipsis else 0, 0), *after]
+    return ops.contract(equation, operands)
 
 
 @operator("Det", note="Unrolled")

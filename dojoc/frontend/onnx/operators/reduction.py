@@ -75,27 +75,15 @@ def top_k(x: Tensor, k: Static, *, axis: int = -1, largest: int = 1, sorted: int
     return nn.topk(x, integer(k), axis, bool(largest))
 
 
-def _delayed(x: Tensor, axis: int, steps: int, fill: int) -> Tensor:
-    return ops.pad(x, [(steps, -steps) if dim == x.axis(axis) else (0, 0) for dim in range(x.rank)], fill)
-
-
-def _cumprod(x: Tensor, axis: int) -> Tensor:
-    """Each round doubles the length of the run that an element covers."""
-    wide = nn.widen(x)
-    for doubling in range(max(x.shape[x.axis(axis)] - 1, 0).bit_length()):
-        wide = wide * _delayed(wide, axis, 2**doubling, 1)
-    return ops.cast(wide, x.dtype)
-
-
 def _cumulative(scan: Callable[[Tensor, int], Tensor], neutral: int) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         along = integer(axis)
         x = ops.flip(x, along) if reverse else x
-        x = scan(_delayed(x, along, 1, neutral) if exclusive else x, along)
+        x = scan(ops.delayed(x, along, 1, neutral) if exclusive else x, along)
         return ops.flip(x, along) if reverse else x
 
     return convert
 
 
 operator("CumSum", note="Constant axis")(_cumulative(ops.cumsum, 0))
-operator("CumProd", note="Constant axis")(_cumulative(_cumprod, 1))
+operator("CumProd", note="Constant axis")(_cumulative(ops.cumprod, 1))

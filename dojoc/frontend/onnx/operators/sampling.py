@@ -33,8 +33,8 @@ def _linear_taps(at: Tensor) -> Taps:
 def _cubic_taps(at: Tensor, a: float = -0.75) -> Taps:
     first = ops.apply("floor", at)
     t = at - first
-    near = [((d * (a + 2) - (a + 3)) * d * d + 1) for d in (t, 1 - t)]
-    far = [(((d - 5) * d + 8) * d - 4) * a for d in (t + 1, 2 - t)]
+    near = [nn.cubic_near(d, a) for d in (t, 1 - t)]
+    far = [nn.cubic_far(d, a) for d in (t + 1, 2 - t)]
     return [(first - 1, far[0]), (first, near[0]), (first + 1, near[1]), (first + 2, far[1])]
 
 
@@ -58,9 +58,7 @@ def _channels_second(y: Tensor) -> Tensor:
 
 def _folded(at: Tensor, length: int, padding_mode: str, align_corners: int) -> Tensor:
     """Positions outside the image, moved to the ones that the padding repeats."""
-    if padding_mode == "reflection" and length > 1:
-        low, span = (0, length - 1) if align_corners else (-0.5, length)
-        at = low + span - ops.apply("abs", (at - low) % (2 * span) - span)
+    at = nn.reflected(at, length, bool(align_corners)) if padding_mode == "reflection" else at
     return at if padding_mode == "zeros" else clip(at, 0, length - 1)
 
 
@@ -73,7 +71,7 @@ def grid_sample(
     coordinates = unstack(nn.widen(grid), -1)[::-1]
     taps = []
     for unit, length in zip(coordinates, x.shape[2:], strict=True):
-        at = (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
+        at = nn.grid_position(unit, length, bool(align_corners))
         fold = partial(_folded, length=length, padding_mode=padding_mode, align_corners=align_corners)
         if mode == "nearest":
             taps.append([(ops.apply("round", fold(at)), ops.full(x.builder, (), 1, at.dtype))])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from dojoc.frontend.torch.registry import Call, rule
 from dojoc.ir import ops
@@ -33,18 +33,7 @@ def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 @rule("einsum", "dojoc.einsum")
 def einsum(call: Call, equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Tensor:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    labels = [_labels(term, x.rank) for term, x in zip(terms, operands, strict=True)]
-    if not arrow:
-        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    return ops.einsum([(call.tensor(x), names) for x, names in zip(operands, labels)], _labels(right, len(call.shape)))
-
-
-def _labels(term: str, rank: int) -> list[Hashable]:
-    """An ellipsis stands for dimensions numbered from its end, as they broadcast."""
-    before, _, after = term.partition("...")
-    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+    return ops.contract(equation, [call.tensor(x) for x in operands])
 
 
 @rule("_trilinear")

@@ -1,4 +1,4 @@
-"""Convolutions over any number of axes, and the patch operators `im2col` and `col2im`."""
+"""Convolutions over any number of axes, and `im2col`, whose adjoint is `col2im`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from dojoc.frontend.torch.registry import Call, rule
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import Window, nn
-from dojort.dtypes import Scalar
-from dojort.kernel.access import Access
 
 Ints = Sequence[int] | int
 
@@ -24,15 +22,6 @@ def per_axis(values: Ints, rank: int) -> list[int]:
 def windows(rank: int, taps: Ints, stride: Ints, dilation: Ints, padding: Ints) -> list[Window]:
     columns = (per_axis(values, rank) for values in (taps, stride, dilation, padding, padding))
     return [Window(*row) for row in zip(*columns, strict=True)]
-
-
-def patches(x: Tensor, axes: Sequence[Window], fill: Scalar = 0) -> Tensor:
-    """Each window over the last axes of `x`, as (..., outputs..., taps...)."""
-    lead = x.rank - len(axes)
-    lengths = [window.outputs(length) for window, length in zip(axes, x.shape[lead:])]
-    indexes = Access.plain(range(lead)).indexes
-    indexes += tuple(window.index(lead + at, lead + at, x.rank + at) for at, window in enumerate(axes))
-    return ops.view(x, (*x.shape[:lead], *lengths, *(window.taps for window in axes)), Access(indexes, fill))
 
 
 @rule("convolution")
@@ -59,4 +48,4 @@ def convolution(
 @rule("im2col")
 def im2col(call: Call, x: Tensor, taps: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
     order = [*range(x.rank - 2), -2, -1, -4, -3]
-    return ops.reshape(ops.transpose(patches(x, windows(2, taps, stride, dilation, padding)), order), call.shape)
+    return ops.reshape(ops.transpose(ops.patches(x, windows(2, taps, stride, dilation, padding)), order), call.shape)

@@ -134,12 +134,7 @@ def cumsum(call: Call, x: Tensor, axis: int) -> Tensor:
 
 @rule("cumprod")
 def cumprod(call: Call, x: Tensor, axis: int) -> Tensor:
-    """A scan by doubling, since the machine's own scan only adds."""
-    x, reach = call.wide(x), 1
-    while x.rank and reach < x.shape[axis]:
-        x = x * ops.pad(x, [(reach, -reach) if dim == x.axis(axis) else (0, 0) for dim in range(x.rank)], 1)
-        reach *= 2
-    return x
+    return ops.cumprod(call.wide(x), axis) if x.rank else call.wide(x)
 
 
 @rule("median.dim")

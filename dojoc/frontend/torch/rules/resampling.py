@@ -83,7 +83,7 @@ def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, al
     taps = []
     for length, column in zip(space, reversed(range(len(space)))):
         at = ops.reshape(ops.slice_axis(points, 3, column, column + 1), points.shape[:3])
-        at = (at + 1) / 2 * (length - 1) if align_corners else ((at + 1) * length - 1) / 2
+        at = nn.grid_position(at, length, align_corners)
         taps.append(_grid_taps(at, length, mode, padding, align_corners))
     terms = []
     for (index, weight), *others in product(*taps):
@@ -104,24 +104,15 @@ def _grid_taps(at: Tensor, length: int, mode: int, padding: int, align_corners: 
     elif mode == _BILINEAR:
         taps = [(floor, 1 - fraction), (floor + 1, fraction)]
     else:
-        weights = [_far(fraction + 1), _near(fraction), _near(1 - fraction), _far(2 - fraction)]
+        near, far = partial(nn.cubic_near, a=_CUBIC_A), partial(nn.cubic_far, a=_CUBIC_A)
+        weights = [far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)]
         taps = [(_bring_inside(floor + n, length, padding, align_corners), w) for n, w in enumerate(weights, -1)]
     inside = [(position >= 0) & (position < length) for position, _ in taps]
     return [(ops.cast(ops.where(ok, p, 0), DType.I64), ops.where(ok, w, 0)) for ok, (p, w) in zip(inside, taps)]
 
 
-def _near(distance: Tensor) -> Tensor:
-    return (distance * (_CUBIC_A + 2) - (_CUBIC_A + 3)) * distance * distance + 1
-
-
-def _far(distance: Tensor) -> Tensor:
-    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC_A
-
-
 def _bring_inside(at: Tensor, length: int, padding: int, align_corners: bool) -> Tensor:
     if padding == _ZEROS:
         return at
-    if padding == _REFLECTION and length > 1:
-        low, span = (0, length - 1) if align_corners else (-0.5, length)
-        at = low + span - ops.apply("abs", (at - low) % (2 * span) - span)
+    at = nn.reflected(at, length, align_corners) if padding == _REFLECTION else at
     return ops.where(at <= 0, 0, ops.where(at >= length - 1, length - 1, at))
