@@ -21,7 +21,7 @@ from onnx.reference import ReferenceEvaluator
 
 from dojoc import DojocError, onnx_backend
 from dojoc.ir.graph import Op
-from dojoc.ir.text import parse
+from dojoc.ir.parse import parse
 from dojoc.plan.profile import Profile
 from dojort import Program
 from dojort.program.consistency import check_consistency

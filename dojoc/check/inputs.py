@@ -53,7 +53,7 @@ def _mask(shape: tuple[int, ...]) -> Array:
 
 def _integer_uses(graph: Graph) -> dict[Value, _Use]:
     """Follows each integer input for as long as what is computed from it is an integer."""
-    uses = {value: _Use() for value in graph.inputs if _is_integer(value.dtype)}
+    uses = {value: _Use() for value in graph.inputs if value.dtype.is_integer}
     reached = {value: {value} for value in uses}
 
     def limit(inputs: set[Value], rows: int) -> None:
@@ -72,13 +72,9 @@ def _integer_uses(graph: Graph) -> dict[Value, _Use]:
             if step.fn.startswith("scatter"):
                 limit(args.pop(0), op.sizes[step.number])
             inputs = operands[step.number] if step.fn == "load" else set().union(*args)
-            if not _is_integer(step.dtype):
+            if not step.dtype.is_integer:
                 for value in inputs:
                     uses[value].leaves_integers = True
-            steps.append(inputs if _is_integer(step.dtype) and step.fn != "argsort" else set())
+            steps.append(inputs if step.dtype.is_integer and step.fn != "argsort" else set())
         reached[op.result] = steps[-1]
     return uses
-
-
-def _is_integer(dtype: DType) -> bool:
-    return not dtype.is_float and dtype is not DType.BOOL

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
@@ -170,3 +170,22 @@ class Graph:
     @property
     def flops(self) -> int:
         return sum(op.flops for op in self.ops)
+
+    @property
+    def stored(self) -> list[Value]:
+        """The constants and the state."""
+        return [item.value for item in self.constants] + [item.value for item in self.state]
+
+    def ancestors(self, values: Iterable[Value]) -> set[Value]:
+        """`values` and everything that they are computed from."""
+        found = set(values)
+        for op in reversed(self.ops):
+            if op.result in found:
+                found.update(operand.value for operand in op.operands)
+        return found
+
+    def pruned(self) -> Graph:
+        """With only the ops and constants that its results and its state dict need."""
+        live = self.ancestors([*self.results, *self.state_dict.values()])
+        constants = tuple(constant for constant in self.constants if constant.value in live)
+        return replace(self, ops=tuple(op for op in self.ops if op.result in live), constants=constants)

@@ -25,7 +25,7 @@ def verify(graph: Graph) -> None:
     def use(value: Value, user: str) -> None:
         _require(defined.get(value.name) == value, "{} uses {}, which is not defined before it", user, value)
 
-    stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
+    stored = graph.stored
     for value in (*graph.inputs, *stored):
         define(value)
     for op in graph.ops:
@@ -94,7 +94,7 @@ def _verify_operand(op: Op, number: int, operand: Operand) -> None:
             _require(not index.terms and not index.offset, "operand {} adds to a lookup", number)
             _require(0 <= index.lookup < number, "operand {} looks up an operand that is not earlier", number)
             source = op.operands[index.lookup]
-            plain = _is_integer(source.value.dtype) and not source.access.lookups
+            plain = source.value.dtype.is_integer and not source.access.lookups
             _require(plain, "operand {} must look up integers that are not looked up themselves", number)
 
 
@@ -136,14 +136,10 @@ def _has_right_types(step: Step, args: list[DType]) -> bool:
     if step.fn in ("microbatch", "replica"):
         return step.dtype is DType.I64
     if step.fn in ("index", "argsort"):
-        return _is_integer(step.dtype)
+        return step.dtype.is_integer
     if step.fn == "where" or step.fn.startswith("scatter"):
         selector, *args = args
-        if not (selector is DType.BOOL if step.fn == "where" else _is_integer(selector)):
+        if not (selector is DType.BOOL if step.fn == "where" else selector.is_integer):
             return False
     result = (FUNCTIONS[step.fn].result if step.fn in FUNCTIONS else None) or args[0].wide
     return len({dtype.wide for dtype in args}) == 1 and step.dtype.wide == result
-
-
-def _is_integer(dtype: DType) -> bool:
-    return not dtype.is_float and dtype is not DType.BOOL

@@ -52,7 +52,7 @@ def fuse_attention(graph: Graph, sram_bytes: int) -> Graph:
 
 def _weights(graph: Graph) -> set[Value]:
     """State counts as a weight, but an updated cache, which also depends on the inputs, does not."""
-    weights = {*graph.weight_inputs, *(c.value for c in graph.constants), *(s.value for s in graph.state)}
+    weights = {*graph.weight_inputs, *graph.stored}
     for op in graph.ops:
         if all(operand.value in weights for operand in op.operands):
             weights.add(op.result)

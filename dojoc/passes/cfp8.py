@@ -78,11 +78,7 @@ class _Encoder:
 
 def _after_the_loss(graph: Graph) -> set[Value]:
     """The results that the loss does not depend on, which are those of the backward pass."""
-    forward = set(graph.outputs.values())
-    for op in reversed(graph.ops):
-        if op.result in forward:
-            forward.update(operand.value for operand in op.operands)
-    return graph.producers.keys() - forward
+    return graph.producers.keys() - graph.ancestors(graph.outputs.values())
 
 
 def _encoding_ops(value: Value, fmt: str, layers: tuple[str, ...]) -> tuple[Op, Op, Op]:

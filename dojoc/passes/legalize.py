@@ -53,7 +53,7 @@ def _may_overwrite(op: Op, old: Value) -> bool:
 
 def _just_in_time(graph: Graph) -> tuple[Op, ...]:
     """The same order, except that ops on nothing but weights come just before their first reader."""
-    stored = {*graph.weight_inputs, *(c.value for c in graph.constants), *(s.value for s in graph.state)}
+    stored = {*graph.weight_inputs, *graph.stored}
     waiting: dict[Value, Op] = {}
     ordered = []
     for op in graph.ops:

@@ -15,8 +15,7 @@ class Namer:
     """Makes values whose names the graph does not use."""
 
     def __init__(self, graph: Graph) -> None:
-        stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
-        self._taken = {value.name for value in (*graph.inputs, *stored, *graph.producers)}
+        self._taken = {value.name for value in (*graph.inputs, *graph.stored, *graph.producers)}
 
     def value(self, name: str, shape: Shape, dtype: DType) -> Value:
         unique, serial = name, 1
@@ -40,11 +39,4 @@ def with_results(graph: Graph, renamed: Mapping[Value, Value]) -> Graph:
 
 def with_live_ops(graph: Graph, ops: Iterable[Op]) -> Graph:
     """`graph` with those of `ops`, and of its constants, that its results and its state dict need."""
-    live = {*graph.results, *graph.state_dict.values()}
-    kept = []
-    for op in reversed(list(ops)):
-        if op.result in live:
-            kept.append(op)
-            live.update(operand.value for operand in op.operands)
-    constants = tuple(constant for constant in graph.constants if constant.value in live)
-    return replace(graph, ops=tuple(reversed(kept)), constants=constants)
+    return replace(graph, ops=tuple(ops)).pruned()

@@ -112,7 +112,7 @@ def _check_options(optimizer: str, loss: str | None, numbers: dict[str, float | 
 
 
 def _check_names(graph: Graph, added: list[str]) -> None:
-    for value in (*graph.inputs, *(c.value for c in graph.constants), *(s.value for s in graph.state)):
+    for value in (*graph.inputs, *graph.stored):
         if value.name in added:
             remedy = ", or leave out --loss if the model computes its own loss" if value.name == "labels" else ""
             raise ModelError(f"training adds an input {value.name!r}, but the model uses that name. Rename it{remedy}")

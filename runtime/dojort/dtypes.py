@@ -67,6 +67,10 @@ class DType(StrEnum):
     def is_float(self) -> bool:
         return "float" in self.value
 
+    @property
+    def is_integer(self) -> bool:
+        return not self.is_float and self is not DType.BOOL
+
     @cached_property
     def wide(self) -> DType:
         """The type that arithmetic is done in. Narrow floats are rounded only when stored, cast or multiplied."""

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from dojoc.ir.interpret import interpret
-from dojoc.ir.text import parse, to_text
+from dojoc.ir.parse import parse
+from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
 from dojort.errors import ModelError
 from tests.random_graphs import assert_same_outputs, random_graph

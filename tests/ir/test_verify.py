@@ -1,6 +1,6 @@
 import pytest
 
-from dojoc.ir.text import parse
+from dojoc.ir.parse import parse
 from dojoc.ir.verify import InvalidGraphError, verify
 
 VALID = """

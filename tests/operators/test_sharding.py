@@ -11,7 +11,8 @@ from dojoc.ir.autodiff import vjp
 from dojoc.ir.builder import Builder
 from dojoc.ir.interpret import interpret
 from dojoc.ir.ops.custom import call_operator
-from dojoc.ir.text import parse, to_text
+from dojoc.ir.parse import parse
+from dojoc.ir.text import to_text
 from dojoc.ir.verify import InvalidGraphError, verify
 from dojoc.options import Options
 from dojoc.passes.simplify import simplify

@@ -5,7 +5,8 @@ import pytest
 
 from dojoc.ir import ops
 from dojoc.ir.interpret import interpret
-from dojoc.ir.text import parse, to_text
+from dojoc.ir.parse import parse
+from dojoc.ir.text import to_text
 from dojoc.passes.simplify import simplify
 from dojort.dtypes import DType
 from dojort.errors import InputError, ModelError

@@ -29,7 +29,7 @@ from dojoc.frontend.onnx.functions import function_schema, schema_body
 from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names, element_names, flattened
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
-from dojoc.frontend.onnx.static import LimitedBuilder, ancestors
+from dojoc.frontend.onnx.static import LimitedBuilder
 from dojoc.frontend.onnx.structure import abridged, all_nodes, check_text, in_order, keeps_condition, label
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
@@ -125,7 +125,7 @@ class _Importer:
             elif item is not None:
                 parts[name] = names = element_names(name, len(item))
                 outputs.update(zip(names, item))
-        return _pruned(replace(self.builder.finish(outputs), state_dict=self._state_dict)), parts
+        return replace(self.builder.finish(outputs), state_dict=self._state_dict).pruned(), parts
 
     def random_key(self, seed: float | None) -> Tensor:
         if self._run_counter is None:
@@ -310,10 +310,3 @@ def _resolved(node: NodeProto, callers: Mapping[str, AttributeProto]) -> dict[st
 
 def _describe(item: Item) -> str:
     return f"{item.dtype}{list(item.shape)}" if isinstance(item, Tensor) else "none" if item is None else "a sequence"
-
-
-def _pruned(graph: Graph) -> Graph:
-    """Without what only computed shapes, or outputs of nodes that nobody reads."""
-    live = ancestors(graph, [*graph.results, *graph.state_dict.values()])
-    constants = tuple(constant for constant in graph.constants if constant.value in live)
-    return replace(graph, constants=constants, ops=tuple(op for op in graph.ops if op.result in live))

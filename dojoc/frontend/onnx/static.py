@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.builder import Builder, Tensor
-from dojoc.ir.graph import Graph, Value
+from dojoc.ir.graph import Value
 from dojoc.ir.limits import check_table
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
@@ -60,7 +60,7 @@ class LimitedBuilder(Builder):
     def evaluate(self, value: Value) -> Array:
         if not self.is_constant(value):
             graph = self.finish({})
-            sources = ancestors(graph, [value])
+            sources = graph.ancestors([value])
             names = [source.name for source in graph.inputs if source in sources]
             if not names:
                 raise ModelError("a shape, axis or branch depends on random numbers, but must be known when compiling")
@@ -74,15 +74,6 @@ class LimitedBuilder(Builder):
 
     def is_small(self, value: Value) -> bool:
         return self._largest[value] <= _PEEK_ELEMENTS
-
-
-def ancestors(graph: Graph, values: Iterable[Value]) -> set[Value]:
-    """`values` and everything that they are computed from."""
-    found = set(values)
-    for op in reversed(graph.ops):
-        if op.result in found:
-            found.update(operand.value for operand in op.operands)
-    return found
 
 
 def known(value: Static) -> Array:
