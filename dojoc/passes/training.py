@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
-from math import isfinite, log
 
 import numpy as np
 
@@ -13,20 +12,15 @@ from dojoc.ir import ops
 from dojoc.ir.autodiff import vjp
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
-from dojoc.ir.ops.nn import positions, widen
+from dojoc.passes.accesses import identity_access
+from dojoc.passes.losses import objective_of
+from dojoc.passes.optimizers import adamw, sgd
 from dojoc.passes.quotients import defer_quotients
 from dojort.dtypes import DType, convert
 from dojort.errors import ModelError, OptionError
-from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 
-# The defaults of torch.optim and torch.nn.functional
-_LR = 1e-3
-_ADAMW_DECAY, _BETA1, _BETA2, _EPSILON = 1e-2, 0.9, 0.999, 1e-8
-_IGNORED_LABEL = -100
-
-# From a weight and its gradient to its next value
-Update = Callable[[Tensor, Tensor], Tensor]
+_LR = 1e-3  # The default of torch.optim
 
 
 def training_step(
@@ -47,7 +41,8 @@ def training_step(
     without the class axis. That is the last axis up to rank 3, as in (batch, token, class), and axis 1 from rank 4,
     as in (batch, class, row, column).
     """
-    _check_options(optimizer, loss, {"--lr": lr, "--momentum": momentum, "--weight-decay": weight_decay})
+    if optimizer != "sgd" and momentum is not None:
+        raise OptionError("--momentum applies only to --train sgd")
     _check_names(graph, ["lr", "labels"] if loss else ["lr"])
     graph, weight_values = _weights_as_state(defer_quotients(graph))
     builder = Builder.resume(graph)
@@ -56,11 +51,11 @@ def training_step(
     with builder.layer("optimizer"):
         rate = ops.cast(rate, DType.F64 if any(weight.dtype is DType.F64 for weight in weights) else DType.F32)
         if optimizer == "sgd":
-            update = _sgd(rate, momentum or 0, weight_decay or 0)
+            update = sgd(rate, momentum or 0, weight_decay or 0)
         else:
-            update = _adamw(rate, _ADAMW_DECAY if weight_decay is None else weight_decay)
+            update = adamw(rate) if weight_decay is None else adamw(rate, weight_decay)
     with builder.layer("loss"):
-        objective = _objective(builder, graph, loss)
+        objective = objective_of(builder, graph, loss)
         gradients = vjp([objective], [ops.full(builder, (), 1, objective.dtype)], weights)
     if all(gradient is None for gradient in gradients):
         raise ModelError("there is nothing to train: the loss depends on no trainable weight")
@@ -99,18 +94,6 @@ def is_training_step(graph: Graph) -> bool:
     return list(graph.outputs) == ["loss"] and "lr" in graph.defaults
 
 
-def _check_options(optimizer: str, loss: str | None, numbers: dict[str, float | None]) -> None:
-    if optimizer not in ("sgd", "adamw"):
-        raise OptionError(f"--train must be sgd or adamw, not {optimizer!r}")
-    if loss is not None and loss not in _LOSSES:
-        raise OptionError(f"--loss must be {' or '.join(_LOSSES)}, not {loss!r}")
-    if optimizer != "sgd" and numbers["--momentum"] is not None:
-        raise OptionError("--momentum applies only to --train sgd")
-    for flag, number in numbers.items():
-        if number is not None and not (isfinite(number) and number >= 0):
-            raise OptionError(f"{flag} must be a finite number, zero or more, not {number}")
-
-
 def _check_names(graph: Graph, added: list[str]) -> None:
     for value in (*graph.inputs, *graph.stored):
         if value.name in added:
@@ -146,90 +129,5 @@ def _master(weight: Constant) -> Constant:
 
 
 def _cast_op(master: Value, narrow: Value) -> Op:
-    access = Access.plain([dim if length > 1 else None for dim, length in enumerate(master.shape)])
     body = (Step("load", master.dtype, value=0), Step("cast", narrow.dtype, (0,)))
-    return Op(narrow, narrow.shape, (Operand(master, access),), body, (master.name,))
-
-
-def _objective(builder: Builder, graph: Graph, loss: str | None) -> Tensor:
-    if not graph.outputs:
-        raise ModelError("the model has no output to train on")
-    name, value = next(iter(graph.outputs.items()))
-    if not value.dtype.is_float or value.size == 0:
-        raise ModelError(f"cannot train on the first output, {name!r}, which is {value.dtype}{list(value.shape)}")
-    if loss is not None:
-        return _LOSSES[loss](Tensor(builder, value))
-    if value.size != 1:
-        raise ModelError(
-            f"the first output, {name!r}, has the shape {value.shape}, so it is not a loss. "
-            "Return a scalar loss first, or add one with --loss cross-entropy or --loss mse"
-        )
-    return ops.reshape(Tensor(builder, value), ())
-
-
-def _mse(prediction: Tensor) -> Tensor:
-    error = widen(prediction) - widen(prediction.builder.input("labels", prediction.shape, prediction.dtype))
-    return ops.mean(error * error, range(error.rank))
-
-
-def _cross_entropy(logits: Tensor) -> Tensor:
-    """Picks each label's logit by comparison rather than by lookup, so that the classes can be sharded."""
-    if logits.rank == 0:
-        raise ModelError("--loss cross-entropy needs logits, but the first output is a scalar. Leave out --loss")
-    builder, axis = logits.builder, 1 if logits.rank >= 4 else logits.rank - 1
-    before, classes, after = logits.shape[:axis], logits.shape[axis], logits.shape[axis + 1 :]
-    labels = builder.input("labels", (*before, *after), DType.I64)
-    counted = ops.apply("ne", labels, _IGNORED_LABEL)
-    # The lookup changes nothing, but refuses a label that names no class.
-    labels = ops.gather(ops.iota(builder, (classes,), 0), ops.where(counted, labels, 0), 0)
-    is_label = ops.apply("eq", positions(logits, axis), ops.reshape(labels, (*before, 1, *after)))
-    shifted = widen(logits) - widen(ops.detach(ops.reduce(logits, "max", [axis], keepdims=True)))
-    picked = ops.reduce(ops.where(is_label, shifted, 0), "add", [axis])
-    losses = ops.apply("log", ops.reduce(ops.apply("exp", shifted), "add", [axis])) - picked
-    count = ops.reduce(ops.cast(counted, DType.I32), "add", range(counted.rank))
-    return ops.reduce(ops.where(counted, losses, 0), "add", range(losses.rank)) / ops.cast(count, losses.dtype)
-
-
-_LOSSES = {"cross-entropy": _cross_entropy, "mse": _mse}
-
-
-def _sgd(lr: Tensor, momentum: float, weight_decay: float) -> Update:
-    def update(weight: Tensor, gradient: Tensor) -> Tensor:
-        if weight_decay:
-            gradient = gradient + weight * weight_decay
-        if momentum:
-            # Starting from zero makes the first step's buffer the gradient itself, as in PyTorch.
-            buffer = _moment(weight, "momentum_buffer")
-            gradient = buffer * momentum + gradient
-            weight.builder.update(buffer, gradient)
-        return weight - ops.cast(lr, weight.dtype) * gradient
-
-    return update
-
-
-def _adamw(lr: Tensor, weight_decay: float) -> Update:
-    builder = lr.builder
-    finished = builder.state("optimizer.step", (), DType.I64, lambda: np.zeros((), np.int64))
-    step = finished + 1
-    builder.update(finished, step)
-    # This is 1 - beta ** step, without the cancellation.
-    bias1, bias2 = (-ops.apply("expm1", ops.cast(step, lr.dtype) * log(beta)) for beta in (_BETA1, _BETA2))
-    shared = (lr * weight_decay, lr / bias1, 1 / ops.apply("sqrt", bias2))
-
-    def update(weight: Tensor, gradient: Tensor) -> Tensor:
-        decay, step_size, unbias = (ops.cast(scalar, weight.dtype) for scalar in shared)
-        first, second = _moment(weight, "exp_avg"), _moment(weight, "exp_avg_sq")
-        new_first = first + (gradient - first) * (1 - _BETA1)
-        new_second = second * _BETA2 + gradient * gradient * (1 - _BETA2)
-        builder.update(first, new_first)
-        builder.update(second, new_second)
-        decayed = weight - weight * decay if weight_decay else weight
-        return decayed - step_size * (new_first / (ops.apply("sqrt", new_second) * unbias + _EPSILON))
-
-    return update
-
-
-def _moment(weight: Tensor, name: str) -> Tensor:
-    shape, dtype = weight.shape, weight.dtype
-    zero = np.zeros((), dtype.carrier)
-    return weight.builder.state(f"{weight.value.name}.{name}", shape, dtype, lambda: np.broadcast_to(zero, shape))
+    return Op(narrow, narrow.shape, (Operand(master, identity_access(master.shape)),), body, (master.name,))

@@ -118,8 +118,6 @@ def test_no_weight_is_read_and_no_needless_gradient_is_built():
         ("x", {}, ModelError, "--loss cross-entropy"),
         ("lr", {"loss": "mse"}, ModelError, "adds an input 'lr'"),
         ("labels", {"loss": "mse"}, ModelError, "leave out --loss"),
-        ("x", {"loss": "hinge"}, OptionError, "--loss must be"),
-        ("x", {"loss": "mse", "lr": -1}, OptionError, "--lr must be"),
         ("x", {"loss": "mse", "momentum": 0.9}, OptionError, "only to --train sgd"),
     ],
 )

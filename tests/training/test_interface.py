@@ -92,3 +92,9 @@ def test_a_step_has_three_times_the_forward_flops():
     options = {"overrides": SMALL, "strategy": "greedy", "weights": False}
     forward = dojoc.compile(module, batch, **options).summary()["flops"]
     assert dojoc.compile(module, batch, train="sgd", **options).summary()["flops"] == 3 * forward > 0
+
+
+@pytest.mark.parametrize(("name", "value"), [("train", "lion"), ("loss", "hinge"), ("lr", -1), ("momentum", np.inf)])
+def test_a_bad_setting_is_refused_before_the_model_is_read(name, value):
+    with pytest.raises(dojoc.DojocError, match=f"^{name}: Input should"):
+        dojoc.compile("absent.onnx", **{"train": "sgd", name: value})
