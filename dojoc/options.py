@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dojort.errors import OptionError
-from dojort.machine.load import describe, load_machine, suggestion
+from dojort.machine.load import load_machine
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
+from dojort.messages import describe, suggestion
 
 Count = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0)]

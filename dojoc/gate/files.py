@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from dojoc.options import Options
 from dojort.errors import OptionError
 from dojort.files import replacing, require_content
-from dojort.machine.load import describe
+from dojort.messages import describe
 
 VERSION = 1
 

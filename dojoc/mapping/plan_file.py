@@ -17,8 +17,8 @@ from dojoc.plan.plan import Home, OpPlan, Plan, Residence, Tiling
 from dojoc.plan.profile import Profile
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing, require_content
-from dojort.machine.load import describe, suggestion
 from dojort.machine.model import Machine
+from dojort.messages import describe, suggestion
 
 VERSION = 1
 

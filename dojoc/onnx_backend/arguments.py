@@ -13,7 +13,7 @@ from dojoc.frontend.onnx.files import header, initializers
 from dojoc.frontend.onnx.inputs import element_names, flattened, present_type, tensor_type
 from dojort.dtypes import Array
 from dojort.errors import InputError
-from dojort.machine.load import suggestion
+from dojort.messages import suggestion
 from dojort.program import feeds
 from dojort.program.code import Port
 

@@ -23,8 +23,8 @@ from dojoc.passes.legalize import legalize
 from dojoc.plan.pace import Pace
 from dojort.dtypes import Array
 from dojort.errors import OptionError
-from dojort.machine.load import describe
 from dojort.machine.model import Machine
+from dojort.messages import describe
 
 Recompute = Literal["auto", "none", "all"]
 

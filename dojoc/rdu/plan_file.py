@@ -12,7 +12,7 @@ from dojoc.mapping.plan_file import Count, Fusion
 from dojoc.plan.profile import Profile
 from dojoc.rdu.ranks import Sharding, aligned_dim
 from dojort.errors import OptionError
-from dojort.machine.load import suggestion
+from dojort.messages import suggestion
 from dojort.rdu.code import Nest, Space, block_of
 
 Number = Annotated[int, Field(ge=0, strict=True)]

@@ -100,3 +100,10 @@ def test_the_manual_has_every_field_and_target():
     assert {*_field_names(Machine), *_field_names(Rdu), *target_names()} - set(
         re.findall(r"`([\w.-]+)`", manual)
     ) == set()
+
+
+def test_an_editors_backup_is_no_built_in_target(tmp_path, monkeypatch):
+    for name in ("mine.toml", "mine.toml~"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr("dojort.machine.load._BUILT_IN", tmp_path)
+    assert target_names() == ["mine"]

@@ -30,13 +30,14 @@ from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
 from dojoc.frontend.onnx.static import LimitedBuilder
-from dojoc.frontend.onnx.structure import abridged, all_nodes, check_text, in_order, keeps_condition, label
+from dojoc.frontend.onnx.structure import all_nodes, check_text, in_order, keeps_condition, label
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
 from dojoc.ir.limits import MAX_OPERATIONS, check_limit
 from dojort.dtypes import Array, DType
 from dojort.errors import DojocError, ModelError
 from dojort.kernel.operators import HOW_TO_REGISTER
+from dojort.messages import abridged
 
 
 def import_onnx(

@@ -10,10 +10,10 @@ from difflib import get_close_matches
 import onnx
 
 from dojoc.frontend.onnx.files import dtype_of
-from dojoc.frontend.onnx.structure import abridged
 from dojoc.ir.graph import Shape
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError, OptionError
+from dojort.messages import abridged
 
 # A length, a symbolic name, or None for a dimension with neither
 Declared = list[int | str | None]

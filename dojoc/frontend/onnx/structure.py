@@ -9,14 +9,11 @@ import onnx
 from onnx import NodeProto
 
 from dojort.errors import ModelError
+from dojort.messages import abridged
 
 
 def label(node: NodeProto) -> str:
     return node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
-
-
-def abridged(names: Sequence[str], shown: int = 8) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:

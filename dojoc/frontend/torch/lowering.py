@@ -23,6 +23,7 @@ from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.errors import ModelError
+from dojort.messages import abridged
 
 _PLACES_SHOWN = 4
 _DATA_DEPENDENT = "its result depends on the contents of a tensor, but shapes must be known when compiling"
@@ -37,13 +38,8 @@ class UnsupportedOpsError(ModelError):
         places = defaultdict(list)
         for node, reason in reasons.items():
             places[f"{op_name(node)}: {reason}"].append(layer_name(node))
-        lines = [f"  {problem} (at {_first_few(names)})" for problem, names in places.items()]
+        lines = [f"  {problem} (at {abridged(names, _PLACES_SHOWN)})" for problem, names in places.items()]
         super().__init__("\n".join(["the model uses operators that are not supported:", *lines, advice]).rstrip())
-
-
-def _first_few(names: Sequence[str]) -> str:
-    hidden = len(names) - _PLACES_SHOWN
-    return ", ".join(names[:_PLACES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def op_name(node: fx.Node) -> str:

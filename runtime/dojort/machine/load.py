@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import tomllib
@@ -19,6 +18,7 @@ from dojort.errors import TargetError
 from dojort.files import require_content
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
+from dojort.messages import describe, suggestion
 
 M = TypeVar("M", Machine, Rdu)
 
@@ -26,7 +26,7 @@ _BUILT_IN = files(__package__) / "targets"
 
 
 def target_names() -> list[str]:
-    return sorted(entry.name.removesuffix(".toml") for entry in _BUILT_IN.iterdir())
+    return sorted(entry.name.removesuffix(".toml") for entry in _BUILT_IN.iterdir() if entry.name.endswith(".toml"))
 
 
 def target_text(name: str) -> str:
@@ -68,23 +68,6 @@ def doubled(machine: M, keys: Iterable[str]) -> M:
         if (section := getattr(machine, name)) and (value := getattr(section, field)):
             machine = machine.model_copy(update={name: section.model_copy(update={field: 2 * value})})
     return machine
-
-
-def describe(error: ValidationError) -> str:
-    """Each fault with its dotted field."""
-    faults: list[tuple[str, str]] = []
-    for fault in error.errors():
-        field, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
-        if message.startswith("Input should") and isinstance(fault["input"], str | int | float | None):
-            message += f", not {fault['input']!a:.60}"
-        if not any(earlier.startswith(f"{field}.") for earlier, _ in faults):  # A bad item also leaves a list short.
-            faults.append((field, message))
-    return "; ".join(f"{field}: {message}" if field else message for field, message in faults[:8])
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(word.lower(), list(known), 1, 0.5)
-    return f" (did you mean {near[0]!r}?)" if near else ""
 
 
 def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from dojort.dtypes import DType
 from dojort.kernel.body import Step
-from dojort.machine.model import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
+from dojort.machine.fields import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
 
 MAX_SOCKETS = 1024
 MAX_UNITS_IN_A_SOCKET = 2**15

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
-from dojort.machine.load import describe
+from dojort.messages import describe
 from dojort.program.code import Code
 from dojort.program.consistency import check_consistency
 from dojort.rdu.code import Home, RduCode

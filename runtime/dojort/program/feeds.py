@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from dojort.dtypes import Array, convert
 from dojort.errors import InputError
-from dojort.machine.load import suggestion
+from dojort.messages import suggestion
 from dojort.program.code import Port
 
 

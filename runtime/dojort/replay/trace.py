@@ -15,7 +15,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dojort.errors import TraceError
-from dojort.machine.load import describe
+from dojort.messages import describe
 
 Node = tuple[int, int]
 Kind = Literal["read", "write", "atomic"]

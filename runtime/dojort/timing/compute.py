@@ -7,7 +7,8 @@ from math import ceil, prod
 
 from dojort.kernel.order import Transposes, Turned, transposes_of
 from dojort.kernel.work import Factors, work_of
-from dojort.machine.model import Machine, Matrix
+from dojort.machine.model import Machine
+from dojort.machine.sections import Matrix
 from dojort.program.instructions import Compute
 
 

@@ -13,7 +13,8 @@ from dojoc.ir import limits
 from dojoc.ir.builder import Builder
 from dojort.dtypes import DType
 from dojort.errors import DojocError, ModelError
-from dojort.machine.model import MAX_CORES, MAX_DIE_SIDE
+from dojort.machine.fields import MAX_DIE_SIDE
+from dojort.machine.model import MAX_CORES
 from tests.frontend.onnx.models import parse
 
 HEADER = '<domain: "local", opset_import: ["": 18, "local": 1]>'

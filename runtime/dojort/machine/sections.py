@@ -1,0 +1,133 @@
+"""The sections of the target file of a mesh or a torus."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StrictInt, model_validator
+
+from dojort.dtypes import DType
+from dojort.machine.fields import Bytes, Count, Cycles, Efficiency, Grid, Hertz, Rate, Seconds, Section
+
+MAX_REPLAY_SIDE = 64
+
+
+class Core(Section):
+    clock: Hertz
+    sram: Bytes
+    load_width: Bytes
+    store_width: Bytes
+    vector_lanes: Count
+    vector_slots: Count = 1  # Instructions a cycle; a multiply-add takes them all
+    transpose_width: Bytes | None = None  # Without it, operands are read in any order at no cost
+    issue_cycles: Cycles
+    launch_cycles: Cycles = 0  # Once in each step, before its first instruction
+
+
+class Matrix(Section):
+    rows: Count
+    columns: Count
+    depth: Count
+    formats: tuple[DType, ...]
+    units: Count = 1
+    # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
+    weight_load_cycles: Count | None = None
+    efficiency: Efficiency = 1.0
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of one unit in a cycle."""
+        return self.rows * self.columns * self.depth
+
+
+class Noc(Section):
+    bandwidth: Rate
+    port_bandwidth: Rate | None = None
+    packet: Bytes
+    hop_cycles: Cycles
+    setup_cycles: Cycles
+    efficiency: Efficiency = 1.0
+
+    @property
+    def link_rate(self) -> float:
+        return self.bandwidth * self.efficiency
+
+    @property
+    def port_rate(self) -> float:
+        return (self.port_bandwidth or self.bandwidth) * self.efficiency
+
+
+class Die(Grid):
+    shared_edges: bool = False  # Each edge is one link for all the cores along it, instead of an equal link for each
+
+
+class System(Section):
+    columns: Count = 1
+    rows: Count = 1
+    dead: tuple[tuple[StrictInt, StrictInt], ...] = ()  # Dies
+    slice: tuple[Count, Count] | None = None  # Only so many dies across and down are used,
+    slice_row: Cycles = 0  # from this row of dies
+    wrap: bool = False  # Opposite sides are joined in a torus
+
+
+class Dram(Section):
+    """One device.
+
+    At the `edge`, each row of dies has `devices` of them at its west end, and with two `sides` as many at its east end;
+    tensors are striped over them all. On each `die`, every live core has an equal share of the size and the bandwidth
+    as its own.
+    """
+
+    size: Bytes
+    bandwidth: Rate
+    link_bandwidth: Rate | None = None
+    latency: Seconds
+    sides: Annotated[Count, Field(le=2)] = 1
+    place: Literal["edge", "die"] = "edge"
+    devices: Count = 1
+    efficiency: Efficiency = 1.0
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        if self.is_local and self.devices > 1:
+            raise ValueError('dram.devices needs dram.place = "edge"; describe all the DRAM of a die as one device')
+        return self
+
+    @property
+    def is_local(self) -> bool:
+        return self.place == "die"
+
+    @property
+    def link_rate(self) -> float:
+        return self.link_bandwidth or self.bandwidth
+
+    @property
+    def rate(self) -> float:
+        """What the device itself sustains."""
+        return self.bandwidth * self.efficiency
+
+
+class Ethernet(Section):
+    """A shortcut from each DRAM device to any other."""
+
+    bandwidth: Rate
+    latency: Seconds
+
+
+class Replay(Section):
+    """What `dojoc replay` needs beyond the rates: the torus of routers in which a trace's coordinates lie."""
+
+    columns: Annotated[Count, Field(le=MAX_REPLAY_SIDE)]
+    rows: Annotated[Count, Field(le=MAX_REPLAY_SIDE)]
+    dram: tuple[tuple[tuple[StrictInt, StrictInt], ...], ...]  # Groups of nodes, which share out the devices
+    largest_packet: Bytes
+    issue_gap: Cycles
+    lanes: Count = 1
+    multicast_cycles: Cycles = 0
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        for x, y in (node for group in self.dram for node in group):
+            if not (0 <= x < self.columns and 0 <= y < self.rows):
+                raise ValueError(f"replay.dram names [{x}, {y}], outside {self.columns} columns and {self.rows} rows")
+        return self
