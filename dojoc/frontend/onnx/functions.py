@@ -1,13 +1,13 @@
-"""The function bodies with which the ONNX standard defines some operators in terms of others."""
+"""Function bodies: those with which the standard defines some operators, and the attributes that a call passes on."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import onnx
-from onnx import helper
+from onnx import AttributeProto, NodeProto, helper
 
 from dojoc.frontend.onnx.registry import Item
 from dojort.errors import ModelError
@@ -41,6 +41,19 @@ def schema_body(schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[
         body.opset_import.add(domain="", version=version)
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     return body
+
+
+def resolved_attributes(node: NodeProto, callers: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
+    """The node's attributes, with references replaced by the caller's values and dropped where there are none."""
+    found = {}
+    for attribute in node.attribute:
+        if attribute.ref_attr_name in callers:
+            found[attribute.name] = copy = AttributeProto()
+            copy.CopyFrom(callers[attribute.ref_attr_name])
+            copy.name = attribute.name
+        elif not attribute.ref_attr_name and attribute.name != "consumed_inputs":  # A memory hint of opset 1
+            found[attribute.name] = attribute
+    return found
 
 
 def _type_of(item: Item) -> onnx.TypeProto:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -25,19 +25,18 @@ from dojoc.frontend.onnx.files import (
     require_external_data,
     tensor_reader,
 )
-from dojoc.frontend.onnx.functions import function_schema, schema_body
+from dojoc.frontend.onnx.functions import function_schema, resolved_attributes, schema_body
 from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names, element_names, flattened
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
 from dojoc.frontend.onnx.static import LimitedBuilder
-from dojoc.frontend.onnx.structure import all_nodes, check_text, in_order, keeps_condition, label
+from dojoc.frontend.onnx.structure import check_text, in_order, keeps_condition, label
+from dojoc.frontend.onnx.support import domain_of, functions_of, is_supported, opsets_of, unsupported_operators
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Value
 from dojoc.ir.limits import MAX_OPERATIONS, check_limit
-from dojort.dtypes import Array, DType
+from dojort.dtypes import DType
 from dojort.errors import DojocError, ModelError
-from dojort.kernel.operators import HOW_TO_REGISTER
-from dojort.messages import abridged
 
 
 def import_onnx(
@@ -45,20 +44,19 @@ def import_onnx(
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    values: Mapping[str, Array] | None = None,
     training: bool = False,
     weights: bool = False,
 ) -> Graph:
     """The model as a Graph whose weights have not been read.
 
-    `dims` binds symbolic dimensions, `shapes` gives whole shapes by input, and `values` turns inputs into constants.
+    `dims` binds symbolic dimensions, and `shapes` gives whole shapes by input.
     With `training`, batch normalisation uses the batch's statistics and keeps the running ones as state.
     With `weights`, external data that is absent is refused now, and not when it is read.
     """
     model = source if isinstance(source, OpenModel) else open_model(source)
     if weights:
         require_external_data(model)
-    graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}, values or {}), training)
+    graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}), training)
     for name, parts in outputs.items():
         if parts != name:
             raise ModelError(f"the output {name!r} is a sequence or is empty, which only dojoc.onnx_backend can give")
@@ -94,8 +92,8 @@ class _Importer:
         self.training = training
         self._model = model
         self._path = path
-        self._opsets = _opsets(model.opset_import)
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._opsets = opsets_of(model.opset_import)
+        self._functions = functions_of(model)
         self._expansion = Expansion(self._functions)
         self._state_dict: dict[str, Value] = {}
         self._run_counter: Tensor | None = None
@@ -111,8 +109,8 @@ class _Importer:
             raise ModelError(f"the model uses opset {opset}, but the installed onnx package knows only up to {newest}")
         check_limit(self._expansion.nodes_in(graph.node), MAX_OPERATIONS, "nodes, with functions expanded,")
         # An unsupported operator inside a subgraph matters only if its branch is taken.
-        if not all(self._is_supported(node, self._opsets) for node in graph.node):
-            raise self._unsupported()
+        if not all(is_supported(node, self._opsets, self._functions) for node in graph.node):
+            raise unsupported_operators(self._model)
         scope = _Scope(ChainMap(), self._opsets)
         self._add_inputs(scope, bindings)
         nodes = self._add_parameters(scope)
@@ -203,20 +201,20 @@ class _Importer:
             scope.values.update(zip(node.output, results))
 
     def _convert(self, node: NodeProto, scope: _Scope, layer: str) -> Sequence[Item]:
-        if not self._is_supported(node, scope.opsets):
-            raise ModelError(f"{node.op_type} is not supported") if scope.layer else self._unsupported()
+        if not is_supported(node, scope.opsets, self._functions):
+            raise ModelError(f"{node.op_type} is not supported") if scope.layer else unsupported_operators(self._model)
         names = list(node.input)
         while names and not names[-1]:
             names.pop()
         inputs = [scope.get(name) for name in names]
-        attributes = _resolved(node, scope.attributes)
+        attributes = resolved_attributes(node, scope.attributes)
         name = qualified(node.domain, node.op_type)
         if defined := user_operator(node):
             arguments = {key: self._attribute(value, scope, key) for key, value in attributes.items()}
             return convert_user_operator(defined, inputs, arguments)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, attributes, replace(scope, prefix=f"{layer}/"))
-        opset = scope.opsets.get(_domain(node.domain), 1)
+        opset = scope.opsets.get(domain_of(node.domain), 1)
         if name in OPERATORS:
             first = next(iter(node.output), "")
             arguments = {key: self._attribute(value, scope, first) for key, value in attributes.items()}
@@ -224,7 +222,7 @@ class _Importer:
         # A body is built for the inputs and outputs that are present, so those passed on as omitted lose their names.
         present = [name if item is not None else "" for name, item in zip(names, inputs)]
         call = NodeProto(op_type=node.op_type, input=present, output=node.output, attribute=attributes.values())
-        body = schema_body(function_schema(_domain(node.domain), node.op_type, opset), opset, call, inputs)
+        body = schema_body(function_schema(domain_of(node.domain), node.op_type, opset), opset, call, inputs)
         return self._call(body, inputs, attributes, replace(scope, layer=layer))
 
     def _call(
@@ -232,7 +230,7 @@ class _Importer:
     ) -> list[Item]:
         values: ChainMap[str, Item] = ChainMap(dict(zip(function.input, inputs)), dict.fromkeys(function.input))
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-        opsets = {**outer.opsets, **_opsets(function.opset_import)}
+        opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         scope = replace(outer, values=values, opsets=opsets, attributes={**defaults, **attributes})
         self._run_nodes(function.node, scope)
         return [values.get(name) for name in function.output]
@@ -265,48 +263,6 @@ class _Importer:
             return [scope.get(info.name) for info in graph.output]
 
         return Subgraph(run, len(graph.output), keeps_condition(graph))
-
-    def _is_supported(self, node: NodeProto, opsets: Mapping[str, int]) -> bool:
-        domain = _domain(node.domain)
-        return (
-            qualified(domain, node.op_type) in OPERATORS
-            or (node.domain, node.op_type, node.overload) in self._functions
-            or function_schema(domain, node.op_type, opsets.get(domain, 1)) is not None
-            or user_operator(node) is not None
-        )
-
-    def _unsupported(self) -> ModelError:
-        bodies = [(self._model.graph.node, self._opsets)]
-        bodies += [(f.node, {**self._opsets, **_opsets(f.opset_import)}) for f in self._model.functions]
-        found = defaultdict(list)
-        for nodes, opsets in bodies:
-            for node in all_nodes(nodes):
-                if not self._is_supported(node, opsets):
-                    found[qualified(node.domain, node.op_type)].append(label(node))
-        lines = [f"  {name}: {abridged(labels)}" for name, labels in sorted(found.items())]
-        lines += [f"Is one your own? {HOW_TO_REGISTER}."] * any("." in name for name in found)
-        return ModelError("\n".join(["these operators are not supported (see docs/operators.md):", *lines]))
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _resolved(node: NodeProto, callers: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
-    """The node's attributes, with references replaced by the caller's values and dropped where there are none."""
-    found = {}
-    for attribute in node.attribute:
-        if attribute.ref_attr_name in callers:
-            found[attribute.name] = copy = AttributeProto()
-            copy.CopyFrom(callers[attribute.ref_attr_name])
-            copy.name = attribute.name
-        elif not attribute.ref_attr_name and attribute.name != "consumed_inputs":  # A memory hint of opset 1
-            found[attribute.name] = attribute
-    return found
 
 
 def _describe(item: Item) -> str:

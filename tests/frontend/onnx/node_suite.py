@@ -4,10 +4,14 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from dojoc.frontend.onnx import ValuesNeededError, import_onnx
+from dojoc.frontend.onnx.files import open_model
+from dojoc.frontend.onnx.importer import import_bound
+from dojoc.frontend.onnx.inputs import Bindings
+from dojoc.frontend.onnx.static import ValuesNeededError
 from dojoc.ir.interpret import interpret
 from dojoc.ir.verify import verify
 from dojort.dtypes import DType
+from dojort.errors import ModelError
 
 # The cases whose stored outputs we do not give, and why
 OTHER_OUTPUTS = {
@@ -28,7 +32,9 @@ def run_specialised(model, feeds):
     while True:
         shapes = {name: x.shape for name, x in feeds.items() if hasattr(x, "shape") and name not in values}
         try:
-            graph = import_onnx(model, shapes=shapes, values=values)
+            graph, parts = import_bound(open_model(model), Bindings(shapes=shapes, values=values))
+            if any(part != name for name, part in parts.items()):
+                raise ModelError("an output is a sequence or is empty, which the backend's tests cover")
             verify(graph)
             return interpret(graph, feeds)
         except ValuesNeededError as error:

@@ -8,8 +8,12 @@ import numpy as np
 import onnx
 import pytest
 
-from dojoc.frontend.onnx import ValuesNeededError, import_onnx
+from dojoc.frontend.onnx import import_onnx
+from dojoc.frontend.onnx.files import open_model
+from dojoc.frontend.onnx.importer import import_bound
+from dojoc.frontend.onnx.inputs import Bindings
 from dojoc.frontend.onnx.manual import operators_page
+from dojoc.frontend.onnx.static import ValuesNeededError
 from dojoc.ir.interpret import interpret
 from dojort.errors import DojocError, InputError, ModelError, OptionError
 from tests.frontend.onnx.models import assert_matches_onnxruntime, normal, parse, run, single
@@ -47,7 +51,7 @@ def test_inputs_that_a_shape_needs_are_named_and_can_be_specialised():
     with pytest.raises(ValuesNeededError, match=r"node 'view' \(Reshape\)") as refusal:
         import_onnx(model)
     assert refusal.value.inputs == ("a", "b")
-    graph = import_onnx(model, values={"a": np.array([1, 1]), "b": np.array([1, 2])})
+    graph, _ = import_bound(open_model(model), Bindings(values={"a": np.array([1, 1]), "b": np.array([1, 2])}))
     assert [value.name for value in graph.inputs] == ["x"]
     assert graph.outputs["y"].shape == (2, 3)
     assert [op.layers for op in graph.ops] == [("view",)]
