@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dojoc.check.reference import Arrays, OnnxReference, _refuse_training_modes, _refusing
+from dojoc.check.ort import OnnxReference, refuse_training_modes, refusing
+from dojoc.check.reference import Arrays
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojort.dtypes import Array, DType
@@ -38,8 +39,8 @@ class _KernelReference(OnnxReference):
         from dojoc.frontend.onnx.structure import all_nodes
 
         if options.train:
-            _refuse_training_modes(Path(path))
-        with _refusing("onnx.reference refuses this model, so there is nothing to compare with"):
+            refuse_training_modes(Path(path))
+        with refusing("onnx.reference refuses this model, so there is nothing to compare with"):
             model = onnx.load(path)
             model = onnx.inliner.inline_local_functions(model) if model.functions else model
             nodes = {(node.domain, node.op_type): user_operator(node) for node in all_nodes(model.graph.node)}
@@ -49,7 +50,7 @@ class _KernelReference(OnnxReference):
 
     def outputs(self, feeds: Arrays) -> Arrays:
         evaluator = self._evaluator
-        with _refusing("onnx.reference cannot run the model"), np.errstate(all="ignore"):
+        with refusing("onnx.reference cannot run the model"), np.errstate(all="ignore"):
             results = evaluator.run(None, {name: feeds[name] for name in evaluator.input_names if name in feeds})
         return dict(zip(evaluator.output_names, map(np.asarray, results)))
 

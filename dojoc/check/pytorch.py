@@ -7,44 +7,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
 from dojoc.api import Source
 from dojoc.check.compare import Comparison, Tolerance, compare, largest, worst_of
 from dojoc.check.reference import Arrays, class_axis
-from dojoc.frontend.torch import run_eager
-from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
-from dojoc.frontend.torch.shapes import example_leaves
+from dojoc.frontend.torch.eager import Eager
+from dojoc.frontend.torch.naming import named_outputs
 from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
 from dojoc.options import Options
 from dojort.dtypes import Array
 from dojort.errors import ModelError
 
 
-class TorchReference:
+class TorchReference(Eager):
     name = "eager PyTorch"
 
     def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options = source, options
-        model, inputs = source.model, source.example_inputs or ()
-        if isinstance(model, ExportedProgram):
-            self._module, names, self._structure = model.module(), program_input_names(model), model.call_spec.in_spec
-            traced = [node.meta.get("val") for node in self._module.graph.find_nodes(op="placeholder")]
-            leaves = example_leaves(model, source.example_inputs) or traced
-        else:
-            self._module = getattr(model, "_orig_mod", model)
-            names = input_names(parameter_names(self._module, inputs), inputs)
-            leaves, self._structure = pytree.tree_flatten((inputs, {}))
-        self._leaves = dict(zip(names, leaves))
-
-    def examples(self) -> Arrays:
-        """A traced tensor, which is of a subclass, has no values."""
-        return {name: to_numpy(x) for name, x in self._leaves.items() if type(x) is torch.Tensor and not x.is_meta}
-
-    def outputs(self, feeds: Arrays) -> Arrays:
-        return run_eager(self._source.model, self._source.example_inputs, feeds)
+        super().__init__(source.model, source.example_inputs)
+        self._options = options
 
     def compare_step(
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance
@@ -52,7 +33,7 @@ class TorchReference:
         """Leaves gradients and new running statistics in the model."""
         try:
             expected = self._loss(feeds)
-            self._module.zero_grad()
+            self.module.zero_grad()
             expected.backward()
         except Exception as error:
             raise ModelError(f"the training step fails in PyTorch itself: {cause(error)}") from error
@@ -61,7 +42,7 @@ class TorchReference:
         comparisons = [compare("loss", _doubles(loss), _doubles(to_numpy(expected)), tolerance.outputs), weights]
         buffers = {
             key: _doubles(to_numpy(buffer))
-            for key, buffer in self._module.named_buffers()
+            for key, buffer in self.module.named_buffers()
             if key in actual and buffer.is_floating_point()
         }
         if buffers:
@@ -71,9 +52,8 @@ class TorchReference:
         return comparisons, notes
 
     def _loss(self, feeds: Arrays) -> Any:
-        leaves = [from_numpy(feeds[name]) if isinstance(x, torch.Tensor) else x for name, x in self._leaves.items()]
-        args, kwargs = self._structure.unflatten(leaves)
-        first = _widened(next(iter(named_outputs(self._module(*args, **kwargs), torch.Tensor).values())))
+        args, kwargs = self.arguments(feeds)
+        first = _widened(next(iter(named_outputs(self.module(*args, **kwargs), torch.Tensor).values())))
         if self._options.loss == "mse":
             return functional.mse_loss(first, _widened(from_numpy(feeds["labels"])))
         if self._options.loss:
@@ -83,7 +63,7 @@ class TorchReference:
 
     def _compare_weights(self, actual: Arrays, lr: float, tolerance: float) -> tuple[Comparison, list[str]]:
         """Errors count against the size of the step. Against the weights' own size, any small step would pass."""
-        weights = {key: weight for key, weight in self._module.named_parameters() if key in actual}
+        weights = {key: weight for key, weight in self.module.named_parameters() if key in actual}
         masters = {key: _widened(weight.detach()).clone() for key, weight in weights.items()}
         gradients = {key: _widened(weight.grad) for key, weight in weights.items() if weight.grad is not None}
         for key, gradient in gradients.items():

@@ -12,7 +12,8 @@ from onnx import helper
 
 from dojoc.api import Source, compile_source
 from dojoc.check.compare import Comparison, compare, largest, worst_of
-from dojoc.check.reference import Arrays, Session
+from dojoc.check.ort import Session
+from dojoc.check.reference import Arrays
 from dojoc.frontend.onnx.files import OpenModel
 from dojoc.options import Options
 from dojoc.progress import progress

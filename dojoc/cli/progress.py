@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from dojoc.cli.streams import stdout_to_stderr
+from dojoc.progress import progress
 from dojoc.report.text import printable
 
 T = TypeVar("T")
 
-progress = logging.getLogger("dojoc.progress")
 
 QUIET_SECONDS = 2.0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dojoc.check import Verdict
+from dojoc.check.checker import Verdict
 from dojoc.report.text import table
 
 _INPUTS = {"given": "the given inputs", "example": "the model's example inputs", "seeded": "seeded inputs"}

@@ -22,7 +22,7 @@ def command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool
     """Compile and run a model, and compare with onnxruntime or PyTorch."""
     with working():
         from dojoc.api import import_graph, open_source
-        from dojoc.check import Checker
+        from dojoc.check.checker import Checker
         from dojoc.cli.npz import read_npz
         from dojoc.compiler import compile_graph
         from dojoc.report.summary import summary_lines

@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from dojoc.cli import flags
-from dojoc.cli.progress import progress, working
+from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
+from dojoc.progress import progress
 
 
 @click.command("dis")

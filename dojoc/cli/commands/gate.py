@@ -11,8 +11,9 @@ import click
 
 from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
-from dojoc.cli.progress import interruptible, progress, working
+from dojoc.cli.progress import interruptible, working
 from dojoc.cli.streams import print_json, print_lines
+from dojoc.progress import progress
 from dojort.errors import DojocError
 
 if TYPE_CHECKING:

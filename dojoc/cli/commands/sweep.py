@@ -10,8 +10,9 @@ import click
 
 from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
-from dojoc.cli.progress import progress, working
+from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
+from dojoc.progress import progress
 from dojort.errors import DojocError, OptionError
 
 _UNFINISHED = "not finished; run the same command to resume"

@@ -16,26 +16,37 @@ from dojort.dtypes import Array
 from dojort.errors import InputError, ModelError
 
 
-def run_eager(
-    model: torch.nn.Module | ExportedProgram, example_inputs: tuple[Any, ...] | None, feeds: Mapping[str, Array]
-) -> dict[str, Array]:
-    """The outputs for `feeds`, which replace the example's tensors. The model's buffers stay as they were."""
-    if isinstance(model, ExportedProgram):
-        module, names, structure = model.module(), program_input_names(model), model.call_spec.in_spec
-        nodes = module.graph.find_nodes(op="placeholder")
-        examples = example_leaves(model, example_inputs) or [node.meta.get("val") for node in nodes]
-    else:
-        module = getattr(model, "_orig_mod", model)
-        inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs or ())
-        names = input_names(parameter_names(module, inputs), inputs)
-        examples, structure = pytree.tree_flatten((inputs, {}))
-    if missing := [name for name, x in zip(names, examples) if isinstance(x, torch.Tensor) and name not in feeds]:
-        raise InputError(f"no array is given for the input {missing[0]!r}")
-    leaves = [from_numpy(feeds[n]).to(x.dtype) if isinstance(x, torch.Tensor) else x for n, x in zip(names, examples)]
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    try:
-        with torch.no_grad():
-            result = torch.func.functional_call(module, buffers, *structure.unflatten(leaves))
-    except Exception as error:
-        raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error
-    return {name: to_numpy(x).copy() for name, x in named_outputs(result, torch.Tensor).items()}
+class Eager:
+    def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: tuple[Any, ...] | None) -> None:
+        if isinstance(model, ExportedProgram):
+            self.module, names, self._structure = model.module(), program_input_names(model), model.call_spec.in_spec
+            traced = [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
+            leaves = example_leaves(model, example_inputs) or traced
+        else:
+            self.module, inputs = getattr(model, "_orig_mod", model), example_inputs or ()
+            names = input_names(parameter_names(self.module, inputs), inputs)
+            leaves, self._structure = pytree.tree_flatten((inputs, {}))
+        self._examples = dict(zip(names, leaves))
+
+    def examples(self) -> dict[str, Array]:
+        """A traced tensor, which is of a subclass, has no values."""
+        return {name: to_numpy(x) for name, x in self._examples.items() if type(x) is torch.Tensor and not x.is_meta}
+
+    def arguments(self, feeds: Mapping[str, Array]) -> tuple[Any, Any]:
+        """The positional and the keyword ones, with `feeds` in place of the example's tensors."""
+        tensors = {name: x for name, x in self._examples.items() if isinstance(x, torch.Tensor)}
+        if missing := [name for name in tensors if name not in feeds]:
+            raise InputError(f"no array is given for the input {missing[0]!r}")
+        given = {name: from_numpy(feeds[name]).to(x.dtype) for name, x in tensors.items()}
+        return self._structure.unflatten(list((self._examples | given).values()))
+
+    def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The model's buffers stay as they were."""
+        args, kwargs = self.arguments(feeds)
+        buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+        try:
+            with torch.no_grad():
+                result = torch.func.functional_call(self.module, buffers, args, kwargs)
+        except Exception as error:
+            raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error
+        return {name: to_numpy(x).copy() for name, x in named_outputs(result, torch.Tensor).items()}

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from dojoc.frontend.torch import import_torch, run_eager
+from dojoc.frontend.torch import import_torch
+from dojoc.frontend.torch.eager import Eager
 from dojoc.frontend.torch.tensors import to_numpy
 from dojoc.ir.interpret import interpret
 from dojort.dtypes import DType
@@ -41,7 +42,7 @@ def test_nested_inputs_and_outputs_have_the_same_names_in_the_graph_and_in_eager
         graph = import_torch(model, inputs)
         assert [value.name for value in graph.inputs] == ["Images_0", "Images_1", "batch_mask", "rest_0"]
         feeds = {value.name: to_numpy(X) + at for at, value in enumerate(graph.inputs)}
-        found, eager = interpret(graph, feeds), run_eager(model, inputs, feeds)
+        found, eager = interpret(graph, feeds), Eager(model, inputs).outputs(feeds)
         assert list(found) == list(eager) == ["sum", "more_0", "more_1"]
         np.testing.assert_allclose(list(found.values()), list(eager.values()), atol=1e-6)
 
@@ -90,10 +91,10 @@ def test_instance_norm_updates_its_running_statistics():
 
 def test_running_eagerly_leaves_the_buffers_alone():
     module = Tied()
-    run_eager(module, (X,), {"X": to_numpy(X)})
+    Eager(module, (X,)).outputs({"X": to_numpy(X)})
     assert module.norm.num_batches_tracked == 0
     with pytest.raises(InputError, match="'X'"):
-        run_eager(module, (X,), {})
+        Eager(module, (X,)).outputs({})
 
 
 def test_a_meta_model_imports_but_cannot_be_read():
