@@ -51,7 +51,7 @@ def open_source(
     is_path = isinstance(model, str | os.PathLike)
     if is_path and _TORCH_PATH.fullmatch(os.fspath(model)):
         module, examples = _torch_frontend().load_source(os.fspath(model), args or {}, options.weights)
-        return Source(module, True, example_inputs or examples)
+        return Source(module, True, examples if example_inputs is None else example_inputs)
     if args:
         raise OptionError("--arg applies only to FILE.py:FUNCTION")
     torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")

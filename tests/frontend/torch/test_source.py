@@ -8,6 +8,8 @@ from tests.frontend.torch.test_importer import Tied, X
 MODEL = """
 import torch
 from sizes_beside_the_model import WIDTH
+from dojoc.api import import_graph, open_source
+from dojoc.options import Options
 
 def build(outputs=2):
     print("building")
@@ -64,3 +66,8 @@ def test_a_saved_program_keeps_its_names_and_ties(tmp_path, weights):
 def test_bad_sources_are_refused(folder, spec, args, message):
     with pytest.raises(ModelError, match=message):
         load_source(f"{folder}/{spec}", args, True)
+
+
+def test_a_bare_tensor_replaces_a_files_example(folder):
+    source = open_source(f"{folder}/model.py:build", Options(), torch.ones(5, 3))
+    assert import_graph(source, Options()).outputs["output"].shape == (5, 2)
