@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
@@ -40,7 +41,8 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
     detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
     if detaches or any(constant.trainable for constant in graph.constants):
         graph = simplify(graph, differentiable=False)
-    graph = fuse_attention(masks_from_results(graph), sram_bytes)
+    named = graph.producers
+    graph = fuse_attention(masks_from_results(_with_nameless_patterns(graph)), sram_bytes)
     fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE, local_dram)
     # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
     for value in reversed(list(fusion.ops)):
@@ -50,7 +52,20 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
         fusion.repeat_in_readers(value)
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
-    return with_live_ops(graph, (stride_diagonals(use_extrema(hoist_scales(op))) for op in fusion.ops.values()))
+    ops = (op if op.layers else replace(op, layers=named[value].layers) for value, op in fusion.ops.items())
+    return with_live_ops(graph, (stride_diagonals(use_extrema(hoist_scales(op))) for op in ops))
+
+
+def _with_nameless_patterns(graph: Graph) -> Graph:
+    """What follows from positions alone, such as a causal mask, is shared under the name of the first layer to make it.
+
+    It must not lend that name to the others that it is inlined into.
+    """
+    patterns: set[Value] = set()
+    for op in graph.ops:
+        if is_elementwise(op) and all(operand.value in patterns for operand in op.operands):
+            patterns.add(op.result)
+    return replace(graph, ops=tuple(replace(op, layers=()) if op.result in patterns else op for op in graph.ops))
 
 
 class _Fusion:

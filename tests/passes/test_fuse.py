@@ -80,6 +80,16 @@ def test_operands_are_capped():
     assert (len(graph.ops), max(len(op.operands) for op in graph.ops)) == (3, MAX_OPERANDS)
 
 
+def test_a_shared_mask_lends_no_layer_its_name():
+    def model(q, k, v):
+        for name in ("first", "second"):
+            with q.builder.layer(name):
+                q = attention(q, k, v, lambda scores: ops.where(causal(scores), scores, -np.inf))
+        return q
+
+    assert {op.layers for op in fused(model, **QKV).ops} == {("first",), ("second",)}
+
+
 def test_the_layer_of_the_dot_comes_first():
     def model(x):
         with x.builder.layer("linear"):
