@@ -1,15 +1,15 @@
 import pytest
 import torch
 
+from dojoc.api import import_graph, open_source
 from dojoc.frontend.torch import import_torch, load_source
+from dojoc.options import Options
 from dojort.errors import ModelError
 from tests.frontend.torch.test_importer import Tied, X
 
 MODEL = """
 import torch
 from sizes_beside_the_model import WIDTH
-from dojoc.api import import_graph, open_source
-from dojoc.options import Options
 
 def build(outputs=2):
     print("building")
