@@ -79,7 +79,7 @@ class HeatMap:
 @dataclass(frozen=True)
 class Route:
     nodes: Sequence[tuple[int, int]]  # The (x, y) of its ends and corners
-    layer: int  # It is picked out when this layer is selected.
+    layer: int  # It is drawn when this layer is selected.
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class Layer:
     cells: Cells
     scene: int = 0
     lane: int = 0
+    span_seconds: float | None = None  # Where ops run side by side, the time over which the roofline spreads its FLOPs
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +167,22 @@ class Roofline:
 
 
 @dataclass(frozen=True)
+class Captions:
+    """The words that differ from one kind of machine to another."""
+
+    units: str = "cores"
+    slowest: str = "Select one, here or anywhere below, to see its cores."
+    timeline: str = (
+        "The top rows are the schedule, with each micro-batch's number. In the tracks below them, colour is the limit, "
+        "and height is the load on the busiest unit, link or DRAM device."
+    )
+    memory: str = (
+        "The solid part is held throughout: weights, state, inputs and outputs. The allocated figure also counts the "
+        "gaps between buffers."
+    )
+
+
+@dataclass(frozen=True)
 class Description:
     summary: Summary  # With the keys that docs/cli.md lists
     topics: Topics  # The summary in words
@@ -175,3 +192,4 @@ class Description:
     lanes: Sequence[Lane]
     details: Sequence[Detail]
     roofline: Roofline
+    captions: Captions = Captions()

@@ -12,6 +12,7 @@ from dojoc.report.describe import describe
 from dojort.program.figures import energy_figures, speed_figures
 from tests.dojort.programs import EXAMPLES, compiled
 from tests.frontend.onnx.models import normal, parse
+from tests.rdu.support import residual_mlp, small
 
 HOSTILE_NAMES = [
     "</script><script>document.title = 'ran'</script><!--",
@@ -39,11 +40,18 @@ _PROGRAMS = {name: lambda name=name: compiled(name)[0] for name in EXAMPLES} | {
     "empty": lambda: dojoc.compile(parse("g (float[4] x) => (float[4] x) { }")),
 }
 NAMES = list(_PROGRAMS)
+_RDU_PROGRAMS = {
+    "rdu": lambda: dojoc.compile(residual_mlp()[0], **small(), mapping="spatial"),
+    "rdu sockets": lambda: dojoc.compile(residual_mlp()[0], **small("sn40l", sockets=2), mapping="temporal"),
+    "rdu training": lambda: dojoc.compile(chain("ab"), **small(), mapping="spatial", train="sgd", loss="mse"),
+    "rdu empty": lambda: dojoc.compile(parse("g (float[4] x) => (float[4] x) { }"), **small()),
+}
+RDU_NAMES = list(_RDU_PROGRAMS)
 
 
 @cache
 def described(name):
-    program = _PROGRAMS[name]()
+    program = (_PROGRAMS | _RDU_PROGRAMS)[name]()
     return program, describe(program)
 
 

@@ -75,7 +75,7 @@ def point_at(browser, selector, x=0, y=0):
     return ActionChains(browser, duration=0).move_to_element_with_offset(found, x, y)
 
 
-@pytest.mark.parametrize("name", ["training", "torus", "empty"])
+@pytest.mark.parametrize("name", ["training", "torus", "empty", "rdu training", "rdu empty"])
 def test_it_gives_the_verdict_and_draws_every_picture(browser, opened, name):
     program, description = described(name)
     opened(description)
@@ -131,9 +131,10 @@ def test_columns_sort_both_ways(browser, opened):
 def test_selecting_a_layer_shows_its_cells_in_its_scene(browser, opened):
     description = checkerboard()
     lone = d.Patch(np.array([[True]]), x=6, y=4)  # Its corner is the middle of the grid.
-    opened(replace(description, layers=[*description.layers[:5], replace(description.layers[5], cells=[lone])]))
+    last = replace(description.layers[5], cells=[lone], seconds=1e-9)
+    opened(replace(description, layers=[replace(description.layers[0], seconds=1e-5), *description.layers[1:5], last]))
     floor = find(browser, "#floor")
-    assert pixels(browser, floor, MARK) == 0
+    assert pixels(browser, floor, MARK) == 0 and "Heat in section 0." in find(browser, "#heat-maps").text
     click(browser, "tbody tr[data-layer='5']")
     assert "1 node at work" in find(browser, "#selection").text
     assert "Heat in section 1." in find(browser, "#heat-maps").text
@@ -144,6 +145,17 @@ def test_selecting_a_layer_shows_its_cells_in_its_scene(browser, opened):
     assert find(browser, "#tip").text.startswith("PMU (5, 4)") and "the selected op" not in find(browser, "#tip").text
     click(browser, "#deselect")
     assert pixels(browser, floor, MARK) == 0
+
+
+def test_an_rdu_opens_on_the_section_of_its_slowest_kernel(browser, opened):
+    description = described("rdu sockets")[1]
+    opened(description)
+    slowest = max(description.layers, key=lambda layer: layer.seconds)
+    assert texts(browser, "#scenes option:checked") == [description.scenes[slowest.scene].name] != ["the whole step"]
+    assert "PCUs compute" in find(browser, ".figures").text and "micro-batch" not in find(browser, "#timeline").text
+    assert "one of 2 ranks" in find(browser, "#floor-legend").text
+    click(browser, "#slowest button")
+    assert pixels(browser, find(browser, "#floor"), MARK) > 500
 
 
 def test_the_timeline_names_bubbles_and_zooms(browser, opened):

@@ -8,7 +8,7 @@ import pytest
 from dojoc.report import trace
 from dojoc.report.coarse import envelope, fewer_slices
 from dojoc.report.text import printable
-from tests.report.examples import HOSTILE_NAMES, NAMES, checkerboard, described
+from tests.report.examples import HOSTILE_NAMES, NAMES, RDU_NAMES, checkerboard, described
 
 
 def tracks_of(description):
@@ -24,7 +24,7 @@ def tracks_of(description):
     return tracks, len(events)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "empty"])
+@pytest.mark.parametrize("name", [name for name in NAMES + RDU_NAMES if "empty" not in name])
 def test_each_stage_has_tracks_that_end_with_the_step(name):
     program, description = described(name)
     tracks, _ = tracks_of(description)

@@ -29,6 +29,7 @@ def page_data(description: Description, most_slices: int) -> dict[str, Any]:
     ]
     limits = {layer.limit for layer in layers} | {run.name for lane in description.lanes for run in lane.runs}
     limits |= {word for detail in details for track in detail.values() for word in track["limit"]["words"]}
+    limits |= {region.group for scene in description.scenes for region in scene.regions}
     limits |= {"SRAM", "DRAM"}  # For the memory curves and devices
     curves = sum(len(lane.memory) for lane in description.lanes)
     width = step / min(_MOST_CURVE_POINTS // max(2 * curves, 1) + 1, 5_000)
@@ -43,6 +44,7 @@ def page_data(description: Description, most_slices: int) -> dict[str, Any]:
             "placement": [bins.placement(layer.cells) for layer in layers],
             "scene": [layer.scene for layer in layers],
             "lane": [layer.lane for layer in layers],
+            "span": _numbers(layer.span_seconds or 0 for layer in layers)["values"],
         },
         "masks": list(bins.masks),
         "placements": list(bins.placements),

@@ -140,7 +140,8 @@ class Placement {
     const { model, state } = this;
     const scene = model.scenes[state.scene];
     const order = [...new Set(scene.regions.map((region) => region.group))];
-    const colourOf = (region) => (region.colour ??= PALETTE[order.indexOf(region.group) % PALETTE.length]);
+    const colourOf = (region) =>
+      (region.colour ??= Object.hasOwn(model.colours, region.group) ? model.colours[region.group] : PALETTE[order.indexOf(region.group) % PALETTE.length]);
     this.regions = Array(model.grid.kinds.length);
     const cells = scene.regions.map((region) => model.cellsOf(region.placement));
     scene.regions.forEach((region, at) => cells[at].forEach((cell) => (this.regions[cell] = region)));
@@ -149,17 +150,31 @@ class Placement {
     const colourAt = (cell) => (this.selected.has(cell) ? mark : this.regions[cell] && colourOf(this.regions[cell]) + fading);
     const context = this.floor.draw(colourAt);
     if (state.layer !== null) this.small.draw(colourAt);
+    this.drawOutlines(context);
     this.drawRoutes(context, scene.routes);
     if (scene.regions.length > 1 && scene.regions.length <= 40) scene.regions.forEach((region, at) => this.drawLabel(context, region.name, cells[at]));
     const groups = [...new Map(scene.regions.map((region) => [region.group, colourOf(region)]))];
     byId("floor-legend").replaceChildren(...legendOf(groups.length > PALETTE.length ? [] : groups), ...this.key());
   }
 
+  /** Between neighbouring regions, which may have one colour. */
+  drawOutlines(context) {
+    const { floor, regions } = this;
+    const [{ width }, ink] = [floor.grid, theme("ink")];
+    if (floor.cellWidth < 5) return;
+    regions.forEach((region, cell) => {
+      const [x, y] = floor.corner(cell % width, Math.floor(cell / width));
+      const differs = (other) => (regions[other] ?? region) !== region;
+      if (cell % width && differs(cell - 1)) stroke(context, [[x, y], [x, y + floor.cellHeight]], ink, 1.5);
+      if (differs(cell - width)) stroke(context, [[x, y], [x + floor.cellWidth, y]], ink, 1.5);
+    });
+  }
+
   drawRoutes(context, routes) {
     const { floor, state } = this;
     const centre = (node) => floor.corner(...node.map((at, axis) => (at + 0.5) / floor.grid.cell[axis]));
-    for (const { nodes, layer } of routes) {
-      stroke(context, nodes.map(centre), theme("ink") + (layer === state.layer ? "" : "40"), layer === state.layer ? 2 : 1);
+    for (const { nodes } of routes.filter(({ layer }) => layer === state.layer)) {
+      stroke(context, nodes.map(centre), theme("mark"), 3);
     }
   }
 

@@ -3,7 +3,8 @@
 const model = await readModel();
 const { layers, lanes, scenes } = model;
 const busySeconds = lanes.map((lane) => lane.ends.reduce((sum, end, run) => sum + end - lane.starts[run], 0));
-const state = { layer: null, scene: 0, lane: busySeconds.indexOf(largest(busySeconds)) };
+const firstScene = layers.scene[layers.seconds.indexOf(largest(layers.seconds))] ?? 0;
+const state = { layer: null, scene: firstScene, lane: busySeconds.indexOf(largest(busySeconds)) };
 
 const placement = new Placement(model, state);
 const timeline = new Timeline(model, state, change);

@@ -37,6 +37,7 @@ def page(description: Description, title: str) -> str:
         speedups=sentences.speedups(description.summary),
         resources=sentences.RESOURCES,
         roofline=description.roofline,
+        captions=description.captions,
         columns=COLUMNS,
         rows=[[columns[column.key][layer] for column in COLUMNS] for layer in slowest],
         rows_at_a_time=_ROWS,

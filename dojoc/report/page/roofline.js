@@ -6,9 +6,9 @@ class Roofline {
   constructor(canvas, model, state, change, { bytes, rate, name }) {
     Object.assign(this, { canvas, model, state, rate, name });
     const { layers, summary, roofline } = model;
-    const point = (layer, flops, moved, seconds) => ({ layer, seconds, intensity: flops / moved, speed: flops / seconds });
+    const point = (layer, flops, moved, seconds, span) => ({ layer, seconds, intensity: flops / moved, speed: flops / (span || seconds) });
     this.points = layers.flops
-      .map((flops, layer) => point(layer, flops, layers[bytes][layer], layers.seconds[layer]))
+      .map((flops, layer) => point(layer, flops, layers[bytes][layer], layers.seconds[layer], layers.span[layer]))
       .filter(({ speed }) => speed > 0 && speed < Infinity)
       .sort((a, b) => b.seconds - a.seconds);
     // The step is drawn at its share of the peak, since the roofs may be those of a part of the machine.

@@ -166,7 +166,7 @@ class Timeline {
   drawCurve(context, lane, { name, capacity, times, used, lasting }, top) {
     const peak = largest(used);
     const [ceiling, bottom, height] = [peak > capacity / 4 ? capacity : 2 * peak || 1, top + CURVE_HEIGHT - 8, CURVE_HEIGHT - 30];
-    context.fillStyle = `${this.model.colourOf(name.includes("DRAM") ? "DRAM" : "SRAM")}90`;
+    context.fillStyle = `${this.model.colourOf(/DRAM|DDR|HBM/.test(name) ? "DRAM" : "SRAM")}90`;
     for (let x = 0; x < this.width; x++) {
       const [first, last] = [x, x + 1].map((edge) => Math.max(lastAtMost(times, this.timeAt(LEFT + edge)), 0));
       const tall = (largest(used.slice(first, last + 1)) / ceiling) * height;

@@ -19,9 +19,16 @@ from dojort.rdu.floor import Floor
 from dojort.rdu.program import RduProgram
 
 _MOST_SCENES = 48
-_MOST_ROUTES = 60
 _BINS = 48  # Of a section, in the timeline
 _KINDS = np.array([shown.Kind.DEAD, shown.Kind.PCU, shown.Kind.PMU])
+_CAPTIONS = shown.Captions(
+    units="PCUs",
+    slowest="By their time on the critical path: in a full pipeline, nearly all of it goes to the slowest kernel. "
+    "Select one, here or anywhere below, to see its units and the streams into it.",
+    timeline="The top row is the sections. Below it, height is the load on all PCUs, links or memories together, so "
+    "a pipeline's fill and drain are slopes. Colour is the limit of the kernel or transfer that adds most.",
+    memory="The solid part is held throughout: weights, state and inputs. The PMUs hold buffers and the store.",
+)
 
 
 def describe_rdu(program: RduProgram) -> shown.Description:
@@ -57,9 +64,11 @@ def describe_rdu(program: RduProgram) -> shown.Description:
         _KINDS[floor.kinds],
         [shown.Block("tile", code.machine.die.columns, code.machine.die.rows)],
         [shown.Device(memories, is_east, 0, floor.height) for is_east in (False, True)],
+        "dark lines: kernels" + f"; one of {code.ranks} ranks, which all run this program" * (code.ranks > 1),
     )
     lane = shown.Lane("each rank" if code.ranks > 1 else "the machine", runs, _memory(code, floor, np.array(starts)))
-    return shown.Description(program.summary(), topics, grid, scenes, layers, [lane], details, _roofline(code, floor))
+    roofline = _roofline(code, floor)
+    return shown.Description(program.summary(), topics, grid, scenes, layers, [lane], details, roofline, _CAPTIONS)
 
 
 class _View:
@@ -81,7 +90,7 @@ class _View:
         ]
         streams = [(reader, buffer) for held in self._configuration.held.values() for reader, _, buffer in held]
         routes = []
-        for reader, buffer in [each for each in streams if {each[0], each[1].source} <= kernels.keys()][:_MOST_ROUTES]:
+        for reader, buffer in [each for each in streams if {each[0], each[1].source} <= kernels.keys()]:
             (x0, y0), (x1, y1) = (_middle(self._floor, kernels[node]) for node in (buffer.source, reader))
             corner = (x0, y1) if buffer.y_first else (x1, y0)
             routes.append(shown.Route([(x0, y0), corner, (x1, y1)], first_layer + self._places[reader]))
@@ -106,6 +115,7 @@ class _View:
                 joules=joules[number],
                 cells=self._cells[number],
                 scene=scene,
+                span_seconds=time.seconds,
             )
             found.append(layer)
         return found
@@ -221,7 +231,8 @@ def _memory(code: RduCode, floor: Floor, starts: Array) -> list[shown.Curve]:
         used, size = held + change.cumsum()[:-1], floor.capacity(space, code.machine.core.sram)
         if space == "pmu":
             used = used + np.take(buffers, [section.configuration for section in code.sections])
-        curves.append(shown.Curve("All PMUs" if space == "pmu" else space.upper(), size, starts, used, held))
+        if space == "pmu" or used.any():
+            curves.append(shown.Curve("All PMUs" if space == "pmu" else space.upper(), size, starts, used, held))
     return curves
 
 
@@ -231,6 +242,6 @@ def _roofline(code: RduCode, floor: Floor) -> shown.Roofline:
         peak_flops=machine.peak_flops(code.facts.precision) * share,
         dram_rate=machine.dram_rate * share,
         noc_rate=floor.sites * code.ranks * machine.noc.bandwidth,
-        caption=f"The roofs are the {code.facts.precision} peak, DRAM, and one link into every PMU. A kernel's time is "
-        "its part of the critical path, so one that runs beside a slower kernel can lie above them.",
+        caption=f"The roofs are the {code.facts.precision} peak, DRAM, and one link into every PMU. A kernel's height "
+        "is its FLOPs over its section's time, so the kernels of a section add up to what the machine reaches.",
     )

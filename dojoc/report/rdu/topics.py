@@ -91,8 +91,9 @@ def _ranks(program: RduProgram) -> str:
         return ""
     ranks = counted(code.sockets, "socket") + f" with {code.copies} groups of tiles in each" * (code.copies > 1)
     way = "divide the batch" if code.replicas > 1 else "divide the weights or the work within a sample"
-    exchanged = format_bytes(sum(time.peer_bytes for time in program.timing.times))
-    return f"{ranks[0].upper()}{ranks[1:]} mostly {way}; each receives {exchanged} from the others."
+    exchanged = sum(time.peer_bytes for time in program.timing.times)
+    traffic = f"each receives {format_bytes(exchanged)} from the others" if exchanged else "they exchange nothing"
+    return f"{ranks[0].upper()}{ranks[1:]} mostly {way}; {traffic}."
 
 
 def _stalls(summary: Summary) -> str:
