@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from dojoc.report.text import printable
 from dojoc.sweep.hardware import direction, fields_of
 from dojoc.sweep.points import Axis
 from dojoc.sweep.run import Row
+from dojort.dtypes import DType
 from dojort.errors import DojocError
 from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si
@@ -78,7 +80,7 @@ def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]
 
 
 def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:
-    """The target's numeric fields that are varied, the cores if their number differs, and energy."""
+    """The target's numeric fields that are varied, the machine's size if that differs, and energy."""
     costs, fields = [], [fields_of(row.machine) for row in rows]
     for axis in axes:
         values: list[Any] = [each.get(axis.entry or "") for each in fields]
@@ -87,9 +89,17 @@ def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:
             costs.append(_Cost(axis.key, values, ticks, direction(axis.entry or "")))
     cores = [row.summary["cores"] for row in rows]
     if len(set(cores)) > 1 and not any(len(set(zip(cores, c.values))) == len(set(c.values)) for c in costs):
-        costs.append(_Cost("cores", cores, {count: f"{count:,}" for count in cores}))
+        costs.append(_size(rows))
     energy = _Cost("energy of a step", [row.summary["energy_joules"] for row in rows], partial(format_si, unit="J"))
     return [*costs[: _MAX_PANELS - 1], energy]
+
+
+def _size(rows: Sequence[Row]) -> _Cost:
+    """Counts of cores compare only where the cores are alike."""
+    cores, peaks = [row.machine.cores for row in rows], [row.machine.peak_flops(DType.BF16) for row in rows]
+    if all(isclose(peak / count, peaks[0] / cores[0]) for peak, count in zip(peaks, cores)):
+        return _Cost("cores", [*cores], {count: f"{count:,}" for count in cores})
+    return _Cost("peak in bf16", peaks, {peak: format_si(peak, "FLOP/s") for peak in peaks})
 
 
 def _draw(

@@ -64,12 +64,14 @@ def write_plans(folder: Path, rows: Sequence[Row]) -> None:
 
 
 def table_lines(rows: Sequence[Row]) -> list[str]:
-    cells = [["row", *rows[0].point.cells, "cores", "step (modelled)", "of peak", "energy", "limited by", "borrowed"]]
+    titles = ["cores", "peak", "step (modelled)", "of peak", "energy", "limited by", "borrowed"]
+    cells = [["row", *rows[0].point.cells, *titles]]
     notes = []
     for number, row in enumerate(rows, 1):
-        figures = ["", "failed", "", "", "", ""]
+        figures = ["", "", "failed", "", "", "", ""]
         if summary := row.summary:
-            figures = [f"{summary['cores']:,}", format_seconds(row.seconds), percent(summary["utilization"])]
+            figures = [f"{summary['cores']:,}", format_si(summary["peak_flops"], "FLOP/s")]
+            figures += [format_seconds(row.seconds), percent(summary["utilization"])]
             figures += [format_si(summary["energy_joules"], "J"), summary["bottleneck"], _borrowed(row)]
         cells.append([str(number), *row.point.cells.values(), *figures])
         if row.error:

@@ -10,10 +10,11 @@ import onnx
 import pytest
 
 from dojoc.cli.vary import axes_of
+from dojoc.frontend.onnx import import_onnx
 from dojoc.sweep import processes, workers
-from dojoc.sweep.plot import pareto_front
+from dojoc.sweep.plot import _costs, pareto_front
 from tests.cli.support import SMALL, dense, dojoc, fields, model, refusal, saved
-from tests.sweep.support import TABLES, read_rows
+from tests.sweep.support import TABLES, InProcess, read_rows, swept
 
 OPERATORS = """
 import os, dojort
@@ -99,6 +100,12 @@ def test_unrelated_files_are_kept(name):
     Path(name).write_text("name,error\n")
     assert f"will not write over {name}" in refusal("sweep", saved(dense()), "--vary", "precision=bf16")
     assert Path(name).read_text() == "name,error\n"
+
+
+@pytest.mark.parametrize(("targets", "size"), [("dojo-d1,dojo-tile", "cores"), ("dojo-d1,sn10", "peak in bf16")])
+def test_unlike_machines_are_sized_by_their_peak(targets, size, tmp_path):
+    rows = swept(InProcess(import_onnx(dense())), tmp_path, f"target={targets}")
+    assert [cost.label for cost in _costs([], rows)] == [size, "energy of a step"]
 
 
 def test_refusals(monkeypatch):
