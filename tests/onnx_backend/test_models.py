@@ -1,22 +1,17 @@
 """Whole models of the kinds that the node suite has only in pieces, against onnxruntime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from dojoc import onnx_backend
-from tests.frontend.onnx.models import normal, parse, single
+from tests.frontend.onnx.models import normal, parse, run_onnxruntime, single
 from tests.machines import small
 from tests.onnx_backend.networks import attention_block, quantized
 
 
 def assert_agrees(model, feeds, tolerance=1e-5):
-    settings = onnxruntime.SessionOptions()
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, feeds)
     prepared = onnx_backend.prepare(model, overrides=small(4, 4, [[1, 2]]), strategy="greedy")
-    for got, want in zip(prepared.run(feeds), expected, strict=True):
+    for got, want in zip(prepared.run(feeds), run_onnxruntime(model, feeds), strict=True):
         assert np.ptp(want) > 0
         np.testing.assert_allclose(got, want, 0, tolerance * np.abs(want).max(), strict=True)
     assert prepared.program.summary()["cores_used"] > 1

@@ -45,10 +45,13 @@ def run(model, feeds, **options):
     return list(interpret(graph, feeds).values())
 
 
-def assert_matches_onnxruntime(model, feeds, tolerance=2e-5):
+def run_onnxruntime(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-    for got, want in zip(run(model, feeds), expected, strict=True):
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def assert_matches_onnxruntime(model, feeds, tolerance=2e-5):
+    for got, want in zip(run(model, feeds), run_onnxruntime(model, feeds), strict=True):
         np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True)
