@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -55,22 +55,22 @@ class Schedule:
         self._sums = [np.append(0, np.cumsum(each)) for each in durations]
         self._ends = [np.full(len(each) + 1, -np.inf) for each in durations]  # After 0, 1, ... firings
         nodes = range(len(durations))
-        if any(wait.done[-1] > len(durations[wait.node]) for own in waits for wait in own):
-            self._refuse_deadlock(name)
         self._followers = [set[int]() for _ in nodes]
         for node, own in enumerate(waits):
             for wait in own:
-                self._followers[wait.node].add(node)
+                if wait.done[-1]:
+                    self._followers[wait.node].add(node)
+        if any(wait.done[-1] > len(durations[wait.node]) for own in waits for wait in own):
+            self._refuse_deadlock(name)
         self._stale = set(nodes)
         self._sweep(nodes)
         unbounded = self.seconds  # No reader had any times yet, so nothing has waited for room.
-        for sweep in count():
-            if not self._stale:
-                break
-            if sweep == _SWEEPS_BEFORE_SUSPICION:
-                self._refuse_deadlock(name)
+        for _ in range(_SWEEPS_BEFORE_SUSPICION):
             self._sweep(nodes[::-1])
             self._sweep(nodes)
+        if self._stale:
+            self._refuse_deadlock(name)
+            self._settle(self._stale, self._moves)
         self.stall_seconds = self.seconds - unbounded
 
     @property
@@ -117,24 +117,40 @@ class Schedule:
             np.maximum(ready, self._ends[wait.node][wait.done] + wait.delay, out=ready)
         return ready
 
+    def _moves(self, node: int) -> bool:
+        """Puts off its firings until what they wait for, and says whether any moved."""
+        sums, old = self._sums[node], self.ends(node)
+        ends = sums[1:] + np.maximum.accumulate(self._ready(node) - sums[:-1])
+        if has_moved := bool((ends - old > 1e-12 * ends[-1]).any()):
+            old[:] = ends
+        return has_moved
+
     def _sweep(self, nodes: Sequence[int]) -> None:
-        for node in nodes:
+        for node in nodes if self._stale else ():
             if node in self._stale:
                 self._stale.remove(node)
-                sums, old = self._sums[node], self.ends(node)
-                ends = sums[1:] + np.maximum.accumulate(self._ready(node) - sums[:-1])
-                if (ends - old > 1e-12 * ends[-1]).any():
-                    old[:] = ends
+                if self._moves(node):
                     self._stale |= self._followers[node]
+
+    def _settle(self, stale: set[int], changes: Callable[[int], bool]) -> None:
+        """Earliest node first, so that each phase of a long pipeline settles before those that follow it."""
+        queue = sorted(stale)
+        while queue:
+            stale.remove(node := heappop(queue))
+            for follower in self._followers[node] - stale if changes(node) else ():
+                stale.add(follower)
+                heappush(queue, follower)
 
     def _refuse_deadlock(self, name: Callable[[int], str]) -> None:
         """Lets every node fire as often as it can, with no clock, until none can."""
-        done, before = [0] * len(self.durations), -1
-        while sum(done) > before:
-            before = sum(done)
-            for node, waits in enumerate(self._waits):
-                allowed = (int(np.searchsorted(wait.done, done[wait.node], "right")) for wait in waits)
-                done[node] = min(allowed, default=len(self.durations[node]))
+        done = [0] * len(self.durations)
+
+        def fires(node: int) -> bool:
+            allowed = (int(wait.done.searchsorted(done[wait.node], "right")) for wait in self._waits[node])
+            before, done[node] = done[node], min(allowed, default=len(self.durations[node]))
+            return done[node] > before
+
+        self._settle(set(range(len(done))), fires)
         blocked = {
             node: next(wait for wait in waits if wait.done[done[node]] > done[wait.node])
             for node, waits in enumerate(self._waits)
