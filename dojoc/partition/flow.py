@@ -33,21 +33,13 @@ def descendants(graph: Graph, roots: Iterable[Value]) -> set[Value]:
     return found
 
 
-def ancestors(graph: Graph, roots: Iterable[Value]) -> set[Value]:
-    found = set(roots)
-    for op in reversed(graph.ops):
-        if op.result in found:
-            found.update(operand.value for operand in op.operands)
-    return found
-
-
 class Flow:
     """The `spine` holds the forward ops that depend on the data. Boundary k lies just before its k-th op."""
 
     def __init__(self, split: Split) -> None:
         self.split, self.graph = split, split.graph
         graph = split.graph
-        self.forward = ancestors(graph, graph.outputs.values()) if is_training_step(graph) else set(graph.producers)
+        self.forward = graph.ancestors(graph.outputs.values()) if is_training_step(graph) else set(graph.producers)
         self._from_data = descendants(graph, data_inputs(graph))
         # What is computed anew for each microbatch
         self.activations = {op.result for op in graph.ops if self._is_activation(op)}
@@ -69,7 +61,7 @@ class Flow:
         depths: dict[Value, int] = {}
         for op in ops:
             depths[op.result] = 1 + max(depths.get(operand.value, 0) for operand in op.operands)
-        main = ancestors(self.graph, sorted(depths, key=depths.__getitem__)[-1:])
+        main = self.graph.ancestors(sorted(depths, key=depths.__getitem__)[-1:])
         for op in ops:
             if op.result not in main:
                 heights[op.result] = min((heights[v] for v in sources(op) if v in depths), default=len(ops))

@@ -25,7 +25,7 @@ def topic_lines(topics: Topics) -> list[str]:
 
 def recomputation(summary: Summary) -> str:
     redone = summary["plan"]["recomputed_flops"]
-    return f"It recomputes {format_si(redone, 'FLOP')} to save memory." if redone else ""
+    return f"It recomputes {format_si(redone, 'FLOP')} in place of storing its results." if redone else ""
 
 
 def solver_outcome(summary: Summary, strategy: str) -> str:

@@ -1,105 +1,15 @@
-"""A mesh program in plain words: does it fit, how is it mapped, how long does it take, and what limits it."""
+"""A program in plain words: does it fit, how is it mapped, how long does it take, and what limits it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from math import prod
-
-from dojoc.report import sentences
-from dojoc.report.layers import slowest_layers
+from dojoc.report.mesh.topics import mesh_topics
 from dojoc.report.rdu.topics import rdu_topics
-from dojoc.report.sentences import Summary, Topics
-from dojoc.report.text import counted, percent
-from dojort.machine.mesh import Fabric
-from dojort.machine.units import format_bytes
-from dojort.program.code import Code
-from dojort.program.instructions import Buffer, Fetch, Instruction, Store, walk
+from dojoc.report.sentences import topic_lines
 from dojort.program.mesh import MeshProgram
 from dojort.program.program import Program
 from dojort.rdu.program import RduProgram
 
 
 def summary_lines(program: Program) -> list[str]:
-    if isinstance(program, RduProgram):
-        return sentences.topic_lines(rdu_topics(program))
-    assert isinstance(program, MeshProgram)
-    return sentences.topic_lines(summary_topics(program))
-
-
-def summary_topics(program: MeshProgram) -> Topics:
-    code, summary = program.code, program.summary()
-    solver = sentences.solver_outcome(summary, code.facts.strategy)
-    topics = {
-        "Target": [": ".join(filter(None, [code.machine.name, code.machine.description]))],
-        "Fit": [_sram(summary), _weights(code), _activations(code)],
-        "Mapping": [_pipeline(code), _mesh(code, summary), sentences.recomputation(summary), solver],
-        "Time": sentences.step_time(summary, str(code.facts.precision)),
-        "Limits": [sentences.limits(summary), sentences.traffic(summary)],
-        "What would help": sentences.what_would_help(summary),
-        "Energy": sentences.energy(summary),
-        "Feed": [sentences.feed(summary)],
-        "Slowest": slowest_layers(code, program.timing),
-        "Notes": [*summary["notes"], code.machine.caveat],
-    }
-    return sentences.without_blanks(topics)
-
-
-def _sram(summary: Summary) -> str:
-    used, size = summary["sram_peak_bytes"], summary["sram_bytes"]
-    return (
-        f"It fits. The fullest core uses {format_bytes(used)} of {format_bytes(size)} of SRAM ({percent(used / size)})."
-    )
-
-
-def _weights(code: Code) -> str:
-    streamed: list[Buffer] = []
-    resident: list[Buffer] = []
-    for stage in code.stages:
-        weights, fetched = {image.buffer for image in stage.images.values()}, _fetched(stage.instructions)
-        streamed += weights & fetched
-        resident += (weights & _fetched(stage.setup)) - fetched
-    places = [f"{_size(resident)} stay in SRAM"] if resident else []
-    places += [f"{_size(streamed)} are read from DRAM during each step"] if streamed else []
-    return f"Weights{' and state' * any(stage.state for stage in code.stages)}: {'; '.join(places) or 'none'}."
-
-
-def _activations(code: Code) -> str:
-    spilled: list[Buffer] = []
-    for stage in code.stages:
-        lasting = {home.buffer for home in (*stage.outputs.values(), *stage.state.values(), *stage.zeroed)}
-        targets = {(each.origin, each.target.buffer) for each in walk(stage.instructions) if isinstance(each, Store)}
-        spilled += [buffer for _, buffer in targets if buffer.space == "dram" and buffer not in lasting]
-    if not spilled:
-        return "Activations: all stay in SRAM between the inputs and the outputs."
-    size = _size(spilled)
-    return f"Activations: {size} in {counted(len(spilled), 'tensor')} pass through DRAM; the rest stay in SRAM."
-
-
-def _fetched(instructions: Iterable[Instruction]) -> set[Buffer]:
-    return {fetch.source.buffer for fetch in walk(instructions) if isinstance(fetch, Fetch)}
-
-
-def _size(buffers: Iterable[Buffer]) -> str:
-    return format_bytes(sum(prod(buffer.shape) * buffer.dtype.bytes for buffer in buffers))
-
-
-def _pipeline(code: Code) -> str:
-    if code.replicas == len(code.stages) == code.microbatches == 1:
-        return ""
-    batches = f"{code.microbatches:,} micro-batch{'es' * (code.microbatches > 1)}"
-    return (
-        f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
-        f"Each runs on a band of {counted(code.stages[0].bands[0].rows, 'row')} of cores."
-    )
-
-
-def _mesh(code: Code, summary: Summary) -> str:
-    band = code.stages[0].bands[0]
-    fabric = Fabric(code.machine_of(band), band.mesh)
-    meshes = "a mesh" if code.replicas == len(code.stages) == 1 else "meshes"
-    ops, dies = sum(len(stage.layers) for stage in code.stages), fabric.x.size // len(band.mesh.table)
-    used = f"{summary['cores_used']:,} of {counted(summary['cores'], 'core')}"
-    return (
-        f"{counted(ops, 'op')} on {meshes} of {counted(fabric.rows, 'row')} by {counted(fabric.columns, 'column')}"
-        f"{f' over {dies:,} dies' * (dies > 1)}; {used} compute."
-    )
+    assert isinstance(program, MeshProgram | RduProgram)
+    return topic_lines(mesh_topics(program) if isinstance(program, MeshProgram) else rdu_topics(program))

@@ -11,7 +11,7 @@ import dojort
 from dojoc.compiler import compile_graph
 from dojoc.ir.interpret import interpret
 from dojoc.options import Options
-from dojoc.report.listing import listing
+from dojoc.report.mesh.listing import listing
 from dojort.errors import DoesNotFitError, OptionError, TargetError
 from dojort.execute.blocks import windows
 from dojort.kernel.access import Access, Index

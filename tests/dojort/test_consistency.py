@@ -7,7 +7,7 @@ import pytest
 
 import dojoc
 import dojort
-from dojoc.report.listing import listing
+from dojoc.report.mesh.listing import listing
 from dojort.errors import DojocError, ProgramError
 from tests.dojort.edits import edits, read_code, with_value, write_code
 from tests.frontend.onnx.models import normal, parse

@@ -8,7 +8,7 @@ import torch
 
 import dojoc
 import dojort
-from dojoc.report.listing import listing
+from dojoc.report.mesh.listing import listing
 from dojoc.report.summary import summary_lines
 from dojort.program.instructions import Compute, walk
 from dojort.program.mesh import MeshProgram

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import dojoc
-from dojoc.report.listing import listing
-from dojoc.report.peers import cores_in_words, is_within, peers_of
+from dojoc.report.mesh.listing import listing
+from dojoc.report.mesh.peers import cores_in_words, is_within, peers_of
 from dojort.execute import blocks
 from dojort.machine.mesh import Fabric, Mesh
 from dojort.program.code import Band

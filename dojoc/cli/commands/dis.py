@@ -18,7 +18,7 @@ from dojoc.progress import progress
 def command(path: Path, core: tuple[int, int]) -> None:
     """List one core's instructions, with its addresses, tiles and peers."""
     with working():
-        from dojoc.report.listing import listing
+        from dojoc.report.mesh.listing import listing
         from dojoc.report.rdu.listing import rdu_listing
         from dojort import load
         from dojort.program.consistency import blaming_file

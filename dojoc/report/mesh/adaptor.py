@@ -12,7 +12,7 @@ from dojoc.report.description import Cells, Curve, Description, Detail, Lane, La
 from dojoc.report.layers import flops_of, split_in_words, work_in_a_word
 from dojoc.report.mesh.floor import Heat, grid_of, patches
 from dojoc.report.mesh.occupancy import Occupancy
-from dojoc.report.summary import summary_topics
+from dojoc.report.mesh.topics import mesh_topics
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.program.code import Code, Stage
@@ -63,7 +63,7 @@ def describe_mesh(program: MeshProgram) -> Description:
         regions += view.regions()
         lanes.append(view.lane(events[number], len(layers), details, seconds))
         layers += view.layers()
-    topics = {title: lines for title, lines in summary_topics(program).items() if title != "Slowest"}
+    topics = {title: lines for title, lines in mesh_topics(program).items() if title != "Slowest"}
     scene = Scene("", regions, heat.maps())
     return Description(program.summary(), topics, grid, [scene], layers, lanes, details, _roofline(code))
 

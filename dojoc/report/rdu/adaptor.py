@@ -139,10 +139,11 @@ class _View:
         busy = np.array(
             [each.sum() * (n.pcus if isinstance(n, Kernel) else 0) for each, n in zip(schedule.durations, nodes)]
         )
+        busiest = max(time.memory_bytes[space] / floor.memory_rate(space) for space in floor.machine.memories)
         capacities = {
             "compute": busy / floor.sites,
             "network": time.by_node[1] / (floor.sites * floor.machine.noc.bandwidth),
-            "DRAM": time.by_node[0] / sum(map(floor.memory_rate, floor.machine.memories)),
+            "DRAM": time.by_node[0] * (busiest / max(time.by_node[0].sum(), 1)),
         }
         tracks: dict[str, list[shown.Slice]] = {}
         for track, seconds in capacities.items():

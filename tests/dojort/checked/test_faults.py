@@ -9,7 +9,7 @@ import pytest
 
 from dojoc.compiler import compile_graph
 from dojoc.options import Options
-from dojoc.report.listing import listing
+from dojoc.report.mesh.listing import listing
 from dojort.checked import run_checked
 from dojort.errors import DojocError, ProgramError
 from dojort.kernel.access import Access

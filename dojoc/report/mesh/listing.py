@@ -7,7 +7,7 @@ from textwrap import wrap
 
 import numpy as np
 
-from dojoc.report.peers import Peers, cores_in_words, is_within, peers_of
+from dojoc.report.mesh.peers import Peers, cores_in_words, is_within, peers_of
 from dojoc.report.text import dimensions
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
