@@ -204,9 +204,10 @@ def test_a_replaced_file_keeps_its_permissions(files):
 def test_ctrl_c_within_the_real_solver(files):
     """SCIP would take the signal for itself unless told not to, and the compile would go on to write its program."""
     script = """
-import sys
+import signal, sys
 from dojoc.cli.main import main
 from dojoc.plan import ilp
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits that it is ignored.
 run = ilp._run
 def for_ever(model, name, parameters):
     print("solving", file=sys.stderr, flush=True)

@@ -44,7 +44,8 @@ def test_the_runtime_stands_alone():
 
 def test_ctrl_c_ends_a_solve_that_never_returns():
     script = f"""
-import ctypes, sys, dojoc.compiler
+import ctypes, signal, sys, dojoc.compiler
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits that it is ignored.
 def solve(graph, options):
     print("solving", file=sys.stderr, flush=True)
     while True:

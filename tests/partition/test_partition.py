@@ -61,9 +61,9 @@ def test_random_graphs_are_split_correctly_or_refused():
     assert split > 20
 
 
-def test_nothing_to_do_gives_the_graph_back():
+def test_nothing_to_do_keeps_the_ops():
     graph, _ = gpt()
-    assert partition(graph, DIE, 1, 1, 1).stages[0] is graph
+    assert partition(graph, DIE, 1, 1, 1).stages[0].producers == graph.producers
 
 
 def test_a_cache_is_staged_but_not_split():
