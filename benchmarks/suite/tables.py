@@ -58,6 +58,9 @@ def _code_goals(done: Results) -> Iterator[Sequence[str]]:
     title = f"Modelled gain over the best baseline, in {len(gains)} cases"
     yield _goal(f"{title}: geometric mean", geometric_mean(gains) if gains else None, 1.3, "{:.3f}", True)
     yield _goal(f"{title}: least", min(gains, default=None), 1, "{:.3f}", True)
+    ceilings = [gain * row["step_seconds"] / row["bound_seconds"] for row in done.values() if (gain := best_gain(row))]
+    if ceilings:
+        yield "The same mean, if every step took only its bound", f"{geometric_mean(ceilings):.3f}", "-", "-"
 
 
 def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[str]]:
