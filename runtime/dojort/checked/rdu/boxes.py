@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from itertools import pairwise, product
 from math import prod
 
+import numpy as np
+
+from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.rdu.code import Kernel, Nest
 
@@ -30,6 +33,18 @@ def common(one: Tile, other: Tile) -> Tile:
         return one if all(one) else None
     box = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other))
     return box if all(box) else None
+
+
+def corners(tiles: Sequence[Tile], dims: int) -> Array:
+    """(tile, dimension, start and stop). A last dimension is added, which is empty where there is no box."""
+    rows = [[(0, 0)] * (dims + 1) if box is None else [*((r.start, r.stop) for r in box), (0, 1)] for box in tiles]
+    return np.array(rows, int).reshape(len(tiles), dims + 1, 2)
+
+
+def overlaps_any(box: Box, others: Array) -> bool:
+    """`others` are corners."""
+    (own,) = corners([box], len(box))
+    return bool((np.maximum(others[..., 0], own[:, 0]) < np.minimum(others[..., 1], own[:, 1])).all(axis=1).any())
 
 
 def within(box: Box, outer: Box) -> tuple[slice, ...]:

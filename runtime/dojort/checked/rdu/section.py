@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dojort.checked.memory import FaultError
-from dojort.checked.rdu.boxes import Box, Tile, common, window
+from dojort.checked.rdu.boxes import Box, Tile, common, corners, overlaps_any, window
 from dojort.checked.rdu.events import Events, Signal
 from dojort.checked.rdu.fabric import Fabric
 from dojort.checked.rdu.memory import Memories, named, span
@@ -38,6 +38,7 @@ class Launch:
         self.homes = list(map(Home, configuration.tensors, section.addresses))
         self.rings: dict[tuple[int, int], list[Ring]] = {}  # By reader and input, and then by rank
         self.outputs: dict[int, list[tuple[int, int, Buffer]]] = defaultdict(list)
+        self._corners: dict[tuple[Home, int, int], Array] = {}  # Of what a node reads of a tensor on a rank
         self._readers: dict[Home, dict[int, list[list[Tile]]]] = defaultdict(dict)
         self._stores = {at: self.homes[n.tensor] for at, n in enumerate(configuration.nodes) if isinstance(n, Store)}
         for reader, node in enumerate(configuration.nodes):
@@ -112,7 +113,9 @@ class Launch:
         """Whatever reads the old value must be known to have done so, by the data that has come or by `after`."""
         home = self._stores[who[0]]
         for node, boxes in self._readers[home].items():
-            if any(common(box, later) is not None for later in boxes[who[1]][known.get(node, 0) :]):
+            if (key := (home, node, who[1])) not in self._corners:
+                self._corners[key] = corners(boxes[who[1]], len(box))
+            if overlaps_any(box, self._corners[key][known.get(node, 0) :]):
                 raise FaultError("race", f"it overwrites {named(home)}, which {self.name(node)} may yet read")
 
     def _note_reads(self, number: int, node: Load | Kernel | Store) -> None:
