@@ -15,7 +15,7 @@ from dojoc.rdu.colours import Axes
 from dojoc.rdu.menu import Menu, menu_of
 from dojoc.rdu.nests import Nests
 from dojoc.rdu.pacing import Pace
-from dojoc.rdu.ranks import Sharding
+from dojoc.rdu.ranks import Sharding, exchange_seconds
 from dojort.dtypes import DType
 from dojort.rdu import tiles
 from dojort.rdu.code import Nest, block_of
@@ -102,10 +102,7 @@ class Tiled:
             for at, each in enumerate(self.loadings)
             if form.is_made[at] or form.tables[at] or not each.pace.is_one_tile
         )
-        exchanged = 0.0
-        if form.shares and form.shard is not None:
-            exchanged = op.result.size * (op.result.dtype.bytes + (form.shard >= op.rank) * op.result.dtype.wide.bytes)
-        least = exchanged * (1 - 1 / floor.ranks) / floor.peer_rate
+        least = exchange_seconds(op, form.shard, floor) if form.shares and form.shard is not None else 0.0
         return menu_of(
             self.task, form.profile.splittable, self.firings, max(arriving, self.storing.bytes), least, floor
         )

@@ -58,7 +58,7 @@ def lifetimes(graph: Graph, cuts: Sequence[int]) -> dict[Value, Span]:
 
 class Homes:
     def __init__(self, graph: Graph, dims: Mapping[Value, int], floor: Floor) -> None:
-        self._graph, self._dims, self._floor = graph, dims, floor
+        self._dims, self._floor = dims, floor
         self._ports = {*graph.inputs, *graph.outputs.values()} - graph.weight_inputs
         self._bytes: dict[Value, int] = {}
 

@@ -45,6 +45,12 @@ def aligned_dim(op: Op, operand: Operand, factor: int, ranks: int) -> int | None
     return dims[0] if dict(index.terms)[factor] * block == held and first >= 0 and last < held else None
 
 
+def exchange_seconds(op: Op, factor: int, floor: Floor) -> float:
+    """On the links between ranks, to gather a result that they cut along `factor`, or to sum and gather it."""
+    width = op.result.dtype.bytes + (factor >= op.rank) * op.result.dtype.wide.bytes
+    return op.result.size * width * (1 - 1 / floor.ranks) / floor.peer_rate
+
+
 def shard(graph: Graph, axes: Mapping[Value, Axes], floor: Floor, strategy: str) -> Sharding:
     """A result stays cut as it was made, or is gathered or combined so that every rank has it all."""
     if floor.ranks == 1 or not graph.ops:
@@ -159,6 +165,4 @@ class _Costs:
         """To give every rank the whole result."""
         if factor is None:
             return 0.0
-        floor, dtype, combines = self._floor, op.result.dtype, factor >= op.rank
-        size = op.result.size * (dtype.bytes + combines * dtype.wide.bytes) * (1 - 1 / floor.ranks)
-        return size / floor.peer_rate + (1 + combines) * floor.peer_latency
+        return exchange_seconds(op, factor, self._floor) + (1 + (factor >= op.rank)) * self._floor.peer_latency
