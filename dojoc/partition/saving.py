@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dojoc.plan.cpsat import deterministic_solver
 from dojort.dtypes import Array
 
 # What is parked lies in DRAM too, but gets there and back while the cores compute.
@@ -79,12 +80,9 @@ def solve(problem: Saving) -> tuple[Array | None, bool]:
         for kind, choice in np.ndindex(is_open.shape):
             model.add_hint(chosen[kind, choice], int(start[kind] == choice))
 
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1
-    solver.parameters.max_deterministic_time = _DETERMINISTIC_TIME
+    solver = deterministic_solver(_DETERMINISTIC_TIME)
     solver.parameters.linearization_level = 2
     solver.parameters.relative_gap_limit = 1e-4
-    solver.parameters.catch_sigint_signal = False
     status = solver.solve(model)
     found = [] if start is None else [start]
     if status in (cp_model.OPTIMAL, cp_model.FEASIBLE):

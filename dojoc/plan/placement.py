@@ -8,6 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
+from dojoc.plan.cpsat import deterministic_solver
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
@@ -73,10 +74,7 @@ def place(problem: Placement, starts: Sequence[Sequence[int]], effort: float) ->
         model.add(south - north >= int(nearest) * (len(items) - 1))
         spans.append(round(_WEIGHT_STEPS * size / heaviest + 0.5) * (south - north))
     model.minimize(sum(spans))
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1
-    solver.parameters.catch_sigint_signal = False
-    solver.parameters.max_deterministic_time = effort * _WORK_PER_EFFORT
+    solver = deterministic_solver(effort * _WORK_PER_EFFORT)
     if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return best
     return min(best, [problem.positions.index(solver.value(variable)) for variable in at], key=problem.cost)
