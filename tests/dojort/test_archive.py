@@ -60,6 +60,28 @@ def test_no_flipped_bit_changes_a_result(program, path):
     assert refused > 0.95 * len(data)
 
 
+def test_a_file_that_is_written_to_after_loading_is_refused(program, path):
+    replaced, expected = dojort.load(path), program.run(FEEDS)["y"]
+    program.save(path)  # A new file under the old name
+    overwritten = dojort.load(path)
+    assert np.array_equal(overwritten.run(FEEDS)["y"], expected)
+    path.write_bytes(b"shorter")
+    assert np.array_equal(replaced.run(FEEDS)["y"], expected)
+    for use in (lambda: overwritten.run(FEEDS), lambda: overwritten.save(path.with_name("copy.dojo"))):
+        with pytest.raises(ProgramError, match="written to since it was loaded"):
+            use()
+
+
+def test_arrays_of_mixed_widths_are_aligned_in_the_file(tmp_path):
+    text = "g (float[3] x) => (float[3] y) { a = Where(mask, x, other)  y = Mul(a, scale) }"
+    weights = {"mask": np.array([True, False, True]), "other": np.float32([4, 5, 6]), "scale": np.float32([1, 2, 3])}
+    dojoc.compile(parse(text, **weights)).save(tmp_path / "p.dojo")
+    loaded = dojort.load(tmp_path / "p.dojo")
+    assert {array.itemsize for array in loaded._arrays.values()} == {1, 4}
+    assert all(array.flags.aligned for array in loaded._arrays.values())
+    np.testing.assert_array_equal(loaded.run({"x": np.float32([1, 1, 1])})["y"], [1, 10, 3])
+
+
 def test_a_newer_format_asks_for_an_upgrade(program, path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(archive, "VERSION", archive.VERSION + 1)

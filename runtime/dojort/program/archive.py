@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import mmap
+import os
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -14,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
@@ -37,7 +41,8 @@ def write_archive(path: str | Path, code: Code | RduCode, arrays: Mapping[str, A
     text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
     entries = {"rdu" if is_rdu else "code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
     if arrays is not None:
-        data = [np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8) for name in code.images]
+        # safetensors puts wide types first, so that each array is aligned and can be used where it lies.
+        data = [np.ravel(arrays[name]).view(f"u{arrays[name].itemsize}") for name in code.images]
         entries |= {str(number): raw for number, raw in enumerate(data)}
         entries["checksums"] = np.array([zlib.crc32(raw.data) for raw in data], np.uint32)
     with replacing(path) as draft:
@@ -50,8 +55,9 @@ def write_archive(path: str | Path, code: Code | RduCode, arrays: Mapping[str, A
         draft.chmod(mode)
 
 
+@rare_collections()
 def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] | None]:
-    """Arrays are read when they are first used."""
+    """Arrays are checked when they are first used."""
     require_content(path, ProgramError)
     try:
         archive = safe_open(path, "numpy")
@@ -61,8 +67,7 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
         code = _schema(is_rdu).validate_json(zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code")))
         (check_rdu_consistency if is_rdu else check_consistency)(code)
-        if len(archive.keys()) > 1 and archive.get_tensor("checksums").shape != (len(code.images),):
-            raise ValueError(f"it does not hold the {len(code.images)} arrays that its code names")
+        return code, StoredArrays(path, code, archive.get_tensor("checksums")) if len(archive.keys()) > 1 else None
     except OSError as error:
         raise ProgramError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, zlib.error, ValueError, TypeError, OverflowError) as error:
@@ -70,24 +75,40 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
         ) from None
-    return code, _StoredArrays(path, archive, code) if len(archive.keys()) > 1 else None
 
 
-class _StoredArrays(Mapping[str, Array]):
-    def __init__(self, path: str | Path, archive: Any, code: Code | RduCode) -> None:
-        self._path, self._archive, self._images = path, archive, code.images
+class StoredArrays(Mapping[str, Array]):
+    """Views of the mapped file. A copy of the weights, such as safetensors gives, takes longer than a step."""
+
+    def __init__(self, path: str | Path, code: Code | RduCode, checksums: Array) -> None:
+        if checksums.shape != (len(code.images),):
+            raise ValueError(f"it does not hold the {len(code.images)} arrays that its code names")
+        self._path, self._images, self._checksums = path, code.images, checksums
         self._numbers = {name: number for number, name in enumerate(code.images)}
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self._stamp = _stamp(self._file)
+        mapped = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
+        self._header = json.loads(mapped.read(int.from_bytes(mapped.read(8), "little")))
+        self._bytes = np.frombuffer(mapped, np.uint8, offset=mapped.tell())
+
+    def require_unchanged(self) -> None:
+        """A new file under the same name, as `save` makes, leaves this one as it is."""
+        if _stamp(self._file) != self._stamp:
+            raise ProgramError(f"{self._path} has been written to since it was loaded. Load it again.")
 
     def __getitem__(self, name: str) -> Array:
         number, image = self._numbers[name], self._images[name]
         try:
-            raw = self._archive.get_tensor(str(number))
-            if zlib.crc32(raw) != self._archive.get_tensor("checksums")[number]:
+            if str(number) not in self._header:
+                raise ValueError("it is missing")
+            raw = self._bytes[slice(*self._header[str(number)]["data_offsets"])]
+            if zlib.crc32(raw.data) != self._checksums[number]:
                 raise ValueError("its checksum is wrong")
             if isinstance(image, Home):
                 return raw.view(image.tensor.dtype.numpy).reshape(image.tensor.shape)
             return raw.view(image.buffer.dtype.numpy).reshape(image.layout.sizes)
-        except (SafetensorError, ValueError) as error:
+        except ValueError as error:
             raise ProgramError(f"{self._path} is damaged at the array {name!r}: {error}. Compile it again.") from None
 
     def __iter__(self) -> Iterator[str]:
@@ -95,3 +116,8 @@ class _StoredArrays(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._images)
+
+
+def _stamp(file: int) -> tuple[int, int]:
+    status = os.fstat(file)
+    return status.st_size, status.st_mtime_ns

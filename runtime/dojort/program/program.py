@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.execute.footprint import require_host_memory
-from dojort.program.archive import write_archive
+from dojort.program.archive import StoredArrays, write_archive
 from dojort.program.code import Code
 from dojort.program.consistency import blaming_file
 from dojort.program.feeds import checked_feeds, describing_indices
@@ -94,8 +94,11 @@ class Program(ABC, Generic[C, M]):
     def _weights(self) -> Mapping[str, Array]:
         if self._arrays is None:
             raise ProgramError("this program was compiled with --no-weights, so it can be timed but has no values")
+        if isinstance(self._arrays, StoredArrays):
+            self._arrays.require_unchanged()
         return self._arrays
 
     def _array(self, name: str) -> Array:
+        weights = self._weights()
         current = self._system.state(name) if self._system else None
-        return self._weights()[name] if current is None else current
+        return weights[name] if current is None else current
