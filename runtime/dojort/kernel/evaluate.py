@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from math import prod
@@ -19,7 +19,11 @@ from dojort.kernel.views import broadcast
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
-_UFUNC_STEPS = {name for name, function in FUNCTIONS.items() if isinstance(function.apply, np.ufunc)}
+# On floats, these can write their result over an argument.
+_IN_PLACE: dict[str, Callable[..., Array]] = {"div": np.divide}
+_IN_PLACE |= {name: function.apply for name, function in FUNCTIONS.items() if isinstance(function.apply, np.ufunc)}
+# These never give a view of an argument.
+_FRESH = {*_IN_PLACE, "dot", "erf", "sigmoid", "where"}
 
 # NumPy reduces a short axis (a pooling window) far more slowly than it combines that many slices.
 _SHORT_AXIS = 8
@@ -61,8 +65,8 @@ class Frame:
         for factor in factors:
             if factor not in self._paddings:
                 self._paddings[factor] = _Padding.of(self.positions[factor] >= self.sizes[factor])
-            if (padding := self._paddings[factor]) and not padding.holds(array, neutral):
-                array = np.where(padding.where, np.asarray(neutral, array.dtype), array)
+            if padding := self._paddings[factor]:
+                array = padding.filled(array, neutral)
         return array
 
 
@@ -76,9 +80,14 @@ class _Padding(NamedTuple):
             return None
         return _Padding(where, tuple(at if n > 1 else slice(None) for at, n in zip(where.nonzero(), where.shape)))
 
-    def holds(self, array: Array, neutral: Scalar) -> bool:
-        """Looking at the padding is much cheaper than rewriting the array."""
-        return bool((broadcast(array, np.broadcast(array, self.where).shape)[self.lanes] == neutral).all())
+    def filled(self, array: Array, neutral: Scalar) -> Array:
+        """Looking at the padding is much cheaper than copying the array."""
+        spread = broadcast(array, np.broadcast(array, self.where).shape)
+        if (spread[self.lanes] == neutral).all():
+            return array
+        filled = spread.copy("K" if spread is array else "C")
+        filled[self.lanes] = np.asarray(neutral, array.dtype)
+        return filled
 
 
 def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
@@ -98,7 +107,7 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequen
             if (value := _in_place(step, args, spent)) is None:
                 value = _evaluate_step(step, args, frame, across if position == len(body) - 1 else ())
             values[position] = np.asarray(value, step.dtype.carrier)
-            if step.fn == "dot" or step.fn in _UFUNC_STEPS:
+            if step.fn in _FRESH:
                 private.add(position)
             else:  # Its result may be a view of an argument.
                 private.difference_update(step.args)
@@ -110,11 +119,11 @@ def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequen
 
 def _in_place(step: Step, args: list[Array], spent: list[Array]) -> Array | None:
     """The step's value in an argument that is needed no more, if one suits. Fresh memory costs more than the sums."""
-    if spent and step.fn in _UFUNC_STEPS and step.dtype.is_float:
+    if spent and step.fn in _IN_PLACE and step.dtype.is_float:
         shape = np.broadcast(*args).shape
         for array in spent:
             if array.shape == shape and array.dtype == step.dtype.carrier:
-                return FUNCTIONS[step.fn].apply(*args, out=array)
+                return _IN_PLACE[step.fn](*args, out=array)
     return None
 
 
@@ -138,15 +147,16 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
             return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
         case "argsort":
             return np.argsort(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], kind="stable")
+    if function := FUNCTIONS.get(step.fn):
+        return function.apply(*args)
     if call := step.call:
         return invoke(call, step.dtype, args, frame, across)
-    if step.combine is None:
-        return FUNCTIONS[step.fn].apply(*args)
     reduced = [*(frame.axes[factor] for factor in step.factors), *across]
     args = [frame.spread_axes(arg, across) for arg in args] if across else args
     if step.fn == "dot":
-        left, right = (frame.mask(np.asarray(arg, step.dtype.carrier), step.factors, 0) for arg in args)
-        return dot(left, right, tuple(reduced))
+        left, right = (frame.mask(arg, step.factors, 0) for arg in args)
+        return dot(left, right, tuple(reduced), step.dtype.carrier)
+    assert step.combine
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
     if step.fn.startswith("scatter"):
         return _scatter(step, step.combine, args[0], masked, frame, reduced)
@@ -155,9 +165,8 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
 
 def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     ufunc = UFUNCS[combine]
-    long_axes = tuple(axis for axis in axes if array.shape[axis] > _SHORT_AXIS)
-    if long_axes:
-        array = ufunc.reduce(array, long_axes, array.dtype, keepdims=True)
+    if any(array.shape[axis] > _SHORT_AXIS for axis in axes):
+        return ufunc.reduce(array, tuple(axes), array.dtype, keepdims=True)
     for axis in axes:
         if array.shape[axis] != 1:
             array = reduce(ufunc, np.split(array, array.shape[axis], axis))

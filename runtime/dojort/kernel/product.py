@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,13 @@ _LOOP_COST = 32
 _FAR_COST = 16
 
 
-def dot(left: Array, right: Array, summed: Axes) -> Array:
-    """Both have the same lengths along `summed`, and broadcast along the other axes."""
-    exact = _exact_float(left, right, summed) if left.dtype.kind in "iu" else None
+def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any]) -> Array:
+    """Both have the same lengths along `summed`, and broadcast along the other axes. Sums are taken in `dtype`."""
+    exact = _exact_float(left, right, summed) if dtype.kind in "iu" else None
     if exact is not None:
-        return dot(left.astype(exact), right.astype(exact), summed).astype(np.int64)
+        whole = np.int32 if exact is np.float32 else np.int64  # From there, one that overflows `dtype` wraps.
+        return dot(left, right, summed, np.dtype(exact)).astype(whole).astype(dtype, copy=False)
+    left, right = np.asarray(left, dtype), np.asarray(right, dtype)
     plan = _plan(left.shape, left.strides, right.shape, right.strides, left.itemsize, summed)
     if plan.swaps:
         left, right = right, left

@@ -43,6 +43,7 @@ _ERF = (
     0.102769864,
     1.12837925,
 )
+_ERF_CHUNK = 2**14  # Elements. Its many passes then stay in the host's cache.
 
 
 def _erf(x: Array) -> Array:
@@ -51,15 +52,20 @@ def _erf(x: Array) -> Array:
         from scipy.special import erf
 
         return erf(x)
-    x = np.clip(x, -4, 4)
-    square = x * x
-    total = square * _ERF[0]
-    for coefficient in _ERF[1:-1]:
-        total += coefficient
-        total *= square
-    total += _ERF[-1]
-    total *= x
-    return np.tanh(total)
+    result = np.empty_like(x)
+    flags, access = ["external_loop", "buffered", "zerosize_ok"], [["readonly"], ["writeonly"]]
+    with np.nditer([x, result], flags, access, buffersize=_ERF_CHUNK) as chunks:  # type: ignore[arg-type]
+        for chunk, total in chunks:
+            clipped = chunk.clip(-4, 4)
+            square = clipped * clipped
+            np.multiply(square, _ERF[0], out=total)
+            for coefficient in _ERF[1:-1]:
+                total += coefficient
+                total *= square
+            total += _ERF[-1]
+            total *= clipped
+            np.tanh(total, out=total)
+    return result
 
 
 def _mix(bits: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from dojort.dtypes import Array, Scalar
 from dojort.errors import InputError
@@ -16,14 +17,6 @@ from dojort.kernel.access import Index
 
 # The position of several coordinates, if one of them is out of range
 OUTSIDE = -(2**62)
-
-
-def merge_dims(array: Array, indexes: Sequence[Index]) -> Array:
-    """`array` with one axis per index."""
-    order = [dim for index in indexes for dim in index.dims]
-    if all(len(index.dims) == 1 for index in indexes):
-        return array.transpose(order)
-    return array.transpose(order).reshape([index.length(array.shape) for index in indexes])
 
 
 def affine_view(array: Array, indexes: Sequence[Index], lengths: Sequence[int], fill: Scalar) -> Array:
@@ -56,10 +49,13 @@ class Reading:
             if all(coefficient for _, _, coefficient in self._terms):
                 self._slices, self._axes = (*steps, *[None] * len(still), ...), inverse((*moving, *still))
 
-    def view(self, array: Array, fill: Scalar) -> Array:
+    def view(self, array: Array, fill: Scalar, dtype: DTypeLike | None = None) -> Array:
+        """With a `dtype`, just the part that is read is converted to it."""
         held = array.transpose(self._order).reshape(self._merged)[self._inside]
         if held.shape != self._hull:
-            held = _embed(held, self._hull, self._corner, fill)
+            held = _embed(held, self._hull, self._corner, fill, dtype)
+        elif dtype is not None:
+            held = held.astype(dtype, copy=False)
         if self._slices is not None:
             view = held[self._slices].transpose(self._axes)
             view.setflags(write=False)
@@ -84,9 +80,9 @@ def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
-def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Scalar) -> Array:
+def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Scalar, dtype: DTypeLike | None) -> Array:
     # Keeping the memory order spares a transposing copy.
-    padded = np.empty_like(array, shape=shape)
+    padded = np.empty_like(array, dtype, shape=shape)
     inner = [slice(start, start + length) for start, length in zip(corner, array.shape)]
     for axis, part in enumerate(inner):
         if part.start:
@@ -98,13 +94,19 @@ def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Sc
 
 
 def look_up(
-    array: Array, indexes: Sequence[Index], positions: Sequence[Array], found: dict[int, Array], fill: Scalar
+    array: Array,
+    indexes: Sequence[Index],
+    positions: Sequence[Array],
+    found: dict[int, Array],
+    fill: Scalar,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """`array` read through indexes of which some are lookups.
 
     `positions` holds each factor's positions and `found` each looked-up operand's values; all broadcast together.
     """
-    merged = merge_dims(array, indexes)
+    order = [dim for index in indexes for dim in index.dims]
+    merged = array.transpose(order).reshape([index.length(array.shape) for index in indexes])
     chosen, outside = [], np.zeros((), bool)
     for index, length in zip(indexes, merged.shape):
         if index.lookup is None:
@@ -118,7 +120,7 @@ def look_up(
                 raise InputError("an index is out of range for its dimension")
             raise InputError(f"index {wrong[0]} is out of range for a dimension of size {length}")
         chosen.append(at)
-    values = np.asarray(merged[tuple(chosen)])
+    values = np.asarray(merged[tuple(chosen)], dtype)
     return np.where(outside, np.asarray(fill, values.dtype), values) if outside.any() else values
 
 

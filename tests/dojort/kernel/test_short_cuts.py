@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy.special import erf
 
 from dojort.kernel.access import Index
 from dojort.kernel.product import dot
+from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.views import affine_view
 
 
@@ -23,8 +25,22 @@ def test_products(dtype):
         left, right = (scrambled(rng, np.where(roles == other, 1, lengths), dtype) for other in ("right", "left"))
         summed = tuple(np.flatnonzero(roles == "summed").tolist())
         expected = (left * right).sum(summed, keepdims=True)
-        np.testing.assert_array_equal(got := dot(left, right, summed), expected)
+        np.testing.assert_array_equal(got := dot(left, right, summed, left.dtype), expected)
         assert got.shape == expected.shape
+
+
+@pytest.mark.parametrize("depth", [3, 300, 70_000])
+def test_products_of_bytes_are_exact_and_wrap(depth):
+    left, right = np.full((1, depth), 255, np.uint8), np.full((2, depth), -127, np.int8)
+    expected = (left.astype(np.int64) * right).sum(1, keepdims=True).astype(np.int32)
+    np.testing.assert_array_equal(dot(left, right, (1,), np.dtype(np.int32)), expected, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3), (150, 7, 31)])
+def test_erf(shape):
+    x = scrambled(np.random.default_rng(0), shape) if shape else np.array(-3, np.float32)
+    x *= 0.47
+    np.testing.assert_allclose(FUNCTIONS["erf"].apply(x), erf(x.astype(np.float64)), 5e-7)
 
 
 def test_views():
