@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.evaluate import Frame
 from dojort.kernel.views import Reading, broadcast, inverse
 from dojort.program.split import Split, window
+
+
+@lru_cache(maxsize=4096)
+def shared(split: Split) -> Split:
+    """One object for all equal splits, so that what follows from them is worked out once and found quickly."""
+    return split
 
 
 @lru_cache(maxsize=4096)
@@ -58,10 +66,46 @@ def as_blocks(canvas: Array, layout: Split) -> Array:
     return crop(canvas, padded_shape(layout)).reshape(_nested_shape(layout), copy=False).transpose([*grid, *tiles])
 
 
-def windows(tensor: Array, split: Split, access: Access, depth: int) -> Array:
+def windows(tensor: Array, split: Split, access: Access, depth: int, dtype: DTypeLike | None = None) -> Array:
     """Every window that a fetch delivers, with axes for its `depth` loops, the grid, and then the buffer's own."""
-    view = _window_reading(split, access, depth, tensor.shape).view(tensor, access.fill)
+    view = _window_reading(split, access, depth, tensor.shape).view(tensor, access.fill, dtype)
     return broadcast(view, (*(trips for _, trips in split.loops[:depth]), *view.shape[depth:]))
+
+
+@dataclass(eq=False)
+class Windows:
+    """What `windows` gives, not yet cut from the tensor: padding or widening takes a copy, which may never be read."""
+
+    tensor: Array  # In `dtype` itself, or in its carrier
+    dtype: DType
+    split: Split
+    access: Access
+    depth: int = 0
+    _array: Array | None = None
+
+    def cut(self) -> Array:
+        if self._array is None:
+            self._array = windows(self.tensor, self.split, self.access, self.depth, self.dtype.carrier)
+        return self._array
+
+    def release(self) -> None:
+        """Cutting them again costs less than the fresh memory for a second copy of every weight."""
+        self._array = None
+
+    def are_blocks_of(self, layout: Split) -> bool:
+        """If so, putting them together would only give the tensor back."""
+        is_plain = self.access.indexes == plain_access(self.tensor.ndim).indexes
+        return is_plain and not self.depth and self.split == layout and self.tensor.shape == layout.sizes
+
+
+@lru_cache
+def plain_access(rank: int) -> Access:
+    return Access.plain(range(rank))
+
+
+@lru_cache(maxsize=4096)
+def window_shape(split: Split, access: Access) -> tuple[int, ...]:
+    return window(access, split.tile).shape
 
 
 @lru_cache(maxsize=4096)
@@ -77,6 +121,12 @@ def _window_reading(split: Split, access: Access, depth: int, shape: tuple[int, 
         lengths += [length for _, length in run.dims]
         indexes.append(Index(index.dims, tuple(terms), run.start))
     return Reading(indexes, lengths, shape)
+
+
+@lru_cache(maxsize=4096)
+def block_layout(split: Split, rank: int) -> Split:
+    """That of a result which stays on the cores that compute it."""
+    return shared(Split(split.sizes[:rank], split.block[:rank], split.axes))
 
 
 @lru_cache(maxsize=4096)
@@ -118,19 +168,28 @@ def reducing_axes(split: Split, rank: int) -> list[int]:
     return [at for axis, at in zip(split.grid_axes, _nesting(split)[0]) if axis.factor >= rank]
 
 
-def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, ...]) -> Array:
-    """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
-    return _frame_reading(split, access, blocks.shape, offsets).view(blocks, 0)
+def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, ...], moving: int = 0) -> Array:
+    """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors.
+
+    The first `moving` axes of the grid stand for loops, whose trips move within the buffer.
+    """
+    if 0 in (strides := blocks.strides[: len(split.axes)]):  # Cores that share a copy must still share it.
+        blocks = blocks[tuple(slice(None if stride else 1) for stride in strides)]
+    return _frame_reading(split, access, blocks.shape, offsets, moving).view(blocks, 0)
 
 
 @lru_cache(maxsize=4096)
-def _frame_reading(split: Split, access: Access, shape: tuple[int, ...], offsets: tuple[int, ...]) -> Reading:
+def _frame_reading(
+    split: Split, access: Access, shape: tuple[int, ...], offsets: tuple[int, ...], moving: int
+) -> Reading:
     grid, tiles = _nesting(split)
+    loops = {axis.factor: at for axis, at in zip(split.grid_axes[:moving], grid)}
     indexes = [Index((dim,), () if shape[dim] == 1 else ((axis, 1),)) for dim, axis in enumerate(grid)]
     for index in access.indexes:
         offset = index.offset + sum(coefficient * offsets[factor] for factor, coefficient in index.terms)
-        terms = tuple((tiles[factor], coefficient) for factor, coefficient in index.terms)
-        indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), terms, offset))
+        terms = [(tiles[factor], coefficient) for factor, coefficient in index.terms]
+        terms += [(loops[f], coefficient * split.tile[f]) for f, coefficient in index.terms if f in loops]
+        indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), tuple(terms), offset))
     return Reading(indexes, _nested_shape(split), shape)
 
 

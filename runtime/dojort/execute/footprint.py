@@ -34,6 +34,7 @@ def host_bytes(code: Code) -> float:
             *(i.target for i in instructions if isinstance(i, Store)),
         )
         owners = {home.buffer: prod(axis.count for axis in home.layout.axes) for home in homes}
+        unchanged = {home.buffer for name, home in stage.images.items() if name not in stage.state}  # Never widened
         for instruction in instructions:
             cores = (
                 prod(axis.count for axis in instruction.split.axes) if isinstance(instruction, Compute | Store) else 1
@@ -41,7 +42,7 @@ def host_bytes(code: Code) -> float:
             written = [instruction.result.buffer] if isinstance(instruction, Compute) else buffers(instruction)
             for buffer in written:
                 holders = cores if buffer.space == "sram" else owners.get(buffer, 1)
-                widening = buffer.dtype.carrier.itemsize / buffer.dtype.bytes * holders
+                widening = holders * (1 if buffer in unchanged else buffer.dtype.carrier.itemsize / buffer.dtype.bytes)
                 spans[buffer.space].append((buffer.address, buffer.address + buffer.bytes, widening))
         total += code.replicas * sum(map(_weighted_cover, spans.values()))
     return total

@@ -5,8 +5,11 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from dojort.dtypes import Array, DType
 from dojort.errors import ProgramError
+from dojort.execute.blocks import Windows
 from dojort.program.instructions import Buffer
 from dojort.program.split import Grid
 
@@ -16,20 +19,33 @@ class Extent:
     """What one write left at one address, on all the cores of a grid.
 
     `data` has an axis per grid axis and then the buffer's own. Cores that received the same bytes share them: such an
-    axis has length 1. Data is never changed once it can be seen, so a transfer's result may be a view of its source.
+    axis has length 1 or stride 0. Data is never changed once it can be seen, so a transfer's result may be a view of
+    its source.
     """
 
     end: int
     shape: tuple[int, ...]
     dtype: DType
     grid: Grid
-    data: Array
+    held: Array | Windows
+    # Where `held` is what several trips write, with a leading axis for each of the innermost loops: which trip this is
+    trip: tuple[int, ...] = ()
     arriving: set[int] = field(default_factory=set)  # Tags of the transfers that are writing it
     leaving: set[int] = field(default_factory=set)  # Tags of the transfers that are reading it
     # While a loop fills it tile by tile: the private array that `data` is a view of. Readers must copy.
     canvas: Array | None = None
     # Set on partial results, which can only be stored with this combine: they are held already merged across cores.
     merged: str | None = None
+    # Set on a running total that already includes trips to come, so that nothing else may read it.
+    is_early: bool = False
+
+    @property
+    def trips(self) -> Array:
+        return self.held.cut() if isinstance(self.held, Windows) else self.held
+
+    @property
+    def data(self) -> Array:
+        return np.asarray(self.trips[self.trip])
 
 
 class Memory:
@@ -46,7 +62,7 @@ class Memory:
 
     def copy(self) -> Memory:
         twin = Memory(self.name, self.capacity)
-        twin._extents = {at: Extent(e.end, e.shape, e.dtype, e.grid, e.data) for at, e in self._extents.items()}
+        twin._extents = {at: Extent(e.end, e.shape, e.dtype, e.grid, e.held, e.trip) for at, e in self._extents.items()}
         twin._starts = list(self._starts)
         return twin
 
@@ -69,7 +85,9 @@ class Memory:
             )
         return extent
 
-    def write(self, buffer: Buffer, iteration: int, grid: Grid, data: Array) -> Extent:
+    def write(
+        self, buffer: Buffer, iteration: int, grid: Grid, held: Array | Windows, trip: tuple[int, ...] = ()
+    ) -> Extent:
         start = self._address(buffer, iteration)
         end = start + buffer.slot_bytes
         if start < 0 or end > self.capacity:
@@ -83,9 +101,9 @@ class Memory:
                 raise ProgramError(f"it overwrites {self.name} {self._starts[first]:#x} while a transfer is using it")
         del self._starts[first:last]
         insort(self._starts, start)
-        self._extents[start] = extent = Extent(end, buffer.shape, buffer.dtype, grid, data)
+        self._extents[start] = extent = Extent(end, buffer.shape, buffer.dtype, grid, held, trip)
         return extent
 
     def _address(self, buffer: Buffer, iteration: int) -> int:
         slot = self.microbatch % buffer.copies * buffer.slots + iteration % buffer.slots
-        return buffer.address + slot * buffer.slot_bytes
+        return buffer.address + slot * buffer.slot_bytes if slot else buffer.address

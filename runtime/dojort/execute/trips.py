@@ -1,0 +1,161 @@
+"""Evaluates a compute for several trips of its loops at once, as though each trip had cores of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from dojort.dtypes import Array, convert
+from dojort.errors import ProgramError
+from dojort.execute import blocks
+from dojort.execute.memory import Extent
+from dojort.kernel.body import step_factors
+from dojort.kernel.evaluate import UFUNCS, evaluate
+from dojort.kernel.views import broadcast
+from dojort.program.instructions import Buffer, Compute, Fetch, Loop, Store, View, walk
+from dojort.program.split import Axis, Split
+
+Counters = tuple[int, ...]
+
+# Taking more trips at once must not grow an array past this, or it would fall out of the host's caches.
+_ELEMENTS = 2**22
+
+
+class Trips:
+    """All the trips of the loops from `_first` inward, which may be none of them.
+
+    They are evaluated on the first, from the windows that the operands' fetches are going to deliver. Every trip still
+    runs its instructions, and gets its result only if it finds those very windows in its buffers.
+    """
+
+    tiles: Array  # The results as blocks, after an axis for each loop that is not summed over
+
+    def __init__(self, compute: Compute, operands: Sequence[Extent], counters: Counters, is_in_place: bool) -> None:
+        self._compute, self._split = compute, blocks.shared(compute.split)
+        self._operands, self._counters = operands, counters
+        self._first = len(counters)
+        while self._first and not is_in_place and self._can_take(self._first - 1):
+            self._first -= 1
+        self._counts = tuple(trips for _, trips in self._split.loops[self._first : len(counters)])
+        self._summed = max(self._first, compute.result.buffer.depth) if compute.accumulate else len(counters)
+        self._coming = product(*map(range, self._counts))
+        self.are_done = False
+        # Summing partial results inside the kernel spares making each core's. Only a combining store may read them.
+        is_partial = any(axis.factor >= len(compute.result.buffer.shape) for axis in self._split.axes)
+        self.merged = compute.body[-1].combine if is_partial else None
+
+    def evaluate(self, total: Extent | None, microbatch: int, replica: int) -> None:
+        compute, buffer = self._compute, self._compute.result.buffer
+        split, rank = _side_by_side(self._split, self._first, len(self._counters)), len(buffer.shape)
+        operands = [self._operand(view, extent, split) for view, extent in zip(compute.operands, self._operands)]
+        frame = blocks.frame_of(split, blocks.tile_offsets(self._split, self._counters), microbatch, replica)
+        tiles = evaluate(compute.body, operands, frame, blocks.reducing_axes(split, rank))
+        tiles = blocks.out_of_frame(tiles, split, rank)
+        kept = self._counts[: self._summed - self._first]
+        tiles = tiles.reshape(tiles.shape[: len(kept)] + tiles.shape[len(self._counts) :])
+        if compute.accumulate and total:
+            with np.errstate(all="ignore"):
+                tiles = UFUNCS[compute.accumulate](total.data, tiles)
+        self.tiles = broadcast(convert(tiles, buffer.dtype), kept + tiles.shape[len(kept) :])
+
+    def take(self, operands: Sequence[Extent], total: Extent | None, counters: Counters) -> Counters:
+        """Where in `tiles` this trip's result lies."""
+        inner = counters[self._first :]
+        is_foreseen = inner == next(self._coming)
+        if any(inner):
+            for view, extent, first in zip(self._compute.operands, operands, self._operands):
+                own = counters[self._first : view.buffer.depth]
+                is_foreseen &= extent.held is first.held and extent.trip == (*_outer(first, len(own)), *own)
+            if total and any(counters[self._summed :]):
+                is_foreseen &= total.held is self.tiles and total.trip == counters[self._first : self._summed]
+        if not is_foreseen:
+            raise ProgramError("a trip of its loop finds the tiles of another in its buffers")
+        self.are_done = _are_last(inner, self._counts)
+        return counters[self._first : self._summed]
+
+    def is_early(self, counters: Counters) -> bool:
+        return not _are_last(counters[self._summed :], self._counts[self._summed - self._first :])
+
+    def _can_take(self, level: int) -> bool:
+        """Whether the loop at `level` can join those within it."""
+        return (
+            self._counters[level] == 0
+            and len(self._counters) <= len(self._split.loops)
+            and self._keeps_results_apart(level)
+            and all(self._is_foreseeable(*operand, level) for operand in zip(self._compute.operands, self._operands))
+            and self._largest_along(level) <= _ELEMENTS
+        )
+
+    def _keeps_results_apart(self, level: int) -> bool:
+        """Each trip makes its own part of the result, or else adds to a total just as the body would."""
+        compute, factor = self._compute, self._split.loops[level][0]
+        result, last = compute.result, compute.body[-1]
+        is_reduced = factor >= len(result.buffer.shape)
+        if not compute.accumulate:
+            return not is_reduced and (result.whole or result.buffer.depth == len(self._counters))
+        if result.whole or result.buffer.depth > len(self._counters):
+            return False
+        if level < result.buffer.depth:
+            return not is_reduced
+        is_unrounded = result.buffer.dtype == last.dtype == last.dtype.wide
+        return is_reduced and is_unrounded and factor in last.factors and last.combine == compute.accumulate
+
+    def _is_foreseeable(self, view: View, extent: Extent, level: int) -> bool:
+        """It stays as it is, or holds the first of a series of tiles with one for each trip. A lookup's does not."""
+        counts = tuple(trips for _, trips in self._split.loops[level : view.buffer.depth])
+        if not counts:
+            return True
+        is_first = view.buffer.depth <= len(self._counters) and extent.trip[-len(counts) :] == (0,) * len(counts)
+        return is_first and extent.trips.shape[: len(extent.trip)][-len(counts) :] == counts
+
+    def _largest_along(self, level: int) -> int:
+        """The elements of the largest array that would grow with that loop."""
+        split, compute = _side_by_side(self._split, level, len(self._counters)), self._compute
+        lengths = [length * prod(axis.count for axis in split.axes_of(f)) for f, length in enumerate(split.tile)]
+        steps = step_factors(compute.body, [view.access.factors for view in compute.operands])
+        growing = (factors for factors in set(steps) if self._split.loops[level][0] in factors)
+        return max((prod(lengths[factor] for factor in factors) for factors in growing), default=0)
+
+    def _operand(self, view: View, extent: Extent, split: Split) -> Array:
+        if self._counts:
+            own = max(view.buffer.depth - self._first, 0)  # How many of the loops it changes with
+            data = extent.trips[(*_outer(extent, own), *[slice(None)] * own, *[None] * (len(self._counts) - own), ...)]
+        else:
+            data = extent.data
+        offsets = blocks.tile_offsets(self._split, self._counters * view.whole)
+        operand = blocks.into_frame(data, split, view.access, offsets, len(self._counts) * view.whole)
+        return operand if extent.canvas is None else operand.copy()
+
+
+def _outer(extent: Extent, inner: int) -> Counters:
+    return extent.trip[: len(extent.trip) - inner]
+
+
+def _are_last(counters: Counters, counts: Counters) -> bool:
+    return all(counter + 1 == count for counter, count in zip(counters, counts))
+
+
+@lru_cache(maxsize=4096)
+def _side_by_side(split: Split, first: int, end: int) -> Split:
+    """`split` with those loops as further axes of the grid. Their strides put them before the mesh's own, in order."""
+    axes = (Axis("y", 2**62 - at, trips, factor) for at, (factor, trips) in enumerate(split.loops[first:end]))
+    return blocks.shared(Split(split.sizes, split.tile, (*split.axes, *axes), split.loops[:first] + split.loops[end:]))
+
+
+def updates_in_place(loop: Loop) -> bool:
+    """Whether it writes into a tensor that it reads, so that a trip may see what an earlier one wrote."""
+    read: list[Buffer] = []
+    written: list[Buffer] = []
+    for each in walk(loop.body):
+        if isinstance(each, Fetch):
+            read += [each.source.buffer, *(view.buffer for view in each.indices)]
+        elif isinstance(each, Store):
+            written.append(each.target.buffer)
+        elif isinstance(each, Compute):
+            read += [view.buffer for view in each.operands]
+            written += [each.result.buffer] * each.result.whole
+    return any((one.space, one.address) == (other.space, other.address) for one in read for other in written)
