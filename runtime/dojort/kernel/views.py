@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,15 @@ class Reading:
         self._inside: Any = (*(slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in spans), ...)
         self._corner = tuple(max(-first, 0) for first, _ in bounds)
         self._origin: Any = (*(slice(index.offset - at, None) for index, (at, _) in zip(indexes, bounds)), ...)
-        # Where each dimension has at most one axis, of its own, slicing does it, at a tenth of as_strided's cost.
-        self._slices: Any = None
-        if len(set(moving)) == len(moving) and all(len(index.terms) < 2 for index in indexes) and all(self.shape):
-            steps = (slice(None, None, index.terms[0][1]) if index.terms else 0 for index in indexes)
-            still = [axis for axis in range(len(lengths)) if axis not in moving]
-            if all(coefficient for _, _, coefficient in self._terms):
-                self._slices, self._axes = (*steps, *[None] * len(still), ...), inverse((*moving, *still))
+        # Where the terms only cut each dimension evenly, a reshape does it, at a tenth of as_strided's cost.
+        cuts = [sorted((t for t in i.terms if lengths[t[0]] > 1), key=lambda term: -abs(term[1])) for i in indexes]
+        is_even = all(outer == inner * lengths[axis] for cut in cuts for (_, outer), (axis, inner) in pairwise(cut))
+        self._steps: Any = None
+        if is_even and len(set(moving)) == len(moving) and all(self.shape) and all(c for _, _, c in self._terms):
+            axes = [axis for cut in cuts for axis, _ in cut]
+            axes += [axis for axis in range(len(lengths)) if axis not in axes]
+            self._steps = (*(slice(None, None, cut[-1][1] if cut else 1) for cut in cuts), ...)
+            self._cut_shape, self._axes = tuple(self.shape[axis] for axis in axes), inverse(tuple(axes))
 
     def view(self, array: Array, fill: Scalar, dtype: DTypeLike | None = None) -> Array:
         """With a `dtype`, just the part that is read is converted to it."""
@@ -56,8 +58,8 @@ class Reading:
             held = _embed(held, self._hull, self._corner, fill, dtype)
         elif dtype is not None:
             held = held.astype(dtype, copy=False)
-        if self._slices is not None:
-            view = held[self._slices].transpose(self._axes)
+        if self._steps is not None:
+            view = held[self._steps].reshape(self._cut_shape).transpose(self._axes)
             view.setflags(write=False)
             return view
         strides, steps = [0] * len(self.shape), held.strides
@@ -122,16 +124,3 @@ def look_up(
         chosen.append(at)
     values = np.asarray(merged[tuple(chosen)], dtype)
     return np.where(outside, np.asarray(fill, values.dtype), values) if outside.any() else values
-
-
-def flatten_axes(array: Array, *groups: Sequence[int]) -> Array:
-    """`array` with each group of axes flattened into one. Axes in no group must have length 1."""
-    order = [axis for group in groups for axis in group]
-    rest = [axis for axis in range(array.ndim) if axis not in order]
-    return array.transpose(order + rest).reshape([prod(array.shape[axis] for axis in group) for group in groups])
-
-
-def unflatten_axes(array: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
-    """The inverse of `flatten_axes`: `array` holds the axes `order` of `shape`, and the others have length 1."""
-    rest = [axis for axis in range(len(shape)) if axis not in order]
-    return array.reshape([shape[axis] for axis in order] + [1] * len(rest)).transpose(inverse((*order, *rest)))

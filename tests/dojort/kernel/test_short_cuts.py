@@ -45,11 +45,11 @@ def test_erf(shape):
 
 def test_views():
     rng = np.random.default_rng(0)
-    for _ in range(300):
+    for _ in range(600):
         array, lengths = scrambled(rng, (4, 5)), rng.integers(1, 4, 3).tolist()
         indexes = []
         for dim in rng.permutation(2).tolist():
-            terms = tuple((axis, int(rng.integers(-2, 3))) for axis in rng.permutation(3)[: rng.integers(3)].tolist())
+            terms = tuple((axis, int(rng.integers(-3, 4))) for axis in rng.permutation(3)[: rng.integers(3)].tolist())
             indexes.append(Index((dim,), terms, int(rng.integers(-2, 5))))
         grid, at = np.indices(lengths), {}
         for index in indexes:
