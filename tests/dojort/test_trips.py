@@ -46,7 +46,7 @@ def with_innermost(program, **changes):
     return MeshProgram(replace(program.code, stages=stages), program._arrays)
 
 
-@pytest.mark.parametrize(("elements", "calls"), [(0, 24 + 6), (150, 6 + 6), (2**22, 1 + 1)])
+@pytest.mark.parametrize(("elements", "calls"), [(-1, 24 + 6), (0, 6 + 6), (150, 3 + 3), (2**22, 1 + 1)])
 def test_any_number_of_loops_at_once_agrees_with_checked_mode(program, monkeypatch, elements, calls):
     bodies, evaluate = [], trips.evaluate
     monkeypatch.setattr(trips, "_ELEMENTS", elements)

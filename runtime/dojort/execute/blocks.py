@@ -69,7 +69,7 @@ def as_blocks(canvas: Array, layout: Split) -> Array:
 def windows(tensor: Array, split: Split, access: Access, depth: int, dtype: DTypeLike | None = None) -> Array:
     """Every window that a fetch delivers, with axes for its `depth` loops, the grid, and then the buffer's own."""
     view = _window_reading(split, access, depth, tensor.shape).view(tensor, access.fill, dtype)
-    return broadcast(view, (*(trips for _, trips in split.loops[:depth]), *view.shape[depth:]))
+    return broadcast(view, (*(trips for _, trips in split.loops[:depth]), *view.shape[depth:])) if depth else view
 
 
 @dataclass(eq=False)
@@ -173,7 +173,8 @@ def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, 
 
     The first `moving` axes of the grid stand for loops, whose trips move within the buffer.
     """
-    if 0 in (strides := blocks.strides[: len(split.axes)]):  # Cores that share a copy must still share it.
+    strides = blocks.strides[: len(split.axes)]
+    if any(length > 1 and not stride for length, stride in zip(blocks.shape, strides)):  # A shared copy stays one.
         blocks = blocks[tuple(slice(None if stride else 1) for stride in strides)]
     return _frame_reading(split, access, blocks.shape, offsets, moving).view(blocks, 0)
 

@@ -21,7 +21,7 @@ from dojort.program.split import Axis, Split
 
 Counters = tuple[int, ...]
 
-# Taking more trips at once must not grow an array past this, or it would fall out of the host's caches.
+# Taking more trips at once must not grow an array past this. Larger ones cost fresh memory and gain little.
 _ELEMENTS = 2**22
 
 
@@ -37,6 +37,7 @@ class Trips:
     def __init__(self, compute: Compute, operands: Sequence[Extent], counters: Counters, is_in_place: bool) -> None:
         self._compute, self._split = compute, blocks.shared(compute.split)
         self._operands, self._counters = operands, counters
+        self._offsets = blocks.tile_offsets(self._split, counters)
         self._first = len(counters)
         while self._first and not is_in_place and self._can_take(self._first - 1):
             self._first -= 1
@@ -50,9 +51,10 @@ class Trips:
 
     def evaluate(self, total: Extent | None, microbatch: int, replica: int) -> None:
         compute, buffer = self._compute, self._compute.result.buffer
-        split, rank = _side_by_side(self._split, self._first, len(self._counters)), len(buffer.shape)
+        split = _side_by_side(self._split, self._first, len(self._counters)) if self._counts else self._split
+        rank = len(buffer.shape)
         operands = [self._operand(view, extent, split) for view, extent in zip(compute.operands, self._operands)]
-        frame = blocks.frame_of(split, blocks.tile_offsets(self._split, self._counters), microbatch, replica)
+        frame = blocks.frame_of(split, self._offsets, microbatch, replica)
         tiles = evaluate(compute.body, operands, frame, blocks.reducing_axes(split, rank))
         tiles = blocks.out_of_frame(tiles, split, rank)
         kept = self._counts[: self._summed - self._first]
@@ -113,11 +115,17 @@ class Trips:
         return is_first and extent.trips.shape[: len(extent.trip)][-len(counts) :] == counts
 
     def _largest_along(self, level: int) -> int:
-        """The elements of the largest array that would grow with that loop."""
+        """The elements of the largest new array that would grow with that loop."""
         split, compute = _side_by_side(self._split, level, len(self._counters)), self._compute
         lengths = [length * prod(axis.count for axis in split.axes_of(f)) for f, length in enumerate(split.tile)]
-        steps = step_factors(compute.body, [view.access.factors for view in compute.operands])
-        growing = (factors for factors in set(steps) if self._split.loops[level][0] in factors)
+        accesses = [view.access for view in compute.operands]
+        steps = zip(compute.body, step_factors(compute.body, [access.factors for access in accesses]))
+        # An operand is there already, unless a product unfolds its overlapping windows.
+        unfolds = [any(len(index.terms) > 1 for index in access.indexes) for access in accesses]
+        made = {factors for step, factors in steps if step.fn != "load" or unfolds[step.number]}
+        if any(step.call or step.fn.startswith("scatter") for step in compute.body):  # What these make is not seen.
+            made = {frozenset(range(len(lengths)))}
+        growing = (factors for factors in made if self._split.loops[level][0] in factors)
         return max((prod(lengths[factor] for factor in factors) for factors in growing), default=0)
 
     def _operand(self, view: View, extent: Extent, split: Split) -> Array:
@@ -126,7 +134,7 @@ class Trips:
             data = extent.trips[(*_outer(extent, own), *[slice(None)] * own, *[None] * (len(self._counts) - own), ...)]
         else:
             data = extent.data
-        offsets = blocks.tile_offsets(self._split, self._counters * view.whole)
+        offsets = self._offsets if view.whole else (0,) * len(self._offsets)
         operand = blocks.into_frame(data, split, view.access, offsets, len(self._counts) * view.whole)
         return operand if extent.canvas is None else operand.copy()
 
