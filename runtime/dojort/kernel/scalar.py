@@ -32,6 +32,14 @@ def _power(a: Array, b: Array) -> Array:
     return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
 
 
+def _sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)), in one array."""
+    total = np.asarray(-x)
+    np.exp(total, out=total)
+    total += 1
+    return np.divide(1, total, out=total)
+
+
 # erf(x) = tanh(x * P(x^2)) on [-4, 4]: a minimax fit, highest power first, with a relative error of 2e-7 in float32
 _ERF = (
     5.41964937e-9,
@@ -119,7 +127,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "expm1": ScalarFunction(1, np.expm1, 6),
     "log": ScalarFunction(1, np.log, 6),
     "log1p": ScalarFunction(1, np.log1p, 7),
-    "sigmoid": ScalarFunction(1, lambda x: 1 / (1 + np.exp(-x)), 8),
+    "sigmoid": ScalarFunction(1, _sigmoid, 8),
     "tanh": ScalarFunction(1, np.tanh, 8),
     "erf": ScalarFunction(1, _erf, 8),
     "sin": ScalarFunction(1, np.sin, 8),
