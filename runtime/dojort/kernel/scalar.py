@@ -33,9 +33,8 @@ def _power(a: Array, b: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    """1 / (1 + exp(-x)), in one array."""
-    total = np.asarray(-x)
-    np.exp(total, out=total)
+    """1 / (1 + exp(-x)), with fewer fresh arrays."""
+    total = np.asarray(np.exp(-x))
     total += 1
     return np.divide(1, total, out=total)
 
