@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from enum import StrEnum
 from functools import cached_property
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -48,10 +49,15 @@ class DType(StrEnum):
     def of(dtype: DTypeLike) -> DType:
         return DType(np.dtype(dtype).name)
 
+    @property
+    def _library(self) -> ModuleType:
+        """ml_dtypes takes most of a second to import, and many programs need none of its types."""
+        return np if hasattr(np, self.value) else import_module("ml_dtypes")
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The type as users see it and as the machine stores it."""
-        return np.dtype(getattr(ml_dtypes, self.value, self.value))
+        return np.dtype(getattr(self._library, self.value))
 
     @cached_property
     def bytes(self) -> int:
@@ -61,7 +67,7 @@ class DType(StrEnum):
     def bits(self) -> int:
         if self is DType.BOOL:
             return 8
-        return int((ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo)(self.numpy).bits)
+        return int((self._library.finfo if self.is_float else self._library.iinfo)(self.numpy).bits)
 
     @cached_property
     def is_float(self) -> bool:
@@ -85,11 +91,11 @@ class DType(StrEnum):
 
     @cached_property
     def lowest(self) -> Scalar:
-        return -np.inf if self.is_float else False if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).min)
+        return -np.inf if self.is_float else False if self is DType.BOOL else int(self._library.iinfo(self.numpy).min)
 
     @cached_property
     def highest(self) -> Scalar:
-        return np.inf if self.is_float else True if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).max)
+        return np.inf if self.is_float else True if self is DType.BOOL else int(self._library.iinfo(self.numpy).max)
 
 
 def convert(values: ArrayLike, dtype: DType) -> Array:
