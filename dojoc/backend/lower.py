@@ -1,9 +1,9 @@
 """One op as instructions: a nest of double-buffered loops that fetch, compute and store.
 
 fetch A[0]
-loop:  wait A;  fetch A[next]
+loop:  fetch A[next];  wait A[this];  wait C[the one before last]
        compute
-       wait C;  store C
+       store C[this]
 wait C
 """
 
@@ -64,6 +64,7 @@ class _Lowering:
         # Per loop depth, what comes before the next loop in and what comes after it
         self._before: list[list[Instruction]] = [[] for _ in range(len(self._split.loops) + 1)]
         self._after: list[list[Instruction]] = [[] for _ in self._before]
+        self._ahead: list[list[Instruction]] = [[] for _ in self._before]
         self._views: list[View] = []
 
     def block(self) -> Block:
@@ -72,7 +73,7 @@ class _Lowering:
         self._result()
         nest: list[Instruction] = []
         for depth in reversed(range(len(self._before))):
-            nest = [*self._before[depth], *nest, *self._after[depth]]
+            nest = [*self._ahead[depth], *self._before[depth], *nest, *self._after[depth]]
             if depth:
                 nest = [Loop(self._split.loops[depth - 1][1], tuple(nest), self._origin)]
         return Block(tuple(self._first), tuple(nest))
@@ -109,9 +110,8 @@ class _Lowering:
         buffer = storage.buffer(value.name, "sram", part.shape, value.dtype, 2 if depth else 1, depth)
         fetch = Fetch(home, split, access, buffer, queue, tag, origin=self._origin)
         self._first.append(fetch)
-        self._before[depth].append(Wait(tag, self._origin))
-        if depth:
-            self._before[depth].append(replace(fetch, ahead=True))
+        self._ahead[depth] += [replace(fetch, ahead=True)] if depth else []
+        self._before[depth].append(self._wait(tag, depth))
         # The factors that pick a core's own replica are the fetch's alone.
         indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
         return View(buffer, Access(tuple(indexes)))
@@ -130,6 +130,8 @@ class _Lowering:
 
         stored_dtype = profile.partial_dtype if is_partial else op.result.dtype
         target = tile(stored_dtype, 2 if depth else 1) if is_stored else View(home.buffer, plain, whole=True)
+        tag = self._storage.tag()
+        self._before[depth] += [self._wait(tag, depth)] if is_stored and depth else []
         if depth == len(split.loops):
             self._before[depth].append(self._compute(op.body, self._views, target))
         else:
@@ -141,11 +143,12 @@ class _Lowering:
                 loaded = Step("load", profile.partial_dtype, value=len(self._views))
                 epilogue = prune((*op.body[:at], loaded, *op.body[at + 1 :]), len(op.body) - 1)
                 self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
-        if not is_stored:
-            return
-        wait = Wait(self._storage.tag(), self._origin)
-        store = Store(target.buffer, split, home, combine if is_partial else None, "store", wait.tag, self._origin)
-        self._after[depth] += [wait, store] if depth else [store]
+        if is_stored:
+            store = Store(target.buffer, split, home, combine if is_partial else None, "store", tag, self._origin)
+            self._after[depth].append(store)
+
+    def _wait(self, tag: int, depth: int) -> Wait:
+        return Wait(tag, self._origin, tuple(trips for _, trips in self._split.loops[:depth]))
 
     def _compute(self, body: Body, views: Sequence[View], result: View, accumulate: str | None = None) -> Compute:
         used = sorted({step.number for step in body if step.fn == "load"})

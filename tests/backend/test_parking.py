@@ -78,7 +78,7 @@ def test_transfers_go_on_during_the_iterations_that_the_clock_skips(parked, monk
     looped = compile_graph(graph, Options(overrides=MACHINE, plan=plan))
     skipping = looped.timing.seconds
     monkeypatch.setattr(clock, "isclose", lambda *args, **keywords: False)
-    monkeypatch.setattr(clock, "_MOST_ITERATIONS", np.inf)
+    monkeypatch.setattr(clock, "_MOST_ROUNDS", np.inf)
     assert skipping == pytest.approx(MeshProgram(looped.code, None).timing.seconds, rel=1e-3)
 
 

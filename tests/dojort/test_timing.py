@@ -68,6 +68,17 @@ def test_no_time_is_below_the_compute_or_dram_bound(sizes, precision, strategy):
     assert found["step_seconds"] >= max(compute, found["dram_bytes"] / DRAM)
 
 
+def test_a_loop_keeps_two_tiles_under_way():
+    trips, latency = 100, 10e-6
+    options = {"overrides": ONE_CORE | {"dram.latency": latency}, "weights": False}
+    plan = dojoc.compile(negation(16 * trips), **options).code.plan
+    (entry,) = plan["stages"][0]["ops"].values()
+    entry["trips"] = [trips]
+    assert dojoc.compile(negation(16 * trips), plan=plan, **options).timing.seconds == pytest.approx(
+        (trips / 2 + 1) * latency, rel=0.02
+    )
+
+
 def test_weights_beyond_all_sram_come_from_dram_in_every_step():
     sram = 16 * 1024
     found = seconds(mlp(1, 1024), overrides={"core.sram": sram})
@@ -161,7 +172,7 @@ def test_extrapolating_loops_agrees_with_walking_them(model, overrides, monkeypa
     assert max(each.trips for each in instructions(program) if isinstance(each, Loop)) > 4
     extrapolated = program.timing
     monkeypatch.setattr(clock, "isclose", lambda *args, **keywords: False)
-    monkeypatch.setattr(clock, "_MOST_ITERATIONS", np.inf)
+    monkeypatch.setattr(clock, "_MOST_ROUNDS", np.inf)
     walked = MeshProgram(program.code, None).timing
     assert extrapolated.seconds == pytest.approx(walked.seconds, rel=0.01)
     assert extrapolated.dram_bytes == pytest.approx(walked.dram_bytes, rel=0.01)

@@ -72,7 +72,7 @@ class Decoder:
 
     def _order(self, each: Fetch | Store | Compute | Wait, counters: Counters, microbatch: int) -> Order | None:
         if isinstance(each, Wait):
-            return WaitOrder(each.tag)
+            return WaitOrder(each, counters)
         if flaw := self._flaw(each):
             return _Malformed(each, flaw)
         if isinstance(each, Compute):

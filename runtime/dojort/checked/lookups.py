@@ -46,17 +46,17 @@ class LookupOrder(FetchOrder):
                 )
         if core.member in block_parcels(self._home):
             self._hold(core, meeting, False)
-        core.expect(fetch.tag)
+        core.expect(self._semaphore)
         meeting.ready_at.append(core.seconds)
         if len(meeting.ready_at) == len(self._members):
             members, seconds = core.team.members, max(meeting.ready_at)
             meeting.manifest = Manifest(sorted(meeting.asked, key=lambda parcel: parcel.workers))
             for number, parcel in enumerate(meeting.manifest.parcels):
                 for member in (parcel.owner, *parcel.workers):
-                    members[member].expect(fetch.tag)
+                    members[member].expect(self._semaphore)
                 self._send(core.team, meeting, number, seconds)
             for member in self._members:
-                members[member].signal(fetch.tag, seconds)
+                members[member].signal(self._semaphore, seconds)
         return True
 
     def _evenly_spread(self, start: Origin) -> list[Array]:

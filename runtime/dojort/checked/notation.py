@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dojort.program.code import Link, Total
-from dojort.program.instructions import Buffer, Compute, Fetch, Store
+from dojort.program.instructions import Buffer, Compute, Fetch, Store, Wait
 
 
 def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
@@ -20,8 +20,8 @@ def compute_text(compute: Compute) -> str:
     return f"compute  {_buffer(compute.result.buffer)} {compute.accumulate or ''}= {functions or 'copy'}"
 
 
-def wait_text(tag: int) -> str:
-    return f"wait     t{tag}"
+def wait_text(wait: Wait) -> str:
+    return f"wait     t{wait.tag}" + "  this slot" * bool(wait.trips)
 
 
 def link_text(link: Link) -> str:

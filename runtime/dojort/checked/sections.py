@@ -33,5 +33,9 @@ class End(Order):
 
 def _unwaited(core: Core) -> list[Use]:
     """A link's sends are awaited by later runs, and have no numbered tag."""
-    held = [(tag, region) for tag, regions in core.held.items() if isinstance(tag, int) for region in regions]
+    held = [(tag, region) for tag, regions in core.held.items() if _is_numbered(tag) for region in regions]
     return [use for tag, region in held for use in region.uses if use.tag == tag]
+
+
+def _is_numbered(tag: object) -> bool:
+    return isinstance(tag, tuple) and isinstance(tag[0], int)

@@ -23,7 +23,7 @@ from dojort.checked.parcels import (
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
-from dojort.program.instructions import Fetch, Store
+from dojort.program.instructions import Fetch, Store, Wait, semaphore
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -51,6 +51,7 @@ class TransferOrder(Order):
         self, transfer: Fetch | Store, home: Home, manifest: Callable[[], Manifest], iteration: int, microbatch: int
     ) -> None:
         self._transfer, self._home, self._manifest = transfer, home, manifest
+        self._semaphore = semaphore(transfer.tag, iteration)
         self._is_store = isinstance(transfer, Store)
         shards = transfer.target if isinstance(transfer, Store) else transfer.source
         self._tile, self._block = slot_of(transfer.buffer, microbatch, iteration), slot_of(shards.buffer, microbatch)
@@ -83,12 +84,12 @@ class TransferOrder(Order):
         memory = core.memories[slot.buffer.space]
         site = partial(self._text, meeting.manifest, core.member, is_worker)
         region = memory.write(slot, site, part, needed) if is_write else memory.read(slot, part)
-        core.hold(region, Use(self._transfer.tag, is_write, part, site))
+        core.hold(region, Use(self._semaphore, is_write, part, site))
         (meeting.tiles if is_worker else meeting.blocks)[core.member] = region
         return region
 
     def _post(self, core: Core, meeting: _Meeting, numbers: Sequence[int]) -> None:
-        core.expect(self._transfer.tag, len(numbers))
+        core.expect(self._semaphore, len(numbers))
         absent, ready_at, seconds = meeting.absent, meeting.ready_at, core.seconds
         for number in numbers:
             absent[number] -= 1
@@ -109,10 +110,10 @@ class TransferOrder(Order):
         def arrive(receiver: int, seconds: float) -> None:
             if payload is not None:
                 landings[receiver].elements[places] = payload
-            team.members[receiver].signal(transfer.tag, seconds)
+            team.members[receiver].signal(self._semaphore, seconds)
             arrivals.append(seconds)
             for sender in senders if len(arrivals) == len(receivers) else ():
-                team.members[sender].signal(transfer.tag, max(arrivals))
+                team.members[sender].signal(self._semaphore, max(arrivals))
 
         if world.network is None:
             for receiver in receivers:
@@ -187,14 +188,14 @@ class StoreOrder(TransferOrder):
 
 
 class WaitOrder(Order):
-    def __init__(self, tag: int) -> None:
-        self._tag = tag
+    def __init__(self, wait: Wait, counters: tuple[int, ...]) -> None:
+        self._wait, self._semaphores = wait, wait.semaphores(counters)
 
     def run(self, core: Core) -> bool:
-        return core.wait(self._tag)
+        return all(map(core.wait, self._semaphores))
 
     def shown(self, core: Core) -> str:
-        return wait_text(self._tag)
+        return wait_text(self._wait)
 
 
 def _in_tensor(home: Home, member: int) -> Array:

@@ -21,11 +21,13 @@ from dojort.program.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Semaphore,
     Shards,
     Store,
     View,
     Wait,
     iteration_number,
+    semaphore,
 )
 from dojort.program.split import Grid, Split
 
@@ -34,7 +36,7 @@ class Executor:
     def __init__(self, machine: Machine, layers: Sequence[Sequence[str]], replica: int = 0) -> None:
         self._machine, self._layers, self._replica = machine, layers, replica
         self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
-        self._in_flight: dict[int, list[Extent]] = defaultdict(list)
+        self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
         # Per looping fetch: what its source held, how that was read, and all its windows
         self._windows: dict[int, tuple[object, object, Windows]] = {}
         # These last for one outermost instruction.
@@ -75,7 +77,8 @@ class Executor:
                 raise type(error)(f"in layer {layers[0]!r}: {error}") from None
             self._tidy()
         if self._in_flight:
-            raise ProgramError(f"the program ends without waiting for the transfers tagged {sorted(self._in_flight)}")
+            tags = sorted({tag for tag, _ in self._in_flight})
+            raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
 
     def _begin(self, microbatch: int) -> None:
         for memory in self._memories.values():
@@ -101,9 +104,10 @@ class Executor:
             case Store():
                 self._store(instruction, counters)
             case Wait():
-                for extent in self._in_flight.pop(instruction.tag, ()):
-                    extent.arriving.discard(instruction.tag)
-                    extent.leaving.discard(instruction.tag)
+                for awaited in instruction.semaphores(counters):
+                    for extent in self._in_flight.pop(awaited, ()):
+                        extent.arriving.discard(awaited)
+                        extent.leaving.discard(awaited)
 
     def _fetch(self, fetch: Fetch, counters: Counters) -> None:
         split, layout, buffer = blocks.shared(fetch.split), blocks.shared(fetch.source.layout), fetch.buffer
@@ -123,7 +127,8 @@ class Executor:
                 held, trip = np.array(held.cut()[trip]), ()
         if shape != buffer.shape or source.dtype != buffer.dtype:
             raise ProgramError("a fetch does not match the shape or type of its buffer")
-        self._start(fetch.tag, source, self._memories[buffer.space].write(buffer, iteration, split.grid, held, trip))
+        target = self._memories[buffer.space].write(buffer, iteration, split.grid, held, trip)
+        self._start(semaphore(fetch.tag, iteration), source, target)
 
     def _all_windows(self, fetch: Fetch, split: Split, source: Extent, iteration: int) -> Windows:
         """The same object for all trips, while the source and the way it is read stay the same."""
@@ -172,14 +177,15 @@ class Executor:
 
     def _store(self, store: Store, counters: Counters) -> None:
         split, target, rank = blocks.shared(store.split), store.target, len(store.buffer.shape)
-        source = self._read(store.buffer, iteration_number(split, counters, store.buffer.depth), split.grid)
+        iteration = iteration_number(split, counters, store.buffer.depth)
+        source = self._read(store.buffer, iteration, split.grid)
         partial = tuple(at for at, axis in enumerate(split.grid_axes) if axis.factor >= rank)
         if store.combine != source.merged or bool(partial) != bool(store.combine):
             raise ProgramError("a store does not combine the cores' partial results as their reduction requires")
         tile = source.data.squeeze(partial)
         tile = convert(tile, target.buffer.dtype)
         offsets = blocks.tile_offsets(split, counters)
-        self._start(store.tag, source, self._paint(target, split, tile, offsets))
+        self._start(semaphore(store.tag, iteration), source, self._paint(target, split, tile, offsets))
 
     def _paint(self, target: Shards, split: Split, tile: Array, offsets: Sequence[int]) -> Extent:
         """Writes one iteration's tiles into `target`, whose other elements stay as they are."""
@@ -216,10 +222,10 @@ class Executor:
             self._cut.add(extent.held)
         return extent
 
-    def _start(self, tag: int, source: Extent, target: Extent) -> None:
-        source.leaving.add(tag)
-        target.arriving.add(tag)
-        self._in_flight[tag] += [source, target]
+    def _start(self, signalled: Semaphore, source: Extent, target: Extent) -> None:
+        source.leaving.add(signalled)
+        target.arriving.add(signalled)
+        self._in_flight[signalled] += [source, target]
 
 
 def _trip(split: Split, depth: int, iteration: int) -> Counters:

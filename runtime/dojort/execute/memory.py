@@ -10,7 +10,7 @@ import numpy as np
 from dojort.dtypes import Array, DType
 from dojort.errors import ProgramError
 from dojort.execute.blocks import Windows
-from dojort.program.instructions import Buffer
+from dojort.program.instructions import Buffer, Semaphore
 from dojort.program.split import Grid
 
 
@@ -30,8 +30,8 @@ class Extent:
     held: Array | Windows
     # Where `held` is what several trips write, with a leading axis for each of the innermost loops: which trip this is
     trip: tuple[int, ...] = ()
-    arriving: set[int] = field(default_factory=set)  # Tags of the transfers that are writing it
-    leaving: set[int] = field(default_factory=set)  # Tags of the transfers that are reading it
+    arriving: set[Semaphore] = field(default_factory=set)  # Of the transfers that are writing it
+    leaving: set[Semaphore] = field(default_factory=set)  # Of the transfers that are reading it
     # While a loop fills it tile by tile: the private array that `data` is a view of. Readers must copy.
     canvas: Array | None = None
     # Set on partial results, which can only be stored with this combine: they are held already merged across cores.

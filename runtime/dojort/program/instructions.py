@@ -18,6 +18,8 @@ Space = Literal["sram", "dram"]
 # From SRAM and from DRAM for the running op, the same two for a later op, outward, and to or from DRAM at leisure
 Queue = Literal["fetch", "load", "prefetch", "preload", "store", "park"]
 
+Semaphore = tuple[int, int]
+
 ALIGNMENT = 64
 
 
@@ -129,11 +131,21 @@ class Compute:
 
 @dataclass(frozen=True)
 class Wait:
-    """Blocks until every transfer started with `tag` has arrived. Until then its buffers may not be touched."""
+    """Blocks until every transfer started with `tag` has arrived. Until then its buffers may not be touched.
+
+    A tag has a semaphore for the transfers of even iterations, and one for those of odd ones. Given the `trips` of the
+    loops around it, a wait takes only this iteration's, so that the other slot's transfer stays under way.
+    """
 
     tag: int
     origin: int = 0
+    trips: tuple[int, ...] = ()
     kind: Literal["wait"] = "wait"
+
+    def semaphores(self, counters: tuple[int, ...]) -> list[Semaphore]:
+        if not self.trips:
+            return [semaphore(self.tag, 0), semaphore(self.tag, 1)]
+        return [semaphore(self.tag, _counted(self.trips, counters))]
 
 
 @dataclass(frozen=True)
@@ -168,9 +180,18 @@ def buffers(instruction: Instruction) -> list[Buffer]:
     return []
 
 
+def semaphore(tag: int, iteration: int) -> Semaphore:
+    """That of a transfer for this iteration of its buffer's loops."""
+    return tag, iteration % 2
+
+
 def iteration_number(split: Split, counters: tuple[int, ...], depth: int) -> int:
     """Which iteration of the `depth` outermost loops this is. A loop that has not begun counts as at its start."""
+    return _counted([trips for _, trips in split.loops[:depth]], counters)
+
+
+def _counted(loops: Iterable[int], counters: tuple[int, ...]) -> int:
     number = 0
-    for level, (_, trips) in enumerate(split.loops[:depth]):
+    for level, trips in enumerate(loops):
         number = number * trips + (counters[level] if level < len(counters) else 0)
     return number

@@ -31,7 +31,7 @@ class _Engine:
 
 class _Replay:
     def __init__(self, machine: Machine, issue_gap: float | None) -> None:
-        self._torus, self._network = Torus(machine), Network()
+        self._torus, self._network = Torus(machine), Network[int]()
         self._demand = cache(self._torus.demand)
         self._gap = (self._torus.layout.issue_gap if issue_gap is None else issue_gap) / machine.core.clock
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []

@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import isclose
 
-from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Wait, iteration_number
+from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Wait, iteration_number, semaphore
 from dojort.timing.compute import ComputeCost
 from dojort.timing.costs import Costs
 from dojort.timing.network import Demand, Network
 
-# A loop that has not settled by now is extrapolated from its latest iteration.
-_MOST_ITERATIONS = 24
+# A loop that has not settled by now is extrapolated from its latest round.
+_MOST_ROUNDS = 12
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Clock:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        self.network = Network()
+        self.network = Network[Semaphore]()
 
     def time(self, section: Sequence[Instruction]) -> SectionTime:
         spent: dict[tuple[int, str], float] = defaultdict(float)
@@ -75,49 +76,53 @@ class Clock:
                 return {cost.limit: cost.seconds, cost: 1}
             case Wait():
                 tally: Tally = {}
-                for limit, seconds in self.network.wait(instruction.tag):
+                both = Wait(instruction.tag).semaphores(counters)
+                for limit, seconds in self.network.wait(instruction.semaphores(counters), both):
                     tally[limit] = tally.get(limit, 0.0) + seconds
                 return tally
-            case Fetch(ahead=True, split=split, buffer=buffer):
-                if iteration_number(split, counters, buffer.depth) + 1 == split.iterations(buffer.depth):
-                    return {}
+        split, depth = instruction.split, instruction.buffer.depth
+        iteration = iteration_number(split, counters, depth) + (isinstance(instruction, Fetch) and instruction.ahead)
+        if iteration == split.iterations(depth):
+            return {}
         demand = self.costs.demand(instruction)
-        self.network.start(demand, instruction.queue, instruction.tag)
+        self.network.start(demand, instruction.queue, semaphore(instruction.tag, iteration))
         return {demand: 1}
 
     def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
-        """Runs iterations until two in a row are alike, counts the second for the rest, and runs the final one.
+        """Runs rounds until two in a row are alike, counts the second for the rest, and runs the final iteration.
 
-        Transfers from before the loop go on meanwhile, and the iteration in which one of them ends is run too.
+        A round is an iteration in each slot, but for the first. Transfers from before the loop go on meanwhile, and the
+        round in which one of them ends is run too.
         """
         total: Tally = {}
         counter, walked, before = 0, 0, (-1.0, -1.0)
         older = self.network.backlog()
         while counter < loop.trips:
-            iteration = self._iteration(loop, (*counters, counter))
-            seconds, left = seconds_of(iteration), self.network.backlog()
+            trips = range(counter, min(counter + 2, loop.trips) if counter else 1)
+            tally = self._round(loop, counters, trips)
+            seconds, left = seconds_of(tally) / len(trips), self.network.backlog()
             progress = {job: had - left[job] for job, had in older.items() if job in left}
             backlog = sum(amount for job, amount in left.items() if job not in older)
             steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
             times, walked = 1, walked + 1
             if len(progress) < len(older):
                 walked = 0
-            elif steady or walked > _MOST_ITERATIONS:
+            elif steady or walked > _MOST_ROUNDS:
                 lasts = (left[job] / step for job, step in progress.items() if step > 0)
-                times = max(int(min([loop.trips - 1 - counter, *lasts])), 1)
-            self._repeat(total, iteration, times)
+                times = max(int(min([(loop.trips - 1 - counter) // 2, *lasts])), 1)
+            self._repeat(total, tally, times)
             for job, step in progress.items():
                 job.remaining -= (times - 1) * step
             older = {job: job.remaining for job in progress}
-            counter, before = counter + times, (seconds, backlog)
+            counter, before = counter + times * len(trips), (seconds, backlog)
         return total
 
-    def _iteration(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
-        iteration: Tally = {}
-        for instruction in loop.body:
-            _add(iteration, self.run(instruction, counters))
-        return iteration
+    def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
+        tally: Tally = {}
+        for counter, instruction in product(trips, loop.body):
+            _add(tally, self.run(instruction, (*counters, counter)))
+        return tally
 
-    def _repeat(self, total: Tally, iteration: Tally, times: int) -> None:
-        """The iteration that has just run stands for so many."""
-        _add(total, iteration, times)
+    def _repeat(self, total: Tally, tally: Tally, times: int) -> None:
+        """The round that has just run stands for so many."""
+        _add(total, tally, times)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from dojort.machine.mesh import Fabric
 from dojort.program.instructions import Fetch, Store
 from dojort.timing.fairness import fair_speeds
 from dojort.timing.traffic import traffic_of
+
+Tag = TypeVar("Tag", bound=Hashable)
 
 _REMEMBERED = 2**16  # Sets of transfers whose speeds are kept
 
@@ -66,29 +69,29 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
 
 
 @dataclass(eq=False)
-class Job:
+class Job(Generic[Tag]):
     demand: Demand
-    tag: int
+    tag: Tag
     remaining: float
 
 
-class Network:
+class Network(Generic[Tag]):
     """Each queue sends its transfers in order. Those at the heads slow each other where they share a resource.
 
     It keeps no clock, only how long things have left, so the caller can skip steady iterations.
     """
 
     def __init__(self) -> None:
-        self._queues: dict[Hashable, deque[Job]] = defaultdict(deque)
-        self._landing: dict[int, float] = {}  # Per tag: its last bytes have left, and arrive in this time
+        self._queues: dict[Hashable, deque[Job[Tag]]] = defaultdict(deque)
+        self._landing: dict[Tag, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
         # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
-        self.watch: Callable[[float, list[tuple[int, Demand, float]]], None] | None = None
+        self.watch: Callable[[float, list[tuple[Tag, Demand, float]]], None] | None = None
 
-    def start(self, demand: Demand, queue: Hashable, tag: int) -> None:
+    def start(self, demand: Demand, queue: Hashable, tag: Tag) -> None:
         self._queues[queue].append(Job(demand, tag, demand.seconds))
 
-    def backlog(self) -> dict[Job, float]:
+    def backlog(self) -> dict[Job[Tag], float]:
         """What each transfer has left."""
         return {job: job.remaining for queue in self._queues.values() for job in queue}
 
@@ -96,16 +99,25 @@ class Network:
         while seconds > 0:
             seconds -= self.progress(seconds)[0]
 
-    def wait(self, tag: int) -> list[tuple[str, float]]:
-        """Advances until the transfers with `tag` have arrived, and says what took how long."""
+    def wait(self, tags: Collection[Tag], following: Collection[Tag] = ()) -> list[tuple[str, float]]:
+        """Advances until the transfers with those tags have arrived, and says what took how long.
+
+        Latency is not to blame for as long as the `following` transfers keep their resource busy.
+        """
         spent = []
-        while queue := next((q for q in self._queues.values() if any(job.tag == tag for job in q)), None):
+        while queue := self._holding(tags):
             spent.append((queue[0].demand.limit, self.progress(np.inf)[0]))
-        latency = self._landing.pop(tag, 0.0)
+        latency = max(self._landing.pop(tag, 0.0) for tag in tags)
+        while latency > 0 and (queue := self._holding(following)):
+            spent.append((queue[0].demand.limit, self.progress(latency)[0]))
+            latency -= spent[-1][1]
         self.advance(latency)
         return [*spent, ("latency", latency)]
 
-    def progress(self, most: float) -> tuple[float, list[int]]:
+    def _holding(self, tags: Collection[Tag]) -> deque[Job[Tag]] | None:
+        return next((queue for queue in self._queues.values() if any(job.tag in tags for job in queue)), None)
+
+    def progress(self, most: float) -> tuple[float, list[Tag]]:
         """Advances to the next transfer's end, or by `most` if sooner. Gives the time, and the tags that ended."""
         active = [queue for queue in self._queues.values() if queue]
         speeds = self._share(tuple(queue[0].demand for queue in active))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Store, walk
+from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Store, walk
 from dojort.timing.clock import Clock, Tally, seconds_of
 from dojort.timing.costs import Costs
 from dojort.timing.network import Demand
@@ -77,8 +77,8 @@ class _Recorder(Clock):
         self._transfers = {each.tag: each for each in walk(section) if isinstance(each, Fetch | Store)}
         self._loads: dict[tuple[Demand, ...], dict[str, tuple[float, int]]] = {}
         self._now = 0.0
-        self._iterations: list[tuple[float, dict[str, int]]] = []  # Where each open one began, in time and in spans
-        self._closed = dict.fromkeys(self.spans, 0)  # Spans before these belong to what came before the iteration.
+        self._rounds: list[tuple[float, dict[str, int]]] = []  # Where each open one began, in time and in spans
+        self._closed = dict.fromkeys(self.spans, 0)  # Spans before these belong to what came before the round.
 
     def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
         start = self._now
@@ -107,16 +107,16 @@ class _Recorder(Clock):
         total = sum(demand.usage.astype(float) * (demand.seconds * times) for demand, times in transfers.items())
         return self.costs.by_kind(next(iter(self._transfers.values())), np.asarray(total))
 
-    def _iteration(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
+    def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
         self._closed = {track: len(spans) for track, spans in self.spans.items()}
-        self._iterations.append((self._now, self._closed))
-        return super()._iteration(loop, counters)
+        self._rounds.append((self._now, self._closed))
+        return super()._round(loop, counters, trips)
 
-    def _repeat(self, total: Tally, iteration: Tally, times: int) -> None:
+    def _repeat(self, total: Tally, tally: Tally, times: int) -> None:
         """Iterations that the clock skips become one span on each track, at their mean load."""
-        super()._repeat(total, iteration, times)
-        start, firsts = self._iterations.pop()
-        seconds = seconds_of(iteration)
+        super()._repeat(total, tally, times)
+        start, firsts = self._rounds.pop()
+        seconds = seconds_of(tally)
         self._now = start + seconds * times
         for track, spans in self.spans.items():
             if times > 1 and (repeated := spans[firsts[track] :]):
@@ -125,21 +125,21 @@ class _Recorder(Clock):
                     work[span.origin, span.limit] += span.seconds * span.load
                 origin, limit = max(work, key=work.__getitem__)
                 spans[firsts[track] :] = [Span(start, seconds * times, origin, limit, sum(work.values()) / seconds)]
-        self._closed = self._iterations[-1][1] if self._iterations else dict.fromkeys(self.spans, 0)
+        self._closed = self._rounds[-1][1] if self._rounds else dict.fromkeys(self.spans, 0)
 
-    def _moved(self, seconds: float, moving: list[tuple[int, Demand, float]]) -> None:
+    def _moved(self, seconds: float, moving: list[tuple[Semaphore, Demand, float]]) -> None:
         if moving:
             demands = tuple(demand for _, demand, _ in moving)
             if demands not in self._loads:
                 self._loads[demands] = self._loads_of(moving)
             for track, (load, heaviest) in self._loads[demands].items():
-                tag, demand, _ = moving[heaviest]
+                (tag, _), demand, _ = moving[heaviest]
                 self.add(track, Span(self._now, seconds, self._transfers[tag].origin, demand.limit, load))
         self._now += seconds
 
-    def _loads_of(self, moving: list[tuple[int, Demand, float]]) -> dict[str, tuple[float, int]]:
+    def _loads_of(self, moving: list[tuple[Semaphore, Demand, float]]) -> dict[str, tuple[float, int]]:
         """For each track in use, the load of its busiest resource and which transfer puts most of it there."""
-        shares = [self.costs.by_kind(self._transfers[tag], demand.usage * speed) for tag, demand, speed in moving]
+        shares = [self.costs.by_kind(self._transfers[tag], demand.usage * speed) for (tag, _), demand, speed in moving]
         loads: dict[str, tuple[float, int]] = {}
         for kind in shares[0]:
             track, usage = "DRAM" if kind == "DRAM" else "network", np.array([share[kind] for share in shares])
