@@ -14,8 +14,8 @@ from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
 from dojoc.mapping.plan_file import Fusion, PlanFile, blaming, read_plan
-from dojoc.mapping.stage import Effort
 from dojoc.mapping.system import Job, map_graph, map_pinned
+from dojoc.mapping.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
 from dojoc.passes.fuse import fuse

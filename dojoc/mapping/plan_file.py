@@ -39,6 +39,7 @@ class OpEntry(_Entry):
     y: tuple[Count, ...]
     x: tuple[Count, ...]
     trips: tuple[Count, ...]
+    outer: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
     home: Home
     weights: tuple[Residence | None, ...]
 
@@ -94,7 +95,7 @@ class StageEntry(_Entry):
                 raise OptionError(
                     f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die"
                 )
-        ops = {name: OpPlan(Tiling(e.y, e.x, e.trips), e.home, e.weights) for name, e in self.ops.items()}
+        ops = {name: OpPlan(Tiling(e.y, e.x, e.trips, e.outer), e.home, e.weights) for name, e in self.ops.items()}
         return Plan(self.mesh, ops, self.sram_inputs)
 
 
@@ -108,10 +109,12 @@ def _fault(entry: OpEntry, op: Op, sides: tuple[int, int], is_weight: list[bool]
         if len(counts) != len(op.sizes):
             return f"needs {len(op.sizes)} numbers in {key!r}, one for each of its factors {list(op.sizes)}"
         for factor, (count, size) in enumerate(zip(counts, op.sizes)):
-            if count > 1 and not allowed[factor]:
+            if count > 1 and not allowed[factor] and factor not in profile.idle_factors:
                 return f"cannot cut its factor {factor} (of size {size}) in {key!r}: the op needs all of it together"
             if key == "trips" and count > size:
                 return f"has {count} trips over its factor {factor}, which has only {size} positions"
+    if max(entry.outer, default=-1) >= len(op.sizes):
+        return f"names the factor {max(entry.outer)} in 'outer', but has only {len(op.sizes)}, numbered from 0"
     for key, length, word in zip("yx", sides, ("rows", "columns")):
         if (needed := prod(getattr(entry, key))) > length:
             return f"takes {needed} {word} in {key!r}, but the mesh has {length}"

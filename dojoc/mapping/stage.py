@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-from dojoc.backend.emit import SramOverflowError, emit
+from dojoc.backend.emit import emit
 from dojoc.ir.graph import Graph, Value
-from dojoc.options import Options
+from dojoc.mapping.trials import Effort, Trials
 from dojoc.partition.pipeline import Partition
 from dojoc.plan.kinds import shape_of, weights_of
 from dojoc.plan.plan import Plan, Solved
 from dojoc.plan.planner import Planner
-from dojoc.progress import progress
-from dojort.errors import DoesNotFitError
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
 from dojort.program.code import Band, Stage
-from dojort.timing.step import Timer
-
-_BASELINES = ("greedy", "tensor", "data")
-_FIRST_BUDGET = 0.96
-_REPLANS = 6
-
-
-@dataclass
-class Effort:
-    """What is shared by everything that one compilation tries."""
-
-    options: Options
-    timer: Timer
-    solver_seconds: float = 0.0
 
 
 class StageMapper:
@@ -44,17 +27,27 @@ class StageMapper:
         self._start = min(starts, key=lambda start: _strength(machine.band(start, rows)))
         self.band = machine.band(self._start, rows)
         self._twins, self._graphs = _with_shared_rings(parts)
-        self._solved: dict[int, Solved] = {}
+        self._trials: dict[int, Trials] = {}
 
-    def solve(self, number: int) -> tuple[Solved, Stage]:
+    def trials(self, number: int) -> Trials:
         """Stages that differ only in their names share one search."""
-        graph, key = self._graphs[number], self._twins[number]
-        if key not in self._solved:
-            self._solved[key], stage = self._fastest(number)
-            return self._solved[key], stage
-        twin = self._solved[key]
-        plan = Plan(twin.plan.mesh, dict(zip((op.result.name for op in graph.ops), twin.plan.ops.values())))
-        return replace(twin, plan=plan), self.emit(number, plan)
+        first, stages = self._twins[number], len(self._parts.stages)
+        if first not in self._trials:
+            graph, runs = self._graphs[first], Counter(section for section, _ in self._parts.schedule[first])
+            planner = Planner(graph, runs, self.band, self._effort.options.time_limit)
+            where = f" stage {first + 1} of {stages}" * (stages > 1)
+            title = f"{where}: {len(graph.ops):,} ops on {self.band.cores:,} cores"
+            self._trials[first] = Trials(planner, partial(self.emit, first), self._machine, self._effort, title)
+        return self._trials[first]
+
+    def solve(self, number: int, strategy: str, thorough: bool = True) -> tuple[Solved, Stage]:
+        trials = self.trials(number)
+        solved, stage, _ = trials.fastest() if thorough and strategy == "auto" else trials.first(strategy)
+        if self._twins[number] == number:
+            return solved, stage
+        names = (op.result.name for op in self._graphs[number].ops)
+        plan = Plan(solved.plan.mesh, dict(zip(names, solved.plan.ops.values())))
+        return replace(solved, plan=plan), self.emit(number, plan)
 
     def emit(self, number: int, plan: Plan) -> Stage:
         parts = self._parts
@@ -64,48 +57,6 @@ class StageMapper:
 
     def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:
         return tuple(Band(at, self._rows, Mesh.fit(self._machine.band(at, self._rows), *plan.mesh)) for at in starts)
-
-    def _runs(self, number: int) -> Counter[int]:
-        return Counter(section for section, _ in self._parts.schedule[number])
-
-    def _fastest(self, number: int) -> tuple[Solved, Stage]:
-        """The planner only estimates, so `auto` also emits and times each baseline that might be faster."""
-        options, timer = self._effort.options, self._effort.timer
-        planner = Planner(self._graphs[number], self._runs(number), self.band, options.time_limit)
-        solved, stage = self._fitting(number, planner, options.strategy)
-        if options.strategy != "auto":
-            return solved, stage
-        fastest, seconds = "auto", timer.busy_seconds(self._machine, stage)
-        for baseline in _BASELINES:
-            if planner.compute_floor(baseline) < seconds:
-                with suppress(DoesNotFitError):
-                    rival, emitted = self._fitting(number, planner, baseline)
-                    if (rival_seconds := timer.busy_seconds(self._machine, emitted)) < seconds:
-                        fastest, stage, seconds = baseline, emitted, rival_seconds
-                        solved = replace(solved, plan=rival.plan, predicted_seconds=rival.predicted_seconds)
-        if fastest != "auto":
-            note = f"The {fastest} baseline's program beat the solver's and is the one used; the gap is the solver's."
-            solved = replace(solved, notes=(*solved.notes, note))
-        return solved, stage
-
-    def _fitting(self, number: int, planner: Planner, strategy: str) -> tuple[Solved, Stage]:
-        """Gaps between buffers can make a plan overflow SRAM. It is then made again, for less."""
-        budget, attempt = self.band.core.sram * _FIRST_BUDGET, 0
-        where = f" stage {number + 1} of {len(self._parts.stages)}" * (len(self._parts.stages) > 1)
-        while True:
-            ops = len(self._parts.stages[number].ops)
-            progress.info(f"planning{where} ({strategy}): {ops:,} ops on {self.band.cores:,} cores")
-            started = time.perf_counter()
-            solved = planner.plan(strategy, budget)
-            self._effort.solver_seconds += time.perf_counter() - started
-            progress.info(f"emitting and timing{where} ({strategy})")
-            try:
-                return solved, self.emit(number, solved.plan)
-            except SramOverflowError as overflow:
-                attempt += 1
-                if attempt > _REPLANS:
-                    raise
-                budget -= max(2 * overflow.excess, budget * 0.015 * 2**attempt)
 
 
 def _strength(band: Machine) -> tuple[int, int]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
 from dojoc.ir.graph import Graph
 from dojoc.mapping.plan_file import Fusion, PlanFile, StageEntry, blaming
-from dojoc.mapping.stage import Effort, StageMapper
+from dojoc.mapping.stage import StageMapper
+from dojoc.mapping.trials import BASELINES, Effort, baseline_note
 from dojoc.partition.partition import partition
 from dojoc.partition.pipeline import Partition
-from dojoc.partition.search import Candidate, ranked, rival_of
+from dojoc.partition.search import Candidate, ranked, rivals_of
 from dojoc.plan.placement import Placement, band_starts, place
 from dojoc.plan.plan import Solved
 from dojoc.progress import progress
@@ -36,48 +38,70 @@ class Job:
 
 
 def map_graph(job: Job) -> Code:
-    """The first of the most promising shapes that fits, or a plainer one that proves faster."""
+    """The first of the most promising shapes that fits, or a rival that proves faster."""
     options = job.effort.options
     shapes = ranked(job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute)
     refusals = []
     for at, shape in enumerate(shapes[:_CANDIDATES_TRIED]):
         try:
-            code = _searched(job, shape)
+            tried = [_Shaped(job, shape)]
         except (OptionError, DoesNotFitError) as error:
             refusals.append(error)
             continue
-        if rival := rival_of(shape, shapes[at + 1 :]):
+        for rival in rivals_of(shape, shapes[at + 1 :], options.time_limit):
             with suppress(OptionError, DoesNotFitError):
-                code = min(_searched(job, rival), code, key=lambda each: job.effort.timer.step(each).seconds)
-        notes = [f"A more promising partition was refused: {error}" for error in refusals[:1]]
-        return replace(code, facts=replace(code.facts, notes=(*code.facts.notes, *notes)))
+                tried.insert(0, _Shaped(job, rival))
+        code = _fastest(job, tried)
+        return _noted(code, [f"A more promising partition was refused: {error}" for error in refusals[:1]])
     raise refusals[0]
+
+
+def _fastest(job: Job, tried: list[_Shaped]) -> Code:
+    """Shapes are compared by their first plans, and only the winner's are improved."""
+    strategy = job.effort.options.strategy
+
+    def seconds(code: Code) -> float:
+        return job.effort.timer.step(code).seconds
+
+    if len(tried) > 1:
+        tried = sorted(tried, key=lambda shaped: seconds(shaped.code(strategy, thorough=False)))
+    code = tried[0].code(strategy)
+    for loser, baseline in product(tried[1:], BASELINES if strategy == "auto" else ()):
+        with suppress(DoesNotFitError):
+            if all(trials.may_beat(baseline, seconds(code)) for trials in loser.trials):
+                code = min(code, _noted(loser.code(baseline), [baseline_note(baseline)]), key=seconds)
+    return code
+
+
+def _noted(code: Code, notes: Sequence[str]) -> Code:
+    return replace(code, facts=replace(code.facts, notes=(*code.facts.notes, *notes)))
+
+
+class _Shaped:
+    """The job in one shape, of which every stage has been found to fit."""
+
+    def __init__(self, job: Job, shape: Candidate) -> None:
+        progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
+        options, self._job, self._rows = job.effort.options, job, shape.rows
+        self._starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
+        self._parts = partition(job.graph, job.machine, *shape[:3], options.recompute, rows=shape.rows)
+        self._mapper = StageMapper(self._parts, job.machine, self._starts, shape.rows, job.effort)
+        self.trials = [self._mapper.trials(number) for number in range(len(self._parts.stages))]
+        for trials in self.trials:
+            trials.first(options.strategy)
+
+    def code(self, strategy: str, thorough: bool = True) -> Code:
+        job, parts, mapper = self._job, self._parts, self._mapper
+        solved, stages = zip(*(mapper.solve(number, strategy, thorough) for number in range(len(parts.stages))))
+        progress.info("placing and timing the stages")
+        placements = _placements(job, parts, stages, self._starts, self._rows)
+        codes = [_code(job, parts, mapper, solved, stages, rows) for rows in placements]
+        return min(codes, key=lambda code: job.effort.timer.step(code).seconds)
 
 
 def map_pinned(job: Job, plan: PlanFile) -> Code:
     with blaming(job.effort.options.plan):
         return _pinned(job, plan)
-
-
-def _searched(job: Job, shape: Candidate) -> Code:
-    progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
-    starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
-    parts = partition(
-        job.graph,
-        job.machine,
-        shape.replicas,
-        shape.stages,
-        shape.microbatches,
-        job.effort.options.recompute,
-        rows=shape.rows,
-    )
-    mapper = StageMapper(parts, job.machine, starts, shape.rows, job.effort)
-    solved, stages = zip(*map(mapper.solve, range(len(parts.stages))))
-    progress.info("placing and timing the stages")
-    codes = [
-        _code(job, parts, mapper, solved, stages, rows) for rows in _placements(job, parts, stages, starts, shape.rows)
-    ]
-    return min(codes, key=lambda code: job.effort.timer.step(code).seconds)
 
 
 def _pinned(job: Job, plan: PlanFile) -> Code:
@@ -103,7 +127,9 @@ def _pinned(job: Job, plan: PlanFile) -> Code:
     mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
     plans = [entry.checked(graph, mapper.band, plan.is_whole) for entry, graph in zip(plan.stages, parts.stages)]
     mapped = [
-        mapper.solve(number) if each is None else (Solved(each, "pinned", None, None), mapper.emit(number, each))
+        mapper.solve(number, options.strategy)
+        if each is None
+        else (Solved(each, "pinned", None, None), mapper.emit(number, each))
         for number, each in enumerate(plans)
     ]
     solved, stages = zip(*mapped)

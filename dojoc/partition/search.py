@@ -16,12 +16,14 @@ from dojoc.partition.partition import Recompute
 from dojoc.partition.phases import phases_of
 from dojoc.partition.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojoc.plan.pace import EFFICIENCY, Pace, multiplied_type, touched_bytes
+from dojoc.plan.rates import Rates
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
 # These estimates are rough. The plainest shape that the pins allow is taken unless another gains the first of these
 # factors, and both are compiled unless it gains the second.
 _POSSIBLE_GAIN, _CLEAR_GAIN = 1.1, 1.3
+_LIMIT_PER_SHAPE = 60  # Of --time-limit, for each further one that is compiled
 # A result of more than this share of the SRAM for data goes to DRAM, and each of its readers waits for it.
 _LARGEST_HELD = 0.6
 # Ops may keep to a corner of a band, with sides of these shares. Only some of them wait for its far end.
@@ -72,10 +74,16 @@ def ranked(
     return [candidate for excess, candidate in found if not excess] or [candidate for _, candidate in found]
 
 
-def rival_of(best: Candidate, others: Sequence[Candidate]) -> Candidate | None:
-    """The plainest of the `others`, if it is plainer than the `best` and the estimates cannot tell them apart."""
+def rivals_of(best: Candidate, others: Sequence[Candidate], time_limit: float) -> list[Candidate]:
+    """Of the `others` that the estimates cannot tell from the `best`: the plainest, and more if there is time.
+
+    Each further one has other bands.
+    """
+    close = [shape for shape in others if shape.seconds < _CLEAR_GAIN * best.seconds]
     plainest = min([best, *others], key=lambda shape: shape.replicas * shape.stages * shape.microbatches)
-    return plainest if plainest != best and plainest.seconds < _CLEAR_GAIN * best.seconds else None
+    by_bands = {shape[:2]: shape for shape in reversed(close) if shape[:2] != best[:2] and shape != plainest}
+    further = sorted(by_bands.values(), key=lambda shape: shape.seconds)[: int(time_limit // _LIMIT_PER_SHAPE)]
+    return [plainest] * (plainest in close) + further
 
 
 def _divisors(number: int) -> list[int]:
@@ -89,16 +97,21 @@ class _Step:
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
         graph, split = flow.graph, flow.split
         self._machine = machine
-        self._bands: dict[int, tuple[Machine, Pace]] = {}
+        self._bands: dict[int, tuple[Machine, Pace, Rates]] = {}
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
         self._flops = dict.fromkeys(map(multiplied_type, work), 0)
         for op in work:
             self._flops[multiplied_type(op)] += op.flops * parts
         read = {value for op in work for value in sources(op)}
-        self._weights = sum(value.bytes for value in read if value not in flow.activations)
+        whole = {operand.value for op in work for operand in op.operands if not operand.access.lookups}
+        self._weights = sum(value.bytes for value in read & whole if value not in flow.activations)
         self._gradients = sum(value.bytes for value in split.totals)
         self._moved = parts * sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
+        multiplied = [(op.result, *sources(op)) for op in work if op.has_dot]
+        # A product that is split by its features gathers or reduces the smallest of its activations.
+        smallest = (min(v.bytes for v in each if v in flow.activations or v in split.dims) for each in multiplied)
+        self._gathered = parts * sum(smallest)
         passing = [op.result for op in work if op.result not in split.totals]
         self._sizes = parts * np.array([value.bytes for value in passing], float)
         self._trips = np.array([1 + len(graph.consumers[value]) for value in passing])
@@ -124,8 +137,9 @@ class _Step:
         """Each with the factor by which the DRAM would have to grow, less one."""
         rows = band_rows(self._machine, replicas * stages)
         if rows not in self._bands:
-            self._bands[rows] = (band := band_of(self._machine, rows)), Pace(band)
-        band, rates = self._bands[rows]
+            band = band_of(self._machine, rows)
+            self._bands[rows] = band, Pace(band), Rates(band, (band.die.rows, max(band.die.live // band.die.rows, 1)))
+        band, rates, mesh = self._bands[rows]
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
         matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / EFFICIENCY
         hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
@@ -146,6 +160,8 @@ class _Step:
             work = part * (matrix + self._moved / rates.moving)
             waits = share * self._ops * (_WAITING_SHARE * (latency - fixed) * _CORNERS + fixed)
             compute = float((work / _CORNERS**2 + waits).min())
+            links = self._link_seconds(mesh, weights, share * self._gradients, part * self._gathered)
+            compute = max(compute, links) + min(compute, links) / 2
             in_flight = count if self._phases > 1 else min(stages, count)
             too_large = self._sizes / (replicas * count) > _LARGEST_HELD * sram
             spilling = part * float(self._sizes @ (self._trips * too_large)) / rates.dram
@@ -162,6 +178,19 @@ class _Step:
                 options.append((max(held / max(DRAM_SHARE * band.dram_bytes, 1) - 1, 0), seconds))
             excess, seconds = min(options)
             yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)
+
+    def _link_seconds(self, mesh: Rates, weights: float, gradients: float, activations: float) -> float:
+        """Of one micro-batch, with its samples along the best of the mesh's sides, or along both.
+
+        Weights go along the samples' side, unless each core keeps its own, and activations along the other.
+        """
+        down, across = mesh.columns * mesh.y, mesh.rows * mesh.x
+        ways = [(mesh.rows, across, down), (mesh.columns, down, across), (1, min(mesh.port, down, across), np.inf)]
+        return min(
+            (2 * weights + gradients if self._saved else max(weights - shards * mesh.machine.core.sram, 0)) / along
+            + activations / beside
+            for shards, along, beside in ways
+        )
 
 
 def _heavy_phases(split: Split) -> int:

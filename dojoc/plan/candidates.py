@@ -10,11 +10,12 @@ import numpy as np
 
 from dojoc.ir.graph import Graph, Value
 from dojoc.plan import tilings
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.cost import Estimates
 from dojoc.plan.kinds import Kind, weights_of
 from dojoc.plan.layout import result_layout, split_of
 from dojoc.plan.plan import Tiling
 from dojoc.plan.profile import Profile
+from dojoc.plan.rates import Rates
 from dojort.dtypes import Array
 from dojort.machine.model import Machine
 
@@ -35,10 +36,6 @@ _NARROW = _Breadth((3, 2, 1), (1, 4, 2), (0.9, 0.3, 0.04))
 _MOST_KINDS_FOR_WIDE = 250
 _AROUND = (0, 3, 2)
 _KINDS_THAT_CHOOSE_THE_MESH = 8
-
-
-def as_tiling(counts: Array) -> Tiling:
-    return Tiling(*(tuple(row) for row in counts.tolist()))
 
 
 def allowed_factors(graph: Graph, kinds: Mapping[Value, Kind], strategy: str) -> Allowed:
@@ -88,7 +85,7 @@ def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
 def candidate_tilings(
     kinds: Sequence[Kind], rates: Rates, allowed: Allowed, batch: Allowed | None = None
 ) -> dict[Kind, Array]:
-    """Per kind, (tiling, y/x/trips, factor). Given the `batch` factors, the data-parallel split is among them."""
+    """Per kind, (tiling, row, factor). Given the `batch` factors, the data-parallel split is among them."""
     best_splits = cache(tilings.best_splits)
     splits: dict[Kind, Array] = {}
     breadth = _WIDE if len(kinds) <= _MOST_KINDS_FOR_WIDE else _NARROW
@@ -105,7 +102,7 @@ def candidate_tilings(
             if any(factors)
             else splits[kind]
         )
-    return {kind: _looped(kind, rates, splits[kind], breadth.memory_shares) for kind in kinds}
+    return {kind: looped(kind, rates, splits[kind], breadth.memory_shares) for kind in kinds}
 
 
 def tilings_around(seeds: Mapping[Kind, Array], rates: Rates, allowed: Allowed) -> dict[Kind, Array]:
@@ -116,12 +113,11 @@ def tilings_around(seeds: Mapping[Kind, Array], rates: Rates, allowed: Allowed) 
     found = dict(seeds)
     for kind, each in splits.items():
         if new := [row for row in each if row.tobytes() not in known[kind]]:
-            looped = _looped(kind, rates, np.array(new), _NARROW.memory_shares)
-            found[kind] = tilings.distinct(np.concatenate([seeds[kind], looped]))
+            found[kind] = tilings.distinct(np.concatenate([seeds[kind], looped(kind, rates, np.array(new))]))
     return found
 
 
-def _looped(kind: Kind, rates: Rates, splits: Array, shares: Sequence[float]) -> Array:
+def looped(kind: Kind, rates: Rates, splits: Array, shares: Sequence[float] = _NARROW.memory_shares) -> Array:
     return tilings.with_loops(kind.profile, rates, splits, partial(tilings.typical_waits, kind.weights), shares)
 
 
@@ -132,7 +128,7 @@ def _add_neighbours_splits(
 
     def adopt(kind: Kind, offers: list[Array], free: Sequence[int], most: int) -> None:
         if offers:
-            taken = tilings.cheapest(kind.profile, rates, np.concatenate(offers), free, most)
+            taken = tilings.cheapest(kind.profile, rates, tilings.distinct(np.concatenate(offers)), free, most)
             splits[kind] = np.unique(np.concatenate([splits[kind], taken]), axis=0) if taken.size else splits[kind]
 
     for kind in reversed(splits):
@@ -144,7 +140,7 @@ def _add_neighbours_splits(
         followed = [(at, source) for at, source in kind.sources if operands[at].value.size == largest]
         offers = []
         for at, source in followed:
-            made = (split_of(source.profile, as_tiling(counts)) for counts in splits[source])
+            made = (split_of(source.profile, Tiling.of(counts)) for counts in splits[source])
             layouts = [result_layout(operands[at].value.shape, split) for split in made]
             offers.append(tilings.following(kind.profile, allowed[kind], at, layouts))
         adopt(kind, offers, [*kind.weights, *(at for at, _ in followed)], quota(kind)[1])

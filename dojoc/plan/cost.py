@@ -11,13 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
+from dojoc.plan.plan import FIRST
 from dojoc.plan.profile import Profile
+from dojoc.plan.rates import Rates
+from dojoc.plan.travel import Owners, Readers, travel
 from dojort.dtypes import Array
 from dojort.kernel.order import Turned
-from dojort.machine.mesh import EAST, SOUTH, Fabric, Mesh
-from dojort.machine.model import Machine
 from dojort.program.instructions import ALIGNMENT
-from dojort.program.split import Split
 
 # The share of a line's bytes that cross its middle when every core sends to every other
 _ALL_TO_ALL = 0.25
@@ -25,49 +25,8 @@ _ALL_TO_ALL = 0.25
 _CONTENTION = 0.25
 # A buffer of more than this share of SRAM is unlikely to find room before its op.
 _ROOM_TO_LEAD = 0.15
-
-
-class Rates:
-    """A machine as one logical mesh sees it."""
-
-    def __init__(self, machine: Machine, shape: tuple[int, int]) -> None:
-        fabric = Fabric(machine, Mesh.fit(machine, *shape))
-        self.machine, self.shape = machine, shape
-        self.rows, self.columns = fabric.rows, fabric.columns
-        self.port = machine.noc.port_rate
-        self.y, self.x = (self._line_rate(fabric, direction) for direction in (SOUTH, EAST))
-        self.own_dram = machine.dram_rate / machine.cores
-        self.columns_per_link = fabric.columns_per_link
-        # Nothing on a ring is more than half a lap away.
-        self._arrivals = [
-            arrivals if lap is None else np.minimum(arrivals, lap / 2)
-            for arrivals, lap in zip(fabric.arrival_seconds, fabric.lap_seconds)
-        ]
-
-    def latency(self, rows: Array, columns: Array) -> Array:
-        """Of a transfer within that corner of the mesh."""
-        setup = self.machine.noc.setup_cycles / self.machine.core.clock
-        return setup + self._arrivals[0][rows.astype(int) - 1] + self._arrivals[1][columns.astype(int) - 1]
-
-    def relief(self, side: int, span: Array) -> Array | float:
-        """The share of its time that a collective over `span` cores takes, down (0) or across (1), against a long line.
-
-        A ring carries it both ways, and within a die it avoids the shared links.
-        """
-        share: Array | float = 1.0
-        if self.machine.wraps[side]:
-            share = (self.rows, self.columns)[side] / np.maximum(2 * span, (self.rows, self.columns)[side])
-        if side and self.columns_per_link > 1:
-            share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.link_rate, share)
-        return share
-
-    @staticmethod
-    def _line_rate(fabric: Fabric, direction: int) -> float:
-        """What each logical link gets when all that point this way are busy."""
-        busy = fabric.no_loads()
-        busy[direction, :, direction == EAST : -1] = 1
-        worst = (fabric.routes @ busy.ravel() / fabric.link_rates).max()
-        return 1 / worst if worst else fabric.machine.noc.link_rate
+# Of loops that are yet to be chosen: their trips, and the share of the compute that they add
+_TYPICAL_TRIPS, _LOOP_TOLL = 6, 0.01
 
 
 def _aligned(count: Array) -> Array:
@@ -75,10 +34,7 @@ def _aligned(count: Array) -> Array:
 
 
 def _product(table: Array, factors: Iterable[int]) -> Array:
-    total = np.ones(table.shape[1])
-    for factor in factors:
-        total = total * table[factor]
-    return total
+    return np.multiply.reduce(table[list(factors)])
 
 
 @dataclass(frozen=True)
@@ -103,15 +59,25 @@ class Stream:
 
 
 class Estimates:
-    """`counts` is (tiling, y/x/trips, factor). `leads` is, per operand, how long before the op it can be fetched."""
+    """Of the tilings in `counts`. `leads` is, per operand, how long before the op it can be fetched.
 
-    def __init__(self, profile: Profile, rates: Rates, counts: Array, leads: Sequence[float] = ()) -> None:
+    Tilings that `will_loop` have no loops yet, and are credited with the overlap that good ones would bring.
+    """
+
+    def __init__(
+        self, profile: Profile, rates: Rates, counts: Array, leads: Sequence[float] = (), will_loop: bool = False
+    ) -> None:
+        self._will_loop = will_loop
         self._leads = leads or [0.0] * len(profile.op.operands)
         self.profile, self.rates, self.op = profile, rates, profile.op
-        self.y, self.x, self.trips = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
+        rows = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
+        self.y, self.x, self.trips, order = rows
         self.tile = np.ceil(np.array(self.op.sizes, float)[:, None] / (self.y * self.x * self.trips))
         self.rows, self.columns, self.iterations = self.y.prod(0), self.x.prod(0), self.trips.prod(0)
-        self.latency = rates.latency(self.rows, self.columns)
+        self._readers = Readers(rows[:2], order == FIRST, self.tile * self.trips, profile.mesh_order)
+        # Neighbours are taken to agree on the outer cuts, so data mostly moves within their parts.
+        self._inner_hops = self._readers.inner_extents.astype(int) - 1
+        self.latency = rates.latency_within(self._inner_hops, self._readers.extents)
         rank = self.op.rank
         self.parts = (self.y[rank:] * self.x[rank:]).prod(0)
         self.results = self.tile[:rank].prod(0)
@@ -193,8 +159,8 @@ class Estimates:
             outer = outer * self.trips[factor]
             if factor in factors:
                 count = np.where(self.trips[factor] > 1, outer, count)
-        rates, order = self.rates, self.profile.mesh_order
-        down, across = _multicast_share(self.y, factors, order), _multicast_share(self.x, factors, order)
+        rates = self.rates
+        down, across = self._readers.multicast_share(factors)
         multicast = (down * rates.relief(0, down * self.rows), across * rates.relief(1, across * self.columns))
         down_rate: Array | float = rates.y
         if rates.columns_per_link > 1:  # Neighbours that read the same tile have their shared link to themselves.
@@ -227,7 +193,8 @@ class Estimates:
         down = self.result.multicast[0] * self.result.row_groups / self.result.down_rate
         across = self.result.multicast[1] * self.result.column_groups / rates.x / self.y[rank:].prod(0)
         slowest = np.maximum(1 / rates.port, np.maximum(down, across))
-        return (self.parts > 1) * self._exposed(self.result, moved * slowest, self.latency, self._share(self.result))
+        latency = rates.latency_within(self._readers.reach(frozenset(range(rank))), self._readers.extents)
+        return (self.parts > 1) * self._exposed(self.result, moved * slowest, latency, self._share(self.result))
 
     def dram_seconds(self, stream: Stream) -> Array:
         """What moving `stream` from or to DRAM adds to the op."""
@@ -259,55 +226,36 @@ class Estimates:
 
     def _dram_share(self, stream: Stream) -> Array:
         """A core's own DRAM is slow beside its units, so all the op's streams contend for the overlap."""
-        total = sum(each.tile_bytes * each.count for each in (*self.operands, self.result))
-        return stream.tile_bytes * stream.count / total
+        return stream.tile_bytes * stream.count / (self._fetched_bytes + self.result.tile_bytes * self.result.count)
 
     def typical_seconds(self, operand: int) -> Array:
         """What fetching an operand adds, when nothing is known of its layout."""
-        stream = self.operands[operand]
-        groups, extents = (stream.row_groups, stream.column_groups), (self.rows, self.columns)
-        crossing = [
-            stream.multicast[s] + _ALL_TO_ALL * (groups[s] > 1) * self.rates.relief(s, extents[s]) for s in (0, 1)
-        ]
+        stream, factors, readers = self.operands[operand], self.op.operand_factors[operand], self._readers
+        own, inner = sorted(factors), readers.inner_extents
+        is_cut = ((readers.cuts[:, own] > 1) & ~readers.is_outer[own]).any(1)
+        shuffled = _ALL_TO_ALL * is_cut * inner / readers.extents
+        crossing = [stream.multicast[side] + shuffled[side] * self.rates.relief(side, inner[side]) for side in (0, 1)]
         drain = self._drain(stream, self.rows, self.columns, crossing)
-        return self._exposed(stream, drain, self.latency, self._share(stream))
+        latency = self.rates.latency_within(np.maximum(readers.reach(factors), self._inner_hops), readers.extents)
+        return self._exposed(stream, drain, latency, self._share(stream))
 
-    def fetch_seconds(
-        self, operand: int, layouts: Sequence[Split], paired: bool = False, in_dram: bool = False
-    ) -> Array:
+    def fetch_seconds(self, operand: int, owners: Owners, paired: bool = False, in_dram: bool = False) -> Array:
         """What fetching an operand from its owners adds: (layout, tiling), or per tiling if `paired` with a layout."""
-        stream, indexes = self.operands[operand], self.op.operands[operand].access.indexes
-        of_dim = {dim: at for at, index in enumerate(indexes) for dim in index.dims}
-        owners = np.ones((2, len(indexes), len(layouts)))
-        order = self.profile.mesh_order
-        ranks = [min((order.index(factor) for factor, _ in index.terms), default=0) for index in indexes]
-        crossed = np.zeros((2, len(layouts)), bool)  # Whether the owners nest their cuts otherwise than the readers
-        for column, layout in enumerate(layouts):
-            slower = [0, 0]
-            for axis in layout.grid_axes:
-                side, at = int(axis.side == "x"), of_dim[axis.factor]
-                owners[side, at, column] *= axis.count
-                crossed[side, column] |= ranks[at] < slower[side]
-                slower[side] = ranks[at]
-        owners, crossed = (
-            (owners[:, :, None, :], crossed[:, None]) if paired else (owners[..., None], crossed[..., None])
-        )
-        cuts = [[_product(side, (f for f, _ in i.terms)) for i in indexes] for side in (self.y, self.x, self.trips)]
-        readers: Array = np.array(cuts).reshape(3, len(indexes), 1, len(self.rows))
-        extents = (self.rows, self.columns)
-        relief = [self.rates.relief(s, np.maximum(owners[s].prod(0), extents[s])) for s in (0, 1)]
-        crossing = [
-            _moved_share(owners[s], readers[s], crossed[s], extents[s]) * relief[s] + stream.multicast[s]
-            for s in (0, 1)
-        ]
-        senders = np.ceil(owners.prod(0) / readers.prod(0)).prod(0)
+        stream, probes, rates = self.operands[operand], self.profile.probes[operand], self.rates
+        way = travel(probes, self.op.operand_factors[operand], owners, self._readers, rates.arrivals, paired)
+        cuts = np.ceil(owners.cuts * probes.covered[:, None])
+        cuts = cuts[:, :, None] if paired else cuts[..., None]
+        parts = np.vstack([self.y * self.x * self.trips, np.ones(len(self.rows))])[probes.major, None]
+        senders = np.ceil(cuts.prod(0) / parts).prod(0)
         per_byte = np.minimum(senders / stream.tile_bytes, 1 / self.op.operands[operand].value.dtype.bytes)
-        packets = np.maximum(per_byte * self.rates.machine.noc.packet, 1)
-        rows, columns = owners.prod(1)
+        packets = np.maximum(per_byte * rates.machine.noc.packet, 1)
+        crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
+        rows, columns = cuts.prod(1)
         drain = self._drain(stream, rows, columns, crossing, in_dram) * packets
-        far = [np.where(share > 0, np.maximum(*ends), 1) for share, *ends in zip(crossing, (rows, columns), extents)]
-        latency = self.rates.latency(*far) + in_dram * self.rates.machine.dram.latency
+        latency = rates.latency_of(way, self._readers) + in_dram * rates.machine.dram.latency
         seconds = self._exposed(stream, drain, latency, self._dram_share(stream) if in_dram else self._share(stream))
+        if self._will_loop and not in_dram:  # Otherwise the caller knows exactly what is read where it lies.
+            seconds = seconds * way.hops.any(0)
         return seconds[0] if paired else seconds
 
     def _drain(
@@ -320,38 +268,26 @@ class Estimates:
             ports = np.maximum(ports, distinct / (rows * columns) / rates.own_dram)
         down = distinct / stream.column_groups * np.minimum(crossing[0], 1) / stream.down_rate
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
-        return np.maximum(ports, np.maximum(down, across))
+        return np.maximum(ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across))
 
     def _share(self, stream: Stream) -> Array:
         """Streams overlap the op's compute in proportion to their bytes."""
-        moving = [*self.operands, self.result] if stream is self.result else self.operands
-        return stream.tile_bytes * stream.count / sum(each.tile_bytes * each.count for each in moving)
+        own = stream.tile_bytes * stream.count
+        return own / (self._fetched_bytes + own if stream is self.result else self._fetched_bytes)
+
+    @cached_property
+    def _fetched_bytes(self) -> Array:
+        return sum((each.tile_bytes * each.count for each in self.operands), np.zeros(len(self.rows)))
 
     def _exposed(self, stream: Stream, drain: Array, latency: Array, share: Array) -> Array:
-        """The first transfer is waited for, unless it has a lead. The others run beside compute."""
+        """The first transfer is waited for, unless it has a lead. The others run beside compute, two at a time."""
         hidden = self.compute / stream.count
         first = drain + latency
         if stream.lead:
             has_room = stream.buffer_bytes <= _ROOM_TO_LEAD * self.rates.machine.core.sram
             first = np.where(has_room, np.maximum(drain - stream.lead, _CONTENTION * first), first)
-        later = np.maximum(np.maximum(drain - hidden * share, drain + latency - hidden), 0)
+        if self._will_loop:
+            looped = latency + drain / _TYPICAL_TRIPS + np.maximum(drain - hidden * share, 0) + _LOOP_TOLL * hidden
+            return np.minimum(first, looped)
+        later = np.maximum(np.maximum(drain - hidden * share, (drain + latency - hidden) / 2), 0)
         return first + (stream.count - 1) * later
-
-
-def _moved_share(owners: Array, readers: Array, crossed: Array, extent: Array) -> Array:
-    """The share of a line's bytes on its busiest link, from how owners and readers cut each index along that side."""
-    owned, groups = owners.prod(0), readers.prod(0)
-    same_indexes = ((owners > 1) == (readers > 1)).all(0) & ((owners > 1).sum(0) == 1) | (owners == readers).all(0)
-    shifted = np.abs(owned - extent) / np.maximum(owned, extent)
-    return shifted + _ALL_TO_ALL * ((~same_indexes | crossed) & (groups > 1))
-
-
-def _multicast_share(counts: Array, factors: frozenset[int], order: Sequence[int]) -> Array:
-    """Groups that vary faster than a replicating factor are interleaved, so all their multicasts share the links."""
-    share, apart = np.zeros(counts.shape[1]), np.ones(counts.shape[1])
-    for factor, count in zip(order, counts[list(order)]):
-        if factor in factors:
-            apart = apart * count
-        else:
-            share = np.maximum(share, (count > 1) / apart)
-    return share

@@ -11,9 +11,11 @@ from dojoc.plan.profile import Profile
 from dojort.kernel.access import Access, Index
 from dojort.program.split import Axis, Side, Split, window
 
+_SLIGHT_SHIFT = 0.25  # Of a block
+
 
 def split_of(profile: Profile, tiling: Tiling) -> Split:
-    sizes, order = profile.op.sizes, profile.mesh_order
+    sizes, order = profile.op.sizes, sorted(profile.mesh_order, key=lambda factor: factor not in tiling.outer)
     sides: tuple[tuple[Side, Shape], ...] = (("y", tiling.y), ("x", tiling.x))
     axes = tuple(
         Axis(side, prod(counts[faster] for faster in order[order.index(factor) + 1 :]), counts[factor], factor)
@@ -71,9 +73,16 @@ def own_windows(split: Split, access: Access) -> tuple[Split, Split, Access]:
 def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -> Split:
     """Gives each axis of `split` that `axes` lacks to the dimension that it divides with least padding."""
     taken = {(axis.side, axis.stride) for axis in axes}
+
+    def waste(dim: int, new: Axis) -> tuple[bool, float, int]:
+        """Padding within the parts of a slower axis shifts them all, away from where the neighbours have theirs."""
+        part = -(-block[dim] // new.count)
+        is_inner = any(axis.factor == dim and axis.stride > new.stride for axis in axes)
+        return is_inner and part * new.count > (1 + _SLIGHT_SHIFT) * block[dim], part / block[dim], -block[dim]
+
     for axis in split.axes if shape else ():
         if (axis.side, axis.stride) not in taken:
-            dim = min(range(len(shape)), key=lambda d: (-(-block[d] // axis.count) / block[d], -block[d]))
+            dim = min(range(len(shape)), key=lambda dim: waste(dim, axis))
             block[dim] = -(-block[dim] // axis.count)
             axes.append(replace(axis, factor=dim))
     return Split(shape, tuple(block), tuple(sorted(axes, key=lambda axis: axis.factor)))

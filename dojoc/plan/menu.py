@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from dojoc.plan.candidates import as_tiling
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.cost import Estimates
 from dojoc.plan.kinds import Kind
 from dojoc.plan.layout import result_layout, split_of
+from dojoc.plan.plan import Tiling
+from dojoc.plan.rates import Rates
+from dojoc.plan.travel import Owners
 from dojort.dtypes import Array, DType
 from dojort.program.instructions import aligned
 from dojort.program.split import Split
@@ -36,7 +37,7 @@ class Menu:
     def __init__(self, kind: Kind, rates: Rates, counts: Array, leads: Sequence[float], parks: bool) -> None:
         self.kind, self.op, self.counts = kind, kind.profile.op, counts
         self.estimates = estimates = Estimates(kind.profile, rates, counts, leads)
-        self.tilings = [as_tiling(row) for row in counts]
+        self.tilings = [Tiling.of(row) for row in counts]
         self.splits = [split_of(kind.profile, tiling) for tiling in self.tilings]
         sram = rates.machine.core.sram
         homes = [result_layout(self.op.result.shape, split) for split in self.splits]
@@ -49,12 +50,13 @@ class Menu:
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled
         # The result's homes are numbered through those in DRAM, and then those in SRAM.
-        # Of a home in DRAM only the axes matter to the estimates, and at the edge not even those.
+        # At the edge, all homes in DRAM are alike.
         whole = Split.whole(self.op.result.shape)
-        in_dram = [replace(whole, axes=homes[at].axes) if rates.machine.dram.is_local else whole for at in spilled]
+        in_dram = [homes[at] if rates.machine.dram.is_local else whole for at in spilled]
         self.dram_layouts, dram_numbers = _numbered(in_dram)
         self.layouts, numbers = _numbered([homes[at] for at in staying])
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
+        self.dram_owners, self.owners = (Owners(each, self.op.rank) for each in (self.dram_layouts, self.layouts))
 
     def by_home(self, figure: str) -> Array:
         """A method of the estimates, for each option."""

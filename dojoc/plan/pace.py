@@ -15,6 +15,7 @@ from dojort.machine.model import Machine
 EFFICIENCY = 0.7
 # Of a product's time, what one later fetch can count on
 _LEAD_SHARE = 0.5
+_MOMENT = 1e-12
 
 
 def multiplied_type(op: Op) -> DType:
@@ -44,14 +45,21 @@ class Pace:
 
 
 def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
-    """By each op's result: per operand, for how long its fetch can run beside the product before that op."""
+    """By each op's result: per operand, for how long its fetch can run beside the product before that op.
+
+    The others that are ready before the op's newest operand start a moment ahead of it, and so share its latency.
+    """
     pace, leads = Pace(machine), {}
     for ops in graph.section_ops:
-        since: set[Value] = set()  # What that product and the ops after it make
-        lead = 0.0
-        for op in ops:
-            leads[op.result] = tuple(lead * (o.value not in since and not o.access.lookups) for o in op.operands)
+        made: dict[Value, int] = {}
+        product, lead = 0, 0.0
+        for at, op in enumerate(ops):
+            ages = [made.get(operand.value, -1) for operand in op.operands]
+            leads[op.result] = tuple(
+                0.0 if operand.access.lookups else lead if age < product and lead else _MOMENT * (age < max(ages))
+                for operand, age in zip(op.operands, ages)
+            )
             if op.has_dot:
-                since, lead = set(), _LEAD_SHARE * pace.seconds(op)
-            since.add(op.result)
+                product, lead = at, _LEAD_SHARE * pace.seconds(op)
+            made[op.result] = at
     return leads

@@ -3,33 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from dojoc.ir.graph import Graph
 from dojoc.plan import ilp
-from dojoc.plan.candidates import allowed_factors, candidate_tilings, choose_mesh, tilings_around
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.candidates import allowed_factors, candidate_tilings, choose_mesh, looped, tilings_around
+from dojoc.plan.cost import Estimates
 from dojoc.plan.kinds import Kind, kinds_of
 from dojoc.plan.pace import leads_of
 from dojoc.plan.parking import visits_of
 from dojoc.plan.plan import Plan, Solved
 from dojoc.plan.problem import greedy
+from dojoc.plan.rates import Rates
 from dojoc.plan.refine import better_tilings
 from dojoc.plan.sharding import Sharding
-from dojoc.plan.tilings import all_splits, distinct
+from dojoc.plan.shortlist import shortlist
+from dojoc.plan.themes import themed_splits
+from dojoc.plan.tilings import all_splits, distinct, unlooped
 from dojort.dtypes import Array
 from dojort.machine.model import Machine
 
-_REFINEMENTS = 4
+_THEMES_KEPT, _REFINEMENTS = 2, 3
 _REFINING_EFFORT = 0.25
 _WORTH_ANOTHER = 0.03  # The share of the time that a refinement must save
 
 
+@dataclass(frozen=True, eq=False)
+class _Answer:
+    sharding: Sharding
+    capacity: float
+    solution: ilp.Solution
+
+    def plan(self) -> Plan:
+        return self.sharding.plan(self.solution.picks)
+
+    def own_tilings(self) -> dict[Kind, Array]:
+        return self.sharding.same_splits(self.solution.picks, self.capacity)
+
+
+def _solved(answer: _Answer, proven: ilp.Solution, ran_out: bool) -> Solved:
+    notes = ("The solver reached --time-limit, so a heuristic chose the sharding.",) if ran_out else ()
+    needed = answer.sharding.problem(answer.capacity).usage(answer.solution.picks).max()
+    return Solved(answer.plan(), proven.status, proven.gap, answer.solution.seconds, notes, needed)
+
+
 class Planner:
-    """All strategies share the mesh, the costs and the loops. `auto` and `greedy` share their options too."""
+    """All strategies share the mesh, the costs and the loops. `auto` and `greedy` share their first candidates too."""
 
     def __init__(self, graph: Graph, runs: Mapping[int, int], machine: Machine, effort: float) -> None:
         self._graph, self._machine, self._effort = graph, machine, effort
@@ -39,56 +61,74 @@ class Planner:
         leads = leads_of(graph, machine)
         self._leads = {kind: leads[kind.members[len(kind.members) // 2].result] for kind in self._kinds}
         self._shardings: dict[str, Sharding] = {}
-        self._latest: tuple[Sharding, ilp.Solution] | None = None  # With the solution among all the first options
+        self._first: _Answer | None = None
+        self._latest: _Answer | None = None
 
     @cached_property
     def _rates(self) -> Rates:
         return choose_mesh(self._machine, self._kinds)
 
     def plan(self, strategy: str, sram_bytes: float) -> Solved:
-        """Asked again for less SRAM, `auto` goes on from the options that it had come to."""
+        """One solve, among each op's first candidates."""
         if not self._kinds:
             return Solved(Plan(self._rates.shape, {}), "optimal", 0.0, 0.0)
-        widest = self._sharding("auto" if strategy == "greedy" else strategy)
-        capacity = max(sram_bytes, widest.frugal()[1])
-        if strategy == "auto" and self._latest and self._latest[0].frugal()[1] <= capacity:
-            sharding, first = self._latest
-            solution = self._solve(sharding, strategy, capacity)
-        else:
-            sharding = widest
-            solution = first = self._solve(sharding, strategy, capacity)
-        if strategy == "auto" and solution.relaxed:
-            sharding, solution = self._refined(sharding, solution, capacity)
-            self._latest = sharding, first
-        # Refining finds options that the first bound knows nothing of, so it is not let narrow the gap.
-        proven = replace(first, seconds=max(first.seconds, solution.seconds))
-        ran_out = strategy != "greedy" and not first.relaxed
-        notes = ("The solver reached --time-limit, so a heuristic chose the sharding.",) if ran_out else ()
-        return Solved(sharding.plan(solution.picks), proven.status, proven.gap, solution.seconds, notes)
+        sharding = self._sharding("auto" if strategy == "greedy" else strategy)
+        answer = self._solve(sharding, strategy, max(sram_bytes, sharding.frugal()[1]))
+        if strategy == "auto":
+            self._first = self._latest = answer
+        return _solved(answer, answer.solution, ran_out=strategy != "greedy" and not answer.solution.relaxed)
 
-    def _solve(self, sharding: Sharding, strategy: str, capacity: float, share: float = 1.0) -> ilp.Solution:
+    def improved(self, sram_bytes: float) -> Solved:
+        """Goes on from `auto`'s plan, with further candidates. Asked again for less SRAM, it goes on from there."""
+        assert self._first and self._latest
+        answer, capacity = self._latest, max(sram_bytes, self._first.sharding.frugal()[1])
+        if capacity < answer.capacity:
+            sharding = answer.sharding if answer.sharding.frugal()[1] <= capacity else self._first.sharding
+            answer = self._solve(sharding, "auto", capacity)
+        if self._latest is self._first:
+            answer = self._refined(self._better(answer, self._shortlisted(answer)))
+        self._latest = replace(answer)  # A copy, even of the first
+        # The first bound knows nothing of the further candidates, so they are not let narrow the gap.
+        proven = replace(self._first.solution, seconds=max(self._first.solution.seconds, answer.solution.seconds))
+        return _solved(answer, proven, ran_out=False)
+
+    def _solve(self, sharding: Sharding, strategy: str, capacity: float, share: float = 1.0) -> _Answer:
         problem = sharding.problem(capacity)
         picks = greedy(problem, sharding.frugal()[0])
         if strategy == "greedy":
-            return ilp.Solution(picks, ilp.separable_bound(problem), problem.seconds(picks), relaxed=False)
-        return ilp.solve(problem, picks, self._effort * share)
+            solution = ilp.Solution(picks, ilp.separable_bound(problem), problem.seconds(picks), relaxed=False)
+        else:
+            solution = ilp.solve(problem, picks, self._effort * share)
+        return _Answer(sharding, capacity, solution)
 
-    def _refined(self, sharding: Sharding, solution: ilp.Solution, capacity: float) -> tuple[Sharding, ilp.Solution]:
+    def _better(self, answer: _Answer, counts: Mapping[Kind, Array]) -> _Answer:
+        found = self._solve(self._among(counts), "auto", answer.capacity, _REFINING_EFFORT)
+        return min(answer, found, key=lambda each: each.solution.seconds)
+
+    def _shortlisted(self, answer: _Answer) -> dict[Kind, Array]:
+        """The plan's own tilings, and the best of a much wider field."""
+        themed = themed_splits(self._kinds, self._leads, self._rates)
+        field = {k: unlooped(np.concatenate([counts, *themed[k]])) for k, counts in answer.sharding.counts.items()}
+        counts = answer.own_tilings()
+        for kind, splits in shortlist(field, answer.plan(), self._leads, self._rates).items():
+            # The shortlist is apt to follow one theme throughout, and may misjudge what the others gain in memory.
+            splits = distinct(np.concatenate([splits, *(each[:1] for each in themed[kind][:_THEMES_KEPT])]))
+            counts[kind] = distinct(np.concatenate([counts[kind], looped(kind, self._rates, splits)]))
+        return counts
+
+    def _refined(self, answer: _Answer) -> _Answer:
         """Solves again among the plan's own tilings and others that suit it better, for as long as that pays."""
         allowed = allowed_factors(self._graph, self._kind_of, "auto")
         for _ in range(_REFINEMENTS):
-            picks, before = solution.picks, solution.seconds
-            better = better_tilings(sharding.plan(picks), sharding.losses(picks), before, self._rates, allowed)
-            if not better:
+            before, losses = answer.solution.seconds, answer.sharding.losses(answer.solution.picks)
+            if not (better := better_tilings(answer.plan(), losses, before, self._rates, allowed)):
                 break
-            seeds = sharding.same_splits(picks, capacity)
+            seeds = answer.own_tilings()
             seeds |= {kind: distinct(np.concatenate([seeds[kind], counts])) for kind, counts in better.items()}
-            narrow = self._among(tilings_around(seeds, self._rates, allowed))
-            if (found := self._solve(narrow, "auto", capacity, _REFINING_EFFORT)).seconds < before:
-                sharding, solution = narrow, found
-            if found.seconds > before * (1 - _WORTH_ANOTHER):
+            answer = self._better(answer, tilings_around(seeds, self._rates, allowed))
+            if answer.solution.seconds > before * (1 - _WORTH_ANOTHER):
                 break
-        return sharding, solution
+        return answer
 
     def compute_floor(self, strategy: str) -> float:
         """The time that a strategy's plan spends computing at the least, which is far cheaper to find than the plan."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from math import prod
 
 from dojoc.ir.graph import Op
+from dojoc.plan.travel import Probes
 from dojort.dtypes import DType
 from dojort.kernel.order import Transposes, transposes_of
 from dojort.kernel.work import Work, work_of
@@ -29,8 +30,7 @@ class Profile:
         return max(outermost, key=lambda at: prod(self.op.sizes[f] for f in body[at].factors), default=None)
 
     @cached_property
-    def loopable(self) -> tuple[bool, ...]:
-        """Per factor: whether it can be cut over time."""
+    def _separable(self) -> tuple[bool, ...]:
         op = self.op
         uses = Counter(f for step in op.body if step.fn != "index" for f in step.factors)
         partial = () if self.reduction is None else op.body[self.reduction].factors
@@ -39,9 +39,18 @@ class Profile:
         diagonal = {f for counts in indexed for f, count in counts.items() if count > 1}
         whole = diagonal.union(op.call.factors(op.call.whole) if op.call else ())
         return tuple(
-            size > 1 and f not in whole and uses[f] == (f in partial) and (f < op.rank or f in partial)
-            for f, size in enumerate(op.sizes)
+            f not in whole and uses[f] == (f in partial) and (f < op.rank or f in partial) for f in range(len(op.sizes))
         )
+
+    @cached_property
+    def loopable(self) -> tuple[bool, ...]:
+        """Per factor: whether it can be cut over time."""
+        return tuple(size > 1 and can for size, can in zip(self.op.sizes, self._separable))
+
+    @cached_property
+    def idle_factors(self) -> tuple[int, ...]:
+        """The result's dimensions of length 1. Cutting one only leaves idle cores between the busy ones."""
+        return tuple(f for f in range(self.op.rank) if self.op.sizes[f] == 1 and self._separable[f])
 
     @cached_property
     def splittable(self) -> tuple[bool, ...]:
@@ -81,6 +90,10 @@ class Profile:
     def partial_dtype(self) -> DType:
         """Partial sums of narrow floats are kept in fp32."""
         return (self.op.result.dtype if self.reduction is None else self.op.body[self.reduction].dtype).wide
+
+    @cached_property
+    def probes(self) -> list[Probes]:
+        return [Probes.of(self.op, operand) for operand in range(len(self.op.operands))]
 
     @cached_property
     def work(self) -> Work:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from dojoc.plan import tilings
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.cost import Estimates
 from dojoc.plan.kinds import Kind
 from dojoc.plan.layout import result_layout, split_of
 from dojoc.plan.plan import Plan
+from dojoc.plan.rates import Rates
+from dojoc.plan.travel import Owners
 from dojort.dtypes import Array
 from dojort.program.split import Split
 
-_SPLITS_ADDED, _WIDER_ADDED = 3, 2
+_SPLITS_WEIGHED, _SPLITS_ADDED, _WIDER_ADDED = 800, 3, 2
 _SHARES = (np.inf, 0.6, 0.3, 0.1)
 _MOST_KINDS = 40
 # A kind is worth another look if it waits for more than this share of the step.
@@ -40,13 +42,22 @@ class Surroundings:
             in_dram[at] = made.home == "dram"
         return Surroundings(layouts, frozenset(at for at in in_dram if in_dram[at]), decided.home == "dram")
 
+    def has_owners(self, operand: int, rates: Rates) -> bool:
+        """Whether it lies with cores, so that its layout matters."""
+        return operand in self.layouts and (rates.machine.dram.is_local or operand not in self.in_dram)
+
     def waits(self, estimates: Estimates) -> Array:
         """What its transfers add to each tiling."""
         seconds = estimates.store_seconds(self.is_spilled)
         for at, stream in enumerate(estimates.operands):
             in_dram = at in self.in_dram
-            if at in self.layouts and (estimates.rates.machine.dram.is_local or not in_dram):
-                seconds = seconds + estimates.fetch_seconds(at, [self.layouts[at]], in_dram=in_dram)[0]
+            if self.has_owners(at, estimates.rates):
+                seconds = (
+                    seconds
+                    + estimates.fetch_seconds(
+                        at, Owners([self.layouts[at]], len(self.layouts[at].sizes)), in_dram=in_dram
+                    )[0]
+                )
             else:
                 seconds = seconds + (estimates.dram_seconds(stream) if in_dram else estimates.typical_seconds(at))
         return seconds
@@ -55,19 +66,16 @@ class Surroundings:
 def better_tilings(
     plan: Plan, losses: Mapping[Kind, float], seconds: float, rates: Rates, allowed: Mapping[Kind, tuple[bool, ...]]
 ) -> dict[Kind, Array]:
-    """For the kinds whose `losses` are largest beside the plan's `seconds`: (tiling, y/x/trips, factor)."""
+    """For the kinds whose `losses` are largest beside the plan's `seconds`: (tiling, row, factor)."""
     found = {}
     for kind in sorted(losses, key=losses.__getitem__, reverse=True)[:_MOST_KINDS]:
         if losses[kind] > _WORTHWHILE * seconds:
             profile, around = kind.profile, Surroundings.of(kind, plan)
             splits = tilings.all_splits(profile.op.sizes, allowed[kind], rates.rows, rates.columns)
-            estimates = Estimates(profile, rates, splits)
-            waits = around.waits(estimates)
-            # Loops hide most of the shorter of the two.
-            scores = estimates.compute + waits - 0.75 * np.minimum(estimates.compute, waits)
-            best = tilings.best_of_each_pattern(splits, scores, _SPLITS_ADDED)
-            now = plan.ops[kind.members[0].result.name].tiling
-            own = np.array([now.y, now.x, [1] * len(now.y)], np.int64)
+            splits = tilings.cheapest(profile, rates, splits, list(around.layouts), _SPLITS_WEIGHED)
+            estimates = Estimates(profile, rates, splits, will_loop=True)
+            best = tilings.best_of_each_pattern(splits, estimates.compute + around.waits(estimates), _SPLITS_ADDED)
+            own = tilings.unlooped(plan.ops[kind.members[0].result.name].tiling.counts[None])[0]
             # A wider split pays only if the neighbours widen too, so it is judged as if they had.
             wider = tilings.widened(profile, rates, allowed[kind], own)
             wider = tilings.cheapest(profile, rates, wider, range(len(profile.op.operands)), _WIDER_ADDED)

@@ -14,14 +14,15 @@ import numpy as np
 from scipy import sparse
 
 from dojoc.ir.graph import Graph, Value
-from dojoc.plan.cost import Rates
 from dojoc.plan.dram import DramBudget
 from dojoc.plan.kinds import Kind, makers_of
 from dojoc.plan.layout import local_access, sharded_layout
 from dojoc.plan.menu import Menu, block_bytes
 from dojoc.plan.parking import EXPOSED_SHARE, Visit
-from dojoc.plan.plan import Home, OpPlan, Plan, Residence
+from dojoc.plan.plan import TRIPS, Home, OpPlan, Plan, Residence
 from dojoc.plan.problem import Picks, Problem, Table
+from dojoc.plan.rates import Rates
+from dojoc.plan.travel import Owners
 from dojort.dtypes import Array
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
@@ -44,7 +45,7 @@ class Sharding:
         counts: Mapping[Kind, Array],
     ) -> None:
         self._graph, self._kinds, self._rates = graph, kinds, rates
-        self._visits = visits
+        self._visits, self.counts = visits, counts
         self._parkable = {kind: self._parkable_results(kind) for kind in counts}
         self._menus = {
             kind: Menu(kind, rates, each, leads[kind], bool(self._parkable[kind])) for kind, each in counts.items()
@@ -109,7 +110,7 @@ class Sharding:
         found = {}
         for kind, menu in self._menus.items():
             picked = menu.counts[menu.tiling[picks[self._node[kind]]]]
-            kept = (menu.counts[:, :2] == picked[:2]).all(axis=(1, 2))
+            kept = np.delete(menu.counts == picked, TRIPS, axis=1).all(axis=(1, 2))
             if menu.estimates.least_bytes[kept].min() > capacity:
                 kept[menu.estimates.least_bytes.argmin()] = True
             found[kind] = menu.counts[kept]
@@ -171,10 +172,10 @@ class Sharding:
     def _add_edge(self, menu: Menu, operand: int, source: Menu) -> None:
         stream, access = menu.estimates.operands[operand], menu.op.operands[operand].access
         if self._rates.machine.dram.is_local:
-            loaded = menu.estimates.fetch_seconds(operand, source.dram_layouts, in_dram=True)
+            loaded = menu.estimates.fetch_seconds(operand, source.dram_owners, in_dram=True)
         else:
             loaded = np.tile(menu.estimates.dram_seconds(stream), (len(source.dram_layouts), 1))
-        seconds = np.vstack([loaded, menu.estimates.fetch_seconds(operand, source.layouts)])
+        seconds = np.vstack([loaded, menu.estimates.fetch_seconds(operand, source.owners)])
         moves = np.ones(seconds.shape, bool)
         by_grid: dict[object, list[tuple[int, Split]]] = defaultdict(list)
         for row, layout in enumerate(source.layouts, len(loaded)):
@@ -198,10 +199,15 @@ class Sharding:
         members, operand, stream = len(menu.kind.members), menu.op.operands[at], menu.estimates.operands[at]
         layouts = [sharded_layout(operand, split) for split in menu.splits]
         shard = np.array([block_bytes(layout.tile, operand.value.dtype) for layout in layouts])
-        streamed, gathered = menu.estimates.dram_seconds(stream), menu.estimates.fetch_seconds(at, layouts, paired=True)
+        streamed, gathered = (
+            menu.estimates.dram_seconds(stream),
+            menu.estimates.fetch_seconds(at, Owners(layouts, len(operand.value.shape)), paired=True),
+        )
         if is_local := self._rates.machine.dram.is_local:
             homes = [self._budget.layout(operand, split) for split in menu.splits]
-            streamed = menu.estimates.fetch_seconds(at, homes, paired=True, in_dram=True)
+            streamed = menu.estimates.fetch_seconds(
+                at, Owners(homes, len(operand.value.shape)), paired=True, in_dram=True
+            )
         is_slight = members * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram
         counts = np.unique(np.linspace(0, members, 2 if is_slight else _RESIDENCE_STEPS + 1).round())[:, None]
         seconds, lasting = counts * gathered + (members - counts) * streamed, counts * shard

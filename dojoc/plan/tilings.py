@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from itertools import combinations
+from typing import TypeVar
 
 import numpy as np
 
-from dojoc.plan.cost import Estimates, Rates
+from dojoc.plan.cost import Estimates
+from dojoc.plan.plan import FIRST, ORDER, ROWS, TRIPS
 from dojoc.plan.profile import Profile
+from dojoc.plan.rates import Rates
 from dojort.dtypes import Array
 from dojort.program.split import Split
 
 # The seconds that an op's transfers add to each of its tilings
 Waits = Callable[[Estimates], Array]
 
+Counts = TypeVar("Counts", int, Array)
+
 _FACTORS_TRIED = 5
 
 
 def best_splits(profile: Profile, rates: Rates, allowed: Sequence[bool], weights: Collection[int], most: int) -> Array:
-    """Promising cuts across the mesh, as (split, y/x/trips, factor): the best for each choice of factors per side."""
+    """Promising cuts across the mesh, as (split, row, factor): the best for each choice of factors per side."""
     counts = all_splits(profile.op.sizes, tuple(allowed), rates.rows, rates.columns)
     chosen: dict[int, None] = {}
     for scores in standalone_seconds(Estimates(profile, rates, counts), weights):
@@ -50,10 +55,10 @@ def standalone_seconds(estimates: Estimates, weights: Collection[int]) -> list[A
 
 def all_splits(sizes: tuple[int, ...], allowed: tuple[bool, ...], rows: int, columns: int) -> Array:
     y, x = (_side_cuts(sizes, allowed, length) for length in (rows, columns))
-    counts: Array = np.ones((len(y), len(x), 3, len(sizes)), np.int64)
+    counts: Array = np.ones((len(y), len(x), ROWS, len(sizes)), np.int64)
     counts[:, :, 0], counts[:, :, 1] = y[:, None], x[None]
-    counts = counts.reshape(len(y) * len(x), 3, len(sizes))
-    counts[:, 1] = _fewest(-(-np.array(sizes, np.int64) // counts[:, 0]), counts[:, 1])
+    counts = counts.reshape(len(y) * len(x), ROWS, len(sizes))
+    counts[:, 1] = fewest(-(-np.array(sizes, np.int64) // counts[:, 0]), counts[:, 1])
     return counts
 
 
@@ -70,17 +75,17 @@ def _side_cuts(sizes: tuple[int, ...], allowed: tuple[bool, ...], length: int) -
             if 2 <= count <= min(length // 2, sizes[f]):
                 cuts.append({f: count, g: length // count})
     table = np.array([[max(cut.get(f, 1), 1) for f in range(len(sizes))] for cut in cuts], np.int64)
-    return distinct(_fewest(np.array(sizes, np.int64), table))
+    return distinct(fewest(np.array(sizes, np.int64), table))
 
 
-def _fewest(sizes: Array, counts: Array) -> Array:
+def fewest(sizes: Counts, counts: Counts) -> Counts:
     """The fewest parts that are no larger than those of `counts`."""
     return -(-sizes // -(-sizes // counts))
 
 
 def unlooped(counts: Array) -> Array:
     splits = counts.copy()
-    splits[:, 2] = 1
+    splits[:, TRIPS] = 1
     return distinct(splits)
 
 
@@ -91,11 +96,11 @@ def distinct(rows: Array) -> Array:
 def across_mesh(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Array:
     """The split that cuts the largest allowed factor over as much of the mesh as it can fill, if there is one."""
     sizes = np.array(profile.op.sizes, np.int64)
-    counts = np.ones((int(any(allowed)), 3, len(sizes)), np.int64)
+    counts = np.ones((int(any(allowed)), ROWS, len(sizes)), np.int64)
     if any(allowed):
         factor = np.argmax(sizes * allowed)
-        counts[:, 1, factor] = columns = _fewest(sizes[factor], np.array(rates.columns))
-        counts[:, 0, factor] = _fewest(-(-sizes[factor] // columns), np.array(rates.rows))
+        counts[:, 1, factor] = columns = fewest(sizes[factor], np.array(rates.columns))
+        counts[:, 0, factor] = fewest(-(-sizes[factor] // columns), np.array(rates.rows))
     return counts
 
 
@@ -113,24 +118,32 @@ def widened(profile: Profile, rates: Rates, allowed: Sequence[bool], split: Arra
 def following(profile: Profile, allowed: Sequence[bool], operand: int, layouts: Sequence[Split]) -> Array:
     """The splits under which the op reads `operand` where it lies in each of `layouts`, or as nearly as it can."""
     sizes, access = profile.op.sizes, profile.op.operands[operand].access
-    counts = np.ones((len(layouts), 3, len(sizes)), np.int64)
+    counts = np.ones((len(layouts), ROWS, len(sizes)), np.int64)
+    slowest = np.zeros((len(layouts), 2, len(sizes)))
     for index in access.indexes:
         factors = [f for f, _ in sorted(index.terms, key=lambda term: -abs(term[1])) if allowed[f]]
-        for row, layout in zip(counts, layouts):
+        for row, layout, strides in zip(counts, layouts, slowest):
             for axis in layout.axes if factors else ():
                 if axis.factor in index.dims:
                     factor = next((f for f in factors if row[0, f] * row[1, f] < sizes[f]), factors[0])
-                    row[int(axis.side == "x"), factor] *= axis.count
+                    side = int(axis.side == "x")
+                    row[side, factor] *= axis.count
+                    strides[side, factor] = max(strides[side, factor], axis.stride)
+    # A factor is outer if the owners' cut of it is slower than that of one which the op would put before it.
+    ordered = slowest[..., list(profile.mesh_order)]
+    fastest_so_far = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf), axis=-1)
+    counts[:, ORDER, list(profile.mesh_order)] = np.where((ordered > fastest_so_far).any(axis=1), FIRST, 1)
     return counts
 
 
 def leading(profile: Profile, allowed: Sequence[bool], reader: Profile, operand: int, splits: Array) -> Array:
     """The splits that leave the op's result where each of a reader's `splits` wants it."""
     sizes = profile.op.sizes
-    counts = np.ones((len(splits), 3, len(sizes)), np.int64)
+    counts = np.ones((len(splits), ROWS, len(sizes)), np.int64)
     for index in reader.op.operands[operand].access.indexes:
         if dims := [dim for dim in index.dims if allowed[dim]]:
             counts[:, :2, dims[0]] = splits[:, :2, [factor for factor, _ in index.terms]].prod(axis=2)
+            counts[:, ORDER, dims[0]] = splits[:, ORDER, [factor for factor, _ in index.terms]].prod(axis=1)
     return counts
 
 
@@ -138,8 +151,8 @@ def with_loops(profile: Profile, rates: Rates, splits: Array, waits: Waits, shar
     """Each split with the loops that make it fastest within each of the descending `shares` of SRAM."""
     sram = rates.machine.core.sram
     factors = np.flatnonzero(profile.loopable)
-    moves = np.ones((2 * len(factors), 3, splits.shape[2]), np.int64)
-    moves[np.arange(len(moves)), 2, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
+    moves = np.ones((2 * len(factors), ROWS, splits.shape[2]), np.int64)
+    moves[np.arange(len(moves)), TRIPS, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
     path, which = [splits], np.arange(len(splits))
     seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, waits))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
@@ -168,7 +181,7 @@ def with_loops(profile: Profile, rates: Rates, splits: Array, waits: Waits, shar
 
 
 def _trimmed(profile: Profile, counts: Array) -> Array:
-    counts[:, 2] = _fewest(-(-np.array(profile.op.sizes) // (counts[:, 0] * counts[:, 1])), counts[:, 2])
+    counts[:, TRIPS] = fewest(-(-np.array(profile.op.sizes) // (counts[:, 0] * counts[:, 1])), counts[:, TRIPS])
     return counts
 
 
@@ -196,6 +209,7 @@ def _looped_figures(profile: Profile, rates: Rates, counts: Array, waits: Waits)
 
 def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
     """The `most` of `splits` that look fastest when the operands in `free` need no transfer."""
-    splits = distinct(splits)
+    if len(splits) <= most:
+        return splits
     scores = standalone_seconds(Estimates(profile, rates, splits), free)[0]
     return splits[np.argsort(scores, kind="stable")[:most]]

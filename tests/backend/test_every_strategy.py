@@ -33,7 +33,9 @@ def test_random_graphs_on_random_machines(seed):
 
 
 def random_edit(rng, entry, mesh):
-    key = rng.choice(["y", "x", "trips", "y", "x", "trips", "home", "weights"])
+    key = rng.choice(["y", "x", "trips", "y", "x", "trips", "home", "weights", "outer"])
+    if key == "outer":
+        return {"outer": [factor for factor in range(len(entry["y"])) if rng.random() < 0.4]}
     if key == "home":
         return {"home": str(rng.choice(["sram", "dram", "parked"]))}
     if key == "weights":

@@ -60,6 +60,7 @@ def first(plan):
 
 
 EDITS = {
+    "names the factor 99 in 'outer'": lambda plan: first(plan).update(outer=[99]),
     "but the mesh has": lambda plan: first(plan).update(y=[4, 4] + [1] * (len(first(plan)["y"]) - 2)),
     "numbers in 'x'": lambda plan: first(plan).update(x=[1]),
     "greater than or equal to 1": lambda plan: first(plan)["trips"].__setitem__(0, 0),

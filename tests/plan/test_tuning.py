@@ -1,11 +1,16 @@
 """Choices whose worth shows in modelled time."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 
-from dojoc.compiler import compile_graph
+from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir import ops
+from dojoc.mapping.trials import Trials
 from dojoc.options import Options
-from dojoc.partition.search import ranked
+from dojoc.partition import search
+from dojoc.partition.search import Candidate, ranked, rivals_of
 from dojoc.passes.simplify import simplify
 from dojoc.plan import planner
 from dojoc.plan.profile import Profile
@@ -36,13 +41,58 @@ def test_a_batch_is_cut_until_its_activations_fit():
     assert 2**17 * 4096 * 4 / large.microbatches < die.cores * die.core.sram / 2
 
 
-def test_refining_finds_a_faster_program(monkeypatch):
-    def layer(x):
-        hidden = ops.matmul(ops.softmax(ops.matmul(x, weight(x, 384, 1536)), [-1]), weight(x, 1536, 384))
-        return ops.softmax(hidden + x, [-1])
+def encoder_layer(x):
+    hidden = ops.matmul(ops.softmax(ops.matmul(x, weight(x, 384, 1536)), [-1]), weight(x, 1536, 384))
+    return ops.softmax(hidden + x, [-1])
 
-    graph = graph_of(layer, x=(32, 128, 384))
-    options = Options(target="dojo-tile", precision="bf16", weights=False, replicas=1, stages=1, microbatches=1)
+
+WHOLE_TILE = Options(target="dojo-tile", weights=False, replicas=1, stages=1, microbatches=1)
+
+
+def test_few_tokens_are_kept_within_dies(monkeypatch):
+    graph = graph_of(lambda x: encoder_layer(encoder_layer(x)), x=(1, 100, 384))
+    program = compile_graph(graph, WHOLE_TILE)
+    products = [entry for entry in program.code.plan["stages"][0]["ops"].values() if {384, 1536} < {*entry["sizes"]}]
+    assert [(entry["y"][1], entry["x"][1], entry["outer"]) for entry in products] == [(5, 5, [1])] * 4
+    monkeypatch.setattr(Trials, "_improved", lambda _: [])
+    assert program.timing.seconds < 0.8 * compile_graph(graph, WHOLE_TILE).timing.seconds
+
+
+def test_refining_finds_a_faster_program(monkeypatch):
+    graph = graph_of(encoder_layer, x=(32, 128, 384))
+    options = WHOLE_TILE.model_copy(update={"precision": "bf16"})
+    monkeypatch.setattr(planner.Planner, "_shortlisted", lambda _, answer: answer.own_tilings())
     refined = compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
     monkeypatch.setattr(planner, "_REFINEMENTS", 0)
     assert refined < 0.99 * compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
+
+
+def test_bands_are_wide_enough_for_their_weights_and_gradients(monkeypatch):
+    def network(x):
+        for number, shape in enumerate([(768, 3072), (3072, 768)] * 12):
+            matrix = x.builder.weight(f"w{number}", shape, x.dtype, partial(np.zeros, shape), trainable=True)
+            x = ops.apply("tanh", ops.matmul(x, matrix))
+        return ops.reduce(x * x, "add", [0, 1, 2])
+
+    tray = load_machine("dojo-tray", {})
+    options = Options(target="dojo-tray", train="sgd", precision="bf16", weights=False)
+    _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
+    assert ranked(graph, tray)[0].rows >= tray.die.rows
+    monkeypatch.setattr(search._Step, "_link_seconds", lambda *_: 0)
+    assert ranked(graph, tray)[0].rows < tray.die.rows
+
+
+def test_a_longer_time_limit_tries_other_bands():
+    best, *others = (
+        Candidate(*shape, seconds, 20)
+        for *shape, seconds in [
+            (2, 1, 4, 1.0),
+            (2, 1, 8, 1.05),
+            (1, 2, 8, 1.1),
+            (1, 1, 1, 1.2),
+            (4, 1, 2, 1.25),
+            (8, 1, 1, 2),
+        ]
+    )
+    tried = {limit: [shape[:3] for shape in rivals_of(best, others, limit)] for limit in (30, 60, 600)}
+    assert tried == {30: [(1, 1, 1)], 60: [(1, 1, 1), (1, 2, 8)], 600: [(1, 1, 1), (1, 2, 8), (4, 1, 2)]}

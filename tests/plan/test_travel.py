@@ -1,0 +1,53 @@
+"""The planner's estimate of a fetch, beside the clock's count of its traffic."""
+
+import numpy as np
+import pytest
+
+from dojoc.ir import ops
+from dojoc.passes.simplify import simplify
+from dojoc.plan.cost import Estimates
+from dojoc.plan.layout import result_layout, split_of
+from dojoc.plan.plan import FIRST, Tiling
+from dojoc.plan.profile import Profile
+from dojoc.plan.rates import Rates
+from dojoc.plan.travel import Owners
+from dojort.machine.load import load_machine
+from dojort.machine.mesh import Fabric, Mesh
+from dojort.program.instructions import Buffer, Fetch, Shards
+from dojort.program.split import window
+from dojort.timing.network import demand_of
+from tests.passes.graphs import graph_of
+
+MACHINE, MESH = load_machine("dojo-tile", {"die.dead": []}), (20, 18)
+TOKENS, WIDTH = 900, 1800
+MAKER, READER = map(
+    Profile, simplify(graph_of(lambda x, w: ops.matmul(-x, w), x=(TOKENS, WIDTH), w=(WIDTH, WIDTH))).ops
+)
+
+
+def tiling(y, x, outer):
+    return np.array([y, x, [1] * len(y), [FIRST if outer and factor == 0 else 1 for factor in range(len(y))]])
+
+
+@pytest.mark.parametrize(
+    ("made", "read", "outer"),
+    [
+        (([100, 1], [1, 90]), ([100, 1, 1], [1, 90, 1]), False),
+        (([100, 1], [1, 90]), ([1, 1, 100], [90, 1, 1]), False),
+        (([20, 1], [1, 18]), ([100, 1, 1], [1, 1, 90]), False),
+        (([100, 1], [1, 90]), ([100, 1, 1], [9, 1, 10]), False),
+        (([5, 20], [5, 18]), ([5, 20, 1], [5, 1, 18]), True),
+    ],
+    ids=["gathered along rows", "transposed", "from a corner", "shuffled along rows", "within dies"],
+)
+def test_a_fetch_is_estimated_to_a_fifth(made, read, outer):
+    operand, counts = READER.op.operands[0], tiling(*read, outer)
+    layout = result_layout(operand.value.shape, split_of(MAKER, Tiling.of(tiling(*made, outer))))
+    split = split_of(READER, Tiling.of(counts))
+    source = Shards(Buffer("sram", 0, layout.tile, operand.value.dtype), layout)
+    buffer = Buffer("sram", 0, window(operand.access, split.tile).shape, operand.value.dtype)
+    fabric = Fabric(MACHINE, Mesh.fit(MACHINE, *MESH))
+    counted = demand_of(Fetch(source, split, operand.access, buffer, "fetch", 0), fabric)
+    estimated = Estimates(READER, Rates(MACHINE, MESH), counts[None]).fetch_seconds(0, Owners([layout], 2))
+    assert estimated.item() == pytest.approx(counted.seconds + counted.latency, rel=0.2)
+    assert (counted.latency < MACHINE.die.edge_latency) == outer
