@@ -9,7 +9,6 @@ from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir import ops
 from dojoc.mapping.trials import Trials
 from dojoc.options import Options
-from dojoc.partition import search
 from dojoc.partition.search import Candidate, ranked, rivals_of
 from dojoc.passes.simplify import simplify
 from dojoc.plan import planner
@@ -67,7 +66,7 @@ def test_refining_finds_a_faster_program(monkeypatch):
     assert refined < 0.99 * compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
 
 
-def test_bands_are_wide_enough_for_their_weights_and_gradients(monkeypatch):
+def test_a_thin_band_is_held_back_by_its_links():
     def network(x):
         for number, shape in enumerate([(768, 3072), (3072, 768)] * 12):
             matrix = x.builder.weight(f"w{number}", shape, x.dtype, partial(np.zeros, shape), trainable=True)
@@ -77,9 +76,10 @@ def test_bands_are_wide_enough_for_their_weights_and_gradients(monkeypatch):
     tray = load_machine("dojo-tray", {})
     options = Options(target="dojo-tray", train="sgd", precision="bf16", weights=False)
     _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
+    (thin,) = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
+    # Each micro-batch takes a stage's weights along the band's four rows twice, and their gradients once.
+    assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.rows * 900e9 / 20)
     assert ranked(graph, tray)[0].rows >= tray.die.rows
-    monkeypatch.setattr(search._Step, "_link_seconds", lambda *_: 0)
-    assert ranked(graph, tray)[0].rows < tray.die.rows
 
 
 def test_a_longer_time_limit_tries_other_bands():
