@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from dojort.program.instructions import Buffer, Compute, Fetch, Loop, Shards, St
 T = TypeVar("T")
 # The first and last block that each buffer is needed in. One that holds its address throughout starts at -1.
 Lifetimes = Mapping[Buffer, tuple[int, int]]
+
+_LATER = 2**60  # Than any address
 
 
 def lifetimes_of(blocks: Sequence[Block], lasting: Collection[Buffer]) -> Lifetimes:
@@ -28,38 +30,28 @@ def lifetimes_of(blocks: Sequence[Block], lasting: Collection[Buffer]) -> Lifeti
 def allocate(lifetimes: Lifetimes, capacity: int, growing: Collection[Buffer] = ()) -> tuple[dict[Buffer, int], int]:
     """Addresses in one memory, and the bytes that they span, which may be more than `capacity`.
 
-    Buffers whose lifetimes are `growing` lie above the others if they can, where less is in their way. Otherwise,
-    largest first packs most graphs best. Training's lifetimes nest like a stack, which longest first suits.
+    Buffers whose lifetimes are `growing` lie above the others if they can, where less is in their way.
     """
-    orders: list[Callable[[Buffer], Any]] = [
-        lambda buffer: (buffer in growing, -buffer.bytes),
-        lambda buffer: -buffer.bytes,
-        lambda buffer: (lifetimes[buffer][0] - lifetimes[buffer][1], -buffer.bytes),
-    ]
-    packings = []
-    for order in orders[not growing :]:
-        packings.append(_best_fit(lifetimes, order))
-        if packings[-1][1] <= capacity:
-            break
-    return min(packings, key=lambda packing: packing[1])
+    layered = _stacked(lifetimes, growing)
+    return layered if layered[1] <= capacity or not growing else _stacked(lifetimes, ())
 
 
-def _best_fit(lifetimes: Lifetimes, order: Callable[[Buffer], Any]) -> tuple[dict[Buffer, int], int]:
-    """What lives from the start is stacked at the bottom. The rest take the tightest gap among their contemporaries."""
+def _stacked(lifetimes: Lifetimes, on_top: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Fills memory from the bottom: next comes the buffer that can lie lowest, and of those the most bytes x time."""
     addresses, base = {}, 0
     for buffer in (buffer for buffer, (first, _) in lifetimes.items() if first < 0):
         addresses[buffer], base = base, base + buffer.bytes
-    passing = sorted((buffer for buffer in lifetimes if buffer not in addresses), key=order)
+    passing = [buffer for buffer in lifetimes if buffer not in addresses]
+    passing.sort(key=lambda buffer: (lifetimes[buffer][0] - lifetimes[buffer][1] - 1) * buffer.bytes)
     firsts, lasts = np.array([lifetimes[buffer] for buffer in passing], np.int64).reshape(-1, 2).T
-    starts, ends = np.zeros((2, len(passing)), np.int64)
-    for at, buffer in enumerate(passing):
-        beside = np.flatnonzero((firsts[:at] <= lasts[at]) & (lasts[:at] >= firsts[at]))
-        beside = beside[np.argsort(starts[beside])]
-        gap_starts = np.maximum.accumulate(np.append(base, ends[beside]))
-        gaps = np.append(starts[beside] - gap_starts[:-1], np.iinfo(np.int64).max - 1)
-        starts[at] = gap_starts[np.where(gaps >= buffer.bytes, gaps, np.iinfo(np.int64).max).argmin()]
-        ends[at] = starts[at] + buffer.bytes
-    return addresses | dict(zip(passing, starts.tolist())), int(ends.max(initial=base))
+    floors = np.full(len(passing), base)
+    delays = np.array([_LATER * (buffer in on_top) for buffer in passing], np.int64)
+    for _ in passing:
+        at = (floors + delays).argmin()
+        addresses[passing[at]], delays[at] = int(floors[at]), 2 * _LATER
+        beside = (firsts <= lasts[at]) & (lasts >= firsts[at])
+        np.maximum(floors, floors[at] + passing[at].bytes, out=floors, where=beside)
+    return addresses, max((address + buffer.bytes for buffer, address in addresses.items()), default=0)
 
 
 _HOLDERS = {

@@ -180,12 +180,14 @@ class _Step:
             yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)
 
     def _link_seconds(self, mesh: Rates, weights: float, gradients: float, activations: float) -> float:
-        """Of one micro-batch, with its samples along the best of the mesh's sides, or along both.
+        """Of one micro-batch, with its samples along one side of the mesh, along both or along neither.
 
-        Weights go along the samples' side, unless each core keeps its own, and activations along the other.
+        Weights go along the samples' sides, unless each core keeps its own, and activations along the others.
         """
         down, across = mesh.columns * mesh.y, mesh.rows * mesh.x
-        ways = [(mesh.rows, across, down), (mesh.columns, down, across), (1, min(mesh.port, down, across), np.inf)]
+        narrowest = min(down, across)
+        ways = [(mesh.rows, across, down), (mesh.columns, down, across), (1, min(mesh.port, narrowest), np.inf)]
+        ways.append((mesh.rows * mesh.columns, np.inf, 1 / (1 / down + 1 / across)))
         return min(
             (2 * weights + gradients if self._saved else max(weights - shards * mesh.machine.core.sram, 0)) / along
             + activations / beside

@@ -112,7 +112,8 @@ class _Matrix:
         return np.arange(self.constraints - count, self.constraints)
 
     def add(self, constraints: Array, variables: Array, coefficients: Array | float) -> None:
-        self.entries.append(tuple(map(np.ravel, np.broadcast_arrays(constraints, variables, coefficients))))
+        zeros = np.zeros(np.broadcast(constraints, variables).shape, np.int32)  # Far faster than broadcast_arrays
+        self.entries.append(tuple((each + zeros).ravel() for each in (constraints, variables, coefficients)))
 
 
 def _model(problem: Problem, kept: Sequence[Array], unit: float, integral: bool) -> ortools.ModelBuilderHelper:

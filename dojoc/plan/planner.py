@@ -27,7 +27,7 @@ from dojort.dtypes import Array
 from dojort.machine.model import Machine
 
 _THEMES_KEPT, _REFINEMENTS = 2, 3
-_REFINING_EFFORT = 0.25
+_QUICK_EFFORT, _QUICK_GAP = 0.25, 0.02  # Of the solves that improve a plan
 _WORTH_ANOTHER = 0.03  # The share of the time that a refinement must save
 
 
@@ -84,7 +84,7 @@ class Planner:
         answer, capacity = self._latest, max(sram_bytes, self._first.sharding.frugal()[1])
         if capacity < answer.capacity:
             sharding = answer.sharding if answer.sharding.frugal()[1] <= capacity else self._first.sharding
-            answer = self._solve(sharding, "auto", capacity)
+            answer = self._solve(sharding, "auto", capacity, is_quick=True)
         if self._latest is self._first:
             answer = self._refined(self._better(answer, self._shortlisted(answer)))
         self._latest = replace(answer)  # A copy, even of the first
@@ -92,17 +92,19 @@ class Planner:
         proven = replace(self._first.solution, seconds=max(self._first.solution.seconds, answer.solution.seconds))
         return _solved(answer, proven, ran_out=False)
 
-    def _solve(self, sharding: Sharding, strategy: str, capacity: float, share: float = 1.0) -> _Answer:
+    def _solve(self, sharding: Sharding, strategy: str, capacity: float, is_quick: bool = False) -> _Answer:
         problem = sharding.problem(capacity)
         picks = greedy(problem, sharding.frugal()[0])
         if strategy == "greedy":
             solution = ilp.Solution(picks, ilp.separable_bound(problem), problem.seconds(picks), relaxed=False)
+        elif is_quick:
+            solution = ilp.solve(problem, picks, self._effort * _QUICK_EFFORT, _QUICK_GAP)
         else:
-            solution = ilp.solve(problem, picks, self._effort * share)
+            solution = ilp.solve(problem, picks, self._effort)
         return _Answer(sharding, capacity, solution)
 
     def _better(self, answer: _Answer, counts: Mapping[Kind, Array]) -> _Answer:
-        found = self._solve(self._among(counts), "auto", answer.capacity, _REFINING_EFFORT)
+        found = self._solve(self._among(counts), "auto", answer.capacity, is_quick=True)
         return min(answer, found, key=lambda each: each.solution.seconds)
 
     def _shortlisted(self, answer: _Answer) -> dict[Kind, Array]:
