@@ -27,13 +27,14 @@ _COLOURS, _INNER_FACTORS = 4, 4
 _THEMES, _SPLITS = 10, 4  # Those that are tried, and the splits of an op for each
 _LEAST_COVERAGE = 0.3  # Of the graph's work
 _SRAM_FOR_WEIGHTS = 0.9
+_SLIGHT_SHIFT = 0.03  # Of a factor's length
 
 
 class _Prefix(NamedTuple):
-    """The slowest cuts along a side, as (colour, count). If they are `of_dies`, every part is one die wide."""
+    """The slowest cuts along a side, as (colour, count)."""
 
     cuts: tuple[tuple[int, int], ...] = ()
-    of_dies: bool = False
+    die: int = 0  # Its length, if every part is to have one die
 
 
 def themed_splits(
@@ -90,7 +91,9 @@ def _widespread(colours: Mapping[Kind, tuple[int, ...]]) -> dict[int, int]:
 def _prefixes(sizes: Mapping[int, int], length: int, die: int) -> list[_Prefix]:
     found = [_Prefix(), *(_Prefix(((colour, length),)) for colour in sizes if length > 1)]
     if 1 < die < length:
-        found += [_Prefix(((colour, length // die),), of_dies=True) for colour in sizes]
+        dies = length // die
+        # Half of them are half as far apart.
+        found += [_Prefix(((colour, count),), die) for colour in sizes for count in {dies, max(-(-dies // 2), 2)}]
     for (first, size), (second, other) in combinations(sizes.items(), 2):
         counts = [count for count in range(2, min(length // 2, size) + 1) if length // count <= other]
         if counts:
@@ -107,37 +110,43 @@ def _splits(
         _side(profile, colours, *each) for each in zip(prefixes, rates.sides)
     )
     down, across = np.indices((len(y), len(x))).reshape(2, -1)
-    outer = y_outer[down] | x_outer[across]
-    counts = np.stack([y[down], x[across], np.ones_like(y[down]), np.where(outer, FIRST, 1)], axis=1)
-    strays = outer & ((y[down] > 1) & ~y_outer[down] | (x[across] > 1) & ~x_outer[across])
-    kept = ~strays.any(axis=1)
+    y, y_outer, x, x_outer = y[down], y_outer[down], x[across], x_outer[across]
+    outer, sizes = y_outer * x_outer, np.array(profile.op.sizes, np.int64)
+    # An outer factor may be cut further, where that leaves its parts in their places.
+    is_shifted = -(-sizes // (y * x)) * y * x > (1 + _SLIGHT_SHIFT) * -(-sizes // outer) * outer
+    is_interleaved = (y > y_outer) & (x > 1) | (x > 1) & (x_outer == 1) | (y > 1) & (y_outer == 1)
+    kept = ~((outer > 1) & (is_shifted | is_interleaved)).any(axis=1)
+    counts = np.stack([y, x, np.ones_like(y), np.where(outer > 1, FIRST, 1)], axis=1)
     return counts[kept], (y_prefix[down] * len(prefixes[1]) + x_prefix[across])[kept]
 
 
 def _side(profile: Profile, colours: Sequence[int], prefixes: Sequence[_Prefix], length: int) -> tuple[Array, ...]:
-    """The cuts along one side, which of their factors are outer, and the number of the prefix that each follows."""
+    """The cuts along one side, the outer ones among them, and the number of the prefix that each follows."""
     sizes, rows = profile.op.sizes, []
     free = sorted((f for f, can in enumerate(profile.splittable) if can), key=lambda f: -sizes[f])
     factor_of = {colours[f]: f for f in sorted(free, reverse=True)}
     for number, prefix in enumerate(prefixes):
         outer = {factor_of[colour]: count for colour, count in prefix.cuts if colour in factor_of}
-        if not prefix.of_dies:
+        if not prefix.die:
             outer = {f: fewest(sizes[f], count) for f, count in outer.items()}
-        room, inner = length // prod(outer.values()), [f for f in free if f not in outer][:_INNER_FACTORS]
+        room = prefix.die if prefix.die and outer else length // prod(outer.values())
+        inner = [f for f in free if f not in outer][:_INNER_FACTORS]
         cuts: list[dict[int, int]] = []
         if room > 1:
             # The parts of the outer factors lie where the neighbours' do only if the inner cuts fill the room.
+            divisors = [count for count in range(2, room) if room % count == 0]
             cuts += [{f: room if outer else fewest(sizes[f], room)} for f in inner]
             cuts += [{f: room} for f in profile.idle_factors[:1] if outer]
-            few = next((count for count in (4, 3, 2, 5) if room % count == 0 and count < room), 0 if outer else 4)
+            few = next((count for count in (4, 3, 2, 5) if count in divisors), 0 if outer else 4)
             cuts += [{f: few, g: room // few} for f, g in permutations(inner[:3], 2) if 0 < few < room]
+            for f in outer if prefix.die else ():
+                cuts += [{f: outer[f] * room}]
+                cuts += [{f: outer[f] * count, g: room // count} for count in divisors for g in inner[:2]]
         cuts += [{}] * (not outer or not cuts)
         rows += [
-            ([(outer | cut).get(f, 1) for f in range(len(sizes))], [f in outer for f in range(len(sizes))], number)
-            for cut in cuts
+            (*([each.get(f, 1) for f in range(len(sizes))] for each in (outer | cut, outer)), number) for cut in cuts
         ]
-    counts, is_outer, numbers = zip(*rows)
-    return np.array(counts, np.int64), np.array(is_outer, bool), np.array(numbers)
+    return tuple(np.array(column, np.int64) for column in zip(*rows))
 
 
 def _seconds(estimates: Estimates, weights: Sequence[int], resident: float) -> Array:
