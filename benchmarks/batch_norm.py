@@ -1,7 +1,4 @@
-"""The modelled time of synchronous batch norm's statistics, with the batch spread over the 25 dies of `dojo-tile`.
-
-python benchmarks/batch_norm.py
-"""
+"""The modelled time of batch norm's statistics over the 25 dies of `dojo-tile`, for benchmarks/accuracy.py."""
 
 from collections import OrderedDict
 from itertools import product
@@ -10,10 +7,12 @@ import torch
 from torch import nn
 
 import dojoc
+from benchmarks.comparison import markdown
 from dojort import Program
 from dojort.program.instructions import Compute, Store, walk
 
 BATCH, DIES = 8500, 25
+CHANNELS_AND_SIDES = ((64, 14), (256, 7))
 
 
 def compiled(channels: int, side: int) -> Program:
@@ -56,12 +55,13 @@ def statistics_seconds(program: Program, channels: int) -> tuple[float, float]:
     return exchange, arithmetic
 
 
-if __name__ == "__main__":
-    print("| Activations | Sums over all dies | Exchange | Arithmetic | Total |\n|---|---|---|---|---|")
-    for channels, side in ((64, 14), (256, 7)):
+def statistics() -> str:
+    rows = []
+    for channels, side in CHANNELS_AND_SIDES:
         program = compiled(channels, side)
         dies = dies_summed(program)
         assert set(dies) == {DIES}, f"the plan's sums cover {dies} dies"
         exchange, arithmetic = statistics_seconds(program, channels)
-        times = " | ".join(f"{seconds * 1e6:.1f} us" for seconds in (exchange, arithmetic, exchange + arithmetic))
-        print(f"| {BATCH:,} x {channels} x {side} x {side} | {len(dies)} | {times} |")
+        times = (f"{seconds * 1e6:.1f} us" for seconds in (exchange, arithmetic, exchange + arithmetic))
+        rows.append([f"{BATCH:,} x {channels} x {side} x {side}", str(len(dies)), *times])
+    return markdown(["Activations", "Sums over all dies", "Exchange", "Arithmetic", "Total"], rows)

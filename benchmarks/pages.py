@@ -36,6 +36,8 @@ def replace_section(page: str, heading: str, text: str) -> None:
 def replace_part(page: str, name: str, text: str) -> None:
     """Replaces what lies between the lines `<!-- NAME -->` and `<!-- end -->`."""
     before, marker, rest = (DOCS / page).read_text("utf-8").partition(f"<!-- {name} -->\n")
+    if not marker:
+        raise LookupError(f"{page} has no part {name!r}")
     _write(page, f"{before}{marker}{text.strip()}\n{rest[rest.index('<!-- end -->') :]}")
 
 

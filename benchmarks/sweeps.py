@@ -1,4 +1,4 @@
-"""Whether more hardware is ever slower for MiniLM, with and without borrowed plans: the table in docs/sweeps.md."""
+"""Whether more hardware is ever slower for MiniLM, with and without borrowed plans. Rewrites docs/sweeps.md."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Checks pretrained Hugging Face models under torch.compile against float64 eager PyTorch.
 
-    python benchmarks/torch_compile.py [resnet bert gpt2 vit] [--target NAME]
+python -m benchmarks.torch_compile                             all of them; rewrites the table in docs/pytorch.md
+python -m benchmarks.torch_compile MODEL... [--target NAME]    only prints
 
 Errors are fractions of the largest output, or of the largest gradient in the whole model. A model passes if both are
 within 1e-3, or within three times the error of float32 eager PyTorch where that is more.
@@ -11,13 +12,13 @@ from __future__ import annotations
 import argparse
 import copy
 import sys
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 import transformers
 
 import dojoc
+from benchmarks import pages
 
 MODELS = {
     "resnet": ("AutoModelForImageClassification", "microsoft/resnet-50"),
@@ -25,6 +26,7 @@ MODELS = {
     "gpt2": ("AutoModelForCausalLM", "openai-community/gpt2"),
     "vit": ("AutoModelForImageClassification", "google/vit-base-patch16-224"),
 }
+TARGET = "dojo-d1"
 TOLERANCE, EAGER_FACTOR = 1e-3, 3
 BATCH, TOKENS = 2, 64
 
@@ -54,7 +56,8 @@ def error(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float
     return float(worst / max(b.abs().max() for b in exact))
 
 
-def check(name: str, target: str) -> bool:
+def check(name: str, target: str) -> tuple[list[str], bool]:
+    """The model's row, and whether it passed."""
     kind, repository = MODELS[name]
     model = getattr(transformers, kind).from_pretrained(repository).eval()
     model.loss_type = model.loss_type or "ForCausalLM"  # GPT-2 would log this default, which breaks the graph.
@@ -62,31 +65,28 @@ def check(name: str, target: str) -> bool:
     double = copy.deepcopy(model).double()
     exact, eager = step(double, double, inputs), step(model, model, inputs)
     torch.compiler.reset()
-    started = time.perf_counter()
     with dojoc.capture() as programs:  # One whole graph and no host fallback: PyTorch computes nothing.
         found = step(model, torch.compile(model, backend="dojoc", fullgraph=True, options={"target": target}), inputs)
-    seconds = time.perf_counter() - started
     errors = [(error(ours, truth), error(theirs, truth)) for ours, theirs, truth in zip(found, eager, exact)]
     passed = len(programs) == 2 and all(ours <= max(TOLERANCE, EAGER_FACTOR * theirs) for ours, theirs in errors)
-    modelled = " + ".join(f"{program.summary()['step_seconds'] * 1e3:.2f}" for program in programs)
-    cells = [f"{ours:.1e} ({theirs:.1e})" for ours, theirs in errors]
-    print("|", " | ".join([repository, *cells, modelled, f"{seconds:.0f}", "pass" if passed else "FAIL"]), "|")
-    return passed
+    return [repository, *(f"{ours:.1e} ({theirs:.1e})" for ours, theirs in errors)], passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}; default: all")
-    parser.add_argument("--target", default="dojo-d1")
+    parser.add_argument("--target", default=TARGET)
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown model {unknown.pop()!r}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| Model | Outputs (eager) | Gradients (eager) | Modelled ms, forward + backward | Seconds to run | Result |")
-    print("|---|---|---|---|---|---|")
     results = [check(name, args.target) for name in args.models or MODELS]
-    sys.exit(0 if all(results) else 1)
+    print(text := pages.table(["Model", "Outputs", "Gradients"], (row for row, _ in results)))
+    if failed := [row[0] for row, passed in results if not passed]:
+        sys.exit(f"failed: {', '.join(failed)}")
+    if not args.models and args.target == TARGET:
+        pages.replace_table("pytorch.md", "### Accuracy", text)
 
 
 if __name__ == "__main__":

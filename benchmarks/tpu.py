@@ -1,13 +1,7 @@
-"""The modelled speed of one TPU v3 chip over one v2 chip, in bf16, on the workloads in models/.
-
-python -m benchmarks.tpu [NAME...]     a Markdown table, for docs/tpu.md
-
-It also has the measured TPU steps that benchmarks/accuracy.py compares with.
-"""
+"""Published TPU measurements beside the modelled figures, for benchmarks/accuracy.py."""
 
 from __future__ import annotations
 
-import argparse
 from math import prod
 from statistics import geometric_mean
 from typing import Any
@@ -15,12 +9,9 @@ from typing import Any
 import torch
 
 import dojoc
-from benchmarks.comparison import Row, table
+from benchmarks.comparison import Row, markdown, table
 from models import MODELS
 from models.gpt import GPT, Size
-
-# Jouppi et al., CACM 2020: the geometric mean over Google's training workloads
-PUBLISHED_SPEEDUP = 1.8
 
 # Each has a batch that fits a v2 chip. Those with a loss are trained.
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -51,20 +42,16 @@ def _summary(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], **option
     return dojoc.compile(module, inputs, precision="bf16", weights=False, **one_band, **options).summary()
 
 
-def compare_chips(names: list[str]) -> None:
-    print("| Model | Arguments | v2, ms | v3, ms | v3 over v2 | Share of v3's peak | v3's limit |")
-    print("|---|---|---|---|---|---|---|")
-    speedups = []
-    for name in names:
-        old, new = (summary(name, WORKLOADS[name], target, (1, 1)) for target in ("tpu-v2", "tpu-v3"))
+def v3_over_v2() -> str:
+    rows, speedups = [], []
+    for name, arguments in WORKLOADS.items():
+        old, new = (summary(name, arguments, target, (1, 1)) for target in ("tpu-v2", "tpu-v3"))
         speedups.append(old["step_seconds"] / new["step_seconds"])
-        arguments = ", ".join(f"{key}={value}" for key, value in WORKLOADS[name].items())
-        print(
-            f"| {name} | {arguments} | {old['step_seconds'] * 1e3:.3g} | {new['step_seconds'] * 1e3:.3g} "
-            f"| {speedups[-1]:.2f} | {new['utilization']:.0%} | {new['bottleneck']} |",
-            flush=True,
-        )
-    print(f"\nGeometric mean: {geometric_mean(speedups):.2f} modelled, {PUBLISHED_SPEEDUP} published")
+        written = ", ".join(f"{key}={value}" for key, value in arguments.items())
+        times = (f"{step['step_seconds'] * 1e3:.3g}" for step in (old, new))
+        rows.append([name, written, *times, f"{speedups[-1]:.2f}", f"{new['utilization']:.0%}", new["bottleneck"]])
+    header = ["Model", "Arguments", "v2, ms", "v3, ms", "v3 over v2", "Share of v3's peak", "v3's limit"]
+    return f"{markdown(header, rows)}\n\nThe geometric mean is **{geometric_mean(speedups):.2f}**."
 
 
 def _resnet_row(chips: tuple[int, int], batch: int, measured_ms: float) -> Row:
@@ -91,12 +78,3 @@ def gpt() -> str:
         inputs = tuple(torch.zeros(16, 1024, dtype=torch.int64) for _ in range(2))
     step = _summary(module, inputs, target="tpu-v3", slice=(2, 2), train="adamw", strategy="tensor")
     return table([Row("4 chips", 1093.85, step["step_seconds"] * 1e3)], "ms")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
-    chosen = parser.parse_args()
-    if unknown := set(chosen.names) - WORKLOADS.keys():
-        parser.error(f"there is no workload {min(unknown)!r}")
-    compare_chips(chosen.names or list(WORKLOADS))

@@ -1,0 +1,45 @@
+"""The benchmarks find their places in the docs, and change nothing around them."""
+
+import re
+import shutil
+
+import pytest
+
+from benchmarks import accuracy, convergence, pages, tpu
+
+
+@pytest.fixture
+def docs(tmp_path, monkeypatch):
+    shutil.copytree(pages.DOCS, tmp_path / "docs")
+    monkeypatch.setattr(pages, "DOCS", tmp_path / "docs")
+    return pages.DOCS
+
+
+def prose(page):
+    return [line for line in page.read_text("utf-8").splitlines() if not line.startswith("|")]
+
+
+def test_each_part_of_the_accuracy_page_has_a_maker(docs):
+    names = re.findall(r"<!-- (\S+) -->", (docs / "accuracy.md").read_text("utf-8"))
+    assert [name for name in names if name != "end"] == list(accuracy.PARTS)
+    with pytest.raises(LookupError, match="no part 'absent'"):
+        pages.replace_part("accuracy.md", "absent", "")
+
+
+def test_the_mean_gain_is_written_with_its_table(docs, monkeypatch):
+    def summary(name, arguments, target, chips):
+        return {"step_seconds": {"tpu-v2": 3e-3, "tpu-v3": 2e-3}[target], "utilization": 0.5, "bottleneck": "DRAM"}
+
+    monkeypatch.setattr(tpu, "summary", summary)
+    monkeypatch.setattr("sys.argv", ["accuracy", "v3-over-v2"])
+    accuracy.main()
+    last = "| 3 | 2 | 1.50 | 50% | DRAM |\n\nThe geometric mean is **1.50**.\n<!-- end -->"
+    assert last in (docs / "accuracy.md").read_text("utf-8")
+
+
+def test_a_table_is_replaced_within_its_prose(docs, monkeypatch):
+    before = prose(docs / "training.md")
+    monkeypatch.setattr(convergence, "train", lambda precision: (2, 1, 0.5))
+    convergence.main()
+    assert "| cfp8 | 2.000 | 1.000 | 50.00% |" in (docs / "training.md").read_text("utf-8")
+    assert prose(docs / "training.md") == before
