@@ -12,8 +12,8 @@ from dojort.errors import DojocError
 _SOURCE_SUFFIXES = (".onnx", ".onnx_data", ".data", ".pt2", ".py", ".toml")
 
 
-def check_destination(path: Path | None, sources: Mapping[str, Path | None]) -> None:
-    """`sources` are keyed by what to call them."""
+def check_destination(path: Path | None, sources: Mapping[str, Path | None], is_program: bool = False) -> None:
+    """`sources` are keyed by what to call them. Only a program replaces a program, which may hold trained weights."""
     if path is None:
         return
     for role, source in sources.items():
@@ -23,6 +23,8 @@ def check_destination(path: Path | None, sources: Mapping[str, Path | None]) -> 
         raise DojocError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
     if path.exists() and path.suffix.lower() in _SOURCE_SUFFIXES:
         raise DojocError(f"will not write over the {path.suffix} file {path}. Choose another name.")
+    if path.exists() and path.suffix.lower() == ".dojo" and not is_program:
+        raise DojocError(f"will not write over the program {path}. Choose another name.")
     try:
         TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:

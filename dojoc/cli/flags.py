@@ -137,7 +137,9 @@ overrides = _pairs(
 _COMPILE_OPTIONS = [
     click.option("-t", "--target", metavar="NAME_OR_FILE", help="See `dojoc targets`.  [default: dojo-d1]"),
     overrides,
-    click.option("--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies."),
+    click.option(
+        "--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies, chips or RDU tiles."
+    ),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION: a literal, else a string.", False),
@@ -160,7 +162,9 @@ _COMPILE_OPTIONS = [
     click.option("--stages", type=int, metavar="N", help="Pin the number of pipeline stages."),
     click.option("--microbatches", type=int, metavar="N", help="Pin the number of micro-batches in a step."),
     click.option(
-        "--recompute", type=click.Choice(["auto", "none", "all"]), help="What training redoes to save memory."
+        "--recompute",
+        type=click.Choice(["auto", "none", "all"]),
+        help="What training redoes to save memory.  [default: auto]",
     ),
     click.option(
         "--mapping",
@@ -168,7 +172,12 @@ _COMPILE_OPTIONS = [
         help="On PCU/PMU targets: as many ops at once as fit, one at a time, or the fastest mix.  [default: auto]",
     ),
     path("--plan", metavar="FILE.json", help="Pin every decision to those of a saved plan."),
-    click.option("--time-limit", type=float, metavar="SECONDS", help="Search effort, converted to deterministic work."),
+    click.option(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="Search effort, converted to deterministic work.  [default: 30]",
+    ),
     ops,
     path("--dump-ir", metavar="FOLDER", help="Write the graph there after each pass."),
 ]

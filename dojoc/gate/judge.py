@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dojoc.api import import_graph, open_source
-from dojoc.compiler import compile_graph
+from dojoc.api import compile_source, open_source
 from dojoc.gate.files import Case, Cases
-from dojoc.ir.graph import Graph
 from dojort.errors import DojocError
 
 Verdict = Literal["same", "faster", "slower", "new", "refused"]
@@ -36,7 +34,8 @@ def judge(case: Case, folder: Path, baseline_seconds: float | None, tolerance: f
     started = time.process_time()
     try:
         with chdir(folder):
-            seconds = compile_graph(_graph(case), case.options).summary()["step_seconds"]
+            source = open_source(case.model, case.options, args=case.args)
+            seconds = compile_source(source, case.options).summary()["step_seconds"]
     except DojocError as error:
         return Outcome("refused", None, baseline_seconds, time.process_time() - started, str(error))
     return Outcome(
@@ -49,10 +48,6 @@ def updated(cases: Cases, baseline: Mapping[str, float], outcomes: Mapping[str, 
     measured = {name: each.step_seconds for name, each in outcomes.items() if each.step_seconds is not None}
     known = {**baseline, **measured}
     return {name: known[name] for name in cases.cases if name in known}
-
-
-def _graph(case: Case) -> Graph:
-    return import_graph(open_source(case.model, case.options, args=case.args), case.options)
 
 
 def _verdict(seconds: float, baseline_seconds: float | None, tolerance: float) -> Verdict:

@@ -116,7 +116,7 @@ def _with_sendable_values(split: Split, homes: dict[Value, int]) -> Split:
     """Other stages read a copy of what changes in place, or has an output's name. The copies are added to `homes`."""
     graph, namer = split.graph, Namer(split.graph)
     for name in graph.outputs:
-        namer.value(name, (), DType.BOOL)
+        namer.value(name, (), DType.BOOL)  # Reserves the name
     stored = [state.value for state in graph.state]
     in_place = {*stored, *(state.update for state in graph.state), *split.totals}
     copies: dict[Value, Op] = {}

@@ -20,6 +20,7 @@ def parse(keywords: Mapping[str, Any]) -> tuple[Options, bool]:
         raise OptionError(f"host_fallback must be True or False, not {host_fallback!r}")
     if rest.pop("mode", "default") != "default":
         raise OptionError("the dojoc backend has no modes: choose with options={...}")
-    if misplaced := [name for name in _WHOLE_MODEL_ONLY if rest.get(name) not in (None, True)]:
+    given = (name for name in _WHOLE_MODEL_ONLY if rest.get(name) is not None)
+    if misplaced := [name for name in given if rest[name] != Options.model_fields[name].default]:
         raise OptionError(f"the option {misplaced[0]!r} applies to dojoc.compile, not to torch.compile")
     return Options.from_keywords(**rest), host_fallback

@@ -110,3 +110,15 @@ def test_checked_refuses_what_is_too_large_and_values_without_weights():
     assert "events, and the limit" in refusal("run", program, "--checked")
     dojoc("compile", saved(dense()), "-t", "dojo-tray", "--strategy", "greedy", "--stages", 1, "--replicas", 4)
     assert "cores, and the limit" in refusal("run", program, "--checked")
+
+
+def test_only_a_program_replaces_a_program():
+    program = compiled(dense())
+    np.savez("in.npz", x=X)
+    dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")
+    kept = Path("kept.dojo").read_bytes()
+    assert "over the program kept.dojo" in refusal("run", program, "--inputs", "in.npz", "--outputs", "kept.dojo")
+    assert "over the program kept.dojo" in refusal("compile", "model.onnx", *SMALL, "--save-plan", "kept.dojo")
+    assert Path("kept.dojo").read_bytes() == kept
+    dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")
+    dojoc("compile", "model.onnx", *SMALL, "-o", "kept.dojo")

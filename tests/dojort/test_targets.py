@@ -107,3 +107,11 @@ def test_an_editors_backup_is_no_built_in_target(tmp_path, monkeypatch):
         (tmp_path / name).touch()
     monkeypatch.setattr("dojort.machine.load._BUILT_IN", tmp_path)
     assert target_names() == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"), [({"kind": "mesh"}, 'kind must be "rdu"'), ({"extends": "sn10"}, "only a target file")]
+)
+def test_keys_that_choose_the_machine_are_refused_by_name(overrides, message):
+    with pytest.raises(TargetError, match=message):
+        load_machine("dojo-d1", overrides)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dojoc.capture import capture
-from dojoc.torch_backend.compiled import HostFallbackWarning
+from dojoc.torch_backend import HostFallbackWarning
 from dojort.dtypes import DType
 from dojort.errors import DojocError, OptionError
 from tests.frontend.torch.architectures import build
@@ -160,6 +160,7 @@ def test_shapes_that_depend_on_values_are_refused_or_hosted():
     [
         ({"options": {"targt": "dojo-d1"}}, "targt"),
         ({"options": {"train": "sgd"}}, "applies to dojoc.compile"),
+        ({"options": {"lr": 1.0}}, "applies to dojoc.compile"),
         ({"options": {"weights": False}}, "applies to dojoc.compile"),
         ({"options": {"host_fallback": "no"}}, "True or False"),
         ({"mode": "max-autotune"}, "no modes"),

@@ -41,7 +41,7 @@ def command(
         file = flags.model_file(model)
         output = output or Path(f"{file.stem}.dojo")
         sources = {"the model": file, "the target": Path(options.target)}
-        check_destination(output, sources | {"the plan": keywords["plan"]})
+        check_destination(output, sources | {"the plan": keywords["plan"]}, is_program=True)
         check_destination(save_plan, sources | {"the program": output})
         graph = import_graph(open_source(model, options, args=args), options)
         program = interruptible(lambda: compile_graph(graph, options))

@@ -11,7 +11,6 @@ from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
 from dojoc.progress import progress
-from dojort.errors import DojocError
 
 
 @click.command("report")
@@ -36,8 +35,6 @@ def command(path: Path, output: Path | None, trace: Path | None, csv: Path | Non
         taken: dict[str, Path | None] = {"the program": path}
         for role, file in [("the page", output), ("the trace", trace), ("the table", csv)]:
             check_destination(file, taken)
-            if file and file.suffix.lower() == ".dojo" and file.exists():
-                raise DojocError(f"will not write {role} over the program {file}. Choose another name.")
             taken[role] = file
         progress.info(f"timing {path}")
         with blaming_file(path):

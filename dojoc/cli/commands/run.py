@@ -42,7 +42,7 @@ def command(
             flag = "--outputs" if outputs else "--save"
             raise click.UsageError(f"{flag} needs --inputs, with an array for each of: {', '.join(needed)}")
         check_destination(outputs, {"the program": path, "the inputs": inputs, "the same file as --save": save})
-        check_destination(save, {"the inputs": inputs})
+        check_destination(save, {"the inputs": inputs}, is_program=True)
         steps = [read_npz(inputs) if inputs else {}] if inputs or outputs or save else []
         steps = [checked_feeds(program.code.inputs, feeds) for feeds in steps]
         if checked:  # First, since it is the one that can say which core breaks a rule.

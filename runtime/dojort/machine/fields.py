@@ -19,7 +19,8 @@ Seconds = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "ti
 Joules = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "energy")), Field(ge=0)]
 Watts = Annotated[float, BeforeValidator(lambda text: parse_quantity(text, "power")), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0, lt=2**31)]
-Cycles = Annotated[int, BeforeValidator(not_boolean), Field(ge=0, lt=2**31)]
+Whole = Annotated[int, BeforeValidator(not_boolean), Field(ge=0, lt=2**31)]
+Cycles = Whole
 Efficiency = Annotated[float, Field(ge=0.001, le=1)]  # The share of a unit's peak that it sustains
 
 

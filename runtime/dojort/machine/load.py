@@ -42,10 +42,14 @@ def target_text(name: str) -> str:
 def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None) -> Machine | Rdu:
     """`target` is a built-in name or a file, and `overrides` maps dotted keys such as `core.sram` to values."""
     fields = _changed(_read_fields(str(target)), overrides or {})
+    if fields.get("kind", "rdu") != "rdu":
+        raise TargetError(f'target {target}: kind must be "rdu", or be left out for a mesh or a torus')
     model = Rdu if "kind" in fields else Machine
     for key in fields:
         if key not in _field_names(model):
             near = suggestion(key, [*_field_names(model), "extends"])
+            if key == "extends":
+                near = " to set; only a target file can extend another"
             if key in _field_names(Machine if model is Rdu else Rdu):
                 near = f" on {'a PCU/PMU machine' if model is Rdu else 'a mesh or a torus'}"
             raise TargetError(f"target {target}: there is no field {key!r}{near}")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictInt, model_validator
 
 from dojort.dtypes import DType
-from dojort.machine.fields import Bytes, Count, Cycles, Efficiency, Grid, Hertz, Rate, Seconds, Section
+from dojort.machine.fields import Bytes, Count, Cycles, Efficiency, Grid, Hertz, Rate, Seconds, Section, Whole
 
 MAX_REPLAY_SIDE = 64
 
@@ -66,7 +66,7 @@ class System(Section):
     rows: Count = 1
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()  # Dies
     slice: tuple[Count, Count] | None = None  # Only so many dies across and down are used,
-    slice_row: Cycles = 0  # from this row of dies
+    slice_row: Whole = 0  # from this row of dies
     wrap: bool = False  # Opposite sides are joined in a torus
 
 
