@@ -16,6 +16,15 @@ from dojort.program.instructions import Compute, walk
 from dojort.timing.step import Timing
 
 _SHOWN = 5
+# An op is named after the first of these functions that it has.
+_WORK = {
+    "call": "user-defined",
+    "dot": "product",
+    "argsort": "sort",
+    "cumsum": "scan",
+    "scatter": "scatter",
+    "reduce": "reduction",
+}
 
 
 def slowest_layers(code: Code, timing: Timing) -> list[str]:
@@ -54,7 +63,5 @@ def flops_of(body: Body, accesses: Sequence[Access], sizes: Sequence[int]) -> in
 
 def work_in_a_word(steps: Sequence[Step]) -> str:
     functions = {step.fn.partition("_")[0] for step in steps}
-    words = {"dot": "product", "argsort": "sort", "cumsum": "scan", "scatter": "scatter", "reduce": "reduction"}
-    return next(
-        (word for fn, word in words.items() if fn in functions), "copy" if functions == {"load"} else "elementwise"
-    )
+    plain = "copy" if functions == {"load"} else "elementwise"
+    return next((word for function, word in _WORK.items() if function in functions), plain)

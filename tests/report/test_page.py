@@ -11,9 +11,9 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from dojoc.report import description as d
+from dojoc.report.layer_table import layers_csv
 from dojoc.report.mesh.floor import grid_of
 from dojoc.report.page.render import page
-from dojoc.report.table import layers_csv
 from dojoc.report.text import printable
 from dojort.machine.load import load_machine
 from dojort.machine.units import format_seconds

@@ -24,8 +24,8 @@ def command(path: Path, output: Path | None, trace: Path | None, csv: Path | Non
     """Write a page that shows how a program is mapped, where its time goes and what would help."""
     with working():
         from dojoc.report.describe import describe
+        from dojoc.report.layer_table import layers_csv
         from dojoc.report.page.render import page
-        from dojoc.report.table import layers_csv
         from dojoc.report.trace import chrome_trace
         from dojort import load
         from dojort.files import replacing

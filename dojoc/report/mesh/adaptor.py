@@ -26,15 +26,6 @@ from dojort.timing.step import SECTION, Event
 
 # A memory curve resolves this share of the step.
 _RESOLUTION = 1 / 20_000
-# An op is named after the first of these functions that it has.
-_WORK = {
-    "call": "user-defined",
-    "dot": "product",
-    "argsort": "sort",
-    "cumsum": "scan",
-    "scatter": "scatter",
-    "reduce": "reduction",
-}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 from dojoc.report.cells import inert
 from dojoc.report.coarse import envelope, fewer_slices
 from dojoc.report.description import Curve, Description, Lane, Run, Scene, Slice
+from dojoc.report.layer_table import COLUMNS, layer_columns
 from dojoc.report.page.bins import Bins
 from dojoc.report.page.colours import colour_of
-from dojoc.report.table import COLUMNS, layer_columns
 from dojoc.report.text import printable
 
 _MOST_CURVE_POINTS = 60_000

@@ -12,9 +12,9 @@ from jinja2 import Environment, StrictUndefined
 
 from dojoc.report import sentences
 from dojoc.report.description import Description
+from dojoc.report.layer_table import COLUMNS, layer_columns
 from dojoc.report.page.colours import colour_of
 from dojoc.report.page.data import page_data
-from dojoc.report.table import COLUMNS, layer_columns
 from dojoc.report.text import percent, printable
 from dojort.machine.units import format_bytes, format_seconds, format_si
 
