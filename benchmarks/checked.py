@@ -77,7 +77,8 @@ def as_markdown(figures: dict[str, Any]) -> str:
     failed = figures["failed_seeds"]
     verdict = f"{len(failed)} failed (seeds {', '.join(map(str, failed))})" if failed else "all agree on their values"
     parts = [
-        f"Of {figures['programs']:,} programs, {verdict}. Each took {figures['cpu_seconds_each']:.2f} CPU s on average."
+        f"Of {figures['programs']:,} programs, {verdict}. "
+        f"Each took {figures['cpu_seconds_each']:.2f} CPU s on average.\n"
     ]
     titles = {
         "executor_against_checked": "Executor against checked mode",
@@ -90,13 +91,11 @@ def as_markdown(figures: dict[str, Any]) -> str:
             for name, e in figures[key].items()
             if e["programs"]
         ]
-        parts.append(_table([title, "Programs", "Within 10%", "Median size", *(f"P{p}" for p in _PERCENTILES)], rows))
+        parts.append(
+            pages.table([title, "Programs", "Within 10%", "Median size", *(f"P{p}" for p in _PERCENTILES)], rows)
+        )
     shares = [[name, f"{share:.0%}"] for name, share in figures["share_using"].items()]
-    return "\n\n".join([*parts, _table(["Mechanism", "Programs that use it"], shares)])
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join([*parts, pages.table(["Mechanism", "Programs that use it"], shares)])
 
 
 def main() -> None:

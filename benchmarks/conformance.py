@@ -44,26 +44,22 @@ def results(outcomes: Sequence[Outcome], cpu_seconds: float) -> str:
     causes = Counter(_cause(outcome.detail) for outcome in outcomes if outcome.verdict == "refused")
     spreads = {key: [sum(getattr(o.spreads[plan], key) for o in passed) for plan in (0, 1)] for key in SPREADS}
     others = {v: _families([o.name for o in outcomes if o.verdict == v]) for v in list(VERDICTS)[2:]}
-    lines = [
+    parts = [
         f"The {len(outcomes):,} cases of onnx {onnx.__version__} took {cpu_seconds:.0f} s of one "
-        f"{platform.machine()} core.",
-        "",
-        "| Cases | Outcome | Names |",
-        "|---|---|---|",
-        *(f"| {verdicts[v]:,} | {text} | {', '.join(others.get(v, ()))} |" for v, text in VERDICTS.items()),
-        "",
+        f"{platform.machine()} core.\n",
+        pages.table(
+            ["Cases", "Outcome", "Names"],
+            ([f"{verdicts[v]:,}", text, ", ".join(others.get(v, ()))] for v, text in VERDICTS.items()),
+        ),
         f"Of those that pass, {sum(o.specialised for o in passed):,} were compiled for the values of some inputs. In "
-        f"{sum(o.is_folded for o in passed):,} of these that was every input, so the compiler had the answer.",
-        "",
-        "| Passing cases whose instructions | Planner's plan | Uneven plan |",
-        "|---|---|---|",
-        *(f"| {text} | {spreads[key][0]:,} | {spreads[key][1]:,} |" for key, text in SPREADS.items()),
-        "",
-        "| Refused for | Cases |",
-        "|---|---|",
-        *(f"| {cause} | {count} |" for cause, count in sorted(causes.items())),
+        f"{sum(o.is_folded for o in passed):,} of these that was every input, so the compiler had the answer.\n",
+        pages.table(
+            ["Passing cases whose instructions", "Planner's plan", "Uneven plan"],
+            ([text, *(f"{count:,}" for count in spreads[key])] for key, text in SPREADS.items()),
+        ),
+        pages.table(["Refused for", "Cases"], ([cause, str(count)] for cause, count in sorted(causes.items()))),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(parts)
 
 
 def _cause(message: str) -> str:
