@@ -95,6 +95,5 @@ def autolabel(
     chosen = SIZES[size]
     frames, (rows, columns) = frames or chosen.frames, chosen.image
     module, video = AutoLabeller(chosen).train(loss or training), torch.randn(batch, 3, frames, rows, columns)
-    return module, (video, torch.randint(chosen.classes, (batch, frames, rows // 2, columns // 2))) if loss else (
-        video,
-    )
+    inputs = (video, torch.randint(chosen.classes, (batch, frames, rows // 2, columns // 2))) if loss else (video,)
+    return module, inputs

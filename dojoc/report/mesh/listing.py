@@ -98,9 +98,8 @@ class _Lister:
                 body = [line for each in instruction.body for line in self._lines(each, depth + 1)]
                 return [f"loop     i{depth} in 0:{instruction.trips}", *_indented(body)] if body else []
             case Wait():
-                return [f"wait     t{instruction.tag}" + "  this slot" * bool(instruction.trips)] * (
-                    instruction.tag in self._started
-                )
+                line = f"wait     t{instruction.tag}" + "  this slot" * bool(instruction.trips)
+                return [line] if instruction.tag in self._started else []
             case Compute():
                 self._record(instruction.result.buffer, instruction.origin)
                 return self._compute(instruction, depth) if is_within(instruction.split, self._core) else []
