@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dojoc.backend.allocate import Lifetimes
+from dojort.dtypes import Array
 from dojort.program.instructions import Buffer
 
 
@@ -39,25 +40,39 @@ class Arena:
         """Keeps `held` in the place of `twin`, which is needed later, if there is room."""
         row, (first, last) = self._row[twin], self.lifetimes[held]
         wanted, self._table[:2, row] = max(last, self.lifetimes[twin][1]), -1
-        room = self._roomiest(held, first, wanted)
-        if room[2] < wanted:
+        address = self._free_address(held, first, wanted)
+        if address is None:
             self._table[:2, row] = self.lifetimes[twin]
             return False
-        self._settle(held, *room)
+        self._settle(held, address, first, wanted)
         del self.lifetimes[twin], self.addresses[twin]
         return True
+
+    def _beside(self, buffer: Buffer, earliest: int, latest: int) -> Array:
+        """The others that are alive in any of those blocks."""
+        beside = (self._table[0] <= latest) & (self._table[1] >= earliest)
+        beside[self._row[buffer]] = False
+        return self._table[:, beside]
+
+    def _free_address(self, buffer: Buffer, earliest: int, latest: int) -> int | None:
+        """Its own if that is free for all of those blocks, and otherwise the lowest that is."""
+        starts, ends = self._beside(buffer, earliest, latest)[2:]
+        address = self.addresses[buffer]
+        if not ((starts < address + buffer.bytes) & (ends > address)).any():
+            return address
+        order = starts.argsort()
+        gaps = np.maximum.accumulate(np.append(self._base, ends[order]))
+        return next(map(int, gaps[np.append(starts[order], self._capacity) - gaps >= buffer.bytes]), None)
 
     def _roomiest(self, buffer: Buffer, earliest: int, latest: int) -> tuple[int | None, int, int]:
         """The address at which it can live for most of those blocks, and from which to which."""
         if buffer not in self._row:
             return None, earliest, latest
-        (first, last), address, size = self.lifetimes[buffer], self.addresses[buffer], buffer.bytes
-        beside = (self._table[0] <= latest) & (self._table[1] >= earliest)
-        beside[self._row[buffer]] = False
-        firsts, lasts, starts, ends = self._table[:, beside]
-        if not ((starts < address + size) & (ends > address)).any():
-            return address, earliest, latest
-        places = np.unique([self._base, address, *ends[ends + size <= self._capacity].tolist()])
+        if (free := self._free_address(buffer, earliest, latest)) is not None:
+            return free, earliest, latest
+        (first, last), size = self.lifetimes[buffer], buffer.bytes
+        firsts, lasts, starts, ends = self._beside(buffer, earliest, latest)
+        places = np.unique([self._base, self.addresses[buffer], *ends[ends + size <= self._capacity].tolist()])
         clashes = (starts < places[:, None] + size) & (ends > places[:, None])
         since = np.where(clashes & (firsts <= last), lasts + 1, earliest).max(axis=1)
         until = np.where(clashes & (lasts >= first), firsts - 1, latest).min(axis=1)

@@ -69,7 +69,9 @@ def _fastest(job: Job, tried: list[_Shaped]) -> Code:
     for loser, baseline in product(tried[1:], BASELINES if strategy == "auto" else ()):
         with suppress(DoesNotFitError):
             if all(trials.may_beat(baseline, seconds(code)) for trials in loser.trials):
-                code = min(code, _noted(loser.code(baseline), [baseline_note(baseline)]), key=seconds)
+                rival = _noted(loser.code(baseline), [baseline_note(baseline)])
+                facts = replace(rival.facts, solver_status=code.facts.solver_status, solver_gap=code.facts.solver_gap)
+                code = min(code, replace(rival, facts=facts), key=seconds)
     return code
 
 

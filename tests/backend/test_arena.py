@@ -19,6 +19,14 @@ def test_a_buffer_moves_to_where_it_can_start_early():
         assert arena.start_early(second, 0) == start
 
 
+def test_nested_lifetimes_are_packed_without_gaps():
+    """As a training step's are, with short-lived buffers that are larger than the saved ones."""
+    saved = {buffer(at, 1 + at % 3): (at, 39 - at) for at in range(20)}
+    needed = saved | {buffer(20 + at, 4 + at % 5): (at, at + 1) for at in range(39)}
+    peak = max(sum(each.bytes for each, (first, last) in needed.items() if first <= at <= last) for at in range(40))
+    assert allocate(needed, peak)[1] <= 1.05 * peak
+
+
 def test_buffers_that_live_together_never_overlap():
     for seed in range(20):
         rng = np.random.default_rng(seed)
