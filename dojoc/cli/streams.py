@@ -17,7 +17,7 @@ from dojort.errors import DojocError
 
 
 def print_lines(lines: Iterable[str], err: bool = False) -> None:
-    encoding = (sys.stderr if err else sys.stdout).encoding
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"  # A StringIO has none.
     text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
     try:
         click.echo(text, err=err)

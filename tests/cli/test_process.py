@@ -1,10 +1,12 @@
 """What only a separate process can show."""
 
+import io
 import os
 import runpy
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import onnx
 import pytest
 
 from dojoc.cli import progress
+from dojoc.cli.main import main
 from tests.cli.support import SMALL, dense, dojoc, saved
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -75,6 +78,12 @@ def test_a_full_disk_under_standard_output():
         result = subprocess.run([sys.executable, "-m", "dojoc", "targets"], stdout=full, stderr=subprocess.PIPE)
     assert result.returncode == 1
     assert result.stderr == b"Error: cannot write to standard output: No space left on device\n"
+
+
+def test_a_script_may_capture_the_output_as_text():
+    with redirect_stdout(io.StringIO()) as captured:
+        main(["targets"], standalone_mode=False)
+    assert "dojo-d1" in captured.getvalue()
 
 
 def test_only_long_work_shows_progress(monkeypatch):
