@@ -14,6 +14,13 @@ Results = Mapping[Case, Row]
 
 MOST_ERROR = 1e-4
 
+# The limits of a summary's `seconds_by_limit`, by what the step is doing. The rest is "Other".
+_ACTIVITIES = {
+    "Computing": ("matrix unit", "vector unit", "transpose unit", "tail unit", "SRAM ports"),
+    "Latency": ("latency",),
+    "Network": ("links", "network ports"),
+    "Memory": ("DRAM", "HBM"),
+}
 _GOAL_HEADER = ("Figure", "Result", "Goal", "Met")
 
 
@@ -28,6 +35,7 @@ def results_text(stored: Mapping[str, Any]) -> str:
         "Goals for the tool": table(_GOAL_HEADER, _tool_goals(executed, stored.get("help"))),
         "Real weights, in fp32": _table(_COMPILED, executed),
         "Timing only, in bf16": _table(_COMPILED, {case: row for case, row in done.items() if case not in executed}),
+        "Where the time goes": _table(_SPENT, {case: row for case, row in done.items() if best_gain(row)}),
         "Mappings on RDUs": _table(_MAPPED, mapped),
         "The executor": _table(_EXECUTED, executed),
         **({"Cases without results": table(("Case", "Why"), missing)} if missing else {}),
@@ -58,9 +66,19 @@ def _code_goals(done: Results) -> Iterator[Sequence[str]]:
     title = f"Modelled gain over the best baseline, in {len(gains)} cases"
     yield _goal(f"{title}: geometric mean", geometric_mean(gains) if gains else None, 1.3, "{:.3f}", True)
     yield _goal(f"{title}: least", min(gains, default=None), 1, "{:.3f}", True)
-    ceilings = [gain * row["step_seconds"] / row["bound_seconds"] for row in done.values() if (gain := best_gain(row))]
-    if ceilings:
-        yield "The same mean, if every step took only its bound", f"{geometric_mean(ceilings):.3f}", "-", "-"
+    compared = [(gain, row) for row in done.values() if (gain := best_gain(row))]
+    for what, floor in (("never waited", _busy_seconds), ("took only its bound", lambda row: row["bound_seconds"])):
+        if ceilings := [gain * row["step_seconds"] / floor(row) for gain, row in compared]:
+            yield f"The same mean, if every step {what}", f"{geometric_mean(ceilings):.3f}", "-", "-"
+
+
+def _spent(row: Row, activity: str) -> float:
+    return sum(row["seconds_by_limit"].get(limit, 0) for limit in _ACTIVITIES[activity])
+
+
+def _busy_seconds(row: Row) -> float:
+    """Its computing alone, or the bound if memory makes that longer."""
+    return max(_spent(row, "Computing"), row["bound_seconds"])
 
 
 def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[str]]:
@@ -96,6 +114,10 @@ def _gain(name: str) -> Callable[[Row], str]:
     return cell
 
 
+def _share(activity: str) -> Callable[[Row], str]:
+    return lambda row: f"{_spent(row, activity) / row['step_seconds']:.0%}"
+
+
 def _times(key: str, digits: int) -> Callable[[Row], str]:
     return lambda row: f"{row[key]['cpu_seconds']:.{digits}f} / {row[key]['wall_seconds']:.{digits}f}"
 
@@ -114,6 +136,14 @@ _COMPILED = _STEP | {
     "ILP gap": lambda row: f"{row['gap']:.1%}",
     "Compile, CPU / wall s": _times("compile", 1),
     "Memory, GB": lambda row: f"{row['compile']['peak_bytes'] / 1e9:.1f}",
+}
+_SPENT = {
+    **{activity: _share(activity) for activity in _ACTIVITIES},
+    "Other": lambda row: f"{max(1 - sum(_spent(row, each) for each in _ACTIVITIES) / row['step_seconds'], 0):.0%}",
+    "Gain over the best baseline": lambda row: f"{best_gain(row):.2f}",
+    "Most that the bound allows": lambda row: (
+        f"{(best_gain(row) or 0) * row['step_seconds'] / row['bound_seconds']:.2f}"
+    ),
 }
 _MAPPED = _STEP | {f"Gain over `--mapping {name}`": _gain(name) for name in MAPPINGS}
 _EXECUTED: dict[str, Callable[[Row], str]] = {
