@@ -87,7 +87,12 @@ class Estimates:
         """Seconds in which the core computes."""
         machine, work = self.rates.machine, self.profile.work
         unit, core = machine.matrix, machine.core
-        vector = sum(n * np.ceil(_product(self.tile, f) / core.vector_lanes) for f, n in work.vector.items())
+        issues = {f: n * np.ceil(_product(self.tile, f) / core.vector_lanes) for f, n in work.vector.items()}
+        steps = self.trips[self.op.rank :].prod(0)
+        # A reduction over time is followed by one more pass for what comes after it, which nothing overlaps.
+        is_finished = (steps > 1) & (self.parts == 1)
+        after = is_finished * sum(n for f, n in issues.items() if max(f, default=0) < self.op.rank)
+        vector = sum(issues.values()) - after
         loaded = sum(n * _product(self.tile, f) for f, n in work.loads.items())
         matrix, ramp = np.zeros((2, len(self.rows)))
         turning = self._turning(self.profile.transposes.vector)
@@ -107,14 +112,14 @@ class Estimates:
             matrix, vector = matrix + padded * on_matrix, vector + lanes * core.vector_slots * ~on_matrix
             turning, ramp = turning + turns * on_matrix, ramp + fill * on_matrix
             loaded = loaded + np.where(on_matrix, fed, batch * (m + n) * k) * dot.stored_bytes
-        steps = self.trips[self.op.rank :].prod(0)
         written = self.results * np.where(
             steps > 1, self.profile.partial_dtype.bytes, self.result.tile_bytes / self.results
         )
         loaded = loaded + written * (steps > 1) + self.scratch_bytes
         ports = np.maximum(loaded / core.load_width, (written + self.scratch_bytes) / core.store_width)
-        # A reduction over time is followed by one more pass over its result, which nothing overlaps.
-        finish = (steps > 1) * (self.parts == 1) * (self.results / core.vector_lanes + core.issue_cycles) / steps
+        finish = (
+            is_finished * (np.maximum(after / core.vector_slots, written / core.load_width) + core.issue_cycles) / steps
+        )
         busiest = np.maximum(
             np.maximum(matrix / unit.efficiency, vector / core.vector_slots), np.maximum(ports, turning)
         )

@@ -7,6 +7,7 @@ import pytest
 
 import dojoc
 import dojort
+from dojort.program.instructions import Compute, walk
 
 FILES = Path(__file__).parent / "version_1"
 CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
@@ -25,6 +26,19 @@ def test_a_program_in_mid_training_resumes():
 def test_a_target_and_a_plan_are_accepted():
     summary = dojoc.compile(CNN, target=FILES / "target.toml", plan=FILES / "plan.json").summary()
     assert (summary["cores"], summary["solver"]["status"]) == (11, "pinned")
+
+
+def test_outer_factors_and_nested_loops_keep_their_meaning():
+    feeds = dict(np.load(CNN.with_name("tiny_cnn_inputs.npz")))
+    pinned = dojoc.compile(CNN, target=FILES / "target.toml", plan=FILES / "loops.json")
+    loaded = dojort.load(FILES / "loops.dojo")
+    splits = [
+        {each.split for each in walk(p.code.stages[0].instructions) if isinstance(each, Compute)}
+        for p in (pinned, loaded)
+    ]
+    assert splits[0] == splits[1]
+    for name, expected in dojoc.compile(CNN).run(feeds).items():
+        np.testing.assert_allclose(loaded.run(feeds)[name], expected, rtol=1e-4, atol=1e-6)
 
 
 def test_an_rdu_program_in_mid_training_resumes():

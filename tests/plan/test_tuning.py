@@ -12,7 +12,10 @@ from dojoc.options import Options
 from dojoc.partition.search import Candidate, ranked, rivals_of
 from dojoc.passes.simplify import simplify
 from dojoc.plan import planner
+from dojoc.plan.cost import Estimates
+from dojoc.plan.plan import Tiling
 from dojoc.plan.profile import Profile
+from dojoc.plan.rates import Rates
 from dojort.machine.load import load_machine
 from tests.passes.graphs import graph_of, weight
 
@@ -38,6 +41,21 @@ def test_a_batch_is_cut_until_its_activations_fit():
     small, large = (ranked(simplify(graph_of(wide, x=(rows, 64))), die, 1, replicas=1)[0] for rows in (2**11, 2**17))
     assert small.microbatches == 1
     assert 2**17 * 4096 * 4 / large.microbatches < die.cores * die.core.sram / 2
+
+
+@pytest.mark.parametrize("trips", [[1, 1, 1], [1, 1, 4], [2, 1, 4]])
+def test_an_epilogue_after_a_looped_reduction_is_estimated_as_a_pass_of_its_own(trips):
+    graph = graph_of(lambda x: ops.apply("erf", ops.matmul(x, weight(x, 128, 64))), x=(64, 128))
+    options = Options(precision="bf16", weights=False, overrides={"die.columns": 1, "die.rows": 1, "die.dead": []})
+    plan = compile_graph(graph, options).code.plan
+    (entry,) = plan["stages"][0]["ops"].values()
+    entry["trips"] = trips
+    spent = dict(compile_graph(graph, options.model_copy(update={"plan": plan})).timing.by_limit())
+    computing = sum(spent.get(unit, 0) for unit in ("matrix unit", "vector unit", "SRAM ports"))
+    (op,) = run_passes(graph, fusion_for(options.machine(), options), options)[1].ops
+    counts = Tiling((1, 1, 1), (1, 1, 1), tuple(trips)).counts[None]
+    estimated = Estimates(Profile(op), Rates(options.machine(), (1, 1)), counts).compute
+    assert estimated.item() == pytest.approx(computing, rel=0.02)
 
 
 def encoder_layer(x):
