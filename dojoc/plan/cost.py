@@ -6,7 +6,7 @@ They only rank choices. The time that users see comes from the emitted program, 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +48,7 @@ class Stream:
     multicast: tuple[Array, Array]  # Down and across: the share of a line's tiles that replication puts on one link
     down_rate: Array | float  # What a column gets of the links down the mesh
     lead: float  # How long before the op its first transfer can start
+    is_lookup: bool = False  # Its transfers go one at a time, and nothing overlaps them.
 
     @property
     def buffer_bytes(self) -> Array:
@@ -150,7 +151,8 @@ class Estimates:
                 packed = _product(self.tile, (factor for factor, _ in index.terms))
                 hull = 1 + sum(abs(coefficient) * (self.tile[factor] - 1) for factor, coefficient in index.terms)
                 elements = elements * np.minimum(packed, hull)
-            streams.append(self._stream(elements * operand.value.dtype.bytes, factors, lead))
+            stream = self._stream(elements * operand.value.dtype.bytes, factors, lead)
+            streams.append(replace(stream, is_lookup=True) if operand.access.lookups else stream)
         return streams
 
     @cached_property
@@ -288,6 +290,8 @@ class Estimates:
         """The first transfer is waited for, unless it has a lead. The others run beside compute, two at a time."""
         hidden = self.compute / stream.count
         first = drain + latency
+        if stream.is_lookup:
+            return stream.count * first
         if stream.lead:
             has_room = stream.buffer_bytes <= _ROOM_TO_LEAD * self.rates.machine.core.sram
             first = np.where(has_room, np.maximum(drain - stream.lead, _CONTENTION * first), first)

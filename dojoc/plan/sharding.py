@@ -208,16 +208,19 @@ class Sharding:
             streamed = menu.estimates.fetch_seconds(
                 at, Owners(homes, len(operand.value.shape)), paired=True, in_dram=True
             )
-        is_slight = members * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram
-        counts = np.unique(np.linspace(0, members, 2 if is_slight else _RESIDENCE_STEPS + 1).round())[:, None]
-        seconds, lasting = counts * gathered + (members - counts) * streamed, counts * shard
+        # Members that read a weight alike, as the steps of a recurrence do, keep one copy. So all keep it, or none.
+        copies = len({op.operands[at] for op in menu.kind.members})
+        is_slight = copies * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram
+        steps = 1 if is_slight or 2 * copies <= members else _RESIDENCE_STEPS
+        counts = np.unique(np.linspace(0, members, steps + 1).round())[:, None]
+        seconds, lasting = counts * gathered + (members - counts) * streamed, np.minimum(counts, copies) * shard
         passing = np.broadcast_to(stream.buffer_bytes, seconds.shape)
         if not operand.access.lookups:
             whole = [
                 block_bytes(window(operand.access, split.block).shape, operand.value.dtype) for split in menu.splits
             ]
             seconds, passing = np.vstack([seconds, 0 * shard]), np.vstack([passing, 0 * shard])
-            lasting = np.vstack([lasting, members * np.array(whole)])
+            lasting = np.vstack([lasting, copies * np.array(whole)])
             if is_local:
                 fits = np.array(whole) <= self._budget.allowance(operand.value)
                 seconds = np.vstack([seconds, members * menu.estimates.replica_seconds(stream)])

@@ -16,6 +16,7 @@ from dojoc.plan.cost import Estimates
 from dojoc.plan.plan import Tiling
 from dojoc.plan.profile import Profile
 from dojoc.plan.rates import Rates
+from dojort.dtypes import DType
 from dojort.machine.load import load_machine
 from tests.passes.graphs import graph_of, weight
 
@@ -56,6 +57,28 @@ def test_an_epilogue_after_a_looped_reduction_is_estimated_as_a_pass_of_its_own(
     counts = Tiling((1, 1, 1), (1, 1, 1), tuple(trips)).counts[None]
     estimated = Estimates(Profile(op), Rates(options.machine(), (1, 1)), counts).compute
     assert estimated.item() == pytest.approx(computing, rel=0.02)
+
+
+FEW_CORES = {"die.columns": 2, "die.rows": 2, "die.dead": [], "core.sram": "96KiB"}
+
+
+def test_a_weight_that_many_ops_share_is_counted_once():
+    def recurrence(x):
+        shared = weight(x, 128, 128)
+        for _ in range(24):
+            x = ops.apply("tanh", ops.matmul(x, shared))
+        return x
+
+    options = Options(overrides=FEW_CORES, weights=False, replicas=1, stages=1, microbatches=1)
+    assert compile_graph(graph_of(recurrence, x=(8, 128)), options).timing.dram_bytes == 2 * 8 * 128 * 4
+
+
+def test_a_looped_lookup_pays_its_latency_in_every_trip():
+    graph = graph_of(lambda x: ops.gather(weight(x, 100, 16), ops.cast(x, DType.I32), 0), x=(64,))
+    (op,) = (op for op in simplify(graph).ops if any(operand.access.lookups for operand in op.operands))
+    machine = load_machine("dojo-d1", FEW_CORES)
+    estimates = Estimates(Profile(op), Rates(machine, (2, 2)), Tiling((1, 1), (1, 1), (8, 1)).counts[None])
+    assert estimates.dram_seconds(estimates.operands[-1]).item() > 8 * machine.dram.latency
 
 
 def encoder_layer(x):
