@@ -138,7 +138,8 @@ class _Step:
         rows = band_rows(self._machine, replicas * stages)
         if rows not in self._bands:
             band = band_of(self._machine, rows)
-            self._bands[rows] = band, Pace(band), Rates(band, (band.die.rows, max(band.die.live // band.die.rows, 1)))
+            height = min(band.die.rows, band.die.live)
+            self._bands[rows] = band, Pace(band), Rates(band, (height, band.die.live // height))
         band, rates, mesh = self._bands[rows]
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
         matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / EFFICIENCY

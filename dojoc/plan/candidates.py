@@ -65,7 +65,7 @@ def allowed_factors(graph: Graph, kinds: Mapping[Value, Kind], strategy: str) ->
 def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
     """The shape of logical mesh that suits the heaviest ops best, among those close to the die's own."""
     live, height = machine.die.live, machine.die.rows
-    near = range(max(1, int(height * 0.75)), min(int(height * 1.15), live) + 1)
+    near = range(max(1, min(int(height * 0.75), live)), min(int(height * 1.15), live) + 1)
     meshes = [Rates(machine, (rows, live // rows)) for rows in near]
     weight: dict[Profile, tuple[Kind, int]] = {}
     for kind in kinds:
