@@ -151,7 +151,7 @@ class Catalog:
             (order, count)
             for order, counts in [("rows", _ROW_COUNTS), ("columns", _COLUMN_COUNTS)]
             for count in counts
-            if count == 1 or count <= most
+            if count == 1 or count <= for_speed or count <= 4*most*(most>for_speed)
         ]
         by_form = []
         for form in self.forms:

@@ -12,7 +12,7 @@ import numpy as np
 from dojoc.backend.allocate import allocate
 from dojoc.ir.graph import Graph, Value
 from dojort.dtypes import DType
-from dojort.errors import DoesNotFitError
+from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.units import format_bytes
 from dojort.program.instructions import Buffer
 from dojort.rdu.code import Home, Space, Tensor
@@ -96,6 +96,12 @@ class Homes:
                     found[value] = space
             left = [value for value in left if found[value] != space]
         return found
+
+    def pinned(self, spans: Mapping[Value, Span], spaces: Mapping[Value, Space], store_bytes: int) -> dict[Value, Home]:
+        """Exactly where a plan says."""
+        if on_chip := [value.name for value in self._ports if spaces[value] == "pmu"]:
+            raise OptionError(f"{min(on_chip)!r} is an input or an output, so its home must be in DRAM")
+        return self.placed(spans, spaces, store_bytes, may_move=False)
 
     def placed(
         self, spans: Mapping[Value, Span], spaces: Mapping[Value, Space], store_bytes: int, may_move: bool = True

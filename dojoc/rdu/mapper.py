@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate
 
 from dojoc.ir.graph import Graph
@@ -78,18 +79,14 @@ def map_rdu_pinned(graph: Graph, machine: Rdu, plan: RduPlan, ports: Ports, fact
     if plan.store_bytes >= machine.core.sram:
         raise OptionError(f"its 'store_bytes' leave nothing of a PMU's {machine.core.sram:,} bytes")
     floor = Floor(machine, plan.sockets, plan.copies)
-    prepared = _prepared(reading_masters(graph), plan.separated, floor, plan.fusion)
+    prepared = _prepared(reading_masters(graph), floor, plan.fusion, frozenset(plan.separated))
     graph = prepared.graph
     prepared = replace(prepared, sharding=plan.sharding(graph))
     catalog = Catalog(graph, prepared.axes, prepared.sharding, floor, plan.fusion.sram_bytes)
     cuts = [0, *accumulate(len(section.ops) for section in plan.sections)]
     spans = lifetimes(graph, cuts)
     spaces = {value: plan.homes.get(value.name, "ddr") for value in spans}
-    if ports_on_chip := [
-        v.name for v in (*graph.inputs, *graph.outputs.values()) if spaces[v] == "pmu" and v not in graph.weight_inputs
-    ]:
-        raise OptionError(f"{ports_on_chip[0]!r} is an input or an output, so its home must be in DRAM")
-    homes = Homes(graph, prepared.sharding.dims, floor).placed(spans, spaces, plan.store_bytes, may_move=False)
+    homes = Homes(graph, prepared.sharding.dims, floor).pinned(spans, spaces, plan.store_bytes)
     builder, sections = Sections(catalog, 0), []
     for start, section in zip(cuts, plan.sections):
         entries = section.ops.values()
@@ -129,21 +126,21 @@ def _floor(machine: Rdu, replicas: int | None) -> Floor:
 
 def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> Iterator[Prepared]:
     """The ILP's costs are rough, so `auto` also tries the baselines that come close."""
-    axes = axes_of(graph)
-    names = worth_separating(graph, axes, floor.sites * floor.machine.core.sram)
+    prepare = cache(partial(_prepared, graph, floor, fusion))
+    names = frozenset(worth_separating(graph, prepare(frozenset()).axes, floor.sites * floor.machine.core.sram))
     if floor.ranks == 1:
-        yield _prepared(graph, names, floor, fusion)
+        yield prepare(names)
         return
     strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
     has_rivals = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
-    everything = _prepared(graph, [value.name for value in separable(graph)], floor, fusion)
+    everything = prepare(frozenset(value.name for value in separable(graph)))
     seen: list[Sharding] = []
     for each in ["auto", "data", "tensor"] if has_rivals else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
         factors = shard(everything.graph, everything.axes, floor, each).factors
         cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
-        prepared = _prepared(graph, {*names, *cut}, floor, fusion)
+        prepared = prepare(names.union(cut))
         sharding = shard(prepared.graph, prepared.axes, floor, each)
         if not seen or (sharding not in seen and sharding.factors and sharding.seconds < _CLOSE * seen[0].seconds):
             seen.append(sharding)
@@ -151,6 +148,6 @@ def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> 
             yield replace(prepared, sharding=sharding, floor=Floor(floor.machine, 1, 1) if is_idle else floor)
 
 
-def _prepared(graph: Graph, names: Collection[str], floor: Floor, fusion: Fusion) -> Prepared:
-    graph, totals = separated(graph, set(names))
+def _prepared(graph: Graph, floor: Floor, fusion: Fusion, names: frozenset[str]) -> Prepared:
+    graph, totals = separated(graph, names)
     return Prepared(graph, axes_of(graph), totals, Sharding(), floor, fusion)

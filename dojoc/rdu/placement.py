@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dojoc.plan.cpsat import deterministic_solver
 from dojort.rdu.code import Buffer, Configuration, Kernel, Node, Store
 from dojort.rdu.floor import Floor
 from dojort.rdu.traffic import stream_ends
@@ -52,11 +53,8 @@ def placed(problem: Placement, work: float) -> list[int]:
         model.add(distance >= -difference)
         terms.append(round(_WEIGHT_STEPS * size / heaviest) * distance)
     model.minimize(sum(terms))
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1
-    solver.parameters.catch_sigint_signal = False
+    solver = deterministic_solver(work)
     solver.parameters.linearization_level = 0
-    solver.parameters.max_deterministic_time = work
     if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return start
     return min(start, [solver.value(first) for first in firsts], key=problem.cost)

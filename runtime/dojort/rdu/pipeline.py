@@ -12,8 +12,8 @@ from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.rdu.wiring import Stream, Wiring
 
-# A pipeline whose buffers suffice settles in a few sweeps. One that has not by now may never.
-_SWEEPS_BEFORE_SUSPICION = 8
+_SWEEPS = 3  # Most pipelines settle in so many.
+_MOVES_BEFORE_SUSPICION = 100  # For each node. A deadlock never settles, but to rule one out is slow.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,10 @@ class Schedule:
         self._stale = set(nodes)
         self._sweep(nodes)
         unbounded = self.seconds  # No reader had any times yet, so nothing has waited for room.
-        for _ in range(_SWEEPS_BEFORE_SUSPICION):
+        for _ in range(_SWEEPS):
             self._sweep(nodes[::-1])
             self._sweep(nodes)
+        self._settle(self._stale, self._moves, _MOVES_BEFORE_SUSPICION * len(nodes))
         if self._stale:
             self._refuse_deadlock(name)
             self._settle(self._stale, self._moves)
@@ -132,10 +133,10 @@ class Schedule:
                 if self._moves(node):
                     self._stale |= self._followers[node]
 
-    def _settle(self, stale: set[int], changes: Callable[[int], bool]) -> None:
+    def _settle(self, stale: set[int], changes: Callable[[int], bool], most: float = np.inf) -> None:
         """Earliest node first, so that each phase of a long pipeline settles before those that follow it."""
         queue = sorted(stale)
-        while queue:
+        while queue and (most := most - 1) >= 0:
             stale.remove(node := heappop(queue))
             for follower in self._followers[node] - stale if changes(node) else ():
                 stale.add(follower)
