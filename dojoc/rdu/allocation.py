@@ -17,12 +17,16 @@ _NEIGHBOURS = 4  # The options on each side of the start that the ILP may take
 
 @dataclass(frozen=True)
 class Edge:
-    """The reader starts after `lead` of the source's time, and has `tail` of its own left when the source ends."""
+    """The reader starts after `lead` of the source's time, and has `tail` of its own left when the source ends.
+
+    At a barrier, it starts only when the source ends.
+    """
 
     source: int
     reader: int
     lead: float
     tail: float
+    is_barrier: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,8 @@ class Allocation:
         starts, ends = np.zeros_like(seconds), seconds.copy()
         for edge in self.edges:
             source, reader = edge.source, edge.reader
-            starts[reader] = np.maximum(starts[reader], starts[source] + edge.lead * seconds[source])
+            ready = ends[source] if edge.is_barrier else starts[source] + edge.lead * seconds[source]
+            starts[reader] = np.maximum(starts[reader], ready)
             ends[reader] = np.maximum(ends[reader], ends[source] + edge.tail * seconds[reader])
             ends[reader] = np.maximum(ends[reader], starts[reader] + seconds[reader])
         return ends.max(axis=0)
@@ -101,7 +106,8 @@ def solved(problem: Allocation, start: Sequence[int], nodes: int, reach: int = _
         model.Add(ends[kernel] >= starts[kernel] + seconds[kernel])
         model.Add(makespan >= ends[kernel])
     for edge in problem.edges:
-        model.Add(starts[edge.reader] >= starts[edge.source] + edge.lead * seconds[edge.source])
+        ready = ends[edge.source] if edge.is_barrier else starts[edge.source] + edge.lead * seconds[edge.source]
+        model.Add(starts[edge.reader] >= ready)
         model.Add(ends[edge.reader] >= ends[edge.source] + edge.tail * seconds[edge.reader])
     taken = [
         int(sites[option]) * v for sites, variables in zip(problem.sites, chosen) for option, v in variables.items()

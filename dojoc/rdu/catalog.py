@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -10,6 +10,7 @@ from math import prod
 import numpy as np
 
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.plan.kinds import weights_of
 from dojoc.plan.profile import Profile
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.menu import Menu, menu_of
@@ -24,8 +25,10 @@ from dojort.rdu.pcu import Task, scratch_bytes
 
 _ROW_COUNTS = (1, 4, 8, 16, 32, 64, 128, 256, *(4**power for power in range(5, 10)))
 _COLUMN_COUNTS = (8, 64, 512, 4096)
+_MORE_ROW_COUNTS, _MORE_COLUMN_COUNTS = (2, 12, 24, 48, 96), (16, 32, 128, 256)
+_ROUNDED_COUNTS = (8, 16, 32, 64)
 _TILES_FOR_SPEED = 256  # More than this only save memory.
-_TILES_IN_ROOM = 32  # Of the largest tensor, at the finest
+_TILES_IN_ROOM = 128  # Of the largest tensor, at the finest. A long pipeline holds several in each of its buffers.
 _BLOCKED_ROOM = 0.8
 
 
@@ -128,6 +131,7 @@ class Catalog:
             numbered.append(numbers[key])
         self.form_of = np.array(numbered, int)  # Per op
         self.position = {op.result: at for at, op in enumerate(graph.ops)}
+        self.weights = weights_of(graph)
         self.state_of = {state.update: state.value for state in graph.state}
         self.last_reader = {value: self.position[ops[-1].result] for value, ops in graph.consumers.items() if ops}
 
@@ -137,8 +141,11 @@ class Catalog:
     def bytes_on_a_rank(self, value: Value) -> int:
         return prod(block_of(value.shape, self.sharding.dims.get(value), self.floor.ranks)) * value.dtype.bytes
 
-    def schemes(self, room: int) -> list[list[Tiled]]:
-        """Each gives every form a tiling, such that they stream well together: by rows, by columns, or in blocks."""
+    def schemes(self, room: int, is_wide: bool = False) -> list[list[Tiled]]:
+        """Each gives every form a tiling, such that they stream well together: by rows, by columns, or in blocks.
+
+        A wide search has more sizes of tile, and some that are rounded to the sides of a PCU's array.
+        """
         machine = self.floor.machine
         ops = [form.profile.op for form in self.forms]
         read = (o.value for form in self.forms for o, table in zip(form.profile.op.operands, form.tables) if not table)
@@ -147,15 +154,14 @@ class Catalog:
         # Smaller tiles than this would spend their time starting.
         for_speed = min(points / machine.pcu.lanes / max(machine.pcu.issue_cycles, 1), _TILES_FOR_SPEED)
         most = max(for_speed, _TILES_IN_ROOM * largest)
-        ways = [
-            (order, count)
-            for order, counts in [("rows", _ROW_COUNTS), ("columns", _COLUMN_COUNTS)]
-            for count in counts
-            if count == 1 or count <= for_speed or count <= 4*most*(most>for_speed)
-        ]
+        menus: list[tuple[str, Sequence[int], int]] = [("rows", _ROW_COUNTS, 1), ("columns", _COLUMN_COUNTS, 1)]
+        if is_wide:
+            menus += [("rows", _MORE_ROW_COUNTS, 1), ("columns", _MORE_COLUMN_COUNTS, 1)]
+            menus += [("rows", _ROUNDED_COUNTS, side) for side in (machine.pcu.lanes, machine.pcu.stages)]
+        ways = [(order, count, side) for order, counts, side in menus for count in counts if count <= max(most, 1)]
         by_form = []
         for form in self.forms:
-            nests = [form.nests.streamed(getattr(form.axes, order), count) for order, count in ways]
+            nests = [form.nests.streamed(getattr(form.axes, order), count, side) for order, count, side in ways]
             block = form.nests.blocked(room * _BLOCKED_ROOM)
             by_form.append(
                 [*(nest if may else block for nest, may in zip(nests, form.nests.may_fit(nests, room))), block]

@@ -81,7 +81,7 @@ class Draft:
             sites.append(np.maximum(menu.sites[skipped[-1] :], least))
             seconds.append(menu.seconds[skipped[-1] :])
         edges = dict.fromkeys(
-            Edge(self.members[number].sources[at], number, pace.lead, pace.tail)
+            Edge(self.members[number].sources[at], number, pace.lead, pace.tail, pace.is_barrier)
             for (number, at), pace in self._paces.items()
         )
         problem = Allocation(sites, seconds, list(edges), capacity)

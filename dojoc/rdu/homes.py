@@ -39,14 +39,15 @@ def lifetimes(graph: Graph, cuts: Sequence[int]) -> dict[Value, Span]:
     spans |= {value: Span(0, 0) for value in graph.inputs if value not in spans}
     made: dict[Value, int] = {}
     for section, (start, stop) in enumerate(pairwise(cuts)):
-        read: dict[Value, float] = {}
+        read: dict[tuple[Value, bool], float] = {}  # An update shares no load with the other readers.
         for op in graph.ops[start:stop]:
             made[op.result] = section
             for operand, factors in zip(op.operands, op.operand_factors):
                 if made.get(value := operand.value) != section:
                     looked_up = _LOOKUP_COST * prod(op.sizes[factor] for factor in factors) * value.dtype.bytes
-                    read[value] = min(looked_up, value.bytes) if operand.access.lookups else value.bytes
-        for value, size in read.items():
+                    size = min(looked_up, value.bytes) if operand.access.lookups else value.bytes
+                    read[value, old.get(op.result) == value] = size
+        for (value, _), size in read.items():
             span = spans.get(old.get(value, value)) or spans.setdefault(value, Span(made[value], section, value.bytes))
             span.last, span.traffic = max(span.last, section), span.traffic + size
     for update, value in old.items():

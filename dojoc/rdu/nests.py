@@ -25,14 +25,18 @@ class Nests:
         self._profile, self._op, self._element_bytes = profile, profile.op, element_bytes
         self._shard, self._block = shard, block_of(profile.op.sizes, shard, ranks)
 
-    def streamed(self, order: Sequence[int], tiles: int) -> Nest:
-        """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next."""
+    def streamed(self, order: Sequence[int], tiles: int, side: int = 1) -> Nest:
+        """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next.
+
+        A length that is near a multiple of `side` becomes that multiple.
+        """
         tile, loops = list(self._block), list[int]()
         for factor in order:
             is_within_a_sum = loops and loops[-1] >= self._op.rank > factor
             if tiles > 1 and tile[factor] > 1 and self._profile.splittable[factor] and not is_within_a_sum:
                 loops.append(factor)
                 tile[factor], tiles = -(-tile[factor] // tiles), tiles // tile[factor]
+                tile[factor] = min(round(tile[factor] / side) * side or tile[factor], self._block[factor])
         return Nest(self._op.sizes, tuple(tile), tuple(loops), self._shard)
 
     def blocked(self, room: float) -> Nest:

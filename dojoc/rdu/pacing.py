@@ -12,6 +12,7 @@ import numpy as np
 from dojort.rdu.tiles import Needs
 
 _SLACK_TILES = 0.25  # For the latency of the route. It makes a double buffer a triple one.
+_BARRIER_SHARE = 0.75
 
 
 class Pace:
@@ -26,6 +27,8 @@ class Pace:
         # The share of the source's work before the reader can start and then keep going, and of the reader's after it
         self.lead = max(float(((needs.last + 1) / tiles - np.arange(reader_firings) / reader_firings).max()), 0.0)
         self.tail = 1 - int(np.searchsorted(needs.last, needs.last[-1])) / reader_firings
+        # The reader needs most of the source before it starts, and so waits for all that holds the source back too.
+        self.is_barrier = source_firings > 1 and bool(needs.last[0] + 1 > max(_BARRIER_SHARE * tiles, tiles > 1))
         self.gap = self.lead + _SLACK_TILES / max(source_firings, reader_firings)
 
     def room(self, gap: float) -> int:

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.plan.kinds import weights_of
 from dojoc.progress import progress
-from dojoc.rdu.catalog import Catalog, Tiled
+from dojoc.rdu.catalog import Catalog
 from dojoc.rdu.cuts import Range, cheapest, cover
 from dojoc.rdu.estimate import Estimates
-from dojoc.rdu.figures import Figures
 from dojoc.rdu.homes import Homes, lifetimes
 from dojoc.rdu.sections import Run, Sections, Timed
-from dojort.dtypes import Array
+from dojoc.rdu.tables import LONG, SHORT, Tables
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 from dojort.rdu.code import Home
 
 _STORE_SHARES = (0, 0.5, 0.75)
-_SHORT, _LONG = 40, 400  # The ops in a section. A long one starts only where little crosses the cut.
-_LONG_STARTS = 48
+_MORE_SHARES, _NEAR_SHARE = (0.25, 0.625, 0.875, 0.9375), 0.25
+_WIDENED, _PROMISING = 2, 0.985  # So many stores get more tile sizes, and are timed below that share of the estimate.
+_MOST_OPS_WIDENED = 2000
 _SCHEMES_TIMED = 3
 _ROUNDS, _PATIENCE = 8, 3
+_REPRICINGS = 2
+_HOPE = 0.97  # The clock corrects an estimate that is too low, but never sees a section whose estimate is too high.
 _KERNELS_PER_EFFORT = 100
 _CLOSE = 1.3  # A scheme that is estimated to be further behind than this is not timed.
+_BELIED = 1.2  # A plan that takes so many times another store's estimate may have the wrong store.
 _WITHIN_REACH = 2  # The solvers do not bring a plan back from further behind.
 
 
@@ -43,6 +44,14 @@ class Mapped:
     seconds: float
     predicted_seconds: float | None
 
+    @property
+    def cuts(self) -> list[int]:
+        return [0, *(run.stop for run in self.runs)]
+
+
+def _fastest(plans: Iterable[Mapped]) -> Mapped:
+    return min(plans, key=lambda plan: plan.seconds)
+
 
 class Search:
     """`joined` holds the positions of the ops that were one with the op before them."""
@@ -53,8 +62,7 @@ class Search:
         self._reconfiguration = catalog.floor.machine.socket.reconfiguration
         self._sections = Sections(catalog, effort)
         self._homes = Homes(catalog.graph, catalog.sharding.dims, catalog.floor)
-        self._op_spans = lifetimes(catalog.graph, range(self._count + 1))
-        self._figures: dict[float, tuple[Figures, list[list[Tiled]]]] = {}
+        self._tables = Tables(catalog, self._homes)
 
     def mapped(self, mapping: str, with_solvers: bool = True) -> Mapped:
         """`auto` also makes both pure mappings, so it is never slower than they are."""
@@ -71,51 +79,31 @@ class Search:
                     refusals.append(error)
         if not plans:
             raise refusals[0]
-        best = min(plans, key=lambda plan: plan.seconds)
+        best = _fastest(plans)
         if not with_solvers:
             return best
+        if mapping == "auto" and self._count <= _MOST_OPS_WIDENED:
+            progress.info("trying more sizes of tile and of store")
+            plans += self._widened()
         progress.info("allocating, placing and routing")
         solved = (self._solved(plan) for plan in plans if plan.seconds <= _WITHIN_REACH * best.seconds)
-        return min(solved, key=lambda plan: plan.seconds)
-
-    def _estimates(self, share: float, barred: Collection[Value] = ()) -> Estimates:
-        """With that share of each PMU in the store, and the schemes that suit the rest."""
-        floor = self._catalog.floor
-        sram, row = floor.machine.core.sram, floor.machine.pmu.row_bytes
-        store_bytes = int(sram * share) // row * row
-        if share not in self._figures:
-            schemes = self._catalog.schemes((sram - store_bytes) * floor.sites)
-            self._figures[share] = (Figures(self._catalog, schemes), schemes)
-        figures, schemes = self._figures[share]
-        prices = figures.prices(self._homes.spaces(self._op_spans, store_bytes, barred))
-        spare = sum(floor.capacity(space, 0) for space in floor.machine.memories) - self._crossing
-        return Estimates(figures, schemes, store_bytes, barred, prices, spare)
-
-    @cached_property
-    def _crossing(self) -> Array:
-        """The bytes that are live at the cut before each op."""
-        changes = np.zeros(self._count + 2)
-        for value, span in self._op_spans.items():
-            size = self._homes.bytes(value)
-            changes[span.first + 1 if value in self._catalog.position else 0] += size
-            changes[span.last + 1] -= size
-        return changes.cumsum()[: self._count]
+        return _fastest(solved)
 
     def _temporal(self) -> Mapped:
         cuts = [at for at in range(self._count + 1) if at not in self._joined]
-        ranges, weights = list(pairwise(cuts)), weights_of(self._graph)
-        options = [self._estimates(share, self._op_spans.keys() - weights) for share in _STORE_SHARES]
+        ranges, weights = list(pairwise(cuts)), self._catalog.weights
+        options = [self._tables.empty(share, self._tables.op_spans.keys() - weights) for share in _STORE_SHARES]
         for tables in options:
             tables.fill(range(self._count), 2)
         options.sort(key=lambda tables: sum(tables.of(*each).min() for each in ranges))
         return self._first_that_fits(options, lambda tables: self._planned(tables, ranges))
 
     def _spatial(self) -> Mapped:
-        tables, ranges, start = self._estimates(0), [], 0
-        if self._count > _LONG:
-            tables.fill(range(self._count), _SHORT)
+        tables, ranges, start = self._tables.empty(0), [], 0
+        if self._count > LONG:
+            tables.fill(range(self._count), SHORT)
         while start < self._count:
-            if start not in tables.rows or np.isfinite(tables.rows[start][:, _SHORT // 2 :]).any():
+            if start not in tables.rows or np.isfinite(tables.rows[start][:, SHORT // 2 :]).any():
                 tables.fill([start], self._catalog.floor.sites)
             lengths = (1 + np.flatnonzero(np.isfinite(tables.rows[start]).any(axis=0))).tolist()
             while lengths and not self._candidates(tables, start, start + lengths[-1]):
@@ -124,26 +112,45 @@ class Search:
         return self._planned(tables, ranges)
 
     def _mixed(self) -> Mapped:
-        options = [self._estimates(share) for share in _STORE_SHARES]
-        narrowest = np.argsort(self._crossing, kind="stable")[: max(_LONG_STARTS, self._count // 24)].tolist()
+        """Where the clock belies the estimates for one size of store, the next is tried too."""
+        options = sorted(map(self._tables.filled, _STORE_SHARES), key=lambda tables: tables.least_seconds)
+        plan = self._first_that_fits(options, self._repriced)
         for tables in options:
-            tables.fill(range(self._count), _SHORT)
-            roomy = [at for at in sorted({0, *narrowest}) if np.isfinite(tables.rows[at][:, _SHORT // 2 :]).any()]
-            if self._count > _SHORT and roomy:
-                tables.fill(roomy, _LONG)
-        options.sort(key=lambda tables: cheapest(self._rows(tables))[1])
-        return self._first_that_fits(options, self._refined)
+            if tables.store_bytes != plan.store_bytes and _BELIED * tables.least_seconds < plan.seconds:
+                with suppress(DoesNotFitError):
+                    return _fastest([plan, self._repriced(tables)])
+        return plan
 
-    def _rows(self, tables: Estimates) -> list[Array]:
-        return [tables.rows[start].min(axis=0).astype(float) + self._reconfiguration for start in range(self._count)]
+    def _widened(self) -> Iterator[Mapped]:
+        """More sizes of store, and at the best of them more sizes of tile, where the estimates promise a gain."""
+        promise = {share: self._tables.filled(share).least_seconds for share in _STORE_SHARES}
+        best, least = min(promise.items(), key=lambda item: item[1])
+        promise |= {s: self._tables.filled(s).least_seconds for s in _MORE_SHARES if abs(s - best) <= _NEAR_SHARE}
+        for share in sorted(promise, key=promise.__getitem__)[:_WIDENED]:
+            tables = self._tables.filled(share, is_wide=True)
+            if tables.least_seconds < _PROMISING * least:
+                if promise[share] >= _PROMISING * least:  # The gain is from the tiles, so the next would repeat it.
+                    least = tables.least_seconds
+                with suppress(DoesNotFitError):
+                    yield self._repriced(tables)
+
+    def _repriced(self, tables: Estimates) -> Mapped:
+        """The first estimates guess each tensor's home. Where a plan shows them wrong, they are made again."""
+        plans = [self._refined(tables)]
+        with suppress(DoesNotFitError):
+            for _ in range(_REPRICINGS):
+                if not (again := self._tables.repriced(tables, plans[-1].cuts, plans[-1].seconds)):
+                    break
+                plans.append(self._refined(tables := again))
+        return _fastest(plans)
 
     def _refined(self, tables: Estimates) -> Mapped:
-        """Each round times the sections that the estimates favour, and puts those times in the estimates' place."""
-        rows, known, plans = self._rows(tables), dict[Range, float](), list[Mapped]()
+        """Each round times the sections that the estimates favour. Their times replace the estimates of their like."""
+        rows, known, plans = tables.best_rows(), dict[Range, float](), list[Mapped]()
         limit = self._sections.kernels_timed + self._effort * _KERNELS_PER_EFFORT
         while len(plans) < _ROUNDS and self._sections.kernels_timed < limit:
             ranges, _ = cheapest(rows)
-            is_stale = len(plans) > _PATIENCE and min(plans, key=lambda plan: plan.seconds) not in plans[-_PATIENCE:]
+            is_stale = len(plans) > _PATIENCE and _fastest(plans) not in plans[-_PATIENCE:]
             if is_stale or known.keys() >= set(ranges):
                 break
             try:
@@ -153,15 +160,21 @@ class Search:
                     raise
                 break
             if len(plans) == 1 and plan.predicted_seconds and np.isfinite(plan.predicted_seconds):
-                rows = [row * (plan.seconds / plan.predicted_seconds) ** 0.5 for row in rows]
+                rows = [row * _HOPE * (plan.seconds / plan.predicted_seconds) ** 0.5 for row in rows]
             times = {(r.start, r.stop): t.seconds + self._reconfiguration for r, t in zip(plan.runs, plan.timed)}
             known |= times
+            settled = set[Range]()
             for start, stop in ranges:
-                rows[start][stop - start - 1] = times.get((start, stop), np.inf)
+                length, seconds = stop - start, times.get((start, stop), np.inf)
+                rows[start][length - 1] = seconds
+                for other in tables.alike(start, stop) if (start, stop) not in settled else ():
+                    settled.add(like := (other, other + length))
+                    if like not in known and length <= len(rows[other]):
+                        rows[other][length - 1] = seconds
         if len(plans) > 1 and (best := cover(known, self._count)):
             with suppress(DoesNotFitError):
                 plans.append(self._planned(tables, best))
-        return min(plans, key=lambda plan: plan.seconds)
+        return _fastest(plans)
 
     def _first_that_fits(self, options: Sequence[Estimates], plan: Callable[[Estimates], Mapped]) -> Mapped:
         for tables in options[:-1]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.plan.kinds import weights_of
 from dojoc.rdu.allocation import Allocation, balanced, solved
 from dojoc.rdu.catalog import Catalog, Tiled
 from dojoc.rdu.draft import Draft, Member, Seat, members_of
@@ -56,7 +55,6 @@ class Run:
 class Sections:
     def __init__(self, catalog: Catalog, effort: float) -> None:
         self._catalog, self._floor, self._effort = catalog, catalog.floor, effort
-        self._weights = weights_of(catalog.graph)
         self._drafts: dict[tuple[Member, ...], Draft] = {}
         self._fitted: dict[tuple[Draft, int], Fitted | None] = {}
         self._timed: dict[Hashable, Timed] = {}
@@ -89,7 +87,7 @@ class Sections:
     def kept(self, draft: Draft, values: Sequence[Value]) -> frozenset[int]:
         """The tensors that may stay in their buffers from step to step: the weights of a program's only section."""
         is_all = len(draft.members) == len(self._catalog.graph.ops)
-        return frozenset(at for at, value in enumerate(values) if is_all and value in self._weights)
+        return frozenset(at for at, value in enumerate(values) if is_all and value in self._catalog.weights)
 
     def with_routes(self, configuration: Configuration) -> Timed:
         timed = self._time(configuration)

@@ -15,7 +15,10 @@ def test_allocation(seed):
     rng = np.random.default_rng(seed)
     sites = [np.sort(rng.choice(np.arange(1, 12), 4, replace=False)) for _ in range(5)]
     seconds = [rng.uniform(1, 9) / each**0.9 for each in sites]
-    edges = [Edge(int(rng.integers(reader)), reader, *rng.choice([0.05, 0.3, 1], 2)) for reader in (1, 2, 3, 4, 4)]
+    edges = [
+        Edge(int(rng.integers(reader)), reader, *rng.choice([0.05, 0.3, 1], 2), is_barrier=rng.random() < 0.3)
+        for reader in (1, 2, 3, 4, 4)
+    ]
     problem = Allocation(sites, seconds, edges, sum(each[0] for each in sites) + 12)
     best = min(map(problem.makespan, filter(problem.fits, product(range(4), repeat=5))))
     start = balanced(problem)
@@ -24,6 +27,12 @@ def test_allocation(seed):
     assert problem.fits(picks)
     assert problem.makespan(picks) == pytest.approx(best, rel=0.006)
     assert problem.makespan(picks) <= best * (1 + gap + 1e-6)
+
+
+def test_what_follows_a_barrier_waits_for_the_slowest_kernel_before_it():
+    edges = [Edge(0, 1, 0.1, 0.1), Edge(1, 2, 1, 1, is_barrier=True), Edge(2, 3, 0.1, 0.1)]
+    problem = Allocation([np.array([1])] * 4, [np.array([each]) for each in (10.0, 1.0, 1.0, 10.0)], edges, 4)
+    assert problem.makespan([0] * 4) == pytest.approx(10 + 0.1 + 0.1 + 10)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -29,7 +29,7 @@ def rdu_topics(program: RduProgram) -> Topics:
         ],
         "Time": sentences.step_time(summary, str(code.facts.precision)),
         "Limits": [sentences.limits(summary), _stalls(summary), sentences.traffic(summary)],
-        "What would help": sentences.what_would_help(summary),
+        "What would help": [*sentences.what_would_help(summary), _faster_reconfiguration(summary)],
         "Energy": sentences.energy(summary),
         "Slowest": _slowest(program),
         "Notes": [*summary["notes"], code.machine.caveat],
@@ -99,6 +99,15 @@ def _ranks(program: RduProgram) -> str:
 def _stalls(summary: Summary) -> str:
     stalled = summary["stall_seconds"]
     return f"Full buffers add {format_seconds(stalled)}." if stalled > 0.005 * summary["step_seconds"] else ""
+
+
+def _faster_reconfiguration(summary: Summary) -> str:
+    """Nothing overlaps a reconfiguration, so the program need not be timed again."""
+    if not (saved := summary["seconds_by_limit"].get("reconfiguration", 0) / 2):
+        return ""
+    step = summary["step_seconds"]
+    seconds, gain = format_seconds(step - saved), step / (step - saved)
+    return f"With half the time to reconfigure, it takes {seconds} and is {gain:.2f} times as fast."
 
 
 def _slowest(program: RduProgram) -> list[str]:

@@ -1,0 +1,31 @@
+"""The planner's estimates against the clock, and what the wider search finds."""
+
+import pytest
+
+import dojoc
+from dojoc.report.rdu.topics import rdu_topics
+from tests.frontend.onnx.models import normal, parse
+from tests.rdu.support import kernels, residual_mlp, small
+
+
+@pytest.mark.parametrize("mapping", ["spatial", "temporal"])
+def test_the_estimate_counts_the_memorys_latency(mapping):
+    program = dojoc.compile(residual_mlp(rows=2, width=4)[0], mapping=mapping, **small(dram__latency=1e-5))
+    assert program.code.facts.predicted_seconds == pytest.approx(program.timing.seconds, rel=0.1)
+
+
+def test_auto_rounds_an_awkward_length_to_the_side_of_the_array():
+    text = "g (float[197, 768] x) => (float[197, 768] y) { a = MatMul(x, w) b = MatMul(a, v) y = MatMul(b, u) }"
+    model = parse(text, **{name: normal(768, 768) for name in "uvw"})
+    options = {"target": "sn40l", "slice": (1, 1), "precision": "bf16", "weights": False}
+    auto, greedy = (dojoc.compile(model, strategy=strategy, **options) for strategy in ("auto", "greedy"))
+    assert all(kernel.nest.tile[0] % 16 == 0 or kernel.nest.tile[0] % 6 == 0 for kernel in kernels(auto))
+    assert auto.timing.seconds < 0.95 * greedy.timing.seconds
+
+
+def test_the_report_says_what_faster_reconfiguration_would_gain():
+    model = residual_mlp(layers=1)[0]
+    slow, fast = (dojoc.compile(model, mapping="temporal", **small(socket__reconfiguration=s)) for s in (2e-5, 1e-5))
+    gain = slow.timing.seconds / fast.timing.seconds
+    assert rdu_topics(slow)["What would help"][-1].endswith(f"{gain:.2f} times as fast.")
+    assert "reconfigure" not in str(rdu_topics(dojoc.compile(model, mapping="spatial", **small()))["What would help"])
