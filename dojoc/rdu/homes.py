@@ -47,9 +47,9 @@ def lifetimes(graph: Graph, cuts: Sequence[int]) -> dict[Value, Span]:
                     looked_up = _LOOKUP_COST * prod(op.sizes[factor] for factor in factors) * value.dtype.bytes
                     size = min(looked_up, value.bytes) if operand.access.lookups else value.bytes
                     read[value, old.get(op.result) == value] = size
-        for (value, _), size in read.items():
+        for (value, _), moved in read.items():
             span = spans.get(old.get(value, value)) or spans.setdefault(value, Span(made[value], section, value.bytes))
-            span.last, span.traffic = max(span.last, section), span.traffic + size
+            span.last, span.traffic = max(span.last, section), span.traffic + moved
     for update, value in old.items():
         spans[value].traffic += value.bytes * (update != value)
     for value in graph.outputs.values():
