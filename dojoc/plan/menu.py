@@ -56,7 +56,7 @@ class Menu:
         self.dram_layouts, dram_numbers = _numbered(in_dram)
         self.layouts, numbers = _numbered([homes[at] for at in staying])
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
-        self.dram_owners, self.owners = (Owners(each, self.op.rank) for each in (self.dram_layouts, self.layouts))
+        self.dram_owners, self.owners = (Owners(each, whole.sizes) for each in (self.dram_layouts, self.layouts))
 
     def by_home(self, figure: str) -> Array:
         """A method of the estimates, for each option."""

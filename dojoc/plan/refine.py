@@ -52,12 +52,8 @@ class Surroundings:
         for at, stream in enumerate(estimates.operands):
             in_dram = at in self.in_dram
             if self.has_owners(at, estimates.rates):
-                seconds = (
-                    seconds
-                    + estimates.fetch_seconds(
-                        at, Owners([self.layouts[at]], len(self.layouts[at].sizes)), in_dram=in_dram
-                    )[0]
-                )
+                owners = Owners([self.layouts[at]], self.layouts[at].sizes)
+                seconds = seconds + estimates.fetch_seconds(at, owners, in_dram=in_dram)[0]
             else:
                 seconds = seconds + (estimates.dram_seconds(stream) if in_dram else estimates.typical_seconds(at))
         return seconds

@@ -199,15 +199,12 @@ class Sharding:
         members, operand, stream = len(menu.kind.members), menu.op.operands[at], menu.estimates.operands[at]
         layouts = [sharded_layout(operand, split) for split in menu.splits]
         shard = np.array([block_bytes(layout.tile, operand.value.dtype) for layout in layouts])
-        streamed, gathered = (
-            menu.estimates.dram_seconds(stream),
-            menu.estimates.fetch_seconds(at, Owners(layouts, len(operand.value.shape)), paired=True),
-        )
+        gathered = menu.estimates.fetch_seconds(at, Owners(layouts, operand.value.shape), paired=True)
         if is_local := self._rates.machine.dram.is_local:
-            homes = [self._budget.layout(operand, split) for split in menu.splits]
-            streamed = menu.estimates.fetch_seconds(
-                at, Owners(homes, len(operand.value.shape)), paired=True, in_dram=True
-            )
+            homes = Owners([self._budget.layout(operand, split) for split in menu.splits], operand.value.shape)
+            streamed = menu.estimates.fetch_seconds(at, homes, paired=True, in_dram=True)
+        else:
+            streamed = menu.estimates.dram_seconds(stream)
         # Members that read a weight alike, as the steps of a recurrence do, keep one copy. So all keep it, or none.
         copies = len({op.operands[at] for op in menu.kind.members})
         is_slight = copies * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram

@@ -30,10 +30,8 @@ def shortlist(
     own: list[Array] = []
     pairs: dict[tuple[int, int], Array] = {}
     for kind, each in splits.items():
-        around, estimates = (
-            Surroundings.of(kind, plan),
-            Estimates(kind.profile, rates, each, leads[kind], will_loop=True),
-        )
+        around = Surroundings.of(kind, plan)
+        estimates = Estimates(kind.profile, rates, each, leads[kind], will_loop=True)
         seconds, members = estimates.compute + estimates.store_seconds(around.is_spilled), len(kind.members)
         coupled = [(at, source) for at, source in kind.sources if source is not kind and around.has_owners(at, rates)]
         for at in set(range(len(estimates.operands))).difference(at for at, _ in coupled):
@@ -51,6 +49,5 @@ def shortlist(
 
 
 def _owners(kind: Kind, splits: Array) -> Owners:
-    result = kind.profile.op.result
-    layouts = [result_layout(result.shape, split_of(kind.profile, Tiling.of(counts))) for counts in splits]
-    return Owners(layouts, len(result.shape))
+    shape = kind.profile.op.result.shape
+    return Owners([result_layout(shape, split_of(kind.profile, Tiling.of(counts))) for counts in splits], shape)

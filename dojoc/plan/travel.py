@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dojoc.ir.graph import Op
+from dojoc.ir.graph import Op, Shape
 from dojort.dtypes import Array
 from dojort.program.split import Split
 
@@ -62,19 +62,17 @@ class Probes:
 class Owners:
     """Several layouts of one tensor."""
 
-    def __init__(self, layouts: Sequence[Split], rank: int) -> None:
+    def __init__(self, layouts: Sequence[Split], shape: Shape) -> None:
         depth = max((len(layout.axes) for layout in layouts), default=0)
         # Per side, layout and axis, slowest first: the dimension, its step, the count and the stride
         table = np.tile(np.array([0, 1, 1, 0]), (2, len(layouts), max(depth, 1), 1))
-        self.cuts = np.ones((2, rank, len(layouts)))  # Of each dimension, less those that hold only padding
+        self.cuts = np.ones((2, len(shape), len(layouts)))  # Of each dimension, less those that hold only padding
         for row, layout in enumerate(layouts):
             filled = [0, 0]
             for axis in layout.grid_axes:
                 side = int(axis.side == "x")
                 table[side, row, filled[side]] = axis.factor, layout.steps[axis], axis.count, axis.stride
-                self.cuts[side, axis.factor, row] *= min(
-                    axis.count, -(-layout.sizes[axis.factor] // layout.steps[axis])
-                )
+                self.cuts[side, axis.factor, row] *= min(axis.count, -(-shape[axis.factor] // layout.steps[axis]))
                 filled[side] += 1
         self._dim, self._step, self._count, self._stride = np.moveaxis(table, -1, 0)[..., None]
         self.extents = self._count[..., 0].prod(-1)

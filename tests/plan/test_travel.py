@@ -48,6 +48,6 @@ def test_a_fetch_is_estimated_to_a_fifth(made, read, outer):
     buffer = Buffer("sram", 0, window(operand.access, split.tile).shape, operand.value.dtype)
     fabric = Fabric(MACHINE, Mesh.fit(MACHINE, *MESH))
     counted = demand_of(Fetch(source, split, operand.access, buffer, "fetch", 0), fabric)
-    estimated = Estimates(READER, Rates(MACHINE, MESH), counts[None]).fetch_seconds(0, Owners([layout], 2))
+    estimated = Estimates(READER, Rates(MACHINE, MESH), counts[None]).fetch_seconds(0, Owners([layout], layout.sizes))
     assert estimated.item() == pytest.approx(counted.seconds + counted.latency, rel=0.2)
     assert (counted.latency < MACHINE.die.edge_latency) == outer
