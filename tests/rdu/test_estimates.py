@@ -29,3 +29,11 @@ def test_the_report_says_what_faster_reconfiguration_would_gain():
     gain = slow.timing.seconds / fast.timing.seconds
     assert rdu_topics(slow)["What would help"][-1].endswith(f"{gain:.2f} times as fast.")
     assert "reconfigure" not in str(rdu_topics(dojoc.compile(model, mapping="spatial", **small()))["What would help"])
+
+
+def test_a_long_pipeline_over_a_huge_image_gets_tiles_that_let_it_fit():
+    convolutions = " ".join(f"x{n + 1} = Conv<pads = [1, 1, 1, 1]>(x{n}, w)" for n in range(5))
+    shape = "float[1, 2, 1024, 32]"
+    model = parse(f"g ({shape} x0) => ({shape} x5) {{ {convolutions} }}", w=normal(2, 2, 3, 3))
+    program = dojoc.compile(model, mapping="spatial", **small(core__sram=1024))
+    assert program.summary()["dram_bytes"] == 2 * 2 * 1024 * 32 * 4
