@@ -253,8 +253,12 @@ class Estimates:
         cuts = np.ceil(owners.cuts * probes.covered[:, None])
         cuts = cuts[:, :, None] if paired else cuts[..., None]
         parts = np.vstack([self.y * self.x * self.trips, np.ones(len(self.rows))])[probes.major, None]
-        senders = np.ceil(cuts.prod(0) / parts).prod(0)
-        per_byte = np.minimum(senders / stream.tile_bytes, 1 / self.op.operands[operand].value.dtype.bytes)
+        # Every position that is looked up is a message of its own, from each owner of a part of its row.
+        access = self.op.operands[operand].access
+        along = [dim for index in access.indexes if index.lookup is None for dim in index.dims]
+        looked_up = _product(self.tile, self.op.operand_factors[operand] - access.factors)
+        messages = looked_up * np.ceil(cuts.prod(0) / parts)[along].prod(0)
+        per_byte = np.minimum(messages / stream.tile_bytes, 1 / self.op.operands[operand].value.dtype.bytes)
         packets = np.maximum(per_byte * rates.machine.noc.packet, 1)
         crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
         rows, columns = cuts.prod(1)

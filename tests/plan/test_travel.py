@@ -11,12 +11,13 @@ from dojoc.plan.plan import FIRST, Tiling
 from dojoc.plan.profile import Profile
 from dojoc.plan.rates import Rates
 from dojoc.plan.travel import Owners
+from dojort.dtypes import DType
 from dojort.machine.load import load_machine
 from dojort.machine.mesh import Fabric, Mesh
-from dojort.program.instructions import Buffer, Fetch, Shards
-from dojort.program.split import window
+from dojort.program.instructions import Buffer, Fetch, Shards, View
+from dojort.program.split import Axis, Split, window
 from dojort.timing.network import demand_of
-from tests.passes.graphs import graph_of
+from tests.passes.graphs import graph_of, weight
 
 MACHINE, MESH = load_machine("dojo-tile", {"die.dead": []}), (20, 18)
 TOKENS, WIDTH = 900, 1800
@@ -51,3 +52,18 @@ def test_a_fetch_is_estimated_to_a_fifth(made, read, outer):
     estimated = Estimates(READER, Rates(MACHINE, MESH), counts[None]).fetch_seconds(0, Owners([layout], layout.sizes))
     assert estimated.item() == pytest.approx(counted.seconds + counted.latency, rel=0.2)
     assert (counted.latency < MACHINE.die.edge_latency) == outer
+
+
+def test_rows_that_are_looked_up_in_small_parts_take_a_packet_for_each():
+    graph = graph_of(lambda x: ops.gather(weight(x, 20, 36), ops.cast(x, DType.I32), 0), x=(3600,))
+    (op,) = (op for op in simplify(graph).ops if op.operands[-1].access.lookups)
+    layout = Split((20, 36), (1, 2), (Axis("y", 1, 20, 0), Axis("x", 1, 18, 1)))
+    counts = tiling([20, 1], [18, 1], outer=False)
+    split = split_of(Profile(op), Tiling.of(counts))
+    indices = View(Buffer("sram", 0, split.tile[:1], DType.I32), op.operands[0].access)
+    source, buffer = Shards(Buffer("sram", 0, layout.tile, DType.F32), layout), Buffer("sram", 0, split.tile, DType.F32)
+    fetch = Fetch(source, split, op.operands[-1].access, buffer, "fetch", 0, indices=(indices,))
+    counted = demand_of(fetch, Fabric(MACHINE, Mesh.fit(MACHINE, *MESH)))
+    estimates = Estimates(Profile(op), Rates(MACHINE, MESH), counts[None])
+    estimated = estimates.fetch_seconds(len(op.operands) - 1, Owners([layout], layout.sizes))
+    assert 1 <= estimated.item() / (counted.seconds + counted.latency) < 2
