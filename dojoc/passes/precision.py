@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.passes.caches import cached_values
 from dojoc.passes.inline import has_lookups, is_collective, overhangs
 from dojoc.passes.rewrite import Namer, copy_op
 from dojort.dtypes import Array, DType, convert
@@ -29,14 +30,14 @@ def to_fp32(graph: Graph) -> Graph:
 
 def to_bf16(graph: Graph) -> Graph:
     """Stores floats as bfloat16 and multiplies them so, except those whose rounding would do real harm."""
-    exact = _integer_carriers(graph)
-    return _Retyping(graph, DType.BF16, _statistics(graph) | exact, exact).run()
+    exact, cached = _integer_carriers(graph), cached_values(graph)
+    return _Retyping(graph, DType.BF16, (_statistics(graph, cached) | exact) - cached, exact).run()
 
 
-def _statistics(graph: Graph) -> set[Value]:
+def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:
     """State, hyperparameters, the results of reductions other than dots, and what is derived from them alone."""
     constants = {constant.value for constant in graph.constants}
-    found = {*(item.value for item in graph.state), *(v for v in graph.inputs if v.name in graph.defaults)}
+    found = {*(item.value for item in graph.state), *(v for v in graph.inputs if v.name in graph.defaults)} - cached
     for op in graph.ops:
         sources = [o.value for o in op.operands if o.value.dtype.is_float and o.value not in constants]
         derived = found.issuperset(sources) and any(op.result.size <= source.size for source in sources)
@@ -128,7 +129,7 @@ class _Retyping:
         self._graph, self._dtype, self._exact = graph, dtype, exact
         self._namer = Namer(graph)
         self._state = {item.value for item in graph.state}
-        updates = {item.update for item in graph.state}
+        updates = {item.update for item in graph.state if item.value in wide}
         shown = {value for name, value in graph.outputs.items() if not _is_loss(name, value)}
         unread = {value for value in shown if value in graph.producers and not graph.consumers[value]}
         self._wide = (wide - unread) | updates | {v for name, v in graph.outputs.items() if _is_loss(name, v)}

@@ -9,7 +9,7 @@ from dojoc.passes.fuse import fuse
 from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
 from dojort.dtypes import DType, convert
-from tests.passes.graphs import bodies, feeds_for, graph_of, normal, weight
+from tests.passes.graphs import bodies, feeds_for, graph_of, normal, two_runs, weight
 
 BF16, F32 = DType.BF16, DType.F32
 
@@ -102,6 +102,29 @@ def test_state_stays_wide_and_dots_share_one_cast_of_it():
     verify(graph)
     assert bodies(graph)[:3] == ["", "dot", "dot"]
     assert [v.dtype for v in (*graph.inputs, graph.state_dict["w"], graph.state[0].update)] == [BF16, F32, F32, F32]
+
+
+def cached(x, also=lambda rows: {}):
+    cache = x.builder.state("cache", (6, 4), F32, lambda: normal(6, 4))
+    rows = ops.where(ops.iota(x.builder, (6, 1), 0) < 1, ops.apply("tanh", x), cache)
+    x.builder.update(cache, rows)
+    return {"y": ops.matmul(rows, weight(x, 4, 3))} | also(rows)
+
+
+def test_a_cache_that_is_only_multiplied_is_narrow_and_loses_nothing():
+    narrow = in_bf16(cached, x=(1, 4))
+    wide = in_bf16(lambda x: cached(x, lambda rows: {"sum": ops.reduce(rows, "add", [0])}), x=(1, 4))
+    dtypes = [(item.value.dtype, item.update.dtype) for graph in (narrow, wide) for item in graph.state]
+    assert dtypes == [(BF16, BF16), (F32, F32)]
+    np.testing.assert_array_equal(*(two_runs(graph, feeds_for(graph))["y"] for graph in (narrow, wide)))
+
+
+def test_state_that_no_product_reads_stays_wide():
+    def remember(x):
+        x.builder.update(x.builder.state("last", (4,), F32, lambda: normal(4)), x * 3)
+        return -x
+
+    assert in_bf16(remember, x=(4,)).state[0].value.dtype is F32
 
 
 def test_eight_bit_floats_keep_their_rounding():

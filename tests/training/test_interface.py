@@ -87,6 +87,13 @@ def test_master_weights_keep_updates_that_a_narrow_weight_would_lose(precision):
         assert np.linalg.norm(moved - expected) < 0.3 * np.linalg.norm(expected)
 
 
+def test_the_state_of_a_narrow_step_loads_into_its_module():
+    module, x = nn.Sequential(nn.Linear(6, 16).requires_grad_(False), nn.Linear(16, 3)), torch.randn(8, 6)
+    program = dojoc.compile(module, (x,), overrides=SMALL, loss="cross-entropy", precision="bf16", **SGD)
+    state = {key: torch.from_numpy(array) for key, array in program.state_dict().items()}
+    torch.testing.assert_close(state, dict(module.state_dict()), rtol=2**-8, atol=0)
+
+
 def test_a_step_has_three_times_the_forward_flops():
     module, [batch] = workloads.gpt(1)
     options = {"overrides": SMALL, "strategy": "greedy", "weights": False}

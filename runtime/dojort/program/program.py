@@ -56,8 +56,12 @@ class Program(ABC, Generic[C, M]):
             return self._summary()
 
     def state_dict(self) -> dict[str, Array]:
-        """The current weights and buffers of a program that changes some, under the model's own keys."""
-        return {key: np.array(self._array(name)) for key, name in self.code.state_dict.items()}
+        """The current weights and buffers of a program that changes some, under the model's own keys.
+
+        Those stored as bfloat16, which NumPy lacks, come as float32.
+        """
+        arrays = {key: self._array(name) for key, name in self.code.state_dict.items()}
+        return {key: np.array(a, np.float32 if a.dtype.name == "bfloat16" else None) for key, a in arrays.items()}
 
     def save(self, path: str | Path) -> None:
         """Writes the program with its current state, so that training resumes exactly."""
