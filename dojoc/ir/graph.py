@@ -69,6 +69,10 @@ class Op:
     def step_factors(self) -> list[frozenset[int]]:
         return step_factors(self.body, self.operand_factors)
 
+    def points(self, operand: Operand) -> int:
+        """How many elements it reads of an operand, counting those of overlapping windows and of padding each time."""
+        return prod(self.sizes[factor] for factor in operand.access.factors)
+
     @property
     def is_view(self) -> bool:
         """Whether it only moves its one operand's elements: a reshape, transpose, slice, pad or broadcast."""

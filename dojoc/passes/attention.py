@@ -6,7 +6,7 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from math import prod
 
-from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.ir.graph import Graph, Op, Value
 from dojoc.passes.draft import Draft
 from dojoc.passes.inline import collective_steps, has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.rewrite import with_live_ops
@@ -59,16 +59,12 @@ def _weights(graph: Graph) -> set[Value]:
     return weights
 
 
-def _elements_read(op: Op, operand: Operand) -> int:
-    return prod(op.sizes[factor] for factor in operand.access.factors)
-
-
 def _may_be_scores(op: Op, weights: set[Value]) -> bool:
     return (
         op.has_dot
         and len(collective_steps(op)) == 1
         and prod(op.sizes[op.rank :]) <= _MAX_HEAD_SIZE
-        and all(o.value not in weights and _elements_read(op, o) <= op.result.size for o in op.operands)
+        and all(o.value not in weights and op.points(o) <= op.result.size for o in op.operands)
     )
 
 
@@ -87,7 +83,7 @@ def _grow(graph: Graph, scores: Op, weights: set[Value]) -> _Region | None:
             return None
         for reader in graph.consumers[value]:
             read = [operand for operand in reader.operands if operand.value == value]
-            if has_lookups(reader) or any(overhangs(reader, o) or _elements_read(reader, o) > value.size for o in read):
+            if has_lookups(reader) or any(overhangs(reader, o) or reader.points(o) > value.size for o in read):
                 return None
             if is_elementwise(reader):
                 if reader.result.size > value.size:

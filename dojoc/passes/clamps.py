@@ -9,7 +9,9 @@ from dojort.kernel.body import Body, Step, prune
 
 
 def use_extrema(op: Op) -> Op:
-    body = tuple(_extremum(step, op.body) or step for step in op.body)
+    body: Body = ()
+    for step in op.body:
+        body += (_extremum(step, body) or step,)
     return op if body == op.body else replace(op, body=prune(body, len(body) - 1))
 
 
@@ -21,5 +23,13 @@ def _extremum(step: Step, body: Body) -> Step | None:
     test, bound = body[condition], body[limit]
     if test.fn not in ("lt", "le") or bound.fn != "const" or bound.value != bound.value:
         return None
-    fn = {(x, limit): "max", (limit, x): "min"}.get((test.args[0], test.args[1]))
+    inner, ways = body[x], {(x, limit): "max", (limit, x): "min"}
+    # A clamp on both sides tests the unclamped value twice. The inner limit changes nothing if it lies beyond this one.
+    if inner.fn in ("min", "max") and (other := body[inner.args[1]]).fn == "const":
+        tested = inner.args[0]
+        if inner.fn == "min" and float(bound.scalar) < float(other.scalar):
+            ways[tested, limit] = "max"
+        elif inner.fn == "max" and float(bound.scalar) > float(other.scalar):
+            ways[limit, tested] = "min"
+    fn = ways.get((test.args[0], test.args[1]))
     return None if fn is None else Step(fn, step.dtype, (x, limit))

@@ -7,12 +7,15 @@ from dataclasses import replace
 from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.passes.affines import fold_affines
 from dojoc.passes.attention import fuse_attention, hoist_scales
+from dojoc.passes.blockwise import sweep_blocks
 from dojoc.passes.clamps import use_extrema
 from dojoc.passes.diagonals import stride_diagonals
 from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.masks import masks_from_results
 from dojoc.passes.rewrite import with_live_ops
+from dojoc.passes.roots import invert_roots
 from dojoc.passes.simplify import simplify
 from dojort.kernel.scalar import FUNCTIONS
 
@@ -31,6 +34,9 @@ _CHEAP_ISSUES_IF_INFLATING = 8
 # A few dozen values of this share of all SRAM would spill, and a trip through DRAM is worth many more issues.
 _LARGE_SHARE = 1 / 100
 _CHEAP_ISSUES_IF_LARGE = 24
+# What each reader spreads over this many elements, such as a row's deviation, costs less to repeat than to wait for.
+_SPREAD = 64
+_CHEAP_ISSUES_IF_SPREAD = 16
 
 
 def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) -> Graph:
@@ -41,8 +47,9 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
     detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
     if detaches or any(constant.trainable for constant in graph.constants):
         graph = simplify(graph, differentiable=False)
+    graph = fold_affines(graph)
     named = graph.producers
-    graph = fuse_attention(masks_from_results(_with_nameless_patterns(graph)), sram_bytes)
+    graph = sweep_blocks(fuse_attention(masks_from_results(_with_nameless_patterns(graph)), sram_bytes), sram_bytes)
     fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE, local_dram)
     # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
     for value in reversed(list(fusion.ops)):
@@ -52,8 +59,8 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
         fusion.repeat_in_readers(value)
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
-    ops = (op if op.layers else replace(op, layers=named[value].layers) for value, op in fusion.ops.items())
-    return with_live_ops(graph, (stride_diagonals(use_extrema(hoist_scales(op))) for op in ops))
+    ops = (op if op.layers else replace(op, layers=named.get(value, op).layers) for value, op in fusion.ops.items())
+    return with_live_ops(graph, (stride_diagonals(use_extrema(invert_roots(hoist_scales(op)))) for op in ops))
 
 
 def _with_nameless_patterns(graph: Graph) -> Graph:
@@ -103,9 +110,15 @@ class _Fusion:
         inflates = 8 * read_bytes <= value.bytes
         cheap = _CHEAP_ISSUES_IF_INFLATING if inflates else _CHEAP_ISSUES
         cheap = _CHEAP_ISSUES_IF_LARGE if value.bytes >= self._large_bytes else cheap
-        if _issues_per_element(producer) > cheap or read_bytes > 1.25 * value.bytes:
-            return
         readers = [self.ops[reader] for reader in self._readers[value]]
+        reads = [(reader, operand) for reader in readers for operand in _reads(reader, value)]
+        if value.size > 1 and all(prod(reader.sizes) >= _SPREAD * reader.points(o) for reader, o in reads):
+            cheap = max(cheap, _CHEAP_ISSUES_IF_SPREAD)
+        issues = _issues_per_element(producer)
+        # A reader that pads it, as a concatenation does, would evaluate it in the padding too.
+        padding = max((reader.points(o) / value.size - 1 for reader, o in reads if overhangs(reader, o)), default=0)
+        if issues > cheap or issues * padding > _CHEAP_ISSUES / 2 or read_bytes > 1.25 * value.bytes:
+            return
         if all(_may_hold(reader, producer) and not _reads_windows(reader, value) for reader in readers):
             self._inline(producer, readers)
 
@@ -166,14 +179,12 @@ def _may_hold(reader: Op, producer: Op) -> bool:
 def _reads_windows(reader: Op, value: Value) -> bool:
     """Whether a reduction would evaluate it once per tap, or have to test its bounds at each."""
     return not is_elementwise(reader) and any(
-        overhangs(reader, operand) or prod(reader.sizes[f] for f in operand.access.factors) > value.size
-        for operand in _reads(reader, value)
+        overhangs(reader, operand) or reader.points(operand) > value.size for operand in _reads(reader, value)
     )
 
 
 def _bytes_read(op: Op, operand: Operand) -> int:
-    elements = min(prod(op.sizes[factor] for factor in operand.access.factors), operand.value.size)
-    return elements * operand.value.dtype.bytes
+    return min(op.points(operand), operand.value.size) * operand.value.dtype.bytes
 
 
 def _issues_per_element(op: Op) -> float:

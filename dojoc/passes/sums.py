@@ -32,7 +32,7 @@ def pair_sums(graph: Graph, cores: int, sram_bytes: int) -> Graph:
     replaced: dict[Value, list[Op]] = {}
     parts: dict[Value, Op] = {}  # Each sum, as an elementwise op on its pair
     for second in filter(_is_statistic, graph.ops):
-        keys = [(o, second.sizes) for o in second.operands if _bytes_read(second, o) >= large_bytes]
+        keys = [(o, second.sizes) for o in second.operands if second.points(o) * o.value.dtype.bytes >= large_bytes]
         for first in (unpaired[key] for key in keys if key in unpaired and unpaired[key].result not in parts):
             squares = _squares_about(first, second)
             summed = squares or second
@@ -57,10 +57,6 @@ def pair_sums(graph: Graph, cores: int, sram_bytes: int) -> Graph:
 def _is_statistic(op: Op) -> bool:
     is_sum = op.body[-1].fn == "reduce_add" and len(collective_steps(op)) == 1 and not has_lookups(op)
     return is_sum and op.result.dtype is DType.F32 and prod(op.sizes[op.rank :]) >= _FEWEST_TERMS
-
-
-def _bytes_read(op: Op, operand: Operand) -> int:
-    return prod(op.sizes[factor] for factor in operand.access.factors) * operand.value.dtype.bytes
 
 
 def _match(first: Op, second: Op) -> bool:

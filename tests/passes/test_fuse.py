@@ -53,6 +53,32 @@ def test_an_inlined_producer_keeps_the_padding_of_its_reader():
     assert len(fused(lambda x: ops.pad(x + 1, [(2, 1)], 7) * 3, x=(5,)).ops) == 1
 
 
+def test_a_part_of_a_concatenation_is_not_evaluated_across_the_whole():
+    assert len(fused(lambda x, y: ops.concat([x * x + 1, y], 0), x=(5,), y=(5,)).ops) == 1
+    assert len(fused(lambda x, y: ops.concat([x * x + 1, y], 0), x=(5,), y=(50,)).ops) == 2
+
+
+def test_a_row_statistic_is_finished_by_its_reader():
+    graph = fused(lambda x: x / ops.apply("sqrt", ops.mean(x * x, [1], True) + 1e-5), x=(30, 192))
+    assert bodies(graph) == ["mul reduce_add", "div add sqrt div mul"]
+
+
+@pytest.mark.parametrize(
+    ("divisor", "expected"), [(2**0.5, "mul"), (48**0.5, "mul"), (49, "div"), (1.1, "div"), (0.5**0.5, "div")]
+)
+def test_only_roots_are_inverted(divisor, expected):
+    assert bodies(fused(lambda x: x / divisor, x=(5,))) == [expected]
+
+
+@pytest.mark.parametrize(("low", "high", "expected"), [(-0.5, 0.5, "min max"), (0.5, -0.5, "le min where")])
+def test_a_clamp_on_both_sides_needs_no_selection(low, high, expected):
+    assert bodies(fused(lambda x: ops.where(x <= low, low, ops.where(high <= x, high, x)), x=(40,))) == [expected]
+
+
+def test_a_clamp_may_test_its_upper_limit_last():
+    assert bodies(fused(lambda x: ops.where(x >= 1, 1, ops.where(x <= 0, 0, x)), x=(40,))) == ["max min"]
+
+
 def test_a_reduce_takes_a_prologue_and_a_dot_does_not():
     assert bodies(fused(lambda x: ops.reduce(x * x, "add", [1]), x=(3, 5))) == ["mul reduce_add"]
     assert bodies(fused(lambda x: ops.matmul(x * 3, weight(x, 5, 2)), x=(3, 5))) == ["mul", "dot"]
