@@ -105,7 +105,7 @@ class Layer:
     flops: float
     dram_bytes: float
     noc_bytes: float
-    joules: float
+    energy_joules: float
     cells: Cells
     scene: int = 0
     lane: int = 0

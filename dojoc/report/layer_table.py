@@ -29,7 +29,7 @@ COLUMNS = (
     Column("flops", "FLOPs", "FLOP"),
     Column("dram_bytes", "DRAM", "B"),
     Column("noc_bytes", "Network", "B"),
-    Column("joules", "Energy", "J"),
+    Column("energy_joules", "Energy", "J"),
     Column("layout", "Layout", "text"),
 )
 

@@ -44,7 +44,7 @@ def test_the_layers_add_up_to_the_summary(name):
     assert (total("dram_bytes"), total("noc_bytes")) == pytest.approx(
         (summary["dram_bytes"], summary["noc_bytes"]), abs=1
     )
-    assert total("joules") + summary["joules_by_unit"].get("idle", 0) == pytest.approx(summary["energy_joules"])
+    assert total("energy_joules") + summary["joules_by_unit"].get("idle", 0) == pytest.approx(summary["energy_joules"])
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -134,7 +134,7 @@ class _StageView:
                     * sum(flops_of(c.body, [v.access for v in c.operands], c.split.sizes) for c in computes),
                     dram_bytes=times * op.dram_bytes,
                     noc_bytes=times * op.noc_bytes,
-                    joules=times * op.joules,
+                    energy_joules=times * op.joules,
                     cells=self._cells_of(computes[0].split),
                     lane=self._number,
                 )

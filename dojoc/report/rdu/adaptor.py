@@ -112,7 +112,7 @@ class _View:
                 flops=flops_of(kernel.body, [each.access for each in kernel.inputs], kernel.nest.sizes),
                 dram_bytes=dram[number],
                 noc_bytes=noc[number],
-                joules=joules[number],
+                energy_joules=joules[number],
                 cells=self._cells[number],
                 scene=scene,
                 span_seconds=time.seconds,
