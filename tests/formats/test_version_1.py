@@ -7,10 +7,25 @@ import pytest
 
 import dojoc
 import dojort
+from benchmarks import real_models
 from dojort.program.instructions import Compute, walk
+from models import MODELS
 
 FILES = Path(__file__).parent / "version_1"
 CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+# Between them they meet most rules of the frontends and the passes, which decide the ops that a plan names.
+PLANNED = {
+    "minilm": (None, {"dims": real_models.dims("minilm")}),
+    "resnet": (lambda: MODELS["resnet"](size="tiny"), {}),
+    "decode": (lambda: MODELS["llama-decode"](size="tiny", layers=1), {}),
+    "gpt": (lambda: MODELS["gpt"](size="tiny", layers=1, batch=2, loss=True), {"train": "adamw"}),
+}
+
+
+def compiled(name, **options):
+    build, keywords = PLANNED[name]
+    source = build() if build else [real_models.onnx_file(name)]
+    return dojoc.compile(*source, precision="bf16", weights=False, **keywords, **options)
 
 
 def test_a_program_in_mid_training_resumes():
@@ -26,6 +41,11 @@ def test_a_program_in_mid_training_resumes():
 def test_a_target_and_a_plan_are_accepted():
     summary = dojoc.compile(CNN, target=FILES / "target.toml", plan=FILES / "plan.json").summary()
     assert (summary["cores"], summary["solver"]["status"]) == (11, "pinned")
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_plan_still_names_the_ops_of_its_model(name):
+    assert compiled(name, plan=FILES / f"{name}_plan.json").summary()["solver"]["status"] == "pinned"
 
 
 def test_outer_factors_and_nested_loops_keep_their_meaning():
