@@ -51,7 +51,7 @@ class DType(StrEnum):
 
     @property
     def _library(self) -> ModuleType:
-        """ml_dtypes takes most of a second to import, and many programs need none of its types."""
+        """ml_dtypes can take a second to import, and many programs need none of its types."""
         return np if hasattr(np, self.value) else import_module("ml_dtypes")
 
     @cached_property
