@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks import measure, pages
 
-_DIES = {"dojo-d1": 1, "dojo-tile": 25, "dojo-tray": 150, "dojo-exapod": 3000}
+_DIES = {"dojo-d1": 1, "dojo-tile": 25, "dojo-tray": 150, "dojo-cabinet": 300, "dojo-exapod": 3000}
 _COLUMNS = (
     "Case",
     "Replicas x stages x micro-batches",
