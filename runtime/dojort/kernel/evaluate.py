@@ -20,7 +20,11 @@ from dojort.kernel.views import broadcast
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 # On floats, these can write their result over an argument.
-_IN_PLACE: dict[str, Callable[..., Array]] = {"div": np.divide}
+_IN_PLACE: dict[str, Callable[..., Array]] = {
+    "div": np.divide,
+    "max": FUNCTIONS["max"].apply,
+    "min": FUNCTIONS["min"].apply,
+}
 _IN_PLACE |= {name: function.apply for name, function in FUNCTIONS.items() if isinstance(function.apply, np.ufunc)}
 # These never give a view of an argument.
 _FRESH = {*_IN_PLACE, "dot", "erf", "sigmoid", "where"}

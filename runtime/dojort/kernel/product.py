@@ -1,14 +1,15 @@
-"""A sum of products over some axes, as one call of BLAS."""
+"""A sum of products over some axes, as a stack of matrix products."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dojort.dtypes import Array
+from dojort.kernel.depthwise import across_channels, has_many_channels
 from dojort.kernel.views import inverse
 
 Axes = tuple[int, ...]
@@ -16,46 +17,88 @@ Axes = tuple[int, ...]
 # A copy's cost, in elements of a contiguous one: to start an inner loop, and at most for an element that lies apart
 _LOOP_COST = 32
 _FAR_COST = 16
+# So many elements stay in the host's cache between their copy and their product.
+_CACHED = 2**17
+# With so few rows, BLAS spends most of its time repacking the other matrix.
+_FEW_ROWS = 32
 
 
 def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any]) -> Array:
     """Both have the same lengths along `summed`, and broadcast along the other axes. Sums are taken in `dtype`."""
-    exact = _exact_float(left, right, summed) if dtype.kind in "iu" else None
-    if exact is not None:
-        whole = np.int32 if exact is np.float32 else np.int64  # From there, one that overflows `dtype` wraps.
-        return dot(left, right, summed, np.dtype(exact)).astype(whole).astype(dtype, copy=False)
-    left, right = np.asarray(left, dtype), np.asarray(right, dtype)
+    if dtype.kind in "iu":
+        largest = prod(max(-int(array.min(initial=0)), int(array.max(initial=0))) for array in (left, right))
+        return _integer_dot(left, right, summed, largest).astype(dtype, copy=False)  # One that overflows wraps.
+    return _stacked_dot(np.asarray(left, dtype), np.asarray(right, dtype), summed)
+
+
+def _integer_dot(left: Array, right: Array, summed: Axes, largest: int) -> Array:
+    """BLAS multiplies only floats, so this uses those that hold every partial sum of terms up to `largest` exactly."""
+    bound = largest * prod(left.shape[axis] for axis in summed)
+    if bound <= 2**24:
+        return dot(left, right, summed, np.dtype(np.float32)).astype(np.int32)
+    if largest <= 2**16:  # Bytes: a few hundred terms at a time in float32 take half as long as all in float64.
+        axis = min(axis for axis in summed if left.shape[axis] > 1)
+        step = max(2**24 * left.shape[axis] // bound, 1)
+        parts = zip(*(np.split(array, range(step, array.shape[axis], step), axis) for array in (left, right)))
+        totals = (_integer_dot(one, other, summed, largest) for one, other in parts)
+        return reduce(partial(np.add, dtype=np.int32 if bound < 2**31 else np.int64), totals)
+    if bound <= 2**53:
+        return dot(left, right, summed, np.dtype(np.float64)).astype(np.int64)
+    return _stacked_dot(left.astype(np.int64), right.astype(np.int64), summed)
+
+
+def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
     plan = _plan(left.shape, left.strides, right.shape, right.strides, left.itemsize, summed)
     if plan.swaps:
         left, right = right, left
-    return np.matmul(plan.first.of(left), plan.second.of(right)).reshape(plan.shape).transpose(plan.order)
+    first, second = plan.first.by_batch(left), plan.second.by_batch(right)
+    if plan.is_depthwise and has_many_channels(second):
+        stack = across_channels(first, second, plan.second.summed)
+    elif plan.at_once >= len(first):
+        stack = _multiplied(plan.first.of(first), plan.second.of(second))
+    else:
+        stack = np.empty((len(first), plan.first.rows, plan.second.columns), left.dtype)
+        for start in range(0, len(stack), plan.at_once):
+            part = slice(start, start + plan.at_once)
+            np.matmul(plan.first.of(first[part]), plan.second.of(second[part]), out=stack[part])
+    return stack.reshape(plan.shape).transpose(plan.order)
 
 
-def _exact_float(left: Array, right: Array, summed: Axes) -> type | None:
-    """A float type that holds every partial sum of this integer product exactly. BLAS multiplies only floats."""
-    largest = prod(max(-int(array.min(initial=0)), int(array.max(initial=0))) for array in (left, right))
-    largest *= prod(left.shape[axis] for axis in summed)
-    return np.float32 if largest <= 2**24 else np.float64 if largest <= 2**53 else None
+def _multiplied(first: Array, second: Array) -> Array:
+    """A large matrix that is stored along the sum is repacked twice as fast when it comes first."""
+    if 1 < first.shape[1] <= _FEW_ROWS and second.size > _CACHED and second.strides[1] == second.itemsize:
+        return np.ascontiguousarray(np.matmul(second.mT, first.mT).mT)
+    return np.matmul(first, second)
 
 
 class _Matrices(NamedTuple):
     """How an operand becomes a stack of matrices that BLAS can read."""
 
     order: Axes
-    shape: tuple[int, ...]
+    stacked: tuple[int, ...]  # The length of the stack, and then of each axis within a matrix
+    summed: Axes  # Among those
+    rows: int
+    columns: int
     is_transposed: bool
+    is_copied: bool
 
-    def of(self, array: Array) -> Array:
-        stack = array.transpose(self.order).reshape(self.shape)
+    def by_batch(self, array: Array) -> Array:
+        return array.transpose(self.order).reshape(self.stacked)
+
+    def of(self, part: Array) -> Array:
+        shape = (self.columns, self.rows) if self.is_transposed else (self.rows, self.columns)
+        stack = part.reshape(len(part), *shape)
         if stack.strides[2] != stack.itemsize or stack.strides[1] < stack.shape[2] * stack.itemsize:
             stack = np.ascontiguousarray(stack)
-        return stack.swapaxes(1, 2) if self.is_transposed else stack
+        return stack.mT if self.is_transposed else stack
 
 
 class _Plan(NamedTuple):
     swaps: bool
     first: _Matrices
     second: _Matrices
+    at_once: int  # How many of the stack to copy and multiply together
+    is_depthwise: bool  # Whether each product is of a vector and of windows that would be unfolded
     shape: tuple[int, ...]
     order: Axes
 
@@ -77,28 +120,46 @@ def _plan(left: Axes, left_strides: Axes, right: Axes, right_strides: Axes, item
             rows,
         )
     order = _completed([*batch, *rows, *columns], len(left))
+    depth = sorted(summed)
+    first = _matrices(left, [stride // itemsize for stride in left_strides], batch, rows, depth, summed)
+    second = _matrices(right, [stride // itemsize for stride in right_strides], batch, depth, columns, summed)
+    copied = sum(each.rows * each.columns for each in (first, second) if each.is_copied)
     return _Plan(
         swaps,
-        _matrices(left, [stride // itemsize for stride in left_strides], batch, rows, sorted(summed)),
-        _matrices(right, [stride // itemsize for stride in right_strides], batch, sorted(summed), columns),
+        first,
+        second,
+        max(_CACHED // copied, 1) if copied else first.stacked[0],
+        bool(batch) and not rows and second.is_copied,
         tuple(1 if axis in summed else right[axis] if axis in columns else left[axis] for axis in order),
         inverse(order),
     )
 
 
-def _matrices(shape: Axes, strides: list[int], batch: list[int], rows: list[int], columns: list[int]) -> _Matrices:
+def _matrices(
+    shape: Axes, strides: list[int], batch: list[int], rows: list[int], columns: list[int], summed: Axes
+) -> _Matrices:
     """By rows or by columns, whichever is cheaper to copy. A convolution's taps make very short inner loops."""
+
+    def count(axes: list[int]) -> int:
+        return prod(shape[axis] for axis in axes)
 
     def cost(outer: list[int], inner: list[int]) -> float:
         (stride, run), (_, outer_run) = _inner_loop(shape, strides, inner), _inner_loop(shape, strides, outer)
-        if stride == 1 and run * outer_run == prod(shape[axis] for axis in (*outer, *inner)):
+        if stride == 1 and run * outer_run == count([*outer, *inner]):
             return 0
         return _LOOP_COST / max(run, 1) + min(abs(stride), _FAR_COST)
 
-    is_transposed = cost(columns, rows) < cost(rows, columns)
-    groups = (batch, columns, rows) if is_transposed else (batch, rows, columns)
-    order = _completed([axis for group in groups for axis in group], len(shape))
-    return _Matrices(order, tuple(prod(shape[axis] for axis in group) for group in groups), is_transposed)
+    by_rows, by_columns = cost(rows, columns), cost(columns, rows)
+    within = [axis for axis in (columns + rows if by_columns < by_rows else rows + columns) if shape[axis] != 1]
+    return _Matrices(
+        _completed([*batch, *within], len(shape)),
+        (count(batch), *(shape[axis] for axis in within)),
+        tuple(at for at, axis in enumerate(within, 1) if axis in summed),
+        count(rows),
+        count(columns),
+        by_columns < by_rows,
+        min(by_rows, by_columns) > 0,
+    )
 
 
 def _inner_loop(shape: Axes, strides: list[int], axes: list[int]) -> tuple[int, int]:

@@ -32,9 +32,23 @@ def _power(a: Array, b: Array) -> Array:
     return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.abs(b)))
 
 
+def _maximum(a: Array, b: Array, out: Array | None = None) -> Array:
+    """Against one number, as in ReLU, NumPy clips three times as fast."""
+    return a.clip(b, np.inf, out) if _is_bound(a, b) else np.maximum(a, b, out=out)
+
+
+def _minimum(a: Array, b: Array, out: Array | None = None) -> Array:
+    return a.clip(-np.inf, b, out) if _is_bound(a, b) else np.minimum(a, b, out=out)
+
+
+def _is_bound(a: Array, b: Array) -> bool:
+    return b.size == 1 < a.size and a.dtype.kind == "f"
+
+
 def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), with fewer fresh arrays."""
-    total = np.asarray(np.exp(-x))
+    total = np.asarray(-x)
+    np.exp(total, out=total)
     total += 1
     return np.divide(1, total, out=total)
 
@@ -112,8 +126,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "fmod": ScalarFunction(2, np.fmod, 6),  # Sign of the dividend
     "mod": ScalarFunction(2, np.mod, 6),  # Sign of the divisor
     "pow": ScalarFunction(2, _power, 12),
-    "max": ScalarFunction(2, np.maximum),
-    "min": ScalarFunction(2, np.minimum),
+    "max": ScalarFunction(2, _maximum),
+    "min": ScalarFunction(2, _minimum),
     "neg": ScalarFunction(1, np.negative),
     "abs": ScalarFunction(1, np.abs),
     "sign": ScalarFunction(1, np.sign),

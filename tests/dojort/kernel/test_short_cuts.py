@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf
 
 from dojort.kernel.access import Index
@@ -34,6 +35,42 @@ def test_products_of_bytes_are_exact_and_wrap(depth):
     left, right = np.full((1, depth), 255, np.uint8), np.full((2, depth), -127, np.int8)
     expected = (left.astype(np.int64) * right).sum(1, keepdims=True).astype(np.int32)
     np.testing.assert_array_equal(dot(left, right, (1,), np.dtype(np.int32)), expected, strict=True)
+
+
+@pytest.mark.parametrize("largest", [255, 2**15, 2**30])
+def test_integer_products_over_several_axes_are_exact(largest):
+    rng = np.random.default_rng(0)
+    left, right = (rng.integers(largest // 2, largest, shape) for shape in [(3, 2, 1, 5, 401), (1, 2, 4, 5, 401)])
+    expected = (left * right).sum((1, 3, 4), keepdims=True)
+    np.testing.assert_array_equal(dot(left, right, (1, 3, 4), left.dtype), expected, strict=True)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(80, 6), (7, 70)], ids=["across channels", "in pieces"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)])
+@pytest.mark.parametrize(("batch", "stride", "tap"), [(1, 1, 1), (2, 2, 1), (2, 1, -1), (1, 1, 2)])
+def test_depthwise_products(channels, side, order, batch, stride, tap):
+    rng = np.random.default_rng(0)
+    images = rng.integers(-9, 9, (batch, channels, side, side + 1)).astype(np.float32)
+    images[0, 1, 2, 2] = np.nan  # It must reach only the windows that hold it.
+    images = images.transpose(order).copy().transpose(np.argsort(order))
+    windows = sliding_window_view(images, (3, 3), (2, 3))[:, :, ::stride, ::stride, ::tap, ::tap]
+    filters = scrambled(rng, (1, channels, 1, 1, *windows.shape[4:]))
+    expected = (windows * filters).sum((4, 5), keepdims=True)
+    for operands in [(windows, filters), (filters, windows)]:
+        np.testing.assert_array_equal(dot(*operands, (4, 5), windows.dtype), expected, strict=True)
+
+
+def test_a_few_rows_by_a_large_matrix():
+    rng = np.random.default_rng(0)
+    rows, matrix = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(3, 300), (500, 300)])
+    np.testing.assert_array_equal(dot(rows[:, None], matrix[None], (2,), rows.dtype)[..., 0], rows @ matrix.T)
+
+
+@pytest.mark.parametrize(("name", "ufunc"), [("max", np.maximum), ("min", np.minimum)])
+@pytest.mark.parametrize("bound", [0, np.nan, np.inf, -np.inf])
+def test_bounds(name, ufunc, bound):
+    x, bound = np.array([-np.inf, -2, 0, 3, np.inf, np.nan] * 9, np.float32), np.full((1, 1), bound, np.float32)
+    np.testing.assert_array_equal(FUNCTIONS[name].apply(x, bound), ufunc(x, bound), strict=True)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3), (150, 7, 31)])
