@@ -51,7 +51,7 @@ def test_any_number_of_loops_at_once_agrees_with_checked_mode(program, monkeypat
     bodies, evaluate = [], trips.evaluate
     monkeypatch.setattr(trips, "_ELEMENTS", elements)
     monkeypatch.setattr(trips, "evaluate", lambda body, *rest: bodies.append(body) or evaluate(body, *rest))
-    y = program.run({"x": X})["y"]
+    y = MeshProgram(program.code, program._arrays).run({"x": X})["y"]  # One that has recorded nothing yet
     assert len(bodies) == calls
     np.testing.assert_allclose(y, np.tanh(X @ W), atol=1e-5)
     np.testing.assert_allclose(y, run_checked(program.code, program._array, [{"x": X}]).outputs[0]["y"], atol=1e-5)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,11 +16,17 @@ from dojort.kernel.evaluate import Frame
 from dojort.kernel.views import Reading, broadcast, inverse
 from dojort.program.split import Split, window
 
+_Key = TypeVar("_Key", Split, Access)
 
-@lru_cache(maxsize=4096)
-def shared(split: Split) -> Split:
-    """One object for all equal splits, so that what follows from them is worked out once and found quickly."""
-    return split
+
+def shared(key: _Key) -> _Key:
+    """One object for all that are equal, so that what follows from them is worked out once and found quickly."""
+    return cast(_Key, _first_seen(key))
+
+
+@lru_cache(maxsize=8192)
+def _first_seen(key: Split | Access) -> Split | Access:
+    return key
 
 
 @lru_cache(maxsize=4096)
@@ -66,36 +72,15 @@ def as_blocks(canvas: Array, layout: Split) -> Array:
     return crop(canvas, padded_shape(layout)).reshape(_nested_shape(layout), copy=False).transpose([*grid, *tiles])
 
 
+def overwrite(array: Array, place: Any, values: Array) -> Array:
+    array[place] = values
+    return array
+
+
 def windows(tensor: Array, split: Split, access: Access, depth: int, dtype: DTypeLike | None = None) -> Array:
     """Every window that a fetch delivers, with axes for its `depth` loops, the grid, and then the buffer's own."""
     view = _window_reading(split, access, depth, tensor.shape).view(tensor, access.fill, dtype)
     return broadcast(view, (*(trips for _, trips in split.loops[:depth]), *view.shape[depth:])) if depth else view
-
-
-@dataclass(eq=False)
-class Windows:
-    """What `windows` gives, not yet cut from the tensor: padding or widening takes a copy, which may never be read."""
-
-    tensor: Array  # In `dtype` itself, or in its carrier
-    dtype: DType
-    split: Split
-    access: Access
-    depth: int = 0
-    _array: Array | None = None
-
-    def cut(self) -> Array:
-        if self._array is None:
-            self._array = windows(self.tensor, self.split, self.access, self.depth, self.dtype.carrier)
-        return self._array
-
-    def release(self) -> None:
-        """Cutting them again costs less than the fresh memory for a second copy of every weight."""
-        self._array = None
-
-    def are_blocks_of(self, layout: Split) -> bool:
-        """If so, putting them together would only give the tensor back."""
-        is_plain = self.access.indexes == plain_access(self.tensor.ndim).indexes
-        return is_plain and not self.depth and self.split == layout and self.tensor.shape == layout.sizes
 
 
 @lru_cache
@@ -134,7 +119,7 @@ def placing(split: Split, layout: Split) -> tuple[Split, tuple[int, ...]]:
     """The layout in which the cores of `split` hold a result, and a shape that covers both it and `layout`."""
     rank = len(layout.sizes)
     writer = Split(layout.sizes, split.block[:rank], tuple(axis for axis in split.axes if axis.factor < rank))
-    return writer, tuple(map(max, padded_shape(writer), padded_shape(layout)))
+    return shared(writer), tuple(map(max, padded_shape(writer), padded_shape(layout)))
 
 
 def tile_offsets(split: Split, counters: Sequence[int]) -> tuple[int, ...]:

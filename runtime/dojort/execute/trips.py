@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from dojort.dtypes import Array, convert
 from dojort.errors import ProgramError
 from dojort.execute import blocks
 from dojort.execute.memory import Extent
+from dojort.execute.tape import Tape, Value
 from dojort.kernel.body import step_factors
 from dojort.kernel.evaluate import UFUNCS, evaluate
 from dojort.kernel.views import broadcast
@@ -32,7 +34,7 @@ class Trips:
     runs its instructions, and gets its result only if it finds those very windows in its buffers.
     """
 
-    tiles: Array  # The results as blocks, after an axis for each loop that is not summed over
+    tiles: Value  # The results as blocks, after an axis for each loop that is not summed over
 
     def __init__(self, compute: Compute, operands: Sequence[Extent], counters: Counters, is_in_place: bool) -> None:
         self._compute, self._split = compute, blocks.shared(compute.split)
@@ -49,20 +51,24 @@ class Trips:
         is_partial = any(axis.factor >= len(compute.result.buffer.shape) for axis in self._split.axes)
         self.merged = compute.body[-1].combine if is_partial else None
 
-    def evaluate(self, total: Extent | None, microbatch: int, replica: int) -> None:
-        compute, buffer = self._compute, self._compute.result.buffer
-        split = _side_by_side(self._split, self._first, len(self._counters)) if self._counts else self._split
-        rank = len(buffer.shape)
-        operands = [self._operand(view, extent, split) for view, extent in zip(compute.operands, self._operands)]
-        frame = blocks.frame_of(split, self._offsets, microbatch, replica)
-        tiles = evaluate(compute.body, operands, frame, blocks.reducing_axes(split, rank))
-        tiles = blocks.out_of_frame(tiles, split, rank)
-        kept = self._counts[: self._summed - self._first]
-        tiles = tiles.reshape(tiles.shape[: len(kept)] + tiles.shape[len(self._counts) :])
-        if compute.accumulate and total:
-            with np.errstate(all="ignore"):
-                tiles = UFUNCS[compute.accumulate](total.data, tiles)
-        self.tiles = broadcast(convert(tiles, buffer.dtype), kept + tiles.shape[len(kept) :])
+    def record(self, tape: Tape, sources: Sequence[Value], total: Value | None, microbatch: int, replica: int) -> None:
+        """`sources` are what the operands' extents hold for all trips."""
+        compute, buffer, loops = self._compute, self._compute.result.buffer, len(self._counts)
+        split = _side_by_side(self._split, self._first, len(self._counters)) if loops else self._split
+        rank, kept = len(buffer.shape), self._counts[: self._summed - self._first]
+        frame, across = blocks.frame_of(split, self._offsets, microbatch, replica), blocks.reducing_axes(split, rank)
+        readers = [self._reader(view, extent, split) for view, extent in zip(compute.operands, self._operands)]
+
+        def computed(*arrays: Array) -> Array:
+            operands = [read(array) for read, array in zip(readers, arrays)]
+            tiles = blocks.out_of_frame(evaluate(compute.body, operands, frame, across), split, rank)
+            tiles = tiles.reshape(tiles.shape[: len(kept)] + tiles.shape[loops:])
+            if compute.accumulate and total:
+                with np.errstate(all="ignore"):
+                    tiles = UFUNCS[compute.accumulate](arrays[-1], tiles)
+            return broadcast(convert(tiles, buffer.dtype), kept + tiles.shape[len(kept) :])
+
+        self.tiles = tape.add(computed, *sources, *([total] if total else []), trips=kept)
 
     def take(self, operands: Sequence[Extent], total: Extent | None, counters: Counters) -> Counters:
         """Where in `tiles` this trip's result lies."""
@@ -112,7 +118,7 @@ class Trips:
         if not counts:
             return True
         is_first = view.buffer.depth <= len(self._counters) and extent.trip[-len(counts) :] == (0,) * len(counts)
-        return is_first and extent.trips.shape[: len(extent.trip)][-len(counts) :] == counts
+        return is_first and extent.held.trips[-len(counts) :] == counts
 
     def _largest_along(self, level: int) -> int:
         """The elements of the largest new array that would grow with that loop."""
@@ -128,15 +134,18 @@ class Trips:
         growing = (factors for factors in made if self._split.loops[level][0] in factors)
         return max((prod(lengths[factor] for factor in factors) for factors in growing), default=0)
 
-    def _operand(self, view: View, extent: Extent, split: Split) -> Array:
-        if self._counts:
-            own = max(view.buffer.depth - self._first, 0)  # How many of the loops it changes with
-            data = extent.trips[(*_outer(extent, own), *[slice(None)] * own, *[None] * (len(self._counts) - own), ...)]
-        else:
-            data = extent.data
+    def _reader(self, view: View, extent: Extent, split: Split) -> Callable[[Array], Array]:
+        """From what the extent holds for all trips, to the operand of these."""
+        loops, access, is_changing = len(self._counts), blocks.shared(view.access), extent.canvas is not None
+        own = max(view.buffer.depth - self._first, 0) if loops else 0  # How many of the loops it changes with
+        these: Any = (*_outer(extent, own), *[slice(None)] * own, *[None] * (loops - own), ...)
         offsets = self._offsets if view.whole else (0,) * len(self._offsets)
-        operand = blocks.into_frame(data, split, view.access, offsets, len(self._counts) * view.whole)
-        return operand if extent.canvas is None else operand.copy()
+
+        def read(trips: Array) -> Array:
+            operand = blocks.into_frame(trips[these], split, access, offsets, loops * view.whole)
+            return operand.copy() if is_changing else operand
+
+        return read
 
 
 def _outer(extent: Extent, inner: int) -> Counters:
