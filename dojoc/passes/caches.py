@@ -25,8 +25,9 @@ def _holders(graph: Graph, item: State) -> set[Value]:
             if len(op.body) - 1 in steps and op.result not in found:
                 found.add(op.result)
                 pending.append(op.result)
-    is_kept_elsewhere = any(other is not item and other.update in found for other in graph.state)
-    return found if is_multiplied and not is_kept_elsewhere else set()
+    # A state and its update have one type, so neither may be narrowed for another's sake.
+    is_shared = any(other is not item and found & {other.value, other.update} for other in graph.state)
+    return found if is_multiplied and not is_shared else set()
 
 
 def _selections(op: Op, value: Value) -> set[int]:

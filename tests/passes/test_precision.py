@@ -119,6 +119,17 @@ def test_a_cache_that_is_only_multiplied_is_narrow_and_loses_nothing():
     np.testing.assert_array_equal(*(two_runs(graph, feeds_for(graph))["y"] for graph in (narrow, wide)))
 
 
+def test_a_cache_of_another_state_stays_wide_with_it():
+    def delayed(x):
+        newer, older = (x.builder.state(name, (3, 3), F32, lambda: normal(3, 3)) for name in ("newer", "older"))
+        x.builder.update(older, newer)
+        x.builder.update(newer, ops.reduce(x, "add", [0]))
+        return ops.matmul(newer, x) + ops.matmul(older, x)
+
+    graph = in_bf16(delayed, x=(2, 3, 3))
+    assert {value.dtype for item in graph.state for value in (item.value, item.update)} == {F32}
+
+
 def test_state_that_no_product_reads_stays_wide():
     def remember(x):
         x.builder.update(x.builder.state("last", (4,), F32, lambda: normal(4)), x * 3)
