@@ -60,7 +60,7 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
     for value in reversed(list(fusion.ops)):
         fusion.move_into_only_reader(value)
     ops = (op if op.layers else replace(op, layers=named.get(value, op).layers) for value, op in fusion.ops.items())
-    return with_live_ops(graph, (stride_diagonals(use_extrema(invert_roots(hoist_scales(op)))) for op in ops))
+    return with_live_ops(graph, (stride_diagonals(use_extrema(op)) for op in invert_roots([*map(hoist_scales, ops)])))
 
 
 def _with_nameless_patterns(graph: Graph) -> Graph:

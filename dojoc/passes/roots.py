@@ -1,29 +1,53 @@
 """Multiplies by the reciprocal of a square root that many elements are divided by, as in norms, attention and GELU.
 
-Other quotients stay, since a floor or a comparison may count on their being exact. A root has been rounded already.
+Other quotients stay, since a floor or a comparison may count on their being exact. Most roots are rounded already, but
+that of a square is not, so a quotient that is then truncated stays too: floor(41 * (1 / sqrt(1681))) is 0.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from dojoc.ir.graph import Op
+from dojoc.ir.graph import Op, Value
 from dojoc.passes.draft import Draft
+from dojoc.passes.inline import is_collective
 from dojort.dtypes import DType
 from dojort.kernel.body import Step, prune
 
 # Among larger numbers, the roots of integers lie so close together that any may be one.
 _LARGEST_SQUARE = 1 << 14
+_TRUNCATING = ("floor", "ceil", "trunc", "mod", "fmod")
 
 
-def invert_roots(op: Op) -> Op:
+def invert_roots(ops: Sequence[Op]) -> list[Op]:
+    truncated: set[Value] = set()
+    rewritten = []
+    for op in reversed(ops):
+        exact = _truncated_steps(op, op.result in truncated)
+        truncated.update(op.operands[op.body[at].number].value for at in exact if op.body[at].fn == "load")
+        rewritten.append(_inverted(op, exact))
+    return rewritten[::-1]
+
+
+def _truncated_steps(op: Op, is_result_truncated: bool) -> set[int]:
+    """The floats that reach a truncation, here or in a later op, through elementwise steps other than a rounding."""
+    found = {len(op.body) - 1} if is_result_truncated else set()
+    for at, step in reversed(list(enumerate(op.body))):
+        truncates = step.fn in _TRUNCATING or (step.fn == "cast" and not step.dtype.is_float)
+        if truncates or (at in found and step.fn != "round" and not is_collective(step)):
+            found.update(arg for arg in step.args if op.body[arg].dtype.is_float)
+    return found
+
+
+def _inverted(op: Op, exact: set[int]) -> Op:
     inverted = {
         at
         for at, step in enumerate(op.body)
         if step.fn == "div" and _is_root(op.body[step.args[1]]) and op.step_factors[step.args[1]] < op.step_factors[at]
-    }
+    } - exact
     if not inverted:
         return op
     draft = Draft(op.sizes)

@@ -3,6 +3,7 @@ import pytest
 
 from dojoc.ir import ops
 from dojoc.ir.autodiff import vjp
+from dojoc.ir.interpret import interpret
 from dojoc.passes.fuse import MAX_OPERANDS, fuse
 from dojoc.passes.simplify import simplify
 from dojort.dtypes import DType
@@ -68,6 +69,17 @@ def test_a_row_statistic_is_finished_by_its_reader():
 )
 def test_only_roots_are_inverted(divisor, expected):
     assert bodies(fused(lambda x: x / divisor, x=(5,))) == [expected]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("truncate", [lambda q: ops.apply("floor", q), lambda q: ops.cast(q * 2, DType.I64) / 2])
+def test_a_quotient_that_is_truncated_is_exact(truncate, is_stored):
+    def model(x, n):
+        quotient = x / ops.apply("sqrt", n)
+        return {"y": truncate(quotient)} | ({"quotient": quotient} if is_stored else {})
+
+    graph = fused(model, x=(3,), n=(1,))
+    assert interpret(graph, {"x": np.array([41, 82, 164]), "n": np.array([41 * 41])})["y"].tolist() == [1, 2, 4]
 
 
 @pytest.mark.parametrize(("low", "high", "expected"), [(-0.5, 0.5, "min max"), (0.5, -0.5, "le min where")])
