@@ -79,9 +79,9 @@ def _blocks(maximum: Op, keys: int, namer: Namer) -> Op:
     places[along] = Index((), ((rank, keys), (along + 2, 1)))
     scores = draft.copy(replace(maximum, body=prune(maximum.body, maximum.body[-1].args[0])), places)
     largest = draft.add(Step("reduce_max", DType.F32, (scores,), factors=(along + 2,)))
-    # A block that is wholly masked must sum to zero, not to NaN.
-    is_masked = draft.apply("eq", DType.BOOL, largest, draft.const(-inf, DType.F32))
-    shift = draft.apply("where", DType.F32, is_masked, draft.const(0, DType.F32), largest)
+    # A block that is wholly masked must sum to zero, and one with an infinite score to infinity, not to NaN.
+    is_infinite = draft.apply("eq", DType.BOOL, draft.apply("abs", DType.F32, largest), draft.const(inf, DType.F32))
+    shift = draft.apply("where", DType.F32, is_infinite, draft.const(0, DType.F32), largest)
     terms = draft.apply("exp", DType.F32, draft.apply("sub", DType.F32, scores, shift))
     total = draft.add(Step("reduce_add", DType.F32, (terms,), factors=(along + 2,)))
     is_first = draft.apply("eq", DType.BOOL, draft.position(at_factor(rank + 1)), draft.const(0, DType.I64))

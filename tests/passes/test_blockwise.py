@@ -5,6 +5,7 @@ import dojoc.compiler
 from dojoc.ir import ops
 from dojoc.ir.autodiff import vjp
 from dojoc.ir.interpret import interpret
+from dojoc.ir.ops import nn
 from dojoc.options import Options
 from dojoc.passes.precision import to_bf16
 from dojort.dtypes import DType
@@ -36,6 +37,14 @@ MASKS = {
 @pytest.mark.parametrize("mask", MASKS)
 def test_long_rows_take_two_sweeps(mask):
     assert sweeps(fused(lambda *qkv: attention(*qkv, MASKS[mask]), sram_bytes=SRAM, **QKV)) == 2
+
+
+def test_a_log_sum_exp_keeps_an_infinite_score():
+    def model(q, k):
+        scores = ops.matmul(q, ops.transpose(k, (0, 2, 1)))
+        return nn.logsumexp(ops.where(keys_up_to(scores, -40), np.inf, scores), [2], keepdims=True)
+
+    assert sweeps(fused(model, q=QKV["q"], k=QKV["k"])) == 1
 
 
 def test_gradients_use_the_same_statistics():
