@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dojort.checked.core import Team
+from dojort.checked.core import Core, Team
 from dojort.checked.memory import FaultError, slot_of
 from dojort.checked.parcels import Home, block_parcels
 from dojort.dtypes import Array, convert
@@ -23,7 +23,7 @@ def put(team: Team, name: str, shards: Shards, array: Array | None, microbatch: 
         try:
             region = memory.write(slot_of(buffer, microbatch), lambda: f"the host's write of {name}")
         except FaultError as fault:
-            raise ProgramError(f"{fault.kind}: the host at {name!r} of {team.members[member].name}: {fault}") from None
+            raise _blamed(fault, name, team.members[member]) from None
         if flat is not None and (parcel := block_parcels(home).get(member)):
             region.elements[parcel.in_home()] = flat[parcel.in_tile()]
 
@@ -36,7 +36,11 @@ def get(team: Team, name: str, shards: Shards, microbatch: int = 0) -> Array:
         try:
             region = team.members[member].memories[buffer.space].read(slot_of(buffer, microbatch))
         except FaultError as fault:
-            raise ProgramError(f"{fault.kind}: the host at {name!r} of {team.members[member].name}: {fault}") from None
+            raise _blamed(fault, name, team.members[member]) from None
         if has_values:
             tensor.reshape(-1)[parcel.in_tile()] = region.elements[parcel.in_home()]
     return tensor
+
+
+def _blamed(fault: FaultError, name: str, core: Core) -> ProgramError:
+    return ProgramError(f"{fault.kind}: the host at {name!r} of {core.name}: {fault}")

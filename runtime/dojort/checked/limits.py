@@ -33,27 +33,27 @@ def used_bytes(stage: Stage) -> dict[Space, int]:
     return used
 
 
-def require_small(code: Code, has_values: bool) -> None:
-    def refuse(excess: str, remedy: str = "Compile for a smaller machine (--slice), model or batch") -> DojocError:
-        return DojocError(f"the program is too large for --checked: {excess}. {remedy}, or run it without --checked.")
+def too_large(excess: str, remedy: str = "Compile for a smaller machine (--slice), model or batch") -> DojocError:
+    return DojocError(f"the program is too large for --checked: {excess}. {remedy}, or run it without --checked.")
 
+
+def require_small(code: Code, has_values: bool) -> None:
     cores = [prod(mesh_shape(stage.bands[0], code.machine)) for stage in code.stages]
     if (total := code.replicas * sum(cores)) > MAX_CORES:
-        raise refuse(f"it has {total:,} cores, and the limit is {MAX_CORES:,}")
+        raise too_large(f"it has {total:,} cores, and the limit is {MAX_CORES:,}")
     if (events := estimated_events(code)) > MAX_EVENTS:
-        raise refuse(f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}")
-    transfers = [each for stage in code.stages for each in walk((*stage.setup, *stage.instructions))]
-    homes = [
-        each.source if isinstance(each, Fetch) else each.target for each in transfers if isinstance(each, Fetch | Store)
-    ]
+        raise too_large(f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}")
+    instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
+    transfers = (each for each in instructions if isinstance(each, Fetch | Store))
+    homes = [each.source if isinstance(each, Fetch) else each.target for each in transfers]
     if (elements := max((prod(home.layout.sizes) for home in homes), default=0)) > MAX_ELEMENTS:
-        raise refuse(f"it has a tensor of {elements:,} elements, and the limit is {MAX_ELEMENTS:,}")
+        raise too_large(f"it has a tensor of {elements:,} elements, and the limit is {MAX_ELEMENTS:,}")
     size = 0
     for count, used in zip(cores, map(used_bytes, code.stages)) if has_values else ():
         size += code.replicas * (count * used["sram"] + (count if code.machine.dram.is_local else 1) * used["dram"])
     if size > MAX_BYTES:
         excess = f"its memories hold {format_bytes(size)}, and the limit is {format_bytes(MAX_BYTES)}"
-        raise refuse(excess, "Check it without --inputs")
+        raise too_large(excess, "Check it without --inputs")
 
 
 def estimated_events(code: Code) -> float:

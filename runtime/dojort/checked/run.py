@@ -14,7 +14,7 @@ from dojort.checked.core import Team, World
 from dojort.checked.decode import Decoder
 from dojort.checked.limits import require_small, used_bytes
 from dojort.checked.network import Network
-from dojort.checked.rdu.rules import require_few_events
+from dojort.checked.rdu.rules import require_small_rdus
 from dojort.checked.rdu.run import Rdus
 from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
@@ -62,7 +62,7 @@ def run_checked(
 
 
 def _run_rdus(code: RduCode, array: Callable[[str], Array] | None, steps: Sequence[Mapping[str, ArrayLike]]) -> Checked:
-    require_few_events(code, bool(steps))
+    require_small_rdus(code, bool(steps))
     feeds = [checked_feeds(code.inputs, each) for each in steps]
     with rare_collections(), np.errstate(all="ignore"):
         rdus = Rdus(code, array if steps else None)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from dojort.checked.limits import too_large
 from dojort.checked.memory import FaultError
 from dojort.checked.rdu.memory import named, span, used_bytes
 from dojort.checked.rdu.section import Launch
 from dojort.checked.rdu.streams import combines
-from dojort.errors import DojocError, ProgramError
+from dojort.errors import ProgramError
 from dojort.kernel.access import operand_factors
 from dojort.kernel.body import needed_whole
 from dojort.kernel.work import work_of
@@ -20,18 +21,12 @@ MAX_EVENTS = 1_000_000  # A few minutes
 MAX_BYTES = 2**31
 
 
-def require_few_events(code: RduCode, has_values: bool) -> None:
+def require_small_rdus(code: RduCode, has_values: bool) -> None:
     costs = [_events(configuration, code.ranks, has_values) for configuration in code.configurations]
     if (events := code.ranks * sum(costs[section.configuration] for section in code.sections)) > MAX_EVENTS:
-        excess = f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}"
-    elif (size := code.ranks * sum(used_bytes(code.homes(), code.ranks).values())) > MAX_BYTES:
-        excess = f"its memories hold {format_bytes(size)}, and the limit is {format_bytes(MAX_BYTES)}"
-    else:
-        return
-    raise DojocError(
-        f"the program is too large for --checked: {excess}. Compile for a smaller machine (--slice), model or batch, "
-        "or run it without --checked."
-    )
+        raise too_large(f"it would take about {events:.1e} events, and the limit is {MAX_EVENTS:.0e}")
+    if (size := code.ranks * sum(used_bytes(code.homes(), code.ranks).values())) > MAX_BYTES:
+        raise too_large(f"its memories hold {format_bytes(size)}, and the limit is {format_bytes(MAX_BYTES)}")
 
 
 def _events(configuration: Configuration, ranks: int, has_values: bool) -> float:
