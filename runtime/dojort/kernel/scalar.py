@@ -47,8 +47,7 @@ def _is_bound(a: Array, b: Array) -> bool:
 
 def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), with fewer fresh arrays."""
-    total = np.asarray(-x)
-    np.exp(total, out=total)
+    total = np.asarray(np.exp(-x))
     total += 1
     return np.divide(1, total, out=total)
 
