@@ -51,6 +51,16 @@ def test_convolutions(groups, stride, dilation):
         np.testing.assert_allclose(result, expected, atol=1e-12)
 
 
+def test_a_pool_larger_than_its_image_reads_only_the_image():
+    def pooled(t):
+        result = ops.pool(t, "add", [ops.Window(1280, 1280, before=1, after=1275)] * 2)
+        assert t.builder.finish({"y": result}).ops[-1].sizes == (2, 1, 1, 5, 6)
+        return result
+
+    x = np.arange(40, dtype=np.float32).reshape(2, 4, 5)
+    np.testing.assert_array_equal(built(pooled, x), x.sum((1, 2), keepdims=True))
+
+
 def test_max_pool_ignores_its_padding():
     x = -np.abs(normal(1, 2, 7, 7))
     pooled = built(lambda t: ops.pool(t, "max", [ops.Window(3, 2, 1, 1, 1)] * 2), x)

@@ -100,7 +100,10 @@ def pool(x: Tensor, combine: str, windows: Sequence[Window]) -> Tensor:
     ties = FIRST_WINS if combine in ("max", "min") else None
     body = [Step("load", x.dtype, value=0), Step(f"reduce_{combine}", x.dtype, (0,), ties, taps)]
     access = _window_access(x.rank, windows, identity(combine, x.dtype))
-    return x.builder.emit(shape, x.dtype, [(x, access)], body, [window.taps for window in windows])
+    # With ceil_mode a window may be far larger than its axis, as in EfficientNet. Its later taps are always padding.
+    inside = (-(-(length + w.before) // w.dilation) for w, length in zip(windows, x.shape[x.rank - len(windows) :]))
+    counts = [min(window.taps, max(count, 1)) for window, count in zip(windows, inside)]
+    return x.builder.emit(shape, x.dtype, [(x, access)], body, counts)
 
 
 def patches(x: Tensor, windows: Sequence[Window], fill: Scalar = 0) -> Tensor:
