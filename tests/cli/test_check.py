@@ -8,6 +8,7 @@ from dojoc.check.inputs import seeded_inputs
 from dojoc.frontend.onnx import import_onnx
 from dojort import Program
 from tests.cli.support import SMALL, dense, dojoc, embedding, fields, model, refusal, saved
+from tests.slow import slow
 
 NETWORK = """
 import torch
@@ -109,7 +110,7 @@ def test_pytorch_uses_its_examples_and_prints_elsewhere(network):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--train adamw --loss cross-entropy", "--train sgd --loss mse --momentum 0.9 --weight-decay 0.1"]
+    "flags", ["--train adamw --loss cross-entropy", slow("--train sgd --loss mse --momentum 0.9 --weight-decay 0.1")]
 )
 def test_pytorch_training_compares_the_step(network, flags, monkeypatch):
     result = fields("check", network, *SMALL, *flags.split())

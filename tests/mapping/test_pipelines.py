@@ -14,6 +14,7 @@ from dojort.program.instructions import Compute, walk
 from dojort.program.mesh import MeshProgram
 from dojort.timing.step import Timer
 from models import MODELS
+from tests.slow import slow
 from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds
 
 DIE = {"overrides": {"die.columns": 3, "die.rows": 8, "die.dead": [[1, 2]]}}
@@ -33,11 +34,11 @@ def batches(name, count=3, **sizes):
 @pytest.mark.parametrize(
     ("name", "machine", "shape"),
     [
-        ("gpt", DIE, {"stages": 2, "microbatches": 4}),
+        slow("gpt", DIE, {"stages": 2, "microbatches": 4}),
         ("gpt", DIES, {"replicas": 2, "stages": 2, "microbatches": 2, "recompute": "all"}),
-        ("gpt", TORUS, {"replicas": 2, "stages": 2, "microbatches": 2, "recompute": "all"}),
+        slow("gpt", TORUS, {"replicas": 2, "stages": 2, "microbatches": 2, "recompute": "all"}),
         ("resnet", DIE, {"replicas": 2, "stages": 1, "microbatches": 2}),
-        ("resnet", DIES, {"stages": 3, "microbatches": 2, "recompute": "all"}),
+        slow("resnet", DIES, {"stages": 3, "microbatches": 2, "recompute": "all"}),
     ],
 )
 def test_training_follows_eager(name, machine, shape):

@@ -13,6 +13,7 @@ from models import MODELS
 from tests.frontend.torch.architectures import build
 from tests.frontend.torch.support import check_compile
 from tests.rdu.support import kernels, small
+from tests.slow import slow
 from tests.training import workloads
 from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds
 
@@ -20,7 +21,7 @@ ROOMY = {"die__columns": 6, "core__sram": 16384}
 
 
 @pytest.mark.parametrize(
-    ("target", "build", "optimizer"), [("sn10", workloads.gpt, ADAMW), ("sn40l", workloads.resnet, SGD)]
+    ("target", "build", "optimizer"), [slow("sn10", workloads.gpt, ADAMW), ("sn40l", workloads.resnet, SGD)]
 )
 def test_ten_steps_on_a_whole_socket(target, build, optimizer):
     assert_follows_eager(*build(10), target=target, strategy="greedy", mapping="spatial", **optimizer)
@@ -31,7 +32,7 @@ def test_ten_steps_on_a_whole_socket(target, build, optimizer):
     [
         (workloads.resnet, small(sockets=3) | {"replicas": 3}, 3),
         (workloads.gpt, small("sn40l", sockets=2, **ROOMY) | {"replicas": 4}, 4),
-        (workloads.gpt, small(sockets=2) | {"strategy": "tensor"}, 1),
+        slow(workloads.gpt, small(sockets=2) | {"strategy": "tensor"}, 1),
     ],
     ids=["sockets", "tiles", "weights"],
 )
@@ -42,7 +43,7 @@ def test_ranks_train_together(build, options, replicas):
     assert any(program.code.images[name].tensor.shard is not None for name in program.code.state) == (replicas == 1)
 
 
-@pytest.mark.parametrize("name", ["dlrm", "llama-decode", "occupancy"])
+@pytest.mark.parametrize("name", ["dlrm", "llama-decode", slow("occupancy")])
 def test_other_models_with_state_in_ddr(name):
     module, batches = workloads.tiny(name, 2, batch=3, **{"layers": 1} if "llama" in name else {})
     program = assert_follows_eager(module, batches, **small(**ROOMY), mapping="temporal", train="sgd", lr=0.2)

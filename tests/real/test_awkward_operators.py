@@ -9,6 +9,7 @@ from dojoc.passes.fuse import fuse
 from dojoc.passes.simplify import simplify
 from dojoc.plan.kinds import kinds_of
 from tests.frontend.onnx.models import normal, parse, single
+from tests.slow import slow
 
 SMALL_SRAM = {"core.sram": "64KiB"}
 
@@ -23,7 +24,7 @@ def fused(model):
 
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-@pytest.mark.parametrize("k", [1, 700, 30011])
+@pytest.mark.parametrize("k", [1, 700, slow(30011)])
 def test_top_k_of_an_axis_that_no_core_can_hold(k, dtype, largest):
     x = (normal(30011, 3) * 20).astype(np.int32).astype(dtype)  # With many ties
     if dtype is np.float32:  # One column ties with the padding throughout.

@@ -8,19 +8,11 @@ import onnxruntime
 import pytest
 
 import dojoc
+from tests.slow import slow
 
 FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
-NAMES = [
-    "bvlc_alexnet",
-    "densenet121",
-    "inception_v1",
-    "inception_v2",
-    "resnet50",
-    "shufflenet",
-    "squeezenet",
-    "vgg19",
-    "zfnet512",
-]
+NAMES = ["bvlc_alexnet", "shufflenet", "squeezenet"]
+NAMES += map(slow, ["densenet121", "inception_v1", "inception_v2", "resnet50", "vgg19", "zfnet512"])
 
 
 @pytest.mark.parametrize("name", NAMES)

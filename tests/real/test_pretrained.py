@@ -6,10 +6,11 @@ import pytest
 import dojoc
 import dojort
 from benchmarks import real_models
+from tests.slow import slow
 
 MACHINES = real_models.MACHINES | {target: {"target": target} for target in ("sn10", "sn40l")}
-CASES = [("minilm", machine) for machine in real_models.MACHINES] + [("resnet50", "die"), ("resnet50", "128KiB")]
-CASES += [("minilm", "sn10"), ("resnet50", "sn40l")]
+CASES = [("minilm", machine) for machine in (*real_models.MACHINES, "sn10")]
+CASES += [("resnet50", "die"), slow("resnet50", "128KiB"), slow("resnet50", "sn40l")]
 
 
 @pytest.mark.parametrize(("name", "machine"), CASES)

@@ -3,6 +3,7 @@ import torch
 
 from dojort.program.instructions import Loop
 from models import MODELS
+from tests.slow import slow, slow_among
 from tests.training import workloads
 from tests.training.eager import ADAMW, SGD, SMALL, assert_follows_eager, assert_matches_eager, train_eagerly
 
@@ -11,7 +12,7 @@ from tests.training.eager import ADAMW, SGD, SMALL, assert_follows_eager, assert
     ("build", "optimizer", "strategy"),
     [
         (workloads.gpt, SGD, "greedy"),
-        (workloads.gpt, ADAMW, "auto"),
+        slow(workloads.gpt, ADAMW, "auto"),
         (workloads.resnet, SGD, "auto"),
         (workloads.resnet, ADAMW, "greedy"),
     ],
@@ -38,14 +39,14 @@ def test_across_dies(build, strategy):
     assert program.summary()["cores_used"] > 4
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_among(MODELS, "autolabel", "occupancy", "resnet", "llama-prefill"))
 def test_every_model(name):
     shallow = {"layers": 1} if name in ("gpt", "bert", "llama-prefill", "llama-decode") else {}
     module, batches = workloads.tiny(name, 2, batch=3, **shallow)
     assert_follows_eager(module, batches, overrides=SMALL, strategy="greedy", train="sgd", lr=0.2)
 
 
-@pytest.mark.parametrize("optimizer", [SGD, ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", [slow(SGD), ADAMW], ids=["sgd", "adamw"])
 def test_the_learning_rate_changes_per_step(optimizer):
     assert_follows_eager(*workloads.tiny("mlp", 4), rates=[0.1, 0.0, 0.03, 0.2], overrides=SMALL, **optimizer)
 

@@ -7,6 +7,7 @@ from torch import nn
 import dojoc
 import dojort
 from tests.cli.support import model
+from tests.slow import slow
 from tests.training import workloads
 from tests.training.eager import ADAMW, SGD, SMALL, assert_matches_eager, feeds, train_eagerly
 
@@ -15,7 +16,7 @@ def assert_same_state(program, other):
     np.testing.assert_equal(program.state_dict(), other.state_dict())
 
 
-@pytest.mark.parametrize("precision", ["fp32", "cfp8"])
+@pytest.mark.parametrize("precision", [slow("fp32"), "cfp8"])
 def test_a_saved_program_resumes_bit_for_bit_with_dropout(tmp_path, precision):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 3))
@@ -33,7 +34,7 @@ def test_a_saved_program_resumes_bit_for_bit_with_dropout(tmp_path, precision):
         resumed.save(path)
 
 
-@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("steps_before", [slow(0), 1])
 def test_a_refused_step_changes_no_state(tmp_path, steps_before):
     module, [batch] = workloads.tiny("mlp", 1)
     good = feeds(module, batch)
@@ -72,7 +73,7 @@ def test_onnx_models_train(loss):
     assert_matches_eager(losses, program.state_dict(), twin, batches, **SGD)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "cfp8"])
+@pytest.mark.parametrize("precision", ["bf16", slow("cfp8")])
 def test_master_weights_keep_updates_that_a_narrow_weight_would_lose(precision):
     module, batches = workloads.tiny("mlp", 3, batch=32)
     program = dojoc.compile(module, batches[0], overrides=SMALL, precision=precision, train="sgd", lr=1e-4)
