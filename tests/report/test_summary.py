@@ -1,9 +1,12 @@
+import pytest
+
 import dojoc
 from dojoc.report.summary import summary_lines
 from dojort.machine.units import format_seconds
 from tests.cli.support import dense, model
 
 SMALL = {"die.columns": 3, "die.rows": 2}
+TINY = {"core.sram": "8KiB"}
 
 
 def test_answers_the_four_questions():
@@ -19,9 +22,28 @@ def test_answers_the_four_questions():
 
 def test_says_what_does_not_stay_in_sram():
     text = "g (float[128, 128] x) => (float[128, 128] y) { h = MatMul(x, w)  y = MatMul(h, w) }"
-    lines = "\n".join(summary_lines(dojoc.compile(model(text, w=(128, 128)), overrides=SMALL | {"core.sram": "8KiB"})))
+    lines = "\n".join(summary_lines(dojoc.compile(model(text, w=(128, 128)), overrides=SMALL | TINY)))
     assert "64 KiB are read from DRAM" in lines
     assert "64 KiB in 1 tensor pass through DRAM" in lines
+
+
+@pytest.mark.parametrize("strategy", ["data", "tensor"])
+@pytest.mark.parametrize(
+    "machine",
+    [{"overrides": SMALL | TINY}, {"target": "tpu-v3", "slice": (2, 1), "overrides": TINY}],
+    ids=["die", "tpu"],
+)
+def test_counts_whole_tensors_and_tells_tables_apart(machine, strategy):
+    text = "g (int64[256] i) => (float[256, 128] y) { x = Gather(table, i)  h = MatMul(x, v)  y = MatMul(h, w) }"
+    proto = model(text, table=(1024, 128), v=(128, 128), w=(128, 128))
+    lines = summary_lines(dojoc.compile(proto, strategy=strategy, weights=False, **machine))
+    assert lines[2].endswith(
+        "Weights: 128 KiB are read from DRAM during each step; "
+        "512 KiB are tables in DRAM, of which a step reads some rows."
+    )
+    # With the tables split, each chip of the TPU also keeps the 2 KiB of indices.
+    sizes = "258 KiB in 3" if "slice" in machine and strategy == "tensor" else "256 KiB in 2"
+    assert f"{sizes} tensors pass through DRAM" in lines[3]
 
 
 def test_names_stay_text():

@@ -12,8 +12,11 @@ from dojoc.report.text import counted, percent
 from dojort.machine.mesh import Fabric
 from dojort.machine.units import format_bytes
 from dojort.program.code import Code
-from dojort.program.instructions import Buffer, Fetch, Instruction, Store, walk
+from dojort.program.instructions import Fetch, Instruction, Shards, Store, walk
 from dojort.program.mesh import MeshProgram
+
+_RESIDENT, _STREAMED = "stay in SRAM", "are read from DRAM during each step"
+_LOOKED_UP = "are tables in DRAM, of which a step reads some rows"
 
 
 def mesh_topics(program: MeshProgram) -> Topics:
@@ -42,35 +45,40 @@ def _sram(summary: Summary) -> str:
 
 
 def _weights(code: Code) -> str:
-    streamed: list[Buffer] = []
-    resident: list[Buffer] = []
+    places: dict[str, list[Shards]] = {_RESIDENT: [], _STREAMED: [], _LOOKED_UP: []}
     for stage in code.stages:
-        weights, fetched = {image.buffer for image in stage.images.values()}, _fetched(stage.instructions)
-        streamed += weights & fetched
-        resident += (weights & _fetched(stage.setup)) - fetched
-    places = [f"{_size(resident)} stay in SRAM"] if resident else []
-    places += [f"{_size(streamed)} are read from DRAM during each step"] if streamed else []
-    return f"Weights{' and state' * any(stage.state for stage in code.stages)}: {'; '.join(places) or 'none'}."
+        preloads = _fetches(stage.setup)
+        # A step reads a replicated weight from the copies that the setup made in each core's own DRAM.
+        originals = {fetch.buffer: fetch.source.buffer for fetch in preloads if fetch.buffer.space == "dram"}
+        place = {fetch.source.buffer: _RESIDENT for fetch in preloads}
+        for fetch in sorted(_fetches(stage.instructions), key=lambda fetch: not fetch.indices):
+            place[originals.get(fetch.source.buffer, fetch.source.buffer)] = _LOOKED_UP if fetch.indices else _STREAMED
+        for image in stage.images.values():
+            if image.buffer in place:
+                places[place[image.buffer]].append(image)
+    sizes = "; ".join(f"{_size(images)} {words}" for words, images in places.items() if images)
+    return f"Weights{' and state' * any(stage.state for stage in code.stages)}: {sizes or 'none'}."
 
 
 def _activations(code: Code) -> str:
-    spilled: list[Buffer] = []
+    spilled: list[Shards] = []
     for stage in code.stages:
         lasting = {home.buffer for home in (*stage.outputs.values(), *stage.state.values(), *stage.zeroed)}
-        targets = {(each.origin, each.target.buffer) for each in walk(stage.instructions) if isinstance(each, Store)}
-        spilled += [buffer for _, buffer in targets if buffer.space == "dram" and buffer not in lasting]
+        targets = {(each.origin, each.target) for each in walk(stage.instructions) if isinstance(each, Store)}
+        spilled += [home for _, home in targets if home.buffer.space == "dram" and home.buffer not in lasting]
     if not spilled:
         return "Activations: all stay in SRAM between the inputs and the outputs."
     size = _size(spilled)
     return f"Activations: {size} in {counted(len(spilled), 'tensor')} pass through DRAM; the rest stay in SRAM."
 
 
-def _fetched(instructions: Iterable[Instruction]) -> set[Buffer]:
-    return {fetch.source.buffer for fetch in walk(instructions) if isinstance(fetch, Fetch)}
+def _fetches(instructions: Iterable[Instruction]) -> list[Fetch]:
+    return [fetch for fetch in walk(instructions) if isinstance(fetch, Fetch)]
 
 
-def _size(buffers: Iterable[Buffer]) -> str:
-    return format_bytes(sum(prod(buffer.shape) * buffer.dtype.bytes for buffer in buffers))
+def _size(homes: Iterable[Shards]) -> str:
+    """Of the whole tensors. A buffer is only one core's block, where cores have DRAM of their own."""
+    return format_bytes(sum(prod(home.layout.sizes) * home.buffer.dtype.bytes for home in homes))
 
 
 def _pipeline(code: Code) -> str:
