@@ -124,7 +124,7 @@ class _Fusion:
 
     def _takes_epilogue(self, producer: Op, reader: Op) -> bool:
         last = collective_steps(producer)[-1]
-        if not (last.fn == "dot" or last.fn.startswith("reduce")) or not is_elementwise(reader) or has_lookups(reader):
+        if not last.fn.startswith(("dot", "reduce", "scatter")) or not is_elementwise(reader) or has_lookups(reader):
             return False
         # As in a weight's gradient, the partial results are less to move than either operand.
         is_best_split = self._local_dram and sum(o.value.size > reader.result.size for o in producer.operands) > 1

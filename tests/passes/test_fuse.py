@@ -106,6 +106,13 @@ def test_an_epilogue_never_costs_a_needed_split_of_the_reduction(rows, depth, ex
     assert bodies(fused(model, x=(rows, depth))) == expected
 
 
+def test_a_table_is_updated_in_the_pass_that_sums_its_gradient():
+    def model(table, rows, ids):
+        return table - ops.scatter(rows, ids, 0, 64, "add") * 0.1
+
+    assert bodies(fused(model, table=(64, 16), rows=(200, 16), ids=(200, 1))) == ["scatter_add mul sub"]
+
+
 def test_lookups_stay_out_of_reductions():
     def model(x, ids):
         return ops.reduce(ops.gather(x, ids, 0) * 3, "add", [0])
