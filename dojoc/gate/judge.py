@@ -11,6 +11,7 @@ from typing import Literal
 
 from dojoc.api import compile_source, open_source
 from dojoc.gate.files import Case, Cases
+from dojoc.gate.isolation import isolated
 from dojort.errors import DojocError
 
 Verdict = Literal["same", "faster", "slower", "new", "refused"]
@@ -33,7 +34,7 @@ def judge(case: Case, folder: Path, baseline_seconds: float | None, tolerance: f
     """The case's paths start from `folder`."""
     started = time.process_time()
     try:
-        with chdir(folder):
+        with chdir(folder), isolated(Path(case.model).expanduser().resolve().parent):
             source = open_source(case.model, case.options, args=case.args)
             seconds = compile_source(source, case.options).summary()["step_seconds"]
     except DojocError as error:

@@ -113,3 +113,34 @@ def test_a_bad_file_is_refused_and_left_alone(path, text, cause):
 
 def test_an_unknown_case_is_wrong_usage():
     assert "no case 'z'" in refusal("gate", CASES, "--case", "z", status=2)
+
+
+@pytest.mark.parametrize(
+    ("helper", "imports"),
+    [
+        ("sizes.py", "from sizes import WIDTH"),
+        ("parts/sizes.py", "from parts.sizes import WIDTH"),
+        (
+            "lib/sizes.py",
+            "import os, sys; sys.path.append(os.path.dirname(__file__) + '/lib'); from sizes import WIDTH",
+        ),
+    ],
+)
+def test_a_case_sees_nothing_of_a_model_in_another_folder(helper, imports):
+    pytest.importorskip("torch")
+    for width in (3, 5):
+        path = Path(f"project/v{width}", helper)
+        path.parent.mkdir(parents=True)
+        path.write_text(f"WIDTH = {width}; print('imported', WIDTH)")
+        Path(f"project/v{width}/net.py").write_text(
+            f"import torch; {imports}\n"
+            "def build():\n"
+            "    found = torch.get_default_dtype()\n"
+            "    torch.set_default_dtype(torch.float64)\n"
+            "    raise ValueError(f'{WIDTH} {found}')\n"  # Tells what it saw, and spares the compile
+        )
+    CASES.write_text("".join(f'[cases.{n}]\nmodel = "v{w}/net.py:build"\n' for n, w in zip("abc", (3, 5, 3))))
+    result = dojoc("gate", CASES, "--update", "--json", status=1)
+    seen = [case["error"].rpartition(": ")[2] for case in json.loads(result.stdout)["cases"].values()]
+    assert seen == ["3 torch.float32", "5 torch.float32", "3 torch.float32"]
+    assert result.stderr.count("imported 3") == 1
