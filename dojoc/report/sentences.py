@@ -1,4 +1,4 @@
-"""Sentences that need only a summary's keys, and so serve every kind of machine."""
+"""Sentences that need only a summary's keys or the target, and so serve every kind of machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
-from dojoc.report.text import counted, percent, table
+from dojoc.report.text import counted, dimensions, percent, table
+from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
 from dojort.machine.units import format_bytes, format_seconds, format_si
 
 Summary = Mapping[str, Any]
@@ -21,6 +23,15 @@ def without_blanks(topics: Topics) -> Topics:
 
 def topic_lines(topics: Topics) -> list[str]:
     return table([(title * (at == 0), line) for title, lines in topics.items() for at, line in enumerate(lines)])
+
+
+def target(machine: Machine | Rdu) -> list[str]:
+    """The description is of the whole machine, which the figures may not be."""
+    lines = [": ".join(filter(None, [machine.name, machine.description]))]
+    if machine.system.slice:
+        parts = "each socket's tiles" if isinstance(machine, Rdu) else "its dies"
+        lines.append(f"Every figure is for a {dimensions(machine.system.slice)} slice of {parts}.")
+    return lines
 
 
 def recomputation(summary: Summary) -> str:

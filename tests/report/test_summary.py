@@ -37,13 +37,14 @@ def test_counts_whole_tensors_and_tells_tables_apart(machine, strategy):
     text = "g (int64[256] i) => (float[256, 128] y) { x = Gather(table, i)  h = MatMul(x, v)  y = MatMul(h, w) }"
     proto = model(text, table=(1024, 128), v=(128, 128), w=(128, 128))
     lines = summary_lines(dojoc.compile(proto, strategy=strategy, weights=False, **machine))
-    assert lines[2].endswith(
+    weights, activations = (next(line for line in lines if word in line) for word in ("Weights", "Activations"))
+    assert weights.endswith(
         "Weights: 128 KiB are read from DRAM during each step; "
         "512 KiB are tables in DRAM, of which a step reads some rows."
     )
     # With the tables split, each chip of the TPU also keeps the 2 KiB of indices.
     sizes = "258 KiB in 3" if "slice" in machine and strategy == "tensor" else "256 KiB in 2"
-    assert f"{sizes} tensors pass through DRAM" in lines[3]
+    assert f"{sizes} tensors pass through DRAM" in activations
 
 
 def test_names_stay_text():
@@ -53,3 +54,9 @@ def test_names_stay_text():
     lines = summary_lines(dojoc.compile(proto, overrides=SMALL))
     assert all(line.isprintable() for line in lines)
     assert any(r"[bold]\x1b[2J\nx" in line for line in lines)
+
+
+@pytest.mark.parametrize(("target", "parts"), [("tpu-v3", "its dies"), ("sn10", "each socket's tiles")])
+def test_a_slice_is_not_passed_off_as_the_whole_target(target, parts):
+    lines = summary_lines(dojoc.compile(dense(), target=target, slice=(2, 1)))
+    assert lines[1].strip() == f"Every figure is for a 2x1 slice of {parts}."

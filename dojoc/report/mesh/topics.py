@@ -23,7 +23,7 @@ def mesh_topics(program: MeshProgram) -> Topics:
     code, summary = program.code, program.summary()
     solver = sentences.solver_outcome(summary, code.facts.strategy)
     topics = {
-        "Target": [": ".join(filter(None, [code.machine.name, code.machine.description]))],
+        "Target": sentences.target(code.machine),
         "Fit": [_sram(summary), _weights(code), _activations(code)],
         "Mapping": [_pipeline(code), _mesh(code, summary), sentences.recomputation(summary), solver],
         "Time": sentences.step_time(summary, str(code.facts.precision)),

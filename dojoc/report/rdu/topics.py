@@ -19,7 +19,7 @@ _SHOWN = 5
 def rdu_topics(program: RduProgram) -> Topics:
     code, summary = program.code, program.summary()
     topics = {
-        "Target": [": ".join(filter(None, [code.machine.name, code.machine.description]))],
+        "Target": sentences.target(code.machine),
         "Fit": [_memory(code, summary), _weights(code), _between_sections(code)],
         "Mapping": [
             _sections(code, summary),
