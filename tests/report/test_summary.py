@@ -4,6 +4,8 @@ import dojoc
 from dojoc.report.summary import summary_lines
 from dojort.machine.units import format_seconds
 from tests.cli.support import dense, model
+from tests.rdu.support import kernels, small
+from tests.report.examples import chain
 
 SMALL = {"die.columns": 3, "die.rows": 2}
 TINY = {"core.sram": "8KiB"}
@@ -60,3 +62,17 @@ def test_names_stay_text():
 def test_a_slice_is_not_passed_off_as_the_whole_target(target, parts):
     lines = summary_lines(dojoc.compile(dense(), target=target, slice=(2, 1)))
     assert lines[1].strip() == f"Every figure is for a 2x1 slice of {parts}."
+
+
+@pytest.mark.parametrize(
+    ("strategy", "latency", "divided", "words"),
+    [
+        ("tensor", 1.0, 1, "repeat the same work"),
+        ("tensor", 1e-9, 3, "divide the weights"),
+        ("data", 1.0, 3, "divide the batch"),
+    ],
+)
+def test_says_whether_sockets_divide_the_work_or_repeat_it(strategy, latency, divided, words):
+    program = dojoc.compile(chain("abc"), strategy=strategy, **small(sockets=2, socket__latency=latency))
+    assert sum(kernel.nest.shard is not None for kernel in kernels(program)) == divided
+    assert f"2 sockets mostly {words}" in "\n".join(summary_lines(program))

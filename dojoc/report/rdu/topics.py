@@ -90,10 +90,24 @@ def _ranks(program: RduProgram) -> str:
     if code.ranks == 1:
         return ""
     ranks = counted(code.sockets, "socket") + f" with {code.copies} groups of tiles in each" * (code.copies > 1)
-    way = "divide the batch" if code.replicas > 1 else "divide the weights or the work within a sample"
     exchanged = sum(time.peer_bytes for time in program.timing.times)
     traffic = f"each receives {format_bytes(exchanged)} from the others" if exchanged else "they exchange nothing"
-    return f"{ranks[0].upper()}{ranks[1:]} mostly {way}; {traffic}."
+    return f"{ranks[0].upper()}{ranks[1:]} mostly {_sharing(code)}; {traffic}."
+
+
+def _sharing(code: RduCode) -> str:
+    """Every rank runs the whole of a kernel that has no shard."""
+    if code.replicas > 1:
+        return "divide the batch"
+    nests = [
+        kernel.nest
+        for section in code.sections
+        for kernel in code.configurations[section.configuration].kernels.values()
+    ]
+    repeated = sum(prod(nest.sizes) for nest in nests if nest.shard is None)
+    if repeated > sum(prod(nest.sizes) for nest in nests) / 2:
+        return "repeat the same work"
+    return "divide the weights or the work within a sample"
 
 
 def _stalls(summary: Summary) -> str:
