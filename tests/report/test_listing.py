@@ -14,6 +14,7 @@ from dojort.machine.mesh import Fabric, Mesh
 from dojort.program.code import Band
 from dojort.program.instructions import Compute, Fetch, walk
 from tests.cli.support import embedding
+from tests.report.examples import chain
 
 CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
 MACHINE = {"die.columns": 4, "die.rows": 3, "die.dead": [[1, 1]], "core.sram": "16KiB"}
@@ -81,3 +82,12 @@ def test_sets_of_cores_are_physical(code):
 def test_a_lookup_names_its_indices():
     text = "\n".join(listing(dojoc.compile(embedding(), overrides=MACHINE).code, 0, 0))
     assert "table[?" in text and "at the indices in 0x" in text
+
+
+def test_marks_a_cores_own_dram_and_names_what_it_loads():
+    options = {"train": "sgd", "loss": "mse", "strategy": "tensor", "replicas": 1, "stages": 1, "microbatches": 2}
+    code = dojoc.compile(chain("a", 16, 256), target="tpu-v3", slice=(1, 1), **options).code
+    text = "\n".join(listing(code, 0, 0))
+    (place,) = set(re.findall(r"send +t\d+ +from (.*?) float32.* = x0\[", text))
+    assert place == f"DRAM {code.stages[0].inputs['x0'].buffer.address:#08x}"
+    assert "<- <accumulator>[" in text and "<- [" not in text

@@ -79,7 +79,8 @@ class _Lister:
         self._started: set[int] = set()  # The tags of the transfers that this core takes part in
         homes = stage.images | stage.inputs | stage.outputs
         self._lasting = {home.buffer: name for name, home in homes.items()}
-        self._names = dict(self._lasting)  # What each buffer holds at this point of the program
+        # What each buffer holds at this point of the program
+        self._names = {home.buffer: "<accumulator>" for home in stage.zeroed} | self._lasting
 
     def section(self, instructions: Iterable[Instruction]) -> Iterator[str]:
         origin = None
@@ -134,7 +135,7 @@ class _Lister:
                     lines.append(_detail(f"multicast to {self._cores(peers.sharers)}"))
         if (readers := self._others(peers.workers)).any():
             block = self._window(fetch.source.layout, Access.plain(range(len(source.shape))), 0)
-            lines += [f"send     {tag}  from {_buffer(source)} = {name}{block}", _detail(f"to {self._cores(readers)}")]
+            lines += [f"send     {tag}  from {_home(source)} = {name}{block}", _detail(f"to {self._cores(readers)}")]
         return lines
 
     def _store(self, store: Store, depth: int) -> list[str]:
@@ -147,7 +148,7 @@ class _Lister:
             if store.combine:
                 lines.append(_detail(f"combined ({store.combine}) on the way among {self._cores(peers.sharers)}"))
         if (writers := self._others(peers.workers)).any():
-            lines.append(f"receive  {tag}  {_buffer(target)} = {name}{self._window(store.target.layout, plain, 0)}")
+            lines.append(f"receive  {tag}  {_home(target)} = {name}{self._window(store.target.layout, plain, 0)}")
             lines.append(_detail(f"from {self._cores(writers)}{f', combined ({store.combine})' * bool(store.combine)}"))
         return lines
 
@@ -202,6 +203,11 @@ class _Lister:
 def _buffer(buffer: Buffer) -> str:
     slots = "|".join(f"{buffer.address + slot * buffer.slot_bytes:#08x}" for slot in range(buffer.slots))
     return f"{slots} {buffer.dtype}[{dimensions(buffer.shape)}]{f' (ring of {buffer.copies})' * (buffer.copies > 1)}"
+
+
+def _home(buffer: Buffer) -> str:
+    """A core that has DRAM of its own also serves others from there."""
+    return "DRAM " * (buffer.space == "dram") + _buffer(buffer)
 
 
 def _span(start: int, stride: int, length: int) -> str:
