@@ -17,6 +17,14 @@ from dojort.messages import describe
 
 VERSION = 1
 
+_MISPLACED = {
+    "format": "put it at the top of the file, above every table",
+    "tolerance": "put it at the top of the file, above every table",
+    "ops": "give the file to the command, as --ops FILE.py",
+    "set": "write `overrides`",
+}
+_TABLES = {"args", *Options.model_fields}
+
 F = TypeVar("F", bound=BaseModel)
 
 
@@ -31,6 +39,19 @@ class Case(BaseModel):
     @property
     def options(self) -> Options:
         return Options.from_keywords(**{"weights": False, **(self.model_extra or {})})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_layout(cls, fields: Any) -> Any:
+        """Slips that are valid TOML, which the options would take for misspellings."""
+        if not isinstance(fields, dict):
+            return fields
+        for key, value in fields.items():
+            if key in _MISPLACED:
+                raise ValueError(f"{key!r} is not a key of a case; {_MISPLACED[key]}")
+            if "model" not in fields and key not in _TABLES and isinstance(value, dict):
+                raise ValueError('it has no model. A name with a dot needs quotes, as in [cases."gpt-1.5B"]')
+        return fields
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
