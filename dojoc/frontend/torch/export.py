@@ -39,13 +39,27 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
         _custom_functions() as custom,
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
-        program = torch.export.export(module, inputs)
+        program = _export_on_meta(module, inputs) if on_meta else torch.export.export(module, inputs)
     if custom and for_training:
         raise ModelError(
             f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
             'and detach(), or train with torch.compile(backend="dojoc")'
         )
     return program
+
+
+def _export_on_meta(module: torch.nn.Module, inputs: tuple[Any, ...]) -> ExportedProgram:
+    """A `forward` written for the CPU names no device for the tensors that it makes, so they must follow the weights.
+
+    That is the second try, since it drops the values of each `torch.tensor(...)`, which passes would have folded.
+    """
+    try:
+        return torch.export.export(module, inputs)
+    except RuntimeError as error:
+        if "meta" not in str(error):
+            raise
+    with torch.device("meta"):
+        return torch.export.export(module, inputs)
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:

@@ -3,6 +3,7 @@ import torch
 
 from dojoc.api import import_graph, open_source
 from dojoc.frontend.torch import import_torch, load_source
+from dojoc.ir.text import to_text
 from dojoc.options import Options
 from dojort.errors import ModelError
 from tests.frontend.torch.test_importer import Tied, X
@@ -71,3 +72,19 @@ def test_bad_sources_are_refused(folder, spec, args, message):
 def test_a_bare_tensor_replaces_a_files_example(folder):
     source = open_source(f"{folder}/model.py:build", Options(), torch.ones(5, 3))
     assert import_graph(source, Options()).outputs["output"].shape == (5, 2)
+
+
+class Positions(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return x * self.weight + torch.arange(4) + torch.zeros(4)
+
+
+def test_without_weights_forward_need_not_name_a_device():
+    with torch.device("meta"):
+        empty = Positions()
+    whole, timed = (to_text(import_torch(module, (torch.ones(4),))) for module in (Positions(), empty))
+    assert timed == whole
