@@ -18,6 +18,11 @@ from dojoc.user_files import import_file, importing_beside
 from dojort.errors import ModelError
 from dojort.files import require_content
 
+_META_ADVICE = (
+    "\nWithout weights, the function runs on the meta device, where tensors have no values. "
+    "Leave out --no-weights, or in a gate's case write `weights = true`."
+)
+
 
 def load_source(
     spec: str, args: Mapping[str, Any], weights: bool
@@ -36,7 +41,7 @@ def load_source(
         if not callable(function):
             raise ModelError(f"{path} has no function named {name!r}")
         with nullcontext() if weights else torch.device("meta"):
-            result = _run(spec, lambda: function(**args))
+            result = _run(spec, lambda: function(**args), on_meta=not weights)
     match result:
         case (torch.nn.Module() as module, tuple() | list() as inputs):
             return module, tuple(inputs)
@@ -53,11 +58,12 @@ def _existing(file: str) -> Path:
     return path
 
 
-def _run(what: str, action: Callable[[], Any]) -> Any:
+def _run(what: str, action: Callable[[], Any], on_meta: bool = False) -> Any:
     try:
         return action()
     except (Exception, SystemExit) as error:
-        raise ModelError(f"{what} raised {cause(error)}") from error
+        advice = _META_ADVICE if on_meta and "meta" in str(error) else ""
+        raise ModelError(f"{what} raised {cause(error)}{advice}") from error
 
 
 def _load_program(path: Path, weights: bool) -> ExportedProgram:

@@ -88,3 +88,11 @@ def test_without_weights_forward_need_not_name_a_device():
         empty = Positions()
     whole, timed = (to_text(import_torch(module, (torch.ones(4),))) for module in (Positions(), empty))
     assert timed == whole
+
+
+@pytest.mark.parametrize(("body", "is_advised"), [("torch.ones(1).item()", True), ("1 / 0", False)])
+def test_a_function_that_needs_values_is_told_how_to_get_them(tmp_path, body, is_advised):
+    (tmp_path / "net.py").write_text(f"import torch\ndef build(): {body}")
+    with pytest.raises(ModelError) as refusal:
+        load_source(f"{tmp_path}/net.py:build", {}, False)
+    assert ("weights = true" in str(refusal.value)) == is_advised
