@@ -28,8 +28,8 @@ from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 from dojort.program.split import Split, window
 
-# A kind's members may keep a weight sharded in SRAM in this many steps between none of them and all.
-_RESIDENCE_STEPS = 4
+# Between none and all of a kind's tensors staying in SRAM lie steps of about this share of it, within these counts.
+_STEP_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.03, 4, 32
 # Tensors that together take less than this share of SRAM are not worth a decision each.
 _SLIGHT_SHARE = 1 / 200
 
@@ -150,13 +150,19 @@ class Sharding:
         machine, size = self._rates.machine, sum(result.bytes for result in results) * max(kind.copies, 1)
         return results if size >= _SLIGHT_SHARE * machine.cores * machine.core.sram else []
 
+    def _steps(self, total_bytes: int) -> int:
+        machine = self._rates.machine
+        share = total_bytes / (machine.cores * machine.core.sram)
+        return int(np.clip(np.ceil(share / _STEP_SHARE), _FEWEST_STEPS, _MOST_STEPS))
+
     def _add_parking(self, menu: Menu) -> None:
         """So many results are parked, and the rest stay in SRAM.
 
         The passing bytes are those of a result between its visits, or during them if the others always take memory.
         """
         kind, machine, results = menu.kind, self._rates.machine, self._parkable[menu.kind]
-        counts = np.unique(np.linspace(0, len(results), _RESIDENCE_STEPS + 1).round())[::-1, None]
+        steps = self._steps(len(results) * results[0].bytes * max(kind.copies, 1))
+        counts = np.unique(np.linspace(0, len(results), steps + 1).round())[::-1, None]
         held, keys = np.unique(menu.held, return_inverse=True)
         own_rate = min(self._rates.own_dram, self._rates.port) if machine.dram.is_local else self._rates.port
         transfer = np.maximum(held / own_rate, (held > 0) * results[0].bytes / machine.dram_rate)
@@ -208,7 +214,7 @@ class Sharding:
         # Members that read a weight alike, as the steps of a recurrence do, keep one copy. So all keep it, or none.
         copies = len({op.operands[at] for op in menu.kind.members})
         is_slight = copies * shard.min() < _SLIGHT_SHARE * self._rates.machine.core.sram
-        steps = 1 if is_slight or 2 * copies <= members else _RESIDENCE_STEPS
+        steps = 1 if is_slight or 2 * copies <= members else self._steps(copies * operand.value.bytes)
         counts = np.unique(np.linspace(0, members, steps + 1).round())[:, None]
         seconds, lasting = counts * gathered + (members - counts) * streamed, np.minimum(counts, copies) * shard
         passing = np.broadcast_to(stream.buffer_bytes, seconds.shape)

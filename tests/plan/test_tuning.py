@@ -143,3 +143,14 @@ def test_a_longer_time_limit_tries_other_bands():
     )
     tried = {limit: [shape[:3] for shape in rivals_of(best, others, limit)] for limit in (30, 60, 600)}
     assert tried == {30: [(1, 1, 1)], 60: [(1, 1, 1), (1, 2, 8)], 600: [(1, 1, 1), (1, 2, 8), (4, 1, 2)]}
+
+
+def test_a_model_that_nearly_fits_streams_only_a_few_of_its_equal_layers():
+    def deep(x):
+        for layer in range(32):
+            x = ops.matmul(x, x.builder.constant(np.full((64, 64), layer + 2, np.float32)))
+        return x
+
+    room_for_31 = {"die.columns": 2, "die.rows": 2, "die.dead": [], "core.sram": "124KiB", "dram.bandwidth": 1e9}
+    (stage,) = compile_graph(graph_of(deep, x=(1, 64)), Options(overrides=room_for_31)).code.plan["stages"]
+    assert 1 <= sum("streamed" in entry["weights"] for entry in stage["ops"].values()) <= 5
