@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import chdir
@@ -11,7 +12,6 @@ from typing import Literal
 
 from dojoc.api import compile_source, open_source
 from dojoc.gate.files import Case, Cases
-from dojoc.gate.isolation import isolated
 from dojort.errors import DojocError
 
 Verdict = Literal["same", "faster", "slower", "new", "refused"]
@@ -33,8 +33,10 @@ class Outcome:
 def judge(case: Case, folder: Path, baseline_seconds: float | None, tolerance: float) -> Outcome:
     """The case's paths start from `folder`."""
     started = time.process_time()
+    if torch := sys.modules.get("torch"):  # An earlier case may have set it. Its other defaults end with its thread.
+        torch.set_default_dtype(torch.float32)
     try:
-        with chdir(folder), isolated(Path(case.model).expanduser().resolve().parent):
+        with chdir(folder):
             source = open_source(case.model, case.options, args=case.args)
             seconds = compile_source(source, case.options).summary()["step_seconds"]
     except DojocError as error:

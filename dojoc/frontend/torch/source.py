@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 
 from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
-from dojoc.user_files import import_file, importing_beside
+from dojoc.model_folders import loading_model
+from dojoc.user_files import import_file
 from dojort.errors import ModelError
 from dojort.files import require_content
 
@@ -36,7 +37,7 @@ def load_source(
     if not (colon and file.endswith(".py") and name):
         raise ModelError(f"{spec} does not name a function: write FILE.py:FUNCTION")
     path = _existing(file)
-    with importing_beside(path):
+    with loading_model(path):
         function = getattr(_run(f"importing {path}", lambda: import_file(path)), name, None)
         if not callable(function):
             raise ModelError(f"{path} has no function named {name!r}")

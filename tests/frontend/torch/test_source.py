@@ -39,6 +39,24 @@ def test_a_function_gets_its_arguments_and_keeps_off_standard_output(folder, cap
     assert capsys.readouterr().out == ""
 
 
+def test_each_folder_has_its_own_neighbours_even_in_forward(tmp_path):
+    for width in (3, 5):
+        (tmp_path / f"v{width}").mkdir()
+        (tmp_path / f"v{width}/early.py").write_text(f"ROWS = {width}")
+        (tmp_path / f"v{width}/late.py").write_text(f"COLUMNS = {width}")
+        (tmp_path / f"v{width}/net.py").write_text(
+            "import torch, early\n"
+            "class Net(torch.nn.Module):\n"
+            "    def forward(self, x):\n"
+            "        import late\n"
+            "        return x.repeat(1, late.COLUMNS)\n"
+            "def build(): return Net(), (torch.ones(early.ROWS, 1),)"
+        )
+    for width in (3, 5, 3):
+        source = open_source(f"{tmp_path}/v{width}/net.py:build", Options())
+        assert import_graph(source, Options()).outputs["output"].shape == (width, width)
+
+
 @pytest.mark.parametrize("weights", [True, False])
 def test_a_saved_program_keeps_its_names_and_ties(tmp_path, weights):
     torch.export.save(torch.export.export(Tied(), (X,)), tmp_path / "tied.pt2")
