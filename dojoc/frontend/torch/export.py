@@ -7,7 +7,7 @@ import io
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
 from dojoc.frontend.torch.registry import named_arguments
 from dojoc.frontend.torch.tensors import cause
@@ -29,37 +30,21 @@ _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
     """A program that returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
     parameter_names(module, example_inputs)
-    on_meta = any(tensor.is_meta for tensor in module.state_dict().values() if isinstance(tensor, torch.Tensor))
     # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
-    inputs = pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().to("meta" if on_meta else x.device, copy=True), example_inputs
-    )
+    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         _custom_functions() as custom,
+        meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
-        program = _export_on_meta(module, inputs) if on_meta else torch.export.export(module, inputs)
+        program = torch.export.export(module, inputs)
     if custom and for_training:
         raise ModelError(
             f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
             'and detach(), or train with torch.compile(backend="dojoc")'
         )
     return program
-
-
-def _export_on_meta(module: torch.nn.Module, inputs: tuple[Any, ...]) -> ExportedProgram:
-    """A `forward` written for the CPU names no device for the tensors that it makes, so they must follow the weights.
-
-    That is the second try, since it drops the values of each `torch.tensor(...)`, which passes would have folded.
-    """
-    try:
-        return torch.export.export(module, inputs)
-    except RuntimeError as error:
-        if "meta" not in str(error):
-            raise
-    with torch.device("meta"):
-        return torch.export.export(module, inputs)
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
@@ -70,7 +55,12 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     # Left whole, instance norm would hide that it updates its running statistics.
     instance_norm = torch.ops.aten.instance_norm.default
     table = {instance_norm: partial(instance_norm._op_dk, torch.DispatchKey.CompositeImplicitAutograd)}
-    with _refusing("the exported program cannot be made functional"):
+    # Weights go to the device that they were traced on, which a user's own export may have left as meta.
+    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    with (
+        meta_as_cpu() if has_meta([program.state_dict, program.constants]) and not has_meta(traced) else nullcontext(),
+        _refusing("the exported program cannot be made functional"),
+    ):
         functional = _detach_no_grad(program).run_decompositions(table)
     functional.example_inputs = program.example_inputs
     return functional

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -5,6 +6,7 @@ from dojoc.api import import_graph, open_source
 from dojoc.frontend.torch import import_torch, load_source
 from dojoc.ir.text import to_text
 from dojoc.options import Options
+from dojoc.passes.simplify import simplify
 from dojort.errors import ModelError
 from tests.frontend.torch.test_importer import Tied, X
 
@@ -92,20 +94,45 @@ def test_a_bare_tensor_replaces_a_files_example(folder):
     assert import_graph(source, Options()).outputs["output"].shape == (5, 2)
 
 
-class Positions(torch.nn.Module):
-    def __init__(self):
+class Layer(torch.nn.Module):
+    def __init__(self, step):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(4))
+        self.linear, self.step = torch.nn.Linear(4, 4), step
 
     def forward(self, x):
-        return x * self.weight + torch.arange(4) + torch.zeros(4)
+        return self.step(self.linear, x)
 
 
-def test_without_weights_forward_need_not_name_a_device():
+def with_a_row_cleared(linear, x):
+    y = linear(x)
+    y[0] = 0
+    return y
+
+
+STEPS = {
+    "no device named": lambda linear, x: linear(x) + torch.arange(4) + torch.zeros(4),
+    "from NumPy": lambda linear, x: linear(x) + torch.from_numpy(np.ones(4, np.float32)),
+    "literal positions": lambda linear, x: linear(x)[:, torch.tensor([0, 2], device=x.device)],
+    "autocast": lambda linear, x: torch.autocast("cpu")(linear)(x),
+    "autocast on the input's device": lambda linear, x: torch.autocast(x.device.type)(linear)(x),
+    "in place": with_a_row_cleared,
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_model_has_the_same_ops_without_weights(step):
+    def simplified(device):
+        with torch.device(device):
+            module, x = Layer(STEPS[step]), torch.ones(2, 4)
+        return to_text(simplify(import_torch(module, (x,))))
+
+    assert simplified("meta") == simplified("cpu")
+
+
+def test_a_program_exported_on_the_meta_device_imports():
     with torch.device("meta"):
-        empty = Positions()
-    whole, timed = (to_text(import_torch(module, (torch.ones(4),))) for module in (Positions(), empty))
-    assert timed == whole
+        module, x = Layer(with_a_row_cleared), torch.ones(2, 4)
+    assert import_torch(torch.export.export(module, (x,))).outputs["output"].shape == (2, 4)
 
 
 @pytest.mark.parametrize(("body", "is_advised"), [("torch.ones(1).item()", True), ("1 / 0", False)])
