@@ -185,6 +185,10 @@ CASES = {
         TIES,
         PICKS,
     ),
+    "histogram": (
+        lambda x: [y.detach().histc(*bins) for y in (x, x * 0) for bins in [(4, -1, 3), (7, 0, 6), (5,)]],
+        TIES,
+    ),
     "repeat_by_counts": (lambda x, r: x.repeat_interleave(r, 0, output_size=4), M, ROWS),
     # Reductions
     "totals": (lambda x: [*methods("sum mean prod var std norm")(x), *methods("sum mean prod var std", 1)(x)], B),

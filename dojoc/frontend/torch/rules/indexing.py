@@ -175,6 +175,19 @@ def bucketize(call: Call, x: Tensor, edges: Tensor, *, out_int32: bool, right: b
     return searchsorted(call, edges, x, out_int32=out_int32, right=right, side=None, sorter=None)
 
 
+@rule("histc")
+def histc(call: Call, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    x = ops.reshape(ops.detach(call.wide(x)), (x.size,))
+    first, last = call.wide(low), call.wide(high)
+    if low == high:  # The data's own range, widened if it is a point
+        first, last = (ops.reduce(x, combine, [0]) for combine in ("min", "max"))
+        margin = call.wide(ops.apply("eq", first, last))
+        first, last = first - margin, last + margin
+    position = (x - first) * bins / (last - first)
+    chosen = ops.apply("min", ops.cast(ops.where((first <= x) & (x <= last), position, -1), DType.I64), bins - 1)
+    return ops.scatter(ops.full(call.builder, x.shape, 1, DType.I64), chosen, 0, bins, "add")
+
+
 @rule("repeat_interleave.Tensor")
 def repeat_interleave(call: Call, counts: Tensor, *, output_size: int | None) -> Tensor:
     return segment_of_each(ops.cumsum(ops.cast(counts, DType.I64), 0), prod(call.shape))
