@@ -34,6 +34,7 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
+        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
         _custom_functions() as custom,
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
@@ -45,6 +46,11 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
             'and detach(), or train with torch.compile(backend="dojoc")'
         )
     return program
+
+
+def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = None, _size: int | None = None) -> bool:
+    """`nn.Transformer` would read its mask to find a faster kernel. Applying the mask gives the same values."""
+    return is_causal is True
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:

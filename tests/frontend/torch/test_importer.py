@@ -198,6 +198,15 @@ def test_models_that_cannot_be_exported_are_refused(model, inputs, message, caps
     assert "def forward" not in capsys.readouterr().err
 
 
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), 1)
+
+
+@pytest.mark.parametrize("diagonal", [1, 2])
+def test_a_transformers_mask_needs_no_word_on_whether_it_is_causal(diagonal):
+    check_import(encoder(), (torch.randn(2, 3, 4), torch.full((3, 3), -torch.inf).triu(diagonal)))
+
+
 def test_a_custom_backward_is_refused_for_training_only():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
