@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
 from dojoc.frontend.torch.registry import named_arguments
@@ -35,12 +36,12 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
-        _custom_functions() as custom,
+        tracing_gradients() if for_training else nullcontext(set[str]()) as custom,
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
         program = torch.export.export(module, inputs)
-    if custom and for_training:
+    if custom:
         raise ModelError(
             f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
             'and detach(), or train with torch.compile(backend="dojoc")'
@@ -111,23 +112,6 @@ def _is_outer_tensor(node: fx.Node) -> bool:
     while mutates(node):
         node = node.args[0]
     return node.op == "placeholder"
-
-
-@contextmanager
-def _custom_functions() -> Iterator[set[str]]:
-    """Collects the `autograd.Function`s that gradients pass through, of which export keeps no record."""
-    names = set()
-    apply = torch.autograd.Function.apply.__func__
-
-    def record(function: type, *args: Any, **kwargs: Any) -> Any:
-        result = apply(function, *args, **kwargs)
-        is_traced = any(isinstance(x, torch.Tensor) and x.requires_grad for x in pytree.tree_leaves(result))
-        if is_traced and not function.__module__.startswith("torch."):
-            names.add(function.__name__)
-        return result
-
-    with mock.patch.object(torch.autograd.Function, "apply", classmethod(record)):
-        yield names
 
 
 @contextmanager

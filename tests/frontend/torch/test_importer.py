@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from dojoc.frontend.torch import import_torch
 from dojoc.frontend.torch.eager import Eager
 from dojoc.frontend.torch.tensors import to_numpy
+from dojoc.ir.autodiff import vjp
+from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.interpret import interpret
 from dojort.dtypes import DType
 from dojort.errors import InputError, ModelError
@@ -205,6 +208,27 @@ def encoder():
 @pytest.mark.parametrize("diagonal", [1, 2])
 def test_a_transformers_mask_needs_no_word_on_whether_it_is_causal(diagonal):
     check_import(encoder(), (torch.randn(2, 3, 4), torch.full((3, 3), -torch.inf).triu(diagonal)))
+
+
+class Around(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.first, self.middle, self.last, self.call = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3), call
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + self.call(self.middle, x))
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_reentrant_checkpoint_passes_gradients_if_its_argument_needs_them(is_detached):
+    def wrapped(layer, x):
+        return checkpoint(layer, x.detach() if is_detached else x, use_reentrant=True)
+
+    graph = import_torch(Around(wrapped), (X,), for_training=True)
+    output = Tensor(builder := Builder.resume(graph), graph.outputs["output"])
+    weights = [Tensor(builder, graph.state_dict[f"{name}.weight"]) for name in ("first", "middle", "last")]
+    assert [found is not None for found in vjp([output], [output], weights)] == [True, not is_detached, True]
 
 
 def test_a_custom_backward_is_refused_for_training_only():
