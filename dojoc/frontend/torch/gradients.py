@@ -26,7 +26,10 @@ def tracing_gradients() -> Iterator[set[str]]:
             names.add(function.__name__)
         return result
 
-    with mock.patch.object(torch.autograd.Function, "apply", classmethod(record)):
+    with (
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(record)),
+        mock.patch.multiple(torch.inference_mode, __enter__=_enter_as_grad_mode, __exit__=_exit_as_grad_mode),
+    ):
         yield names
 
 
@@ -34,6 +37,16 @@ def _without_checkpoint(run: Any, _preserves_random_state: bool, *args: Any) -> 
     """A reentrant checkpoint runs under `no_grad`, yet has gradients if one of its arguments needs them."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(map(_is_differentiated, args))):
         return run(*args)
+
+
+def _enter_as_grad_mode(region: Any) -> None:
+    """Export records a change of the grad mode, but none of the inference mode."""
+    region.had_gradients = torch.is_grad_enabled()
+    torch.set_grad_enabled(not region.mode)
+
+
+def _exit_as_grad_mode(region: Any, *_: Any) -> None:
+    torch.set_grad_enabled(region.had_gradients)
 
 
 def _is_differentiated(x: Any) -> bool:

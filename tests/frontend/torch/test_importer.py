@@ -231,6 +231,10 @@ def test_a_reentrant_checkpoint_passes_gradients_if_its_argument_needs_them(is_d
     assert [found is not None for found in vjp([output], [output], weights)] == [True, not is_detached, True]
 
 
+def test_gradients_stop_at_inference_mode():
+    check_import(Around(torch.inference_mode()(lambda layer, x: layer(x))), (X,))
+
+
 def test_a_custom_backward_is_refused_for_training_only():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
