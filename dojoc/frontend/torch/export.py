@@ -17,6 +17,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from dojoc.frontend.torch.data_attribute import data_as_detach
 from dojoc.frontend.torch.decompose import mutates
 from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
@@ -36,6 +37,7 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
+        data_as_detach(for_training),
         tracing_gradients() if for_training else nullcontext(set[str]()) as custom,
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),

@@ -235,6 +235,19 @@ def test_gradients_stop_at_inference_mode():
     check_import(Around(torch.inference_mode()(lambda layer, x: layer(x))), (X,))
 
 
+def test_data_is_read_as_a_detached_tensor():
+    check_import(Around(lambda layer, x: layer(x).data + x @ layer.weight.data), (X,))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda _, x: setattr(x, "data", x * 2) or x, "assigns to"), (lambda _, x: x.data.mul_(2), "changes it in place")],
+)
+def test_changes_through_data_that_would_go_wrong_are_refused(change, message):
+    with pytest.raises(ModelError, match=message):
+        import_torch(Around(change), (X,), for_training=True)
+
+
 def test_a_custom_backward_is_refused_for_training_only():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
