@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -45,7 +46,8 @@ class Eager:
         args, kwargs = self.arguments(feeds)
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         try:
-            with torch.no_grad():
+            # The fast path of `nn.TransformerEncoder` gives zeros for padding, unlike its training and its export.
+            with torch.no_grad(), mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False):
                 result = torch.func.functional_call(self.module, buffers, args, kwargs)
         except Exception as error:
             raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error

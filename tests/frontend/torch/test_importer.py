@@ -210,6 +210,12 @@ def test_a_transformers_mask_needs_no_word_on_whether_it_is_causal(diagonal):
     check_import(encoder(), (torch.randn(2, 3, 4), torch.full((3, 3), -torch.inf).triu(diagonal)))
 
 
+def test_the_reference_computes_an_encoders_padded_positions():
+    module, inputs = encoder().eval(), (torch.randn(1, 3, 4), None, torch.tensor([[False, False, True]]))
+    eager = Eager(module, inputs)
+    assert_close([eager.outputs(eager.examples())["output"]], [module(*inputs)])
+
+
 class Around(nn.Module):
     def __init__(self, call):
         super().__init__()
