@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import io
+import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 from unittest import mock
 
@@ -27,6 +30,7 @@ from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
 
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
+_NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
@@ -126,5 +130,13 @@ def _refusing(problem: str) -> Iterator[None]:
         except ModelError:
             raise
         except Exception as error:
-            raise ModelError(f"{problem}: {cause(error)}") from error
+            raise ModelError(f"{problem}: {cause(error)}{_place(error)}") from error
     sys.stderr.write(printed.getvalue())
+
+
+def _place(error: Exception) -> str:
+    """The model's own line that failed, which PyTorch's first line never names."""
+    frames = traceback.extract_tb(error.__traceback__)
+    inside = dropwhile(lambda frame: frame.name != "_call_impl", frames)
+    own = [frame for frame in inside if not frame.filename.startswith((*_NOT_THE_MODEL, "<"))]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""

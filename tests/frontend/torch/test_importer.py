@@ -188,7 +188,7 @@ def test_every_unsupported_operator_is_listed_with_its_place():
 @pytest.mark.parametrize(
     ("model", "inputs", "message"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), (X,), "cannot trace Function.*data-dependent"),
+        (Function(lambda x: x if x.sum() > 0 else -x), (X,), r"Function.*data-dependent.*\n.*importer.py.*x.sum"),
         (nn.Linear(5, 2), (X,), "cannot trace Linear"),
         (nn.Linear(3, 2), (X, X), "does not take 2 input"),
         (nn.Linear(3, 2), None, "needs a tuple of example inputs"),
