@@ -48,6 +48,11 @@ def load_source(
             return module, tuple(inputs)
         case (torch.nn.Module() as module, torch.Tensor() as single):
             return module, (single,)
+        case (torch.nn.Module(), Mapping()):
+            raise ModelError(
+                f"{spec} gives its inputs by name: give a tuple in the order of forward's parameters, "
+                "with the defaults of those that it skips"
+            )
     raise ModelError(f"{spec} must return (module, example_inputs_tuple), but returned a {type(result).__name__}")
 
 

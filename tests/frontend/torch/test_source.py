@@ -20,6 +20,9 @@ def build(outputs=2):
 
 def bare():
     return torch.nn.ReLU()
+
+def named():
+    return torch.nn.ReLU(), {"input": torch.ones(1)}
 """
 
 
@@ -78,6 +81,7 @@ def test_a_saved_program_keeps_its_names_and_ties(tmp_path, weights):
         ("model.py:other", {}, "no function named 'other'"),
         ("model.py:build", {"depth": 1}, "unexpected keyword argument 'depth'"),
         ("model.py:bare", {}, r"must return \(module, example_inputs_tuple\)"),
+        ("model.py:named", {}, "in the order of forward's parameters"),
         ("broken.py:build", {}, "SyntaxError"),
         ("text.pt2", {}, "not a program saved by torch.export.save"),
         ("checkpoint.pt2", {}, "not a program saved by torch.export.save"),
