@@ -47,7 +47,7 @@ class Eager:
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         try:
             # The fast path of `nn.TransformerEncoder` gives zeros for padding, unlike its training and its export.
-            with torch.no_grad(), mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False):
+            with torch.no_grad(), mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
                 result = torch.func.functional_call(self.module, buffers, args, kwargs)
         except Exception as error:
             raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error

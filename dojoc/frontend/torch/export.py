@@ -17,10 +17,10 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.data_attribute import data_as_detach
 from dojoc.frontend.torch.decompose import mutates
 from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
@@ -40,19 +40,18 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
-        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
-        data_as_detach(for_training),
-        tracing_gradients() if for_training else nullcontext(set[str]()) as custom,
+        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal, create=True),
+        # Export cannot follow a read of `.data`, and ignores an assignment.
+        mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
+        tracing_gradients(module) if for_training else nullcontext(),
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
-        program = torch.export.export(module, inputs)
-    if custom:
-        raise ModelError(
-            f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
-            'and detach(), or train with torch.compile(backend="dojoc")'
-        )
-    return program
+        return torch.export.export(module, inputs)
+
+
+def _refuse_assignment(_tensor: torch.Tensor, _data: torch.Tensor) -> None:
+    raise ModelError("forward assigns to a tensor's .data, which torch.export ignores: use .data.copy_()")
 
 
 def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = None, _size: int | None = None) -> bool:
@@ -63,7 +62,7 @@ def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = Non
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """Keeps composite operators whole, and returns the new contents of each mutated buffer."""
     nodes = program.graph.nodes
-    if not any(mutates(node) or node.op == "get_attr" or _updates_statistics(node) for node in nodes):
+    if not any(mutates(node) or _is_nested(node) or _updates_statistics(node) for node in nodes):
         return program  # Tracing it again would take longer than all the rest.
     # Left whole, instance norm would hide that it updates its running statistics.
     instance_norm = torch.ops.aten.instance_norm.default
@@ -77,6 +76,11 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
         functional = _detach_no_grad(program).run_decompositions(table)
     functional.example_inputs = program.example_inputs
     return functional
+
+
+def _is_nested(node: fx.Node) -> bool:
+    """A region with a subgraph, or the start of a `vmap`."""
+    return node.op == "get_attr" or getattr(node.target, "__name__", None) == "_vmap_increment_nesting"
 
 
 def _updates_statistics(node: fx.Node) -> bool:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
+from dojort.errors import ModelError
+
 
 @contextmanager
-def tracing_gradients() -> Iterator[set[str]]:
-    """Collects the `autograd.Function`s that gradients pass through, whose own backward is lost."""
+def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
+    """Refuses a model whose export would have other gradients. Hooks only warn, since many just log."""
     names = set()
     apply = torch.autograd.Function.apply.__func__
 
@@ -29,8 +33,44 @@ def tracing_gradients() -> Iterator[set[str]]:
     with (
         mock.patch.object(torch.autograd.Function, "apply", classmethod(record)),
         mock.patch.multiple(torch.inference_mode, __enter__=_enter_as_grad_mode, __exit__=_exit_as_grad_mode),
+        _Watch() as watch,
     ):
-        yield names
+        yield
+    if names:
+        raise ModelError(
+            f"torch.export drops the custom backward of {', '.join(sorted(names))}: write it with tensor operations "
+            'and detach(), or train with torch.compile(backend="dojoc")'
+        )
+    holders = [*module.modules(), *module.parameters()]
+    if watch.saw_hook or any(x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in holders):
+        warnings.warn("the model has hooks on its gradients, which the compiled step does not run", stacklevel=1)
+
+
+class _Watch(TorchFunctionMode):
+    """Sees each call of `forward`, for changes to tensors that autograd and the exported graph take differently."""
+
+    def __init__(self) -> None:
+        self.saw_hook = False
+        self._detached: set[torch.UntypedStorage] = set()  # Of activations
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_hook |= function is torch.Tensor.register_hook
+        if not (args and isinstance(x := args[0], torch.Tensor) and torch._C._has_storage(x)):
+            return function(*args, **kwargs or {})
+        is_activation = (x if x._base is None else x._base).grad_fn is not None
+        if is_activation and function in (torch.detach, torch.Tensor.detach):
+            self._detached.add(x.untyped_storage())
+        is_hidden = not torch.is_grad_enabled() if is_activation else x.untyped_storage() in self._detached
+        version, was_trained = is_hidden and x._version, x.requires_grad
+        result = function(*args, **kwargs or {})
+        if is_hidden and x._version != version:
+            raise ModelError(
+                f"forward changes an activation in place with {function.__name__}, under no_grad() or through detach() "
+                "or .data, which would give other gradients than PyTorch's: write x + (new - x).detach()"
+            )
+        if was_trained and not x.requires_grad:
+            raise ModelError("forward turns requires_grad off, which torch.export ignores: do that before compiling")
+        return result
 
 
 def _without_checkpoint(run: Any, _preserves_random_state: bool, *args: Any) -> Any:

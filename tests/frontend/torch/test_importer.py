@@ -247,11 +247,37 @@ def test_data_is_read_as_a_detached_tensor():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(lambda _, x: setattr(x, "data", x * 2) or x, "assigns to"), (lambda _, x: x.data.mul_(2), "changes it in place")],
+    [
+        (lambda _, x: setattr(x, "data", x * 2) or x, "assigns to"),
+        (lambda _, x: x.data.mul_(2), "in place with mul_"),
+        (lambda _, x: x.detach().t().clamp_(-1, 1).t(), "in place with clamp_"),
+        (torch.no_grad()(lambda _, x: x.clamp_(-1, 1)), "in place with clamp_"),
+        (torch.no_grad()(lambda _, x: x[0].zero_()), "in place with zero_"),
+        (lambda layer, x: layer.requires_grad_(False)(x), "turns requires_grad off"),
+    ],
 )
-def test_changes_through_data_that_would_go_wrong_are_refused(change, message):
+def test_changes_that_would_give_other_gradients_are_refused(change, message):
     with pytest.raises(ModelError, match=message):
         import_torch(Around(change), (X,), for_training=True)
+
+
+def test_an_activation_may_change_in_place_after_a_detached_read():
+    check_import(Around(lambda _, x: x.data.mean() + torch.no_grad()(lambda: (x * 2).abs_())() + x.relu_()), (X,))
+
+
+def test_a_mask_may_be_made_by_vmap():
+    check_import(Around(lambda _, x: x * torch.vmap(lambda i: i.le(1))(torch.arange(3))), (X,))
+
+
+@pytest.mark.parametrize("place", ["activation", "weight", "module"])
+def test_hooks_on_gradients_are_not_dropped_in_silence(place):
+    model = Around(lambda _, x: place == "activation" and x.register_hook(torch.neg) and x)
+    if place == "weight":
+        model.first.weight.register_hook(torch.neg)
+    if place == "module":
+        model.last.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hooks on its gradients"):
+        import_torch(model, (X,), for_training=True)
 
 
 def test_a_custom_backward_is_refused_for_training_only():
