@@ -4,76 +4,83 @@ from __future__ import annotations
 
 import copy
 import io
+import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.gradients import tracing_gradients
+from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
 from dojoc.frontend.torch.registry import named_arguments
 from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
 
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
+_NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
     """A program that returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
     parameter_names(module, example_inputs)
-    on_meta = any(tensor.is_meta for tensor in module.state_dict().values() if isinstance(tensor, torch.Tensor))
     # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
-    inputs = pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().to("meta" if on_meta else x.device, copy=True), example_inputs
-    )
+    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
-        _custom_functions() as custom,
+        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal, create=True),
+        # Export cannot follow a read of `.data`, and ignores an assignment.
+        mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
+        tracing_gradients(module) if for_training else nullcontext(),
+        meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
-        program = _export_on_meta(module, inputs) if on_meta else torch.export.export(module, inputs)
-    if custom and for_training:
-        raise ModelError(
-            f"torch.export drops the custom backward of {', '.join(sorted(custom))}: write it with tensor operations "
-            'and detach(), or train with torch.compile(backend="dojoc")'
-        )
-    return program
-
-
-def _export_on_meta(module: torch.nn.Module, inputs: tuple[Any, ...]) -> ExportedProgram:
-    """A `forward` written for the CPU names no device for the tensors that it makes, so they must follow the weights.
-
-    That is the second try, since it drops the values of each `torch.tensor(...)`, which passes would have folded.
-    """
-    try:
         return torch.export.export(module, inputs)
-    except RuntimeError as error:
-        if "meta" not in str(error):
-            raise
-    with torch.device("meta"):
-        return torch.export.export(module, inputs)
+
+
+def _refuse_assignment(_tensor: torch.Tensor, _data: torch.Tensor) -> None:
+    raise ModelError("forward assigns to a tensor's .data, which torch.export ignores: use .data.copy_()")
+
+
+def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = None, _size: int | None = None) -> bool:
+    """`nn.Transformer` would read its mask to find a faster kernel. Applying the mask gives the same values."""
+    return is_causal is True
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """Keeps composite operators whole, and returns the new contents of each mutated buffer."""
     nodes = program.graph.nodes
-    if not any(mutates(node) or node.op == "get_attr" or _updates_statistics(node) for node in nodes):
+    if not any(mutates(node) or _is_nested(node) or _updates_statistics(node) for node in nodes):
         return program  # Tracing it again would take longer than all the rest.
     # Left whole, instance norm would hide that it updates its running statistics.
     instance_norm = torch.ops.aten.instance_norm.default
     table = {instance_norm: partial(instance_norm._op_dk, torch.DispatchKey.CompositeImplicitAutograd)}
-    with _refusing("the exported program cannot be made functional"):
+    # Weights go to the device that they were traced on, which a user's own export may have left as meta.
+    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    with (
+        meta_as_cpu() if has_meta([program.state_dict, program.constants]) and not has_meta(traced) else nullcontext(),
+        _refusing("the exported program cannot be made functional"),
+    ):
         functional = _detach_no_grad(program).run_decompositions(table)
     functional.example_inputs = program.example_inputs
     return functional
+
+
+def _is_nested(node: fx.Node) -> bool:
+    """A region with a subgraph, or the start of a `vmap`."""
+    return node.op == "get_attr" or getattr(node.target, "__name__", None) == "_vmap_increment_nesting"
 
 
 def _updates_statistics(node: fx.Node) -> bool:
@@ -118,23 +125,6 @@ def _is_outer_tensor(node: fx.Node) -> bool:
 
 
 @contextmanager
-def _custom_functions() -> Iterator[set[str]]:
-    """Collects the `autograd.Function`s that gradients pass through, of which export keeps no record."""
-    names = set()
-    apply = torch.autograd.Function.apply.__func__
-
-    def record(function: type, *args: Any, **kwargs: Any) -> Any:
-        result = apply(function, *args, **kwargs)
-        is_traced = any(isinstance(x, torch.Tensor) and x.requires_grad for x in pytree.tree_leaves(result))
-        if is_traced and not function.__module__.startswith("torch."):
-            names.add(function.__name__)
-        return result
-
-    with mock.patch.object(torch.autograd.Function, "apply", classmethod(record)):
-        yield names
-
-
-@contextmanager
 def _refusing(problem: str) -> Iterator[None]:
     # Before it fails, PyTorch prints the graph so far.
     with warnings.catch_warnings(), torch.enable_grad(), redirect_stderr(io.StringIO()) as printed:
@@ -144,5 +134,13 @@ def _refusing(problem: str) -> Iterator[None]:
         except ModelError:
             raise
         except Exception as error:
-            raise ModelError(f"{problem}: {cause(error)}") from error
+            raise ModelError(f"{problem}: {cause(error)}{_place(error)}") from error
     sys.stderr.write(printed.getvalue())
+
+
+def _place(error: Exception) -> str:
+    """The model's own line that failed, which PyTorch's first line never names."""
+    frames = traceback.extract_tb(error.__traceback__)
+    inside = dropwhile(lambda frame: frame.name != "_call_impl", frames)
+    own = [frame for frame in inside if not frame.filename.startswith((*_NOT_THE_MODEL, "<"))]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from dojoc.frontend.torch import import_torch
 from dojoc.frontend.torch.eager import Eager
 from dojoc.frontend.torch.tensors import to_numpy
+from dojoc.ir.autodiff import vjp
+from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.interpret import interpret
 from dojort.dtypes import DType
 from dojort.errors import InputError, ModelError
@@ -185,7 +188,7 @@ def test_every_unsupported_operator_is_listed_with_its_place():
 @pytest.mark.parametrize(
     ("model", "inputs", "message"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), (X,), "cannot trace Function.*data-dependent"),
+        (Function(lambda x: x if x.sum() > 0 else -x), (X,), r"Function.*data-dependent.*\n.*importer.py.*x.sum"),
         (nn.Linear(5, 2), (X,), "cannot trace Linear"),
         (nn.Linear(3, 2), (X, X), "does not take 2 input"),
         (nn.Linear(3, 2), None, "needs a tuple of example inputs"),
@@ -196,6 +199,85 @@ def test_models_that_cannot_be_exported_are_refused(model, inputs, message, caps
     with pytest.raises(ModelError, match=message):
         import_torch(model, inputs)
     assert "def forward" not in capsys.readouterr().err
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), 1)
+
+
+@pytest.mark.parametrize("diagonal", [1, 2])
+def test_a_transformers_mask_needs_no_word_on_whether_it_is_causal(diagonal):
+    check_import(encoder(), (torch.randn(2, 3, 4), torch.full((3, 3), -torch.inf).triu(diagonal)))
+
+
+def test_the_reference_computes_an_encoders_padded_positions():
+    module, inputs = encoder().eval(), (torch.randn(1, 3, 4), None, torch.tensor([[False, False, True]]))
+    eager = Eager(module, inputs)
+    assert_close([eager.outputs(eager.examples())["output"]], [module(*inputs)])
+
+
+class Around(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.first, self.middle, self.last, self.call = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3), call
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + self.call(self.middle, x))
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_reentrant_checkpoint_passes_gradients_if_its_argument_needs_them(is_detached):
+    def wrapped(layer, x):
+        return checkpoint(layer, x.detach() if is_detached else x, use_reentrant=True)
+
+    graph = import_torch(Around(wrapped), (X,), for_training=True)
+    output = Tensor(builder := Builder.resume(graph), graph.outputs["output"])
+    weights = [Tensor(builder, graph.state_dict[f"{name}.weight"]) for name in ("first", "middle", "last")]
+    assert [found is not None for found in vjp([output], [output], weights)] == [True, not is_detached, True]
+
+
+def test_gradients_stop_at_inference_mode():
+    check_import(Around(torch.inference_mode()(lambda layer, x: layer(x))), (X,))
+
+
+def test_data_is_read_as_a_detached_tensor():
+    check_import(Around(lambda layer, x: layer(x).data + x @ layer.weight.data), (X,))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, x: setattr(x, "data", x * 2) or x, "assigns to"),
+        (lambda _, x: x.data.mul_(2), "in place with mul_"),
+        (lambda _, x: x.detach().t().clamp_(-1, 1).t(), "in place with clamp_"),
+        (torch.no_grad()(lambda _, x: x.clamp_(-1, 1)), "in place with clamp_"),
+        (torch.no_grad()(lambda _, x: x[0].zero_()), "in place with zero_"),
+        (lambda layer, x: layer.requires_grad_(False)(x), "turns requires_grad off"),
+    ],
+)
+def test_changes_that_would_give_other_gradients_are_refused(change, message):
+    with pytest.raises(ModelError, match=message):
+        import_torch(Around(change), (X,), for_training=True)
+
+
+def test_an_activation_may_change_in_place_after_a_detached_read():
+    check_import(Around(lambda _, x: x.data.mean() + torch.no_grad()(lambda: (x * 2).abs_())() + x.relu_()), (X,))
+
+
+def test_a_mask_may_be_made_by_vmap():
+    check_import(Around(lambda _, x: x * torch.vmap(lambda i: i.le(1))(torch.arange(3))), (X,))
+
+
+@pytest.mark.parametrize("place", ["activation", "weight", "module"])
+def test_hooks_on_gradients_are_not_dropped_in_silence(place):
+    model = Around(lambda _, x: place == "activation" and x.register_hook(torch.neg) and x)
+    if place == "weight":
+        model.first.weight.register_hook(torch.neg)
+    if place == "module":
+        model.last.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hooks on its gradients"):
+        import_torch(model, (X,), for_training=True)
 
 
 def test_a_custom_backward_is_refused_for_training_only():
