@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +21,12 @@ from dojort.errors import ModelError
 def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
     """Refuses a model whose export would have other gradients. Hooks only warn, since many just log."""
     names = set()
-    apply = torch.autograd.Function.apply.__func__
+    apply = inspect.getattr_static(torch.autograd.Function, "apply")  # A class method, in C from PyTorch 2.14 on
 
     def record(function: type, *args: Any, **kwargs: Any) -> Any:
         if function is CheckpointFunction:
             return _without_checkpoint(*args)
-        result = apply(function, *args, **kwargs)
+        result = apply.__get__(None, function)(*args, **kwargs)
         if any(map(_is_differentiated, pytree.tree_leaves(result))) and not function.__module__.startswith("torch."):
             names.add(function.__name__)
         return result
