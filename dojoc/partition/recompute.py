@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Set
 from dataclasses import replace
 from functools import cached_property
-from math import isqrt
+from math import inf, isqrt
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from dojoc.passes.rewrite import Namer, with_live_ops
 from dojoc.plan.pace import EFFICIENCY, Pace
 from dojoc.plan.parking import EXPOSED_SHARE
 from dojort.dtypes import Array
-from dojort.kernel.body import prune
+from dojort.kernel.body import Step, prune
 from dojort.machine.model import Machine
 
 # The shares of each memory that weights and saved values may take; the running ops need the rest.
@@ -49,7 +49,7 @@ class Saved:
         found: set[Value] = set()
         for op in self._graph.ops:
             for step in op.body:
-                if step.fn in ("eq", "ne") and op.body[step.args[0]].dtype.is_float:
+                if step.fn in ("eq", "ne") and all(_has_last_bits(op.body[arg]) for arg in step.args):
                     loads = (each for arg in step.args for each in prune(op.body, arg) if each.fn == "load")
                     found.update(op.operands[load.number].value for load in loads if load.dtype.is_float)
         return found & self.ops.keys()
@@ -167,6 +167,11 @@ class Saved:
             return {value for value, kind in self._kinds.items() if picks[kind] == REDO}, notes
         note = "No recomputation was found that fits the estimated memory, so every layer is redone."
         return self.all_but_checkpoints(), (note,)
+
+
+def _has_last_bits(step: Step) -> bool:
+    """A test for infinity, as in a softmax's guard, comes out the same however its operand was rounded."""
+    return step.dtype.is_float and not (step.fn == "const" and step.value in (inf, -inf))
 
 
 def with_clones(flow: Flow, stage_of: Mapping[Value, int], redone: Set[Value]) -> tuple[Split, dict[Value, Value]]:

@@ -3,16 +3,23 @@ from dataclasses import replace
 
 import pytest
 
-from dojoc.partition.flow import signature
+from dojoc.ir import ops
+from dojoc.partition.batch import split_batch
+from dojoc.partition.flow import Flow, signature
 from dojoc.partition.partition import partition
+from dojoc.partition.recompute import Saved
 from dojoc.passes.fuse import fuse
 from dojoc.passes.legalize import legalize
 from dojoc.passes.simplify import simplify
+from dojoc.passes.training import training_step
+from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.machine.load import load_machine
 from models import MODELS
 from tests.partition.graphs import DIE, model_graph
 from tests.partition.runner import assert_matches
+from tests.passes.graphs import graph_of, normal
+from tests.passes.test_fuse import attention
 from tests.random_graphs import random_graph
 
 
@@ -136,6 +143,18 @@ def test_what_a_pool_compares_with_its_maximum_is_never_redone():
     assert pooled not in redone
     with pytest.raises(OptionError, match="tested for equality"):
         partition(graph, DIE, 1, 1, 1, pinned={"redone": [pooled]})
+
+
+def test_a_softmaxs_guard_against_infinity_keeps_no_queries_or_keys():
+    def model(x):
+        weights = (x.builder.weight(name, (4, 4), DType.F32, lambda: normal(4, 4), trainable=True) for name in "qk")
+        return ops.mean(attention(*(ops.matmul(x, each) for each in weights), x), [0, 1, 2])
+
+    step = training_step(simplify(graph_of(model, x=(2, 384, 4))), "sgd", lr=0.1)
+    graph = legalize(fuse(simplify(step), 4, 12_288))
+    blocks = next(op for op in graph.ops if op.result.name.endswith(".blocks"))
+    assert not Saved(Flow(split_batch(graph, 1, 1)), dict.fromkeys(graph.producers, 0), 1, 1).compared
+    assert any(step.fn == "eq" and blocks.body[step.args[0]].dtype.is_float for step in blocks.body)
 
 
 def test_decisions_can_be_pinned():
