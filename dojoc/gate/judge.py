@@ -33,14 +33,15 @@ class Outcome:
 def judge(case: Case, folder: Path, baseline_seconds: float | None, tolerance: float) -> Outcome:
     """The case's paths start from `folder`."""
     started = time.process_time()
-    if torch := sys.modules.get("torch"):  # An earlier case may have set it. Its other defaults end with its thread.
-        torch.set_default_dtype(torch.float32)
     try:
         with chdir(folder):
             source = open_source(case.model, case.options, args=case.args)
             seconds = compile_source(source, case.options).summary()["step_seconds"]
     except DojocError as error:
         return Outcome("refused", None, baseline_seconds, time.process_time() - started, str(error))
+    finally:
+        if torch := sys.modules.get("torch"):  # The model may have set it. Its other defaults end with its thread.
+            torch.set_default_dtype(torch.float32)
     return Outcome(
         _verdict(seconds, baseline_seconds, tolerance), seconds, baseline_seconds, time.process_time() - started
     )

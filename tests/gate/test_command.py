@@ -132,7 +132,7 @@ def test_an_unknown_case_is_wrong_usage():
     ],
 )
 def test_a_case_sees_nothing_of_a_model_in_another_folder(helper, imports):
-    pytest.importorskip("torch")
+    torch = pytest.importorskip("torch")
     for width in (3, 5):
         path = Path(f"project/v{width}", helper)
         path.parent.mkdir(parents=True)
@@ -149,3 +149,4 @@ def test_a_case_sees_nothing_of_a_model_in_another_folder(helper, imports):
     seen = [case["error"].rpartition(": ")[2] for case in json.loads(result.stdout)["cases"].values()]
     assert seen == ["3 torch.float32", "5 torch.float32", "3 torch.float32"]
     assert result.stderr.count("imported 3") == 1
+    assert torch.get_default_dtype() == torch.float32
