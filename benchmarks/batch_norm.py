@@ -9,7 +9,7 @@ from torch import nn
 import dojoc
 from benchmarks.comparison import markdown
 from dojort import Program
-from dojort.program.instructions import Compute, Store, walk
+from dojort.mesh.instructions import Compute, Store, walk
 
 BATCH, DIES = 8500, 25
 CHANNELS_AND_SIDES = ((64, 14), (256, 7))

@@ -20,12 +20,12 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 from dojoc import DojocError, onnx_backend
+from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Op
 from dojoc.ir.parse import parse
-from dojoc.plan.profile import Profile
 from dojort import Program
-from dojort.program.consistency import check_consistency
-from dojort.program.instructions import Compute, walk
+from dojort.mesh.consistency import check_consistency
+from dojort.mesh.instructions import Compute, walk
 
 MESH = (3, 5)  # All 15 live cores of a 4 x 4 die
 OPTIONS: dict[str, Any] = {

@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
+from dojoc.analysis.bound import bound_seconds, multiplied_types
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
-from dojoc.mapping.plan_file import Fusion, PlanFile, blaming, read_plan
-from dojoc.mapping.system import Job, map_graph, map_pinned
-from dojoc.mapping.trials import Effort
+from dojoc.mesh.system import Job, map_graph, map_pinned
+from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
 from dojoc.passes.fuse import fuse
@@ -24,20 +24,20 @@ from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
-from dojoc.plan.bound import bound_seconds, multiplied_types
+from dojoc.plan.file import Fusion, PlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
 from dojort.errors import OptionError
-from dojort.execute.footprint import require_host_memory
 from dojort.files import replacing
+from dojort.host_memory import require_host_memory
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
-from dojort.program.code import Facts, Port
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing.step import Timer
+from dojort.program.facts import Facts, Port
 from dojort.program.program import Program
 from dojort.rdu.program import RduProgram
-from dojort.timing.step import Timer
 
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
 

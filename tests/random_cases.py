@@ -8,14 +8,14 @@ import numpy as np
 from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir.graph import Graph
 from dojoc.ir.interpret import interpret
+from dojoc.mesh.pipeline.batch import batch_size
 from dojoc.options import Options
-from dojoc.partition.batch import batch_size
 from dojoc.passes.training import training_step
 from dojoc.rdu.mapper import rdu_fusion
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu
-from dojort.program.instructions import Compute, Fetch, Loop, Store, walk
+from dojort.mesh.instructions import Compute, Fetch, Loop, Store, walk
 from dojort.rdu.code import RduCode
 from tests.machines import FAMILIES
 from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network

@@ -18,7 +18,7 @@ from dojoc.passes.training import training_step
 from dojoc.progress import progress
 from dojort.dtypes import Array
 from dojort.errors import DojocError, ModelError
-from dojort.program.code import Port
+from dojort.program.facts import Port
 from dojort.program.feeds import checked_feeds
 from dojort.program.program import Program
 

@@ -15,7 +15,7 @@ from dojort.dtypes import Array
 from dojort.errors import InputError
 from dojort.messages import suggestion
 from dojort.program import feeds
-from dojort.program.code import Port
+from dojort.program.facts import Port
 
 
 @dataclass(frozen=True)

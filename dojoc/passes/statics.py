@@ -13,7 +13,7 @@ from dojoc.ir.graph import Constant, Op, Value
 from dojoc.ir.interpret import run_op
 from dojort.dtypes import Array, Scalar, convert
 from dojort.errors import DojocError
-from dojort.execute.footprint import require_host_memory
+from dojort.host_memory import require_host_memory
 
 # The most elements that the compiler reads, or computes, to learn a value.
 SMALL_ELEMENTS = 16384

@@ -1,1 +1,1 @@
-"""The decisions that map a graph onto a machine."""
+"""A mapping's decisions as data, and their file format."""

@@ -9,9 +9,9 @@ from math import prod
 
 import numpy as np
 
+from dojoc.analysis.op_classes import weights_of
+from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.plan.kinds import weights_of
-from dojoc.plan.profile import Profile
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.menu import Menu, menu_of
 from dojoc.rdu.nests import Nests

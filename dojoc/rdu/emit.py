@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from dojoc.ir.graph import Graph, Value
-from dojoc.mapping.plan_file import Fusion
+from dojoc.plan.file import Fusion
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.plan_file import KernelEntry, RduPlan, SectionEntry
 from dojoc.rdu.ranks import Sharding
-from dojort.program.code import Facts, Port
+from dojort.program.facts import Facts, Port
 from dojort.rdu.code import Configuration, Home, RduCode, Section
 from dojort.rdu.floor import Floor
 

@@ -9,12 +9,12 @@ from math import prod
 
 import numpy as np
 
-from dojoc.backend.allocate import allocate
 from dojoc.ir.graph import Graph, Value
+from dojoc.mesh.codegen.allocate import allocate
 from dojort.dtypes import DType
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.units import format_bytes
-from dojort.program.instructions import Buffer
+from dojort.mesh.instructions import Buffer
 from dojort.rdu.code import Home, Space, Tensor
 from dojort.rdu.floor import Floor
 

@@ -8,8 +8,8 @@ from functools import cache, partial
 from itertools import accumulate
 
 from dojoc.ir.graph import Graph
-from dojoc.mapping.plan_file import Fusion
 from dojoc.options import Options
+from dojoc.plan.file import Fusion
 from dojoc.progress import progress
 from dojoc.rdu.catalog import Catalog
 from dojoc.rdu.colours import axes_of
@@ -23,7 +23,7 @@ from dojoc.rdu.search import Mapped, Search
 from dojoc.rdu.sections import Sections, configured
 from dojort.errors import DoesNotFitError, OptionError, ProgramError
 from dojort.machine.rdu import Rdu
-from dojort.program.code import Facts, Port
+from dojort.program.facts import Facts, Port
 from dojort.rdu.code import RduCode
 from dojort.rdu.floor import Floor
 from dojort.rdu.rules import check_code

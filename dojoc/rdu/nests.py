@@ -9,7 +9,7 @@ from math import ceil, log2, prod
 
 import numpy as np
 
-from dojoc.plan.profile import Profile
+from dojoc.analysis.profile import Profile
 from dojort.dtypes import Array
 from dojort.rdu.code import Nest, block_of
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dojoc.plan.cpsat import deterministic_solver
+from dojoc.search.cpsat import deterministic_solver
 from dojort.rdu.code import Buffer, Configuration, Kernel, Node, Store
 from dojort.rdu.floor import Floor
 from dojort.rdu.traffic import stream_ends

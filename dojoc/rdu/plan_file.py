@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.mapping.plan_file import Count, Fusion
-from dojoc.plan.profile import Profile
+from dojoc.plan.file import Count, Fusion
 from dojoc.rdu.ranks import Sharding, aligned_dim
 from dojort.errors import OptionError
 from dojort.messages import suggestion

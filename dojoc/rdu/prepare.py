@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
 
+from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.partition.batch import extract_reduction
+from dojoc.mesh.pipeline.batch import extract_reduction
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
 from dojoc.passes.rewrite import Namer
-from dojoc.plan.profile import Profile
 from dojoc.rdu.colours import Axes
 
 # While one operand is less than this share of the SRAM, it can stay whole as the others stream past it.

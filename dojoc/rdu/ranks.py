@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dojoc.analysis.op_classes import Kind, kinds_of, makers_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
-from dojoc.plan.kinds import Kind, kinds_of, makers_of
 from dojoc.rdu.colours import Axes
 from dojoc.rdu.homes import lifetimes
 from dojoc.rdu.solver import new_model, solved_gap

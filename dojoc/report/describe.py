@@ -5,7 +5,7 @@ from __future__ import annotations
 from dojoc.report.description import Description
 from dojoc.report.mesh.adaptor import describe_mesh
 from dojoc.report.rdu.adaptor import describe_rdu
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.program import MeshProgram
 from dojort.rdu.program import RduProgram
 
 

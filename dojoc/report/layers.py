@@ -11,9 +11,9 @@ from dojort.kernel.access import Access, operand_factors
 from dojort.kernel.body import Body, Step
 from dojort.kernel.work import work_of
 from dojort.machine.units import format_seconds
-from dojort.program.code import Code
-from dojort.program.instructions import Compute, walk
-from dojort.timing.step import Timing
+from dojort.mesh.code import Code
+from dojort.mesh.instructions import Compute, walk
+from dojort.mesh.timing.step import Timing
 
 _SHOWN = 5
 # An op is named after the first of these functions that it has.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dojoc.report.mesh.topics import mesh_topics
 from dojoc.report.rdu.topics import rdu_topics
 from dojoc.report.sentences import topic_lines
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.program import MeshProgram
 from dojort.program.program import Program
 from dojort.rdu.program import RduProgram
 

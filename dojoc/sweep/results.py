@@ -52,7 +52,7 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 def write_plans(folder: Path, rows: Sequence[Row]) -> None:
     """For each row, the plan and the target with which `dojoc compile` makes its program."""
-    from dojoc.mapping.plan_file import write_plan
+    from dojoc.plan.file import write_plan
 
     for number, row in enumerate(rows, 1):
         if row.summary:

@@ -159,7 +159,7 @@ class Sweep:
 def _settled(options: Options) -> Settled:
     plan = options.plan
     if isinstance(plan, Path):
-        from dojoc.mapping.plan_file import blaming
+        from dojoc.plan.file import blaming
 
         with blaming(plan):
             try:

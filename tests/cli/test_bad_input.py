@@ -206,7 +206,7 @@ def test_ctrl_c_within_the_real_solver(files):
     script = """
 import signal, sys
 from dojoc.cli.main import main
-from dojoc.plan import ilp
+from dojoc.search import ilp
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits that it is ignored.
 run = ilp._run
 def for_ever(model, name, parameters):

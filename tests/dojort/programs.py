@@ -6,8 +6,8 @@ from functools import cache, partial
 import numpy as np
 
 import dojoc
-from dojort.program.instructions import Loop, walk
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.instructions import Loop, walk
+from dojort.mesh.program import MeshProgram
 from tests import machines
 from tests.frontend.onnx.models import normal, parse
 

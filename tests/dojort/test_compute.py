@@ -6,9 +6,9 @@ from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 from dojort.machine.load import load_machine
-from dojort.program.instructions import Buffer, Compute, View
-from dojort.program.split import Split
-from dojort.timing.compute import compute_cost
+from dojort.mesh.instructions import Buffer, Compute, View
+from dojort.mesh.split import Split
+from dojort.mesh.timing.compute import compute_cost
 
 ISSUE, RAMP = 32, 3 * 128
 

@@ -6,9 +6,9 @@ import pytest
 import dojoc
 import dojort
 from dojort.machine.load import doubled
-from dojort.program.mesh import MeshProgram
-from dojort.timing import costs
-from dojort.timing.doubling import DOUBLED_FIELDS
+from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing import costs
+from dojort.mesh.timing.doubling import DOUBLED_FIELDS
 from tests.dojort.programs import EXAMPLES, compiled
 from tests.frontend.onnx.models import parse
 

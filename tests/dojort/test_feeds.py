@@ -3,7 +3,7 @@ import pytest
 
 from dojort.dtypes import DType
 from dojort.errors import InputError
-from dojort.program.code import Port
+from dojort.program.facts import Port
 from dojort.program.feeds import checked_feeds
 
 

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from dojort.errors import DojocError
-from dojort.program.instructions import ALIGNMENT, Buffer, Compute, Fetch, Loop, Shards, Store, View, Wait, buffers
+from dojort.mesh.instructions import ALIGNMENT, Buffer, Compute, Fetch, Loop, Shards, Store, View, Wait, buffers
 from tests.dojort.programs import EXAMPLES, compiled, edited, instructions
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)

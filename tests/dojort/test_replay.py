@@ -7,10 +7,10 @@ from click.testing import CliRunner
 from dojoc.cli.main import main
 from dojort.errors import TraceError
 from dojort.machine.load import load_machine
+from dojort.mesh.timing import network
+from dojort.mesh.timing.fairness import fair_speeds
 from dojort.replay.engines import replay_seconds
 from dojort.replay.trace import EVENT_TYPES, parse_trace
-from dojort.timing import network
-from dojort.timing.fairness import fair_speeds
 
 IDEAL = {"noc.efficiency": 1, "dram.efficiency": 1}
 SETUP, HOP = 70, 9

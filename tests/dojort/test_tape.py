@@ -8,12 +8,12 @@ import pytest
 import dojoc
 from dojort.dtypes import DType
 from dojort.errors import InputError, ProgramError
-from dojort.execute.executor import Executor
-from dojort.execute.recorder import Recorder
-from dojort.execute.tape import Tape, Value
 from dojort.kernel.access import Access
-from dojort.program.instructions import Buffer, Fetch, Shards, Wait
-from dojort.program.split import Split
+from dojort.mesh.execute.executor import Executor
+from dojort.mesh.execute.recorder import Recorder
+from dojort.mesh.execute.tape import Tape, Value
+from dojort.mesh.instructions import Buffer, Fetch, Shards, Wait
+from dojort.mesh.split import Split
 from tests.dojort.programs import ONE_STAGE, small
 from tests.frontend.onnx.models import normal, parse
 

@@ -13,9 +13,9 @@ import pytest
 import dojoc
 from dojoc.options import Options
 from dojort.errors import DoesNotFitError
-from dojort.program.instructions import Loop
-from dojort.program.mesh import MeshProgram
-from dojort.timing import clock
+from dojort.mesh.instructions import Loop
+from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing import clock
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, instructions
 from tests.frontend.onnx.models import normal, parse
 from tests.machines import small

@@ -11,10 +11,10 @@ from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
 from dojort.machine.load import load_machine
 from dojort.machine.mesh import EAST, NORTH, SOUTH, WEST, Fabric, Mesh
-from dojort.program.instructions import Buffer, Fetch, Shards, Store
-from dojort.program.split import Axis, Split, window
-from dojort.timing.network import demand_of
-from dojort.timing.traffic import traffic_of
+from dojort.mesh.instructions import Buffer, Fetch, Shards, Store
+from dojort.mesh.split import Axis, Split, window
+from dojort.mesh.timing.network import demand_of
+from dojort.mesh.timing.traffic import traffic_of
 
 ROWS, COLUMNS = 4, 6
 MACHINE = load_machine("dojo-d1", {"die.rows": ROWS, "die.columns": COLUMNS, "die.dead": [], "noc.packet": 1})

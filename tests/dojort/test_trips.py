@@ -8,9 +8,9 @@ import pytest
 import dojoc
 from dojort.checked import run_checked
 from dojort.errors import ProgramError
-from dojort.execute import trips
-from dojort.program.instructions import Compute, Fetch, Loop, Store
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.execute import trips
+from dojort.mesh.instructions import Compute, Fetch, Loop, Store
+from dojort.mesh.program import MeshProgram
 from tests.dojort.programs import ONE_STAGE, edited, instructions, small
 from tests.frontend.onnx.models import normal, parse
 

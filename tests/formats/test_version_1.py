@@ -8,7 +8,7 @@ import pytest
 import dojoc
 import dojort
 from benchmarks import real_models
-from dojort.program.instructions import Compute, walk
+from dojort.mesh.instructions import Compute, walk
 from models import MODELS
 
 FILES = Path(__file__).parent / "version_1"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import dojoc
+from dojoc.analysis.op_classes import kinds_of
 from dojoc.frontend.onnx import import_onnx
 from dojoc.passes.fuse import fuse
 from dojoc.passes.simplify import simplify
-from dojoc.plan.kinds import kinds_of
 from tests.frontend.onnx.models import normal, parse, single
 from tests.slow import slow
 

@@ -9,10 +9,10 @@ import pytest
 import dojoc
 from dojoc.report.mesh.listing import listing
 from dojoc.report.mesh.peers import cores_in_words, is_within, peers_of
-from dojort.execute import blocks
 from dojort.machine.mesh import Fabric, Mesh
-from dojort.program.code import Band
-from dojort.program.instructions import Compute, Fetch, walk
+from dojort.mesh.code import Band
+from dojort.mesh.execute import blocks
+from dojort.mesh.instructions import Compute, Fetch, walk
 from tests.cli.support import embedding
 from tests.report.examples import chain
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dojort.program.instructions import Loop
+from dojort.mesh.instructions import Loop
 from models import MODELS
 from tests.slow import slow, slow_among
 from tests.training import workloads

@@ -34,7 +34,7 @@ def command(
     with working():
         from dojoc.api import import_graph, open_source
         from dojoc.compiler import compile_graph
-        from dojoc.mapping.plan_file import write_plan
+        from dojoc.plan.file import write_plan
         from dojoc.report.summary import summary_lines
 
         options = flags.checked_options(weights=not no_weights, **keywords)

@@ -15,14 +15,14 @@ from dojoc.report.mesh.occupancy import Occupancy
 from dojoc.report.mesh.topics import mesh_topics
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
-from dojort.program.code import Code, Stage
-from dojort.program.instructions import Compute, walk
-from dojort.program.mesh import MeshProgram
-from dojort.program.split import Split
-from dojort.program.summary import working_cores
-from dojort.timing.clock import Clock
-from dojort.timing.record import Recording, record
-from dojort.timing.step import SECTION, Event
+from dojort.mesh.code import Code, Stage
+from dojort.mesh.instructions import Compute, walk
+from dojort.mesh.program import MeshProgram
+from dojort.mesh.split import Split
+from dojort.mesh.summary import working_cores
+from dojort.mesh.timing.clock import Clock
+from dojort.mesh.timing.record import Recording, record
+from dojort.mesh.timing.step import SECTION, Event
 
 # A memory curve resolves this share of the step.
 _RESOLUTION = 1 / 20_000

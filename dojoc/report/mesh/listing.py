@@ -13,9 +13,9 @@ from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
-from dojort.program.code import Code, Stage
-from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Loop, Store, Wait
-from dojort.program.split import Split, window
+from dojort.mesh.code import Code, Stage
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Store, Wait
+from dojort.mesh.split import Split, window
 
 
 def listing(code: Code, x: int, y: int) -> list[str]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from dojoc.report.coarse import envelope
 from dojort.dtypes import Array
-from dojort.program.code import Stage
-from dojort.program.instructions import Buffer, Compute, Fetch, Instruction, Space, Store, Wait, buffers, walk
-from dojort.program.split import Split
-from dojort.program.summary import lasting_homes
+from dojort.mesh.code import Stage
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Space, Store, Wait, buffers, walk
+from dojort.mesh.split import Split
+from dojort.mesh.summary import lasting_homes
 
 
 @dataclass

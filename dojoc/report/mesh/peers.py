@@ -10,9 +10,9 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
-from dojort.program.instructions import Fetch, Store
-from dojort.program.split import Axis, Split
-from dojort.timing.overlap import overlaps
+from dojort.mesh.instructions import Fetch, Store
+from dojort.mesh.split import Axis, Split
+from dojort.mesh.timing.overlap import overlaps
 
 _MOST_RECTANGLES = 24
 

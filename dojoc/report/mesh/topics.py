@@ -11,9 +11,9 @@ from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, percent
 from dojort.machine.mesh import Fabric
 from dojort.machine.units import format_bytes
-from dojort.program.code import Code
-from dojort.program.instructions import Fetch, Instruction, Shards, Store, walk
-from dojort.program.mesh import MeshProgram
+from dojort.mesh.code import Code
+from dojort.mesh.instructions import Fetch, Instruction, Shards, Store, walk
+from dojort.mesh.program import MeshProgram
 
 _RESIDENT, _STREAMED = "stay in SRAM", "are read from DRAM during each step"
 _LOOKED_UP = "are tables in DRAM, of which a step reads some rows"

@@ -19,7 +19,7 @@ from dojort.checked.transfers import combined
 from dojort.checked.ways import Ways
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
-from dojort.program.code import Code, Link, Total
+from dojort.mesh.code import Code, Link, Total
 
 _BETWEEN = "between bands"  # The tag that a band holds and waits by
 

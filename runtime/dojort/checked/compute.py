@@ -16,8 +16,8 @@ from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
 from dojort.kernel.evaluate import UFUNCS, Frame, evaluate
 from dojort.kernel.views import affine_view
-from dojort.program.instructions import Compute, View, iteration_number
-from dojort.program.split import Split
+from dojort.mesh.instructions import Compute, View, iteration_number
+from dojort.mesh.split import Split
 
 
 class Operand:

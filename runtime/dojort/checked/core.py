@@ -11,7 +11,7 @@ from dojort.checked.memory import FaultError, Memory, Region, Use
 from dojort.checked.network import Network
 from dojort.checked.routes import Routes
 from dojort.errors import DojocError, ProgramError
-from dojort.program.instructions import Space
+from dojort.mesh.instructions import Space
 
 
 class Order:

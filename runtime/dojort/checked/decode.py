@@ -21,9 +21,9 @@ from dojort.checked.transfers import FetchOrder, StoreOrder, WaitOrder
 from dojort.checked.units import compute_seconds
 from dojort.checked.ways import Ways
 from dojort.kernel.access import Access
-from dojort.program.code import Code
-from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Store, Wait, iteration_number
-from dojort.program.split import window
+from dojort.mesh.code import Code
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Store, Wait, iteration_number
+from dojort.mesh.split import window
 
 Counters = tuple[int, ...]
 

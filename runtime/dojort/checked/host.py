@@ -9,7 +9,7 @@ from dojort.checked.memory import FaultError, slot_of
 from dojort.checked.parcels import Home, block_parcels
 from dojort.dtypes import Array, convert
 from dojort.errors import ProgramError
-from dojort.program.instructions import Shards
+from dojort.mesh.instructions import Shards
 
 
 def put(team: Team, name: str, shards: Shards, array: Array | None, microbatch: int = 0) -> None:

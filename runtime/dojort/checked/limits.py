@@ -11,8 +11,8 @@ from dojort.errors import DojocError
 from dojort.kernel.access import Access
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
-from dojort.program.code import Code, Stage
-from dojort.program.instructions import Compute, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
+from dojort.mesh.code import Code, Stage
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
 
 MAX_CORES = 10_000
 MAX_EVENTS = 40_000_000  # A few minutes

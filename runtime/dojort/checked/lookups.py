@@ -11,7 +11,7 @@ from dojort.checked.core import Core
 from dojort.checked.parcels import Home, Manifest, Origin, block_parcels, groups, looked_up_parcels, trip_offsets
 from dojort.checked.transfers import FetchOrder
 from dojort.dtypes import Array
-from dojort.program.instructions import Fetch
+from dojort.mesh.instructions import Fetch
 
 _GOLDEN = (5**0.5 - 1) / 2
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.program.instructions import Buffer
+from dojort.mesh.instructions import Buffer
 
 # The elements of a buffer that something touches; None for all of them. They are listed only if they could matter.
 Part = Callable[[], Array] | None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dojort.program.code import Link, Total
-from dojort.program.instructions import Buffer, Compute, Fetch, Store, Wait
+from dojort.mesh.code import Link, Total
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Store, Wait
 
 
 def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:

@@ -16,8 +16,8 @@ from dojort.checked.routes import Routes
 from dojort.dtypes import Array
 from dojort.errors import InputError
 from dojort.kernel.access import Access
-from dojort.program.instructions import Shards
-from dojort.program.split import Run, Split, window
+from dojort.mesh.instructions import Shards
+from dojort.mesh.split import Run, Split, window
 
 Origin = tuple[int, ...]
 

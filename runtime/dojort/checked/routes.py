@@ -13,8 +13,8 @@ from typing import NamedTuple
 from dojort.checked.network import STORED, Lane, Leg
 from dojort.checked.wires import Path, Place, Wires
 from dojort.machine.model import Machine
-from dojort.program.code import Band
-from dojort.program.instructions import Space
+from dojort.mesh.code import Band
+from dojort.mesh.instructions import Space
 
 Spot = tuple[int, int]  # (row, column) of the logical mesh
 

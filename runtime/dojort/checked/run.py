@@ -20,9 +20,9 @@ from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array
-from dojort.program.code import Code
+from dojort.mesh.code import Code
+from dojort.mesh.instructions import Fetch
 from dojort.program.feeds import checked_feeds
-from dojort.program.instructions import Fetch
 from dojort.rdu.code import RduCode
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from dojort.checked.network import Lane, Leg
 from dojort.checked.routes import Door, Routes, overlapping
 from dojort.checked.wires import Path, Place
-from dojort.program.instructions import Space
+from dojort.mesh.instructions import Space
 
 ARRIVED, LEFT = 0, -1  # A link's sinks. An all-reduce's are the numbers of its bands.
 

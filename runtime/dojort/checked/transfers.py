@@ -23,7 +23,7 @@ from dojort.checked.parcels import (
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
-from dojort.program.instructions import Fetch, Store, Wait, semaphore
+from dojort.mesh.instructions import Fetch, Store, Wait, semaphore
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:

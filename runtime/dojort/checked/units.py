@@ -7,7 +7,7 @@ from math import ceil, prod
 from dojort.kernel.order import Turned, transposes_of
 from dojort.kernel.work import Factors, Product, work_of
 from dojort.machine.model import Machine
-from dojort.program.instructions import Compute
+from dojort.mesh.instructions import Compute
 
 Cycles = dict[str, float]  # How long each unit is busy. "alone" is time in which no other unit has anything to do.
 

@@ -1,1 +1,1 @@
-"""The program format: what each core does, with real addresses and explicit transfers."""
+"""What every kind of program shares: its file, its ports and its interface."""

@@ -21,9 +21,9 @@ from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
+from dojort.mesh.code import Code
+from dojort.mesh.consistency import check_consistency
 from dojort.messages import describe
-from dojort.program.code import Code
-from dojort.program.consistency import check_consistency
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dojort.dtypes import Array, convert
 from dojort.errors import InputError
 from dojort.messages import suggestion
-from dojort.program.code import Port
+from dojort.program.facts import Port
 
 
 def checked_feeds(ports: Mapping[str, Port], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dojort.program.code import Facts
+from dojort.program.facts import Facts
 
 
 def speed_figures(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from dojort.mesh.code import Code
+from dojort.mesh.program import MeshProgram
 from dojort.program.archive import read_archive
-from dojort.program.code import Code
-from dojort.program.mesh import MeshProgram
 from dojort.rdu.program import RduProgram
 
 

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
-from dojort.execute.footprint import require_host_memory
+from dojort.host_memory import require_host_memory
+from dojort.mesh.code import Code
 from dojort.program.archive import StoredArrays, write_archive
-from dojort.program.code import Code
 from dojort.program.consistency import blaming_file
 from dojort.program.feeds import checked_feeds, describing_indices
 from dojort.rdu.code import RduCode

@@ -16,8 +16,8 @@ from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body
 from dojort.machine.rdu import Rdu
-from dojort.program.code import Facts, Port
-from dojort.program.instructions import aligned
+from dojort.mesh.instructions import aligned
+from dojort.program.facts import Facts, Port
 
 # The PMUs' store is the top of every PMU of a rank, over which tensors are striped. It outlives sections.
 Space = Literal["pmu", "hbm", "ddr"]

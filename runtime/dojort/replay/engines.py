@@ -11,9 +11,9 @@ from itertools import count
 from math import inf
 
 from dojort.machine.model import Machine
+from dojort.mesh.timing.network import Network
 from dojort.replay.torus import Torus
 from dojort.replay.trace import Barrier, Event, Kind, Message, Node, Pause, Trace
-from dojort.timing.network import Network
 
 
 def replay_seconds(trace: Trace, machine: Machine, issue_gap: float | None = None) -> float:

@@ -11,8 +11,8 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.errors import TargetError, TraceError
 from dojort.machine.model import Machine
+from dojort.mesh.timing.network import Demand, drain
 from dojort.replay.trace import Message, Node
-from dojort.timing.network import Demand, drain
 
 _ACROSS, _DOWN = range(2)
 

@@ -14,7 +14,7 @@ from dojort.checked import run_checked
 from dojort.errors import DojocError, ProgramError
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
-from dojort.program.instructions import Compute, Fetch, Loop, Store, Wait, walk
+from dojort.mesh.instructions import Compute, Fetch, Loop, Store, Wait, walk
 from tests.dojort.programs import EXAMPLES, compiled, edited, instructions
 from tests.dojort.test_mutations import expected, moving, swapping, with_buffers
 from tests.machines import small

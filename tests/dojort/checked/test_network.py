@@ -7,7 +7,7 @@ from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
 from dojort.machine.load import load_machine
 from dojort.machine.mesh import Mesh
-from dojort.program.code import Band
+from dojort.mesh.code import Band
 from tests.machines import small
 
 

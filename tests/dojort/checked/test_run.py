@@ -11,7 +11,7 @@ from dojoc.ir.builder import Builder
 from dojoc.options import Options
 from dojort.checked import run_checked
 from dojort.dtypes import DType
-from dojort.execute.system import has_weight_inputs
+from dojort.mesh.execute.system import has_weight_inputs
 from tests.machines import small
 from tests.random_graphs import assert_same_outputs, random_network
 

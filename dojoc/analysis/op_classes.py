@@ -1,0 +1,100 @@
+"""Sorts a graph's ops into kinds that share one decision, so that the search does not grow with the model's depth."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from dojoc.analysis.profile import Profile
+from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojort.kernel.access import Access
+
+
+@dataclass(eq=False)
+class Kind:
+    """Ops that are equal, as are their producers and their readers."""
+
+    profile: Profile
+    weights: tuple[int, ...]  # The operands that may stay in SRAM from step to step
+    is_output: bool
+    copies: int  # Of a result that outlives its section and so always takes its memory; 0 for any other
+    runs: int  # Of each member in a step
+    members: list[Op] = field(default_factory=list)
+    sources: Counter[tuple[int, Kind]] = field(default_factory=Counter)  # Members by (operand, its producer's kind)
+    readers: list[tuple[int, Kind]] = field(default_factory=list)
+
+
+def weights_of(graph: Graph) -> set[Value]:
+    """What no step changes."""
+    unchanged = [state.value for state in graph.state if state.update == state.value]
+    return {*(constant.value for constant in graph.constants), *graph.weight_inputs, *unchanged}
+
+
+def makers_of(graph: Graph) -> dict[Value, Op]:
+    """The op that decides where each value lies. State lies where its update is put."""
+    changed = (state for state in graph.state if state.update != state.value)
+    return graph.producers | {state.value: graph.producers[state.update] for state in changed}
+
+
+def shape_of(op: Op, weights: Collection[Value]) -> Hashable:
+    """All of an op that its cost depends on. The values of constants are not."""
+    operands = tuple((o.value.shape, o.value.dtype, _at_first_row(o), o.value in weights) for o in op.operands)
+    steps = tuple((step.fn, step.dtype, step.args, step.factors, step.fn == "const" or step.value) for step in op.body)
+    return op.sizes, op.rank, op.result.dtype, operands, steps
+
+
+def _at_first_row(operand: Operand) -> Access:
+    """Any one row costs as much to read as the first, so the steps of an unrolled recurrence are one kind."""
+    access, shape = operand.access, operand.value.shape
+    indexes = (i if i.terms or i.overhangs(shape, ()) else replace(i, offset=0) for i in access.indexes)
+    return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access
+
+
+def lasting_results(graph: Graph) -> set[Value]:
+    """The state's updates, and the results that another section reads."""
+    section = graph.section_of
+    crossing = {
+        o.value
+        for op in graph.ops
+        for o in op.operands
+        if section.get(o.value, section[op.result]) != section[op.result]
+    }
+    return crossing | {state.update for state in graph.state} & graph.producers.keys()
+
+
+def kinds_of(graph: Graph, runs: Mapping[int, int]) -> dict[Value, Kind]:
+    """By each op's result, in the graph's order. `runs` is by section."""
+    weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
+    lasting = lasting_results(graph)
+    profiles: dict[Hashable, Profile] = {}
+    profile: dict[Value, Profile] = {}
+    for op in graph.ops:
+        profile[op.result] = profiles.setdefault(shape_of(op, weights), Profile(op))
+    readers: dict[Value, set[Profile]] = defaultdict(set)
+    for op in graph.ops:
+        for operand in op.operands:
+            if operand.value in makers:
+                readers[makers[operand.value].result].add(profile[op.result])
+
+    by_key: dict[Hashable, Kind] = {}
+    kinds: dict[Value, Kind] = {}
+    for op in graph.ops:
+        made_by = tuple(profile[makers[o.value].result] if o.value in makers else None for o in op.operands)
+        roles = (
+            op.result in outputs,
+            graph.copies.get(op.result, 1) * (op.result in lasting),
+            runs[graph.section_of[op.result]],
+        )
+        key = (profile[op.result], made_by, frozenset(readers[op.result]), roles)
+        held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
+        kinds[op.result] = by_key.setdefault(key, Kind(profile[op.result], held, *roles))
+        kinds[op.result].members.append(op)
+    for op in graph.ops:
+        for at, operand in enumerate(op.operands):
+            if operand.value in makers:
+                kinds[op.result].sources[at, kinds[makers[operand.value].result]] += 1
+    for kind in by_key.values():
+        for at, source in kind.sources:
+            source.readers.append((at, kind))
+    return kinds

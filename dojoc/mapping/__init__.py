@@ -1,1 +1,0 @@
-"""Drives partitioning, planning and emission, and keeps whichever program is fastest."""

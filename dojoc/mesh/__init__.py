@@ -1,0 +1,1 @@
+"""The mapper for meshes and tori: pipeline/, then sharding/, then codegen/."""

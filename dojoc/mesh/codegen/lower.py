@@ -1,0 +1,164 @@
+"""One op as instructions: a nest of double-buffered loops that fetch, compute and store.
+
+fetch A[0]
+loop:  fetch A[next];  wait A[this];  wait C[the one before last]
+       compute
+       store C[this]
+wait C
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from dojoc.analysis.profile import Profile
+from dojoc.mesh.codegen.storage import Storage
+from dojoc.mesh.sharding.layout import local_access, own_windows, sharded_layout, split_of
+from dojoc.plan.mesh import OpPlan
+from dojort.dtypes import DType
+from dojort.kernel.access import Access, Index
+from dojort.kernel.body import Body, Step, prune
+from dojort.mesh.instructions import (
+    Buffer,
+    Compute,
+    Fetch,
+    Instruction,
+    Loop,
+    Queue,
+    Shards,
+    Store,
+    View,
+    Wait,
+    buffers,
+    walk,
+)
+from dojort.mesh.split import window
+
+
+@dataclass(frozen=True)
+class Block:
+    """The scheduler may start `first` earlier, and adds the wait for the last store in `main`."""
+
+    first: tuple[Fetch, ...]
+    main: tuple[Instruction, ...]
+    seconds: float = 0.0  # Roughly
+
+    @cached_property
+    def touched(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for each in walk((*self.first, *self.main)) for buffer in buffers(each)))
+
+
+def lower_op(profile: Profile, plan: OpPlan, storage: Storage, origin: int) -> Block:
+    """The homes of the op's operands and of its result must be in `storage`."""
+    return _Lowering(profile, plan, storage, origin).block()
+
+
+class _Lowering:
+    def __init__(self, profile: Profile, plan: OpPlan, storage: Storage, origin: int) -> None:
+        self._profile, self._op, self._plan, self._storage, self._origin = profile, profile.op, plan, storage, origin
+        self._split = split_of(profile, plan.tiling)
+        self._first: list[Fetch] = []
+        # Per loop depth, what comes before the next loop in and what comes after it
+        self._before: list[list[Instruction]] = [[] for _ in range(len(self._split.loops) + 1)]
+        self._after: list[list[Instruction]] = [[] for _ in self._before]
+        self._ahead: list[list[Instruction]] = [[] for _ in self._before]
+        self._views: list[View] = []
+
+    def block(self) -> Block:
+        for number in range(len(self._op.operands)):
+            self._views.append(self._operand(number))
+        self._result()
+        nest: list[Instruction] = []
+        for depth in reversed(range(len(self._before))):
+            nest = [*self._ahead[depth], *self._before[depth], *nest, *self._after[depth]]
+            if depth:
+                nest = [Loop(self._split.loops[depth - 1][1], tuple(nest), self._origin)]
+        return Block(tuple(self._first), tuple(nest))
+
+    def _operand(self, number: int) -> View:
+        operand, split, storage = self._op.operands[number], self._split, self._storage
+        value, access, home = operand.value, operand.access, storage.homes[operand.value]
+        if self._plan.weights[number] == "resident":
+            buffer = storage.preload(home, split.unlooped, access, self._origin)
+            return View(buffer, window(access, split.block).access, whole=True)
+        if self._plan.weights[number] == "sharded":
+            home = storage.preload_shards(home, sharded_layout(operand, split), self._origin)
+        if home.buffer.space == "sram" and (local := local_access(home.layout, split, access)):
+            return View(home.buffer, local, whole=True)
+        if self._plan.weights[number] == "replicated":
+            places = (Index(()),) * len(split.axes)
+            leading = replace(access, indexes=places + access.indexes)
+            replicas = storage.preload(home, split.unlooped, leading, self._origin, "dram")
+            layout, split, access = own_windows(split, access)
+            home = Shards(replicas, layout)
+
+        factors = self._op.operand_factors[number]
+        depth = max((level for level, (factor, _) in enumerate(split.loops, 1) if factor in factors), default=0)
+        queue: Queue = "load" if home.buffer.space == "dram" else "fetch"
+        tag = storage.tag()
+        if access.lookups:  # It cannot start before its indices are there, so it does not run ahead.
+            shape = [length if factor in factors else 1 for factor, length in enumerate(split.tile)]
+            buffer = storage.buffer(value.name, "sram", shape, value.dtype, depth=depth)
+            indices = tuple(self._views[lookup] for lookup in access.lookups)
+            fetch = Fetch(home, split, access, buffer, queue, tag, indices=indices, origin=self._origin)
+            self._before[depth] += [fetch, Wait(tag, self._origin)]
+            return View(buffer, Access.plain([f if f in factors else None for f in range(len(shape))]))
+        part = window(access, split.tile)
+        buffer = storage.buffer(value.name, "sram", part.shape, value.dtype, 2 if depth else 1, depth)
+        fetch = Fetch(home, split, access, buffer, queue, tag, origin=self._origin)
+        self._first.append(fetch)
+        self._ahead[depth] += [replace(fetch, ahead=True)] if depth else []
+        self._before[depth].append(self._wait(tag, depth))
+        # The factors that pick a core's own replica are the fetch's alone.
+        indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
+        return View(buffer, Access(tuple(indexes)))
+
+    def _result(self) -> None:
+        op, split, profile = self._op, self._split, self._profile
+        home = self._storage.homes[op.result]
+        depth = sum(factor < op.rank for factor, _ in split.loops)
+        is_partial = any(axis.factor >= op.rank for axis in split.axes)
+        is_stored = is_partial or home.buffer.space == "dram"
+        combine = None if profile.reduction is None else op.body[profile.reduction].combine
+        plain = Access.plain(range(op.rank))
+
+        def tile(dtype: DType, slots: int) -> View:
+            return View(self._storage.buffer(op.result.name, "sram", split.tile[: op.rank], dtype, slots, depth), plain)
+
+        stored_dtype = profile.partial_dtype if is_partial else op.result.dtype
+        target = tile(stored_dtype, 2 if depth else 1) if is_stored else View(home.buffer, plain, whole=True)
+        tag = self._storage.tag()
+        self._before[depth] += [self._wait(tag, depth)] if is_stored and depth else []
+        if depth == len(split.loops):
+            self._before[depth].append(self._compute(op.body, self._views, target))
+        else:
+            at = profile.reduction
+            assert at is not None
+            total = target if is_partial else tile(profile.partial_dtype, 1)
+            self._before[-1].append(self._compute(prune(op.body, at), self._views, total, combine))
+            if not is_partial:
+                loaded = Step("load", profile.partial_dtype, value=len(self._views))
+                epilogue = prune((*op.body[:at], loaded, *op.body[at + 1 :]), len(op.body) - 1)
+                self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
+        if is_stored:
+            store = Store(target.buffer, split, home, combine if is_partial else None, "store", tag, self._origin)
+            self._after[depth].append(store)
+
+    def _wait(self, tag: int, depth: int) -> Wait:
+        return Wait(tag, self._origin, tuple(trips for _, trips in self._split.loops[:depth]))
+
+    def _compute(self, body: Body, views: Sequence[View], result: View, accumulate: str | None = None) -> Compute:
+        used = sorted({step.number for step in body if step.fn == "load"})
+        body = tuple(replace(s, value=used.index(s.number)) if s.fn == "load" else s for s in body)
+        operands = tuple(views[number] for number in used)
+        needs_scratch = self._profile.work.kept and any(step.factors and step.fn != "index" for step in body)
+        scratch = self._scratch if needs_scratch else None
+        return Compute(self._split, body, operands, result, accumulate, scratch, self._origin)
+
+    @cached_property
+    def _scratch(self) -> Buffer:
+        size = max(prod(self._split.tile[factor] for factor in factors) for factors in self._profile.work.kept)
+        return self._storage.buffer(f"scratch of {self._op.label}", "sram", [size], DType.F32)

@@ -1,0 +1,184 @@
+"""From one fused, legal graph to the graphs of its pipeline stages."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dojoc.analysis.roofline import Pace
+from dojoc.ir.graph import Graph, Value
+from dojoc.mesh.pipeline.assemble import assemble
+from dojoc.mesh.pipeline.batch import split_batch
+from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
+from dojoc.mesh.pipeline.estimates import OP_CYCLES, band_of, band_rows
+from dojoc.mesh.pipeline.flow import Flow
+from dojoc.mesh.pipeline.order import with_late_updates
+from dojoc.mesh.pipeline.pipeline import Partition
+from dojoc.mesh.pipeline.recompute import Saved, with_clones
+from dojoc.passes.legalize import legalize
+from dojort.dtypes import Array
+from dojort.errors import OptionError
+from dojort.machine.model import Machine
+from dojort.messages import describe
+
+Recompute = Literal["auto", "none", "all"]
+
+_ELEMENTS_TO_ACCUMULATE = 2048  # Per core
+_WEIGHT_SHARE = 0.7  # Of a band's DRAM; saved activations need the rest
+
+
+class _Decisions(BaseModel):
+    """What is left out is chosen afresh."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    cuts: list[str] | None = None  # The value that each stage after the first starts with
+    redone: list[str] | None = None
+    fused_size: int | None = None
+
+
+def partition(
+    graph: Graph,
+    machine: Machine,
+    replicas: int,
+    stages: int,
+    microbatches: int,
+    recompute: Recompute = "auto",
+    pinned: Mapping[str, Any] | None = None,
+    *,
+    rows: int | None = None,
+) -> Partition:
+    """Each stage gets a band of `machine` with `rows` rows of cores: by default, as many as it can have.
+
+    `pinned` is an earlier result's `decisions`.
+    """
+    if min(replicas, stages, microbatches) < 1:
+        raise OptionError("replicas, stages and microbatches must each be 1 or more")
+    try:
+        decided = _Decisions.model_validate({} if pinned is None else pinned)
+    except ValidationError as error:
+        raise OptionError(f"the plan's partition is invalid: {describe(error)}") from None
+    band = band_of(machine, rows or band_rows(machine, replicas * stages))
+    flow = Flow(split_batch(graph, replicas, microbatches))
+
+    if decided.cuts is None:
+        cuts = _estimated_cuts(flow, band, stages, microbatches)
+    else:
+        cuts = _pinned_cuts(flow, decided.cuts, stages)
+    stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
+
+    saved = Saved(flow, stage_of, stages, microbatches)
+    redone, notes = _redone(saved, decided.redone, recompute, band)
+
+    # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
+    fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
+    fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
+    if replicas * stages * microbatches == 1 and not redone:
+        result = Partition(1, 1, (graph,), (((0, 0),),))
+    else:
+        result = _build(flow, stage_of, redone, replicas, stages, microbatches, fused_size)
+    decisions = _Decisions(
+        cuts=[flow.spine[cut].result.name for cut in cuts],
+        redone=[v.name for v in saved.ops if v in redone],
+        fused_size=fused_size,
+    )
+    ordered = tuple(map(with_late_updates, result.stages))
+    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
+
+
+def _build(
+    flow: Flow,
+    stage_of: Mapping[Value, int],
+    redone: set[Value],
+    replicas: int,
+    stages: int,
+    microbatches: int,
+    fused_size: int | None,
+) -> Partition:
+    split, clones = with_clones(flow, stage_of, redone)
+    split = replace(split, graph=legalize(split.graph))
+    known = {**stage_of, **{clone: stage_of[value] for value, clone in clones.items()}}
+    for op in split.graph.ops:
+        if op.result not in known:  # A copy by which legalize delays an update
+            known[op.result] = known[op.operands[0].value]
+    backward = (flow.activations - flow.forward) | set(clones.values())
+    return assemble(split, known, backward, replicas, stages, microbatches, fused_size)
+
+
+def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -> list[int]:
+    if stages == 1:
+        return []
+    if stages > len(flow.spine):
+        most = max(len(flow.spine), 1)
+        raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
+    rates, work = Pace(band), np.zeros(len(flow.spine))
+    for op in flow.graph.ops:
+        seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
+        work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
+    # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
+    chain = Chain(
+        work,
+        flow.crossing_bytes() / rates.dram,
+        max(microbatches, 2),
+        _held_bytes(flow),
+        _WEIGHT_SHARE * band.dram_bytes,
+    )
+    return choose_cuts(chain, stages, flow.repeats)
+
+
+def _held_bytes(flow: Flow) -> Array:
+    """Per place in the forward pass: weights, their casts, optimizer state and accumulators."""
+    graph, held = flow.graph, np.zeros(len(flow.spine))
+    casts = (value for value in graph.producers if value in flow.forward and value not in flow.activations)
+    for value in {*casts, *flow.split.totals, *(state.update for state in graph.state)} & graph.producers.keys():
+        held[flow.positions[value]] += value.bytes
+    for constant in graph.constants:
+        for reader in graph.consumers[constant.value][:1]:
+            held[flow.positions[reader.result]] += constant.value.bytes
+    return held
+
+
+def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
+    if len(names) != stages - 1:
+        raise OptionError(f"the plan has {len(names)} cuts, but {stages} stages need {stages - 1}")
+    boundaries = {op.result.name: at for at, op in enumerate(flow.spine)}
+    cuts = [0]
+    for name in names:
+        if name not in boundaries:
+            raise OptionError(f"the plan cuts at {name!r}, which the forward pass does not compute from the inputs")
+        if boundaries[name] <= cuts[-1]:
+            raise OptionError(f"the plan's cut at {name!r} leaves a stage empty: cuts must follow the forward pass")
+        cuts.append(boundaries[name])
+    return cuts[1:]
+
+
+def _redone(
+    saved: Saved, pinned: Sequence[str] | None, recompute: Recompute, band: Machine
+) -> tuple[set[Value], tuple[str, ...]]:
+    """With notes for the user."""
+    notes: tuple[str, ...] = ()
+    if recompute != "auto":
+        redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
+    elif pinned is None:
+        redone, notes = saved.cheapest(band)
+    else:
+        redone = _pinned_redone(saved, pinned)
+    redone &= saved.needed(redone)
+    if recompute != "auto" and pinned is not None and _pinned_redone(saved, pinned) != redone:
+        raise OptionError(f"its 'redone' values are not those of --recompute {recompute}. Leave out one of the two")
+    return redone, notes
+
+
+def _pinned_redone(saved: Saved, names: Sequence[str]) -> set[Value]:
+    values = {value.name: value for value in saved.ops}
+    for name in names:
+        if name not in values:
+            raise OptionError(f"the plan redoes {name!r}, which is not an activation of the forward pass")
+        if values[name] in saved.compared:
+            raise OptionError(f"the plan redoes {name!r}, which is tested for equality and so must be kept exactly")
+    return {values[name] for name in names}

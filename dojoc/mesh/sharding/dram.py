@@ -1,0 +1,55 @@
+"""Where tensors lie in DRAM. At the edge they are striped; beside the cores they have layouts, as in SRAM."""
+
+from __future__ import annotations
+
+from math import prod
+
+from dojoc.analysis.profile import Profile
+from dojoc.ir.graph import Graph, Operand, Value
+from dojoc.mesh.sharding.layout import result_layout, sharded_layout, split_of, spread_layout
+from dojoc.plan.mesh import Plan
+from dojort.machine.model import Machine
+from dojort.mesh.split import Split
+
+# The share of a core's DRAM that may be spent on speed, by replicas and by tensors that lie on few cores
+_SPENT_ON_SPEED = 0.5
+
+
+class DramBudget:
+    """Shares out each core's own DRAM, in proportion to size, among the tensors that come from the host."""
+
+    def __init__(self, graph: Graph, machine: Machine, mesh: tuple[int, int]) -> None:
+        self._sides = (mesh[0] * machine.die_rows, mesh[1] * machine.die_columns)
+        reads = [operand.value for op in graph.ops for operand in op.operands]
+        given = sum(value.bytes * graph.copies.get(value, 1) for value in reads if value not in graph.producers)
+        made = sum(value.bytes * graph.copies.get(value, 1) for value in graph.producers)
+        spare = machine.dram_addresses - (given + made) / prod(self._sides)
+        self._share = _SPENT_ON_SPEED * spare / max(given, 1)
+
+    def allowance(self, value: Value) -> float:
+        """The bytes of each core's DRAM that it may take for one reader."""
+        return self._share * value.bytes
+
+    def layout(self, operand: Operand, split: Split) -> Split:
+        """Near the cores that read it, unless they are too few to hold it."""
+        near = sharded_layout(operand, split)
+        if prod(near.tile) * operand.value.dtype.bytes <= self.allowance(operand.value):
+            return near
+        return min(near, self.spread(operand.value), key=lambda layout: prod(layout.tile))
+
+    def spread(self, value: Value) -> Split:
+        return spread_layout(value.shape, *self._sides)
+
+
+def dram_layouts(graph: Graph, plan: Plan, machine: Machine) -> dict[Value, Split]:
+    """A result stays with the cores that make it, and state with its update. The rest suits its heaviest reader."""
+    if not machine.dram.is_local:
+        return {}
+    budget = DramBudget(graph, machine, plan.mesh)
+    given = (*graph.inputs, *(each.value for each in graph.constants), *(each.value for each in graph.state))
+    layouts = {value: budget.spread(value) for value in given}
+    for op in sorted(graph.ops, key=lambda op: prod(op.sizes)):
+        split = split_of(Profile(op), plan.ops[op.result.name].tiling)
+        layouts[op.result] = result_layout(op.result.shape, split)
+        layouts |= {o.value: budget.layout(o, split) for o in op.operands if o.value not in graph.producers}
+    return layouts | {state.value: layouts[state.update] for state in graph.state}

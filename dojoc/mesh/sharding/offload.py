@@ -1,0 +1,66 @@
+"""Parking: a result that lies idle for long waits in DRAM, and is in SRAM only for the ops that use it.
+
+It is written out while its first readers run, and brought back before its later ones do.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from dojoc.analysis.roofline import Pace
+from dojoc.ir.graph import Graph, Value
+from dojort.machine.model import Machine
+
+# Assumed: the share of a parking transfer's time that shows, since it slows the transfers that it runs beside
+EXPOSED_SHARE = 0.125
+# A visit has room in SRAM for so many times its transfer's own duration.
+_MARGIN = 2.0
+# The share of that duration by which a result is back before it is read, so that its readers can fetch ahead
+_LEAD = 0.25
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One stay in SRAM, as positions among the graph's ops. A result's first visit starts with the op that makes it."""
+
+    first: int
+    arrival: int  # It is complete before this op
+    last: int
+
+
+def visits_of(graph: Graph, machine: Machine) -> dict[Value, list[Visit]]:
+    """For the results that can be parked: a visit per section that uses them, or one each side of the longest wait."""
+    pace = Pace(machine)
+    starts, bounds = pace.starts(graph.ops), (0, *graph.sections, len(graph.ops))
+    position = {op.result: at for at, op in enumerate(graph.ops)}
+    sections = [graph.section_of[op.result] for op in graph.ops]
+
+    def visit(uses: list[int], seconds: float, is_first: bool) -> Visit:
+        low, high = bounds[sections[uses[0]] : sections[uses[0]] + 2]
+        if is_first:
+            written = int(starts.searchsorted(starts[uses[0] + 1] + _MARGIN * seconds)) - 1
+            return Visit(uses[0], uses[0] + 1, max(min(written, high - 1), uses[-1]))
+        first, arrival = (
+            min(max(int(starts.searchsorted(starts[uses[0]] - share * seconds, "right")) - 1, low), uses[0])
+            for share in (_MARGIN, _LEAD)
+        )
+        return Visit(first, arrival, uses[-1])
+
+    found = {}
+    for value, made in position.items():
+        if value in graph.results or value.size < 2 or not graph.consumers[value]:
+            continue
+        uses = [made, *(position[reader.result] for reader in graph.consumers[value])]
+        groups = [list(group) for _, group in groupby(uses, sections.__getitem__)]
+        if len(groups) == 1:
+            if uses[-1] - made < len(uses):
+                continue
+            cut = int(np.diff(starts[uses]).argmax()) + 1
+            groups = [uses[:cut], uses[cut:]]
+        visits = [visit(group, value.bytes / pace.dram, at == 0) for at, group in enumerate(groups)]
+        if sections[made] != sections[uses[-1]] or visits[0].last + 1 < visits[1].first:
+            found[value] = visits
+    return found

@@ -1,0 +1,1 @@
+"""The choice problem, the solvers, and the loop that proposes, solves and measures."""

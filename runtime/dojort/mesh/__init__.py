@@ -1,0 +1,1 @@
+"""Programs for meshes and tori: their code, their executor and their clock."""

@@ -1,0 +1,99 @@
+"""Everything in a program except its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import ConfigDict, with_config
+
+from dojort.machine.mesh import Mesh
+from dojort.machine.model import Machine
+from dojort.mesh.instructions import Instruction, Shards
+from dojort.program.facts import Facts, Port
+
+
+@dataclass(frozen=True)
+class Band:
+    """Rows of cores across the machine's full width, with the DRAM beside them."""
+
+    first_row: int
+    rows: int
+    mesh: Mesh
+
+
+@dataclass(frozen=True)
+class Total:
+    """After the last run of `section`, a stage's replicas all-reduce the tensor at `home`, in place."""
+
+    section: int
+    home: Shards
+    combine: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of a pipeline. Each replica runs the same instructions on a band of its own."""
+
+    bands: tuple[Band, ...]
+    setup: tuple[Instruction, ...]  # Loads what stays in SRAM; not part of a step's time
+    sections: tuple[tuple[Instruction, ...], ...]
+    schedule: tuple[tuple[int, int], ...]  # One step: (section, micro-batch) in order
+    inputs: dict[str, Shards]  # In DRAM, from the host or over a link
+    outputs: dict[str, Shards]
+    images: dict[str, Shards]  # Where each of the program's arrays is put in DRAM before the setup
+    zeroed: tuple[Shards, ...]  # Likewise, for accumulators
+    state: dict[str, Shards]  # Where the arrays that steps change live from then on
+    totals: tuple[Total, ...]
+    layers: tuple[tuple[str, ...], ...]  # The user's names for what each origin computes
+
+    @cached_property
+    def runs(self) -> Counter[int]:
+        """How often each section runs in a step."""
+        return Counter(section for section, _ in self.schedule)
+
+    @cached_property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return tuple(instruction for section in self.sections for instruction in section)
+
+
+@dataclass(frozen=True)
+class Link:
+    """Each run of section `after` in the source stage ends by sending its output `name` to the target's input.
+
+    The target's section `before` waits for it.
+    """
+
+    name: str
+    source: int
+    after: int
+    target: int
+    before: int
+
+
+@with_config(ConfigDict(ser_json_inf_nan="constants", extra="forbid"))
+@dataclass(frozen=True)
+class Code:
+    machine: Machine
+    microbatches: int
+    stages: tuple[Stage, ...]
+    links: tuple[Link, ...]
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    state_dict: dict[str, str]  # The user's keys for arrays
+    facts: Facts
+    plan: dict[str, Any]
+
+    @property
+    def replicas(self) -> int:
+        return len(self.stages[0].bands)
+
+    @cached_property
+    def images(self) -> dict[str, Shards]:
+        """One image of each of the program's arrays."""
+        return {name: image for stage in self.stages for name, image in stage.images.items()}
+
+    def machine_of(self, band: Band) -> Machine:
+        return self.machine.band(band.first_row, band.rows)

@@ -1,0 +1,169 @@
+"""Whether the parts of a stored mesh program fit together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from math import prod
+
+from dojort.kernel.body import COMBINES
+from dojort.machine.model import Machine
+from dojort.mesh.code import Band, Code, Stage
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Shards, Store, walk
+from dojort.mesh.split import Split
+from dojort.program.consistency import (
+    LARGEST,
+    InconsistentError,
+    check_access,
+    check_body,
+    check_facts,
+    is_shape,
+    require,
+)
+from dojort.program.facts import Port
+
+
+def check_consistency(code: Code) -> None:
+    stages = code.stages
+    require(bool(stages) and {len(stage.bands) for stage in stages} == {code.replicas} != {0}, "stages lack bands")
+    steps = sum(len(stage.schedule) for stage in stages)
+    require(1 <= code.microbatches <= max(steps, 1), "it has {} micro-batches", code.microbatches)
+    check_facts(code.facts)
+    for number, stage in enumerate(stages):
+        try:
+            _StageCheck(code, stage).run()
+        except InconsistentError as error:
+            raise InconsistentError(f"in stage {number}, {error}") from None
+    for link in code.links:
+        for number, section, side in ((link.source, link.after, "outputs"), (link.target, link.before, "inputs")):
+            exists = number in range(len(stages)) and section in stages[number].runs
+            require(exists and link.name in getattr(stages[number], side), "the link {!r} lacks an end", link.name)
+    for name, port in code.inputs.items():
+        _check_port(code, name, port, [stage.inputs[name] for stage in stages if name in stage.inputs])
+    for name, port in code.outputs.items():
+        homes = [stage.outputs[name] for stage in stages if name in stage.outputs]
+        require(bool(homes), "no stage gives the output {!r}", name)
+        _check_port(code, name, port, homes[:1])
+    for key, name in code.state_dict.items():
+        require(name in code.images, "no array holds {!r}", key)
+
+
+def _check_port(code: Code, name: str, port: Port, homes: Iterable[Shards]) -> None:
+    require(is_shape(port.shape) and port.batch_dim in (None, *range(len(port.shape))), "{!r} has no shape", name)
+    for home in homes:
+        parts = code.replicas * code.microbatches
+        whole = tuple(n * (parts if dim == port.batch_dim else 1) for dim, n in enumerate(home.layout.sizes))
+        require(whole == port.shape, "{!r} has the shape {}, but is stored as {}", name, port.shape, whole)
+
+
+def _check_band(machine: Machine, band: Band) -> None:
+    height, mesh = machine.die.rows, band.mesh
+    inside = 0 <= band.first_row < band.first_row + band.rows <= height * machine.die_rows
+    aligned = band.first_row % height + band.rows <= height or band.first_row % height == band.rows % height == 0
+    require(inside and aligned, "{} rows from row {} are not a band of the machine", band.rows, band.first_row)
+    die, cores = machine.band(band.first_row, band.rows).die, set(mesh.table)
+    is_full = mesh.die_rows > 0 and 0 < mesh.die_rows * mesh.die_columns == len(cores) == len(mesh.table)
+    is_live = cores.isdisjoint(die.dead) and all(0 <= x < die.columns and 0 <= y < die.rows for x, y in cores)
+    require(is_full and is_live, "its mesh is not {} x {} live cores", mesh.die_rows, mesh.die_columns)
+
+
+class _StageCheck:
+    def __init__(self, code: Code, stage: Stage) -> None:
+        self._code, self._stage = code, stage
+        for band in stage.bands:
+            _check_band(code.machine, band)
+        meshes = [(band.mesh, code.machine_of(band)) for band in stage.bands]
+        self._sides = {
+            "y": min(mesh.die_rows * machine.die_rows for mesh, machine in meshes),
+            "x": min(mesh.die_columns * machine.die_columns for mesh, machine in meshes),
+        }
+        self._capacities = {"sram": code.machine.core.sram, "dram": code.machine.dram_bytes}
+        # Repeated layers are checked once.
+        self._split, self._access, self._body = cache(self._check_split), cache(check_access), cache(check_body)
+
+    def run(self) -> None:
+        stage = self._stage
+        for section, microbatch in stage.schedule:
+            exists = section in range(len(stage.sections)) and microbatch in range(self._code.microbatches)
+            require(exists, "the schedule runs section {} of micro-batch {}, which it lacks", section, microbatch)
+        for total in stage.totals:
+            require(total.section in stage.runs and total.combine in COMBINES, "an all-reduce is malformed")
+        require(stage.state.keys() <= stage.images.keys(), "some state has no array to start from")
+        require(all(stage.layers), "a layer has no name")
+        named = (stage.inputs, stage.outputs, stage.images, stage.state)
+        for home in (*(h for homes in named for h in homes.values()), *stage.zeroed, *(t.home for t in stage.totals)):
+            self._shards(home)
+        self._instructions((*stage.setup, *stage.instructions), 0)
+
+    def _instructions(self, instructions: Sequence[Instruction], depth: int) -> None:
+        for each in instructions:
+            require(0 <= each.origin < len(self._stage.layers), "a {} is of an unknown layer", each.kind)
+            if isinstance(each, Loop):
+                splits = (inner.split for inner in walk(each.body) if isinstance(inner, Fetch | Store | Compute))
+                counts = {trips for split in splits for _, trips in split.loops[depth : depth + 1]}
+                require(each.trips in counts, "a loop has {} trips, but its body is cut for others", each.trips)
+                self._instructions(each.body, depth + 1)
+            elif isinstance(each, Fetch | Store | Compute):
+                try:
+                    self._instruction(each)
+                except InconsistentError as error:
+                    layer = self._stage.layers[each.origin][0]
+                    raise InconsistentError(f"in a {each.kind} of the layer {layer!r}, {error}") from None
+
+    def _instruction(self, each: Fetch | Store | Compute) -> None:
+        self._split(each.split)
+        factors = len(each.split.sizes)
+        if isinstance(each, Store):
+            self._buffer(each.buffer)
+            self._shards(each.target)
+            sizes = each.target.layout.sizes
+            require(each.split.sizes[: len(sizes)] == sizes, "its tiles are not those of its target")
+            require(each.combine in (None, *COMBINES), "nothing is combined by {!r}", each.combine)
+            return
+        if isinstance(each, Fetch):
+            views = each.indices
+            self._buffer(each.buffer)
+            self._shards(each.source)
+            self._access(each.access, len(each.source.layout.sizes), factors)
+            require(len(each.access.lookups) == len(views), "its lookups and its indices differ in number")
+        else:
+            views = (*each.operands, each.result)
+            self._body(each.body, len(each.operands), factors)
+            require(each.accumulate in (None, *COMBINES), "nothing is accumulated by {!r}", each.accumulate)
+            if each.scratch:
+                self._buffer(each.scratch)
+        for view in views:
+            self._buffer(view.buffer)
+            self._access(view.access, len(view.buffer.shape), factors)
+
+    def _shards(self, home: Shards) -> None:
+        self._buffer(home.buffer)
+        self._split(home.layout)
+        require(home.buffer.shape == home.layout.tile, "a tensor's buffer is not the shape of its blocks")
+
+    def _buffer(self, buffer: Buffer) -> None:
+        is_sound = is_shape(buffer.shape) and min(buffer.slots, buffer.copies) > 0 and buffer.depth >= 0
+        require(is_sound, "the buffer at {:#x} has no possible shape", buffer.address)
+        fits = 0 <= buffer.address <= self._capacities[buffer.space] - buffer.bytes
+        require(fits, "the buffer at {:#x} lies outside the {}", buffer.address, buffer.space.upper())
+
+    def _check_split(self, split: Split) -> None:
+        factors = range(len(split.sizes))
+        is_sound = len(split.tile) == len(factors) and is_shape(split.tile) and min(split.sizes, default=0) >= 0
+        # A weight that stays in SRAM is loaded with the padding of its loop.
+        is_sound = is_sound and all(length <= 2 * size + 1 for length, size in zip(split.tile, split.sizes))
+        require(is_sound, "the sizes {} cannot be cut into tiles of {}", split.sizes, split.tile)
+        for factor, trips in split.loops:
+            require(factor in factors and 1 <= trips <= split.sizes[factor], "no factor takes {} trips", trips)
+        for side, length in self._sides.items():
+            axes = sorted((axis.stride, axis.count) for axis in split.axes if axis.side == side)
+            nested = all(
+                count > 0 and stride == prod(n for _, n in axes[:at]) for at, (stride, count) in enumerate(axes)
+            )
+            require(
+                nested and prod(count for _, count in axes) <= length, "its cuts along {} do not fit the mesh", side
+            )
+        require(all(axis.factor in factors for axis in split.axes), "it cuts a factor that it lacks")
+        for factor, (size, block) in enumerate(zip(split.sizes, split.block)):
+            covered = block * prod(axis.count for axis in split.axes_of(factor))
+            require(size <= covered < LARGEST, "its tiles cover {} of {} positions", covered, size)

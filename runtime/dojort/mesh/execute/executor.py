@@ -1,0 +1,78 @@
+"""Runs instructions on the memories of all the cores of one band."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dojort.dtypes import Array, convert
+from dojort.machine.model import Machine
+from dojort.mesh.execute import blocks
+from dojort.mesh.execute.memory import Memories, Memory, Windows, copied, outline, values_in
+from dojort.mesh.execute.recorder import Recorder
+from dojort.mesh.execute.tape import Tape, Value
+from dojort.mesh.instructions import Instruction, Shards
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """What some instructions do to any memories with this outline. No address, check or call depends on the data."""
+
+    instructions: Sequence[Instruction]
+    outline: list[object]
+    inputs: list[Value]
+    tape: Tape
+    after: Memories
+
+
+class Executor:
+    def __init__(self, machine: Machine, layers: Sequence[Sequence[str]], replica: int = 0) -> None:
+        self._machine, self._layers, self._replica = machine, layers, replica
+        self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
+        self._arrays: dict[Value, Array] = {}
+        self._recordings: dict[tuple[int, int], _Recording] = {}  # By the identity of a section, and the micro-batch
+
+    def copy(self) -> Executor:
+        """Cheap, since data is shared."""
+        twin = Executor(self._machine, self._layers, self._replica)
+        twin._memories, twin._arrays, twin._recordings = copied(self._memories), dict(self._arrays), self._recordings
+        return twin
+
+    def put(self, home: Shards, array: Array, microbatch: int = 0) -> None:
+        """Writes a tensor from outside the band."""
+        self._begin(microbatch)
+        if array.size:
+            layout, dtype, tensor = blocks.shared(home.layout), home.buffer.dtype, Value()
+            self._arrays[tensor] = array if array.dtype == dtype.numpy else convert(array, dtype)
+            held = Windows(tensor, array.shape, dtype, layout, blocks.plain_access(array.ndim))
+            self._memories[home.buffer.space].write(home.buffer, 0, layout.grid, held)
+
+    def get(self, home: Shards, microbatch: int = 0) -> Array:
+        self._begin(microbatch)
+        if 0 in home.layout.sizes:
+            return np.zeros(home.layout.sizes, home.buffer.dtype.carrier)
+        recorder = Recorder(self._memories, self._layers, self._replica)
+        extent = recorder.read(home.buffer, 0, home.layout.grid)
+        tensor, arrays = recorder.tensor(extent, home.layout), {extent.value: self._arrays[extent.value]}
+        recorder.tape.close([tensor])
+        recorder.tape.play(arrays)
+        return np.asarray(arrays[tensor], home.buffer.dtype.carrier)
+
+    def run(self, instructions: Sequence[Instruction], microbatch: int = 0) -> None:
+        self._begin(microbatch)
+        key, before, inputs = (id(instructions), microbatch), outline(self._memories), values_in(self._memories)
+        recording = self._recordings.get(key)
+        if recording is None or recording.outline != before:
+            recorder = Recorder(self._memories, self._layers, self._replica)
+            recorder.run(instructions)
+            recorder.tape.close(values_in(self._memories))
+            recording = self._recordings[key] = _Recording(instructions, before, inputs, recorder.tape, self._memories)
+        self._arrays = {recorded: self._arrays[value] for recorded, value in zip(recording.inputs, inputs)}
+        self._memories = copied(recording.after)
+        recording.tape.play(self._arrays)
+
+    def _begin(self, microbatch: int) -> None:
+        for memory in self._memories.values():
+            memory.microbatch = microbatch

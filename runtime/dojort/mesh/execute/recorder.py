@@ -1,0 +1,246 @@
+"""Follows instructions through a band's memories: refuses any fault, and writes down the NumPy calls that they mean."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import itemgetter
+
+import numpy as np
+
+from dojort.dtypes import Array, convert
+from dojort.errors import DojocError, ProgramError
+from dojort.kernel.views import look_up
+from dojort.mesh.execute import blocks
+from dojort.mesh.execute.memory import Extent, Memories, Windows
+from dojort.mesh.execute.tape import Tape, Value, in_layer
+from dojort.mesh.execute.trips import Counters, Trips, updates_in_place
+from dojort.mesh.instructions import (
+    Buffer,
+    Compute,
+    Fetch,
+    Instruction,
+    Loop,
+    Semaphore,
+    Shards,
+    Store,
+    View,
+    Wait,
+    iteration_number,
+    semaphore,
+)
+from dojort.mesh.split import Grid, Split
+
+_MISMATCH = "a fetch does not match the shape or type of its buffer"
+
+
+class Recorder:
+    """It sees no data: the memories hold values, which stand for the arrays of its tape."""
+
+    def __init__(self, memories: Memories, layers: Sequence[Sequence[str]], replica: int) -> None:
+        self.tape = Tape()
+        self._memories, self._layers, self._replica = memories, layers, replica
+        self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
+        # Per looping fetch: what its source held, how that was read, and all its windows
+        self._windows: dict[int, tuple[object, object, Windows]] = {}
+        self._cut_before: set[Windows] = set()
+        self._cut_for_good: dict[Windows, Value] = {}
+        # These last for one outermost instruction.
+        self._painting: list[Extent] = []
+        self._cut: dict[Windows, Value] = {}
+        self._computed: dict[int, Trips] = {}  # By the identity of a compute
+        self._is_in_place = False
+
+    def run(self, instructions: Sequence[Instruction]) -> None:
+        for instruction in instructions:
+            self._is_in_place = isinstance(instruction, Loop) and updates_in_place(instruction)
+            self.tape.layer = self._layers[instruction.origin][0]
+            try:
+                self._execute(instruction, ())
+            except DojocError as error:
+                raise in_layer(error, self.tape.layer) from None
+            self._tidy()
+        if self._in_flight:
+            tags = sorted({tag for tag, _ in self._in_flight})
+            raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
+
+    def read(self, buffer: Buffer, iteration: int, grid: Grid) -> Extent:
+        extent = self._memories[buffer.space].read(buffer, iteration, grid)
+        if extent.is_early:
+            raise ProgramError("it reads a running total before the last trip of its loop")
+        return extent
+
+    def tensor(self, extent: Extent, layout: Split) -> Value:
+        """In its own type, or in its carrier."""
+        layout = blocks.shared(layout)
+        if isinstance(extent.held, Windows) and extent.held.are_blocks_of(layout):
+            return extent.held.tensor
+        return self.tape.add(lambda data: blocks.crop(blocks.assemble(data, layout), layout.sizes), self._data(extent))
+
+    def _tidy(self) -> None:
+        while self._painting:
+            self._painting.pop().canvas = None
+        self._cut_before.update(self._cut)
+        self._cut.clear()
+        self._computed.clear()
+
+    def _all_trips(self, held: Value | Windows) -> Value:
+        """Keeping all cut windows would hold each weight twice. Those that are cut again, as in an RNN, are kept."""
+        if isinstance(held, Value):
+            return held
+        cuts = self._cut_for_good if held in self._cut_before else self._cut
+        if held not in cuts:
+            cuts[held] = self.tape.add(held.cut, held.tensor)
+        return cuts[held]
+
+    def _data(self, extent: Extent) -> Value:
+        trips = self._all_trips(extent.held)
+        return self.tape.add(itemgetter((*extent.trip, ...)), trips) if extent.trip else trips
+
+    def _execute(self, instruction: Instruction, counters: Counters) -> None:
+        match instruction:
+            case Loop():
+                for counter in range(instruction.trips):
+                    for inner in instruction.body:
+                        self._execute(inner, (*counters, counter))
+            case Fetch():
+                self._fetch(instruction, counters)
+            case Compute():
+                self._compute(instruction, counters)
+            case Store():
+                self._store(instruction, counters)
+            case Wait():
+                for awaited in instruction.semaphores(counters):
+                    for extent in self._in_flight.pop(awaited, ()):
+                        extent.arriving.discard(awaited)
+                        extent.leaving.discard(awaited)
+
+    def _fetch(self, fetch: Fetch, counters: Counters) -> None:
+        split, layout, buffer = blocks.shared(fetch.split), blocks.shared(fetch.source.layout), fetch.buffer
+        iteration = iteration_number(split, counters, buffer.depth) + fetch.ahead
+        if iteration == split.iterations(buffer.depth):
+            return
+        source = self.read(fetch.source.buffer, 0, layout.grid)
+        held: Value | Windows
+        trip: Counters
+        if source.dtype != buffer.dtype or not (
+            fetch.indices or blocks.window_shape(split, fetch.access) == buffer.shape
+        ):
+            raise ProgramError(_MISMATCH)
+        if fetch.indices:
+            held, trip = self._look_up(fetch, source, counters), ()
+        else:
+            held, trip = self._all_windows(fetch, split, source, iteration), _trip(split, buffer.depth, iteration)
+            if source.canvas is not None:
+                window = self.tape.add(itemgetter(trip), self._all_trips(held))
+                held, trip = self.tape.add(np.array, window), ()
+        target = self._memories[buffer.space].write(buffer, iteration, split.grid, held, trip)
+        self._start(semaphore(fetch.tag, iteration), source, target)
+
+    def _all_windows(self, fetch: Fetch, split: Split, source: Extent, iteration: int) -> Windows:
+        """The same object for all trips, while the source and the way it is read stay the same."""
+        layout, access, depth = fetch.source.layout, blocks.shared(fetch.access), fetch.buffer.depth
+        reading = (source.trip, layout, split, access, depth)
+        held, earlier, windows = self._windows.pop(fetch.tag, (None, None, None))
+        if windows is None or held is not source.held or earlier != reading or source.canvas is not None:
+            windows = Windows(self.tensor(source, layout), layout.sizes, source.dtype, split, access, depth)
+        if iteration + 1 < split.iterations(depth):
+            self._windows[fetch.tag] = (source.held, reading, windows)
+        return windows
+
+    def _look_up(self, fetch: Fetch, source: Extent, counters: Counters) -> Value:
+        split, access, shape = blocks.shared(fetch.split), fetch.access, fetch.buffer.shape
+        frame = blocks.frame_of(split, blocks.tile_offsets(split, counters[: fetch.buffer.depth]))
+
+        def rows(tensor: Array, *buffers: Array) -> Array:
+            found = {}
+            for number, view, held in zip(access.lookups, fetch.indices, buffers):
+                indices = blocks.into_frame(held, split, view.access, blocks.tile_offsets(split, counters * view.whole))
+                found[number] = frame.mask(indices, sorted(view.access.factors), 0)
+            values = look_up(tensor, access.indexes, frame.positions, found, access.fill, fetch.buffer.dtype.carrier)
+            data: Array = blocks.out_of_frame(values, split, len(split.sizes))[(..., *map(slice, shape))]  # type: ignore[arg-type]
+            if data.shape[len(split.axes) :] != shape:
+                raise ProgramError(_MISMATCH)
+            return data
+
+        buffers = [self._data(self._operand(view, split, counters)) for view in fetch.indices]
+        return self.tape.add(rows, self.tensor(source, fetch.source.layout), *buffers)
+
+    def _compute(self, compute: Compute, counters: Counters) -> None:
+        split, buffer = blocks.shared(compute.split), compute.result.buffer
+        sram = self._memories["sram"]
+        operands = [self._operand(view, split, counters) for view in compute.operands]
+        if compute.scratch:
+            sram.write(compute.scratch, 0, split.grid, self.tape.add(lambda: np.zeros(())))
+        iteration = iteration_number(split, counters, buffer.depth)
+        is_accumulating = compute.accumulate and any(counters[buffer.depth :])
+        total = sram.read(buffer, iteration, split.grid) if is_accumulating else None
+        trips = self._computed.get(id(compute))
+        if trips is None or trips.are_done:
+            trips = self._computed[id(compute)] = Trips(compute, operands, counters, self._is_in_place)
+            sources = [self._all_trips(extent.held) for extent in operands]
+            trips.record(self.tape, sources, self._data(total) if total else None, sram.microbatch, self._replica)
+        trip = trips.take(operands, total, counters)
+        if compute.result.whole:
+            home = Shards(buffer, blocks.block_layout(split, len(buffer.shape)))
+            tile = self.tape.add(itemgetter((*trip, ...)), trips.tiles) if trip else trips.tiles
+            self._paint(home, split, tile, blocks.tile_offsets(split, counters))
+        else:
+            extent = sram.write(buffer, iteration, split.grid, trips.tiles, trip)
+            extent.merged, extent.is_early = trips.merged, trips.is_early(counters)
+
+    def _store(self, store: Store, counters: Counters) -> None:
+        split, target, rank = blocks.shared(store.split), store.target, len(store.buffer.shape)
+        iteration = iteration_number(split, counters, store.buffer.depth)
+        source = self.read(store.buffer, iteration, split.grid)
+        partial = tuple(at for at, axis in enumerate(split.grid_axes) if axis.factor >= rank)
+        if store.combine != source.merged or bool(partial) != bool(store.combine):
+            raise ProgramError("a store does not combine the cores' partial results as their reduction requires")
+        tile = self.tape.add(lambda data: convert(data.squeeze(partial), target.buffer.dtype), self._data(source))
+        offsets = blocks.tile_offsets(split, counters)
+        self._start(semaphore(store.tag, iteration), source, self._paint(target, split, tile, offsets))
+
+    def _paint(self, target: Shards, split: Split, tile: Value, offsets: Sequence[int]) -> Extent:
+        """Writes one iteration's tiles into `target`, whose other elements stay as they are."""
+        buffer, layout, rank = target.buffer, blocks.shared(target.layout), len(target.buffer.shape)
+        writer, shape = blocks.placing(split, layout)
+        memory, tape = self._memories[buffer.space], self.tape
+        if writer.tile == split.tile[:rank] and shape == blocks.padded_shape(writer):
+            tile = tape.add(lambda tile: blocks.as_blocks(blocks.assemble(tile, writer), layout), tile)
+            return memory.write(buffer, 0, layout.grid, tile)
+        extent = memory.find(buffer, 0, layout.grid)
+        if extent is None or extent.canvas is None:
+            canvas = tape.add(lambda: blocks.poison(shape, buffer.dtype))
+            held = tape.add(lambda canvas: blocks.as_blocks(canvas, layout), canvas)
+            if extent is not None:
+                tape.add(lambda held, earlier: blocks.overwrite(held, ..., earlier), held, self._data(extent))
+                extent.held, extent.trip = held, ()
+            extent = extent or memory.write(buffer, 0, layout.grid, held)
+            extent.canvas = canvas
+            self._painting.append(extent)
+        assert extent.canvas is not None
+        place = (..., *(slice(offset, offset + length) for offset, length in zip(offsets, split.tile[:rank])))
+        tape.add(
+            lambda canvas, tile: blocks.overwrite(blocks.as_blocks(canvas, writer), place, tile), extent.canvas, tile
+        )
+        return extent
+
+    def _operand(self, view: View, split: Split, counters: Counters) -> Extent:
+        extent = self.read(view.buffer, iteration_number(split, counters, view.buffer.depth), split.grid)
+        if extent.merged:
+            raise ProgramError("it reads a partial result that has not been combined across cores")
+        return extent
+
+    def _start(self, signalled: Semaphore, source: Extent, target: Extent) -> None:
+        source.leaving.add(signalled)
+        target.arriving.add(signalled)
+        self._in_flight[signalled] += [source, target]
+
+
+def _trip(split: Split, depth: int, iteration: int) -> Counters:
+    """The inverse of `iteration_number`."""
+    trip: Counters = ()
+    for _, trips in reversed(split.loops[:depth]):
+        iteration, counter = divmod(iteration, trips)
+        trip = (counter, *trip)
+    return trip

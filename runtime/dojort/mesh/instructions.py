@@ -1,0 +1,197 @@
+"""The instruction set. A band's cores share one stream, and each takes part where an instruction's split has it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dojort.dtypes import DType
+from dojort.kernel.access import Access
+from dojort.kernel.body import Body
+from dojort.mesh.split import Split
+
+Space = Literal["sram", "dram"]
+# From SRAM and from DRAM for the running op, the same two for a later op, outward, and to or from DRAM at leisure
+Queue = Literal["fetch", "load", "prefetch", "preload", "store", "park"]
+
+Semaphore = tuple[int, int]
+
+ALIGNMENT = 64
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A row-major array at the same address on every core, or in DRAM.
+
+    Its contents change with the `depth` outermost loops, whose iterations take its `slots` in turn. Micro-batches
+    take its `copies` in turn.
+    """
+
+    space: Space
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
+    slots: int = 1
+    depth: int = 0
+    copies: int = 1
+
+    def __hash__(self) -> int:
+        return hash((self.address, self.shape))  # The backend keys many tables by buffer.
+
+    @property
+    def slot_bytes(self) -> int:
+        return aligned(prod(self.shape) * self.dtype.bytes)
+
+    @property
+    def bytes(self) -> int:
+        return self.copies * self.slots * self.slot_bytes
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A tensor of which each core's `buffer` holds one block. In DRAM at the edge it is one striped block."""
+
+    buffer: Buffer
+    layout: Split
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as a tile's factors index it. One that is `whole` spans the core's block, so loops move within it."""
+
+    buffer: Buffer
+    access: Access
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Starts copying into `buffer` the window of `source` that each core's tile reads.
+
+    Cores that read the same window get it by one multicast. Positions outside the tensor are filled locally. With
+    `ahead`, it fetches for the next iteration, if there is one; before the loops, for the first. An access with
+    lookups takes their positions from `indices`, in order, and leaves one dimension in `buffer` per factor.
+    Where cores have DRAM of their own, a setup's `buffer` may lie there.
+    """
+
+    source: Shards
+    split: Split
+    access: Access
+    buffer: Buffer
+    queue: Queue
+    tag: int
+    ahead: bool = False
+    indices: tuple[View, ...] = ()
+    origin: int = 0
+    kind: Literal["fetch"] = "fetch"
+
+
+@dataclass(frozen=True)
+class Store:
+    """Starts sending each core's tile in `buffer` to its place in `target`.
+
+    Where cores hold partial results for the same tile, they are merged on the way by `combine`.
+    """
+
+    buffer: Buffer
+    split: Split
+    target: Shards
+    combine: str | None
+    queue: Queue
+    tag: int
+    origin: int = 0
+    kind: Literal["store"] = "store"
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Evaluates `body` on each core's tile.
+
+    With `accumulate`, the result is combined with that of earlier iterations of the loops deeper than its buffer.
+    `scratch` holds intermediates that are too large for registers.
+    """
+
+    split: Split
+    body: Body
+    operands: tuple[View, ...]
+    result: View
+    accumulate: str | None = None
+    scratch: Buffer | None = None
+    origin: int = 0
+    kind: Literal["compute"] = "compute"
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Blocks until every transfer started with `tag` has arrived. Until then its buffers may not be touched.
+
+    A tag has a semaphore for the transfers of even iterations, and one for those of odd ones. Given the `trips` of the
+    loops around it, a wait takes only this iteration's, so that the other slot's transfer stays under way.
+    """
+
+    tag: int
+    origin: int = 0
+    trips: tuple[int, ...] = ()
+    kind: Literal["wait"] = "wait"
+
+    def semaphores(self, counters: tuple[int, ...]) -> list[Semaphore]:
+        if not self.trips:
+            return [semaphore(self.tag, 0), semaphore(self.tag, 1)]
+        return [semaphore(self.tag, _counted(self.trips, counters))]
+
+
+@dataclass(frozen=True)
+class Loop:
+    trips: int
+    body: tuple[Instruction, ...]
+    origin: int = 0
+    kind: Literal["loop"] = "loop"
+
+
+# `origin` numbers an instruction's entry in its stage's table of layers.
+Instruction = Annotated[Fetch | Store | Compute | Wait | Loop, Field(discriminator="kind")]
+
+
+def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, Loop):
+            yield from walk(instruction.body)
+
+
+def buffers(instruction: Instruction) -> list[Buffer]:
+    """The buffers that it touches itself; a loop touches none."""
+    match instruction:
+        case Fetch():
+            return [instruction.source.buffer, instruction.buffer, *(view.buffer for view in instruction.indices)]
+        case Store():
+            return [instruction.buffer, instruction.target.buffer]
+        case Compute():
+            viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
+            return [*viewed, instruction.scratch] if instruction.scratch else viewed
+    return []
+
+
+def semaphore(tag: int, iteration: int) -> Semaphore:
+    """That of a transfer for this iteration of its buffer's loops."""
+    return tag, iteration % 2
+
+
+def iteration_number(split: Split, counters: tuple[int, ...], depth: int) -> int:
+    """Which iteration of the `depth` outermost loops this is. A loop that has not begun counts as at its start."""
+    return _counted([trips for _, trips in split.loops[:depth]], counters)
+
+
+def _counted(loops: Iterable[int], counters: tuple[int, ...]) -> int:
+    number = 0
+    for level, trips in enumerate(loops):
+        number = number * trips + (counters[level] if level < len(counters) else 0)
+    return number

@@ -1,0 +1,84 @@
+"""The figures that describe a program for a mesh of cores."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.ingest import hosts_needed
+from dojort.mesh.code import Code, Stage
+from dojort.mesh.instructions import Compute, Shards, buffers, walk
+from dojort.mesh.split import Side, Split
+from dojort.mesh.timing.step import Timing
+from dojort.program.figures import energy_figures, solver_figures, speed_figures
+
+
+def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seconds: float | None) -> dict[str, Any]:
+    machine, facts = code.machine, code.facts
+    peak_flops = machine.peak_flops(facts.precision)
+    limits = dict(timing.by_limit())
+    instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
+    touched = {buffer for instruction in instructions for buffer in buffers(instruction)}
+    touched |= {home.buffer for stage in code.stages for home in lasting_homes(stage)}  # Even those that nothing reads
+    peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
+    return {
+        "target": machine.name,
+        "cores": machine.cores,
+        "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
+        **speed_figures(timing.seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled),
+        "sram_peak_bytes": peaks["sram"],
+        "sram_bytes": machine.core.sram,
+        "dram_peak_bytes": peaks["dram"],
+        "dram_bytes": round(timing.dram_bytes),
+        "noc_bytes": round(timing.noc_bytes),
+        **energy_figures(timing.seconds, facts.flops, timing.joules),
+        "plan": {
+            "replicas": code.replicas,
+            "stages": len(code.stages),
+            "microbatches": code.microbatches,
+            "recomputed_flops": facts.recomputed_flops,
+        },
+        "solver": solver_figures(facts, solver_seconds),
+        "notes": list(facts.notes),
+        **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
+    }
+
+
+def lasting_homes(stage: Stage) -> list[Shards]:
+    """The tensors that are in place before a step, or stay after it."""
+    tables = (stage.inputs, stage.outputs, stage.images, stage.state)
+    return [*(home for table in tables for home in table.values()), *stage.zeroed, *(t.home for t in stage.totals)]
+
+
+def _feed(code: Code, seconds: float) -> dict[str, int | None]:
+    """What the hosts must send for each step, at the precision that the machine stores."""
+    stored = {name: home.buffer.dtype for stage in code.stages for name, home in stage.inputs.items()}
+    size = sum(prod(port.shape) * stored[name].bytes for name, port in code.inputs.items() if name in stored)
+    return {"bytes": size, "hosts": hosts_needed(size, seconds, code.machine.dram_devices)}
+
+
+def _cores_used(stage: Stage) -> int:
+    splits = {instruction.split for instruction in walk(stage.instructions) if isinstance(instruction, Compute)}
+    used = np.zeros([max((split.extent(side) for split in splits), default=0) for side in ("y", "x")], bool)
+    for split in splits:
+        used[: split.extent("y"), : split.extent("x")] |= working_cores(split)
+    return int(used.sum())
+
+
+def working_cores(split: Split) -> Array:
+    """(row, column) from the mesh's origin: whether that core's block is more than padding."""
+    origins = _origins(split, "y")[:, None] + _origins(split, "x")
+    return np.asarray((origins < np.array(split.sizes, int)).all(axis=-1))
+
+
+def _origins(split: Split, side: Side) -> Array:
+    """(position, factor): what each position along `side` adds to a block's origin."""
+    positions = np.arange(split.extent(side))
+    origins = np.zeros((len(positions), len(split.sizes)), int)
+    for axis, step in split.steps.items():
+        if axis.side == side:
+            origins[:, axis.factor] += positions // axis.stride % axis.count * step
+    return origins

@@ -1,0 +1,128 @@
+"""Walks a section's instructions and keeps their time.
+
+The cores run one stream on equal tiles, and a wait ends when the whole transfer has arrived, so one clock (that of the
+slowest core) serves them all.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import isclose
+
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Wait, iteration_number, semaphore
+from dojort.mesh.timing.compute import ComputeCost
+from dojort.mesh.timing.costs import Costs
+from dojort.mesh.timing.network import Demand, Network
+
+# A loop that has not settled by now is extrapolated from its latest round.
+_MOST_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class SectionTime:
+    seconds: float
+    dram_bytes: float
+    noc_bytes: float
+    joules: dict[str, float]  # By unit
+    spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
+
+
+# Seconds by limit, and how often each cost was paid
+Tally = dict[str | ComputeCost | Demand, float]
+
+
+def _add(total: Tally, part: Tally, times: int = 1) -> None:
+    for key, amount in part.items():
+        total[key] = total.get(key, 0.0) + amount * times
+
+
+def seconds_of(tally: Tally) -> float:
+    return sum(amount for key, amount in tally.items() if isinstance(key, str))
+
+
+class Clock:
+    """Of one band."""
+
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        self.network = Network[Semaphore]()
+
+    def time(self, section: Sequence[Instruction]) -> SectionTime:
+        spent: dict[tuple[int, str], float] = defaultdict(float)
+        joules: dict[str, float] = defaultdict(float)
+        dram_bytes = noc_bytes = 0.0
+        for instruction in section:
+            for key, amount in self.run(instruction).items():
+                if isinstance(key, str):
+                    spent[instruction.origin, key] += float(amount)
+                    continue
+                for unit, each in key.joules.items():
+                    joules[unit] += float(each) * amount
+                if isinstance(key, Demand):
+                    dram_bytes += float(key.dram_bytes) * amount
+                    noc_bytes += float(key.noc_bytes) * amount
+        return SectionTime(sum(spent.values()), dram_bytes, noc_bytes, dict(joules), dict(spent))
+
+    def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
+        match instruction:
+            case Loop():
+                return self._loop(instruction, counters)
+            case Compute():
+                cost = self.costs.compute(instruction)
+                self.network.advance(cost.seconds)
+                return {cost.limit: cost.seconds, cost: 1}
+            case Wait():
+                tally: Tally = {}
+                both = Wait(instruction.tag).semaphores(counters)
+                for limit, seconds in self.network.wait(instruction.semaphores(counters), both):
+                    tally[limit] = tally.get(limit, 0.0) + seconds
+                return tally
+        split, depth = instruction.split, instruction.buffer.depth
+        iteration = iteration_number(split, counters, depth) + (isinstance(instruction, Fetch) and instruction.ahead)
+        if iteration == split.iterations(depth):
+            return {}
+        demand = self.costs.demand(instruction)
+        self.network.start(demand, instruction.queue, semaphore(instruction.tag, iteration))
+        return {demand: 1}
+
+    def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
+        """Runs rounds until two in a row are alike, counts the second for the rest, and runs the final iteration.
+
+        A round is an iteration in each slot, but for the first. Transfers from before the loop go on meanwhile, and the
+        round in which one of them ends is run too.
+        """
+        total: Tally = {}
+        counter, walked, before = 0, 0, (-1.0, -1.0)
+        older = self.network.backlog()
+        while counter < loop.trips:
+            trips = range(counter, min(counter + 2, loop.trips) if counter else 1)
+            tally = self._round(loop, counters, trips)
+            seconds, left = seconds_of(tally) / len(trips), self.network.backlog()
+            progress = {job: had - left[job] for job, had in older.items() if job in left}
+            backlog = sum(amount for job, amount in left.items() if job not in older)
+            steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
+            times, walked = 1, walked + 1
+            if len(progress) < len(older):
+                walked = 0
+            elif steady or walked > _MOST_ROUNDS:
+                lasts = (left[job] / step for job, step in progress.items() if step > 0)
+                times = max(int(min([(loop.trips - 1 - counter) // 2, *lasts])), 1)
+            self._repeat(total, tally, times)
+            for job, step in progress.items():
+                job.remaining -= (times - 1) * step
+            older = {job: job.remaining for job in progress}
+            counter, before = counter + times * len(trips), (seconds, backlog)
+        return total
+
+    def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
+        tally: Tally = {}
+        for counter, instruction in product(trips, loop.body):
+            _add(tally, self.run(instruction, (*counters, counter)))
+        return tally
+
+    def _repeat(self, total: Tally, tally: Tally, times: int) -> None:
+        """The round that has just run stands for so many."""
+        _add(total, tally, times)

@@ -1,0 +1,82 @@
+"""What each instruction costs on one band, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.machine.mesh import Fabric
+from dojort.mesh.instructions import Compute, Fetch, Store
+from dojort.mesh.timing.compute import ComputeCost, compute_cost
+from dojort.mesh.timing.network import Demand, demand_of, drain, rates_of
+
+
+class Costs:
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric = fabric
+        # By id, since hashing an instruction is slow. Holding the instruction keeps its id from being reused.
+        self._computes: dict[int, tuple[Compute, ComputeCost]] = {}
+        self._transfers: dict[int, tuple[Fetch | Store, Demand]] = {}
+        self._demands: dict[Hashable, Demand] = {}
+
+    def compute(self, compute: Compute) -> ComputeCost:
+        if id(compute) not in self._computes:
+            self._computes[id(compute)] = compute, self._compute(compute)
+        return self._computes[id(compute)][1]
+
+    def demand(self, transfer: Fetch | Store) -> Demand:
+        if id(transfer) not in self._transfers:
+            self._transfers[id(transfer)] = transfer, self._demand(transfer)
+        return self._transfers[id(transfer)][1]
+
+    def by_kind(self, transfer: Fetch | Store, figures: Array) -> dict[str, Array]:
+        """Cuts an array that is ordered like a demand's `usage`."""
+        rates = rates_of(transfer, self.fabric)
+        return dict(zip(rates, np.split(figures, np.cumsum([len(each) for each in rates.values()])[:-1])))
+
+    def _compute(self, compute: Compute) -> ComputeCost:
+        return compute_cost(compute, self.fabric.machine)
+
+    def _demand(self, transfer: Fetch | Store) -> Demand:
+        """Identical layers differ only in addresses, so they share one."""
+        if isinstance(transfer, Fetch):
+            home, detail = transfer.source, (transfer.access, *(view.access for view in transfer.indices))
+        else:
+            home, detail = transfer.target, (transfer.combine,)  # type: ignore[assignment]
+        key = (home.layout, home.buffer.space, home.buffer.dtype, transfer.buffer.dtype, transfer.split, detail)
+        if key not in self._demands:
+            self._demands[key] = demand_of(transfer, self.fabric)
+        return self._demands[key]
+
+
+class RescaledCosts(Costs):
+    """On a fabric with other bandwidths or another clock, but the same latencies. No traffic is counted again."""
+
+    def __init__(self, fabric: Fabric, known: Costs) -> None:
+        super().__init__(fabric)
+        self._known = known
+
+    def _compute(self, compute: Compute) -> ComputeCost:
+        cost = self._known.compute(compute)
+        speedup = self.fabric.machine.core.clock / self._known.fabric.machine.core.clock
+        return cost if speedup == 1 else replace(cost, seconds=cost.seconds / speedup)
+
+    def _demand(self, transfer: Fetch | Store) -> Demand:
+        known = self._known.demand(transfer)
+        if known not in self._demands:
+            self._demands[known] = self._rescaled(known, transfer)
+        return self._demands[known]
+
+    def _rescaled(self, known: Demand, transfer: Fetch | Store) -> Demand:
+        old, new = rates_of(transfer, self._known.fabric), rates_of(transfer, self.fabric)
+        changed = [kind for kind in old if not np.array_equal(old[kind], new[kind])]
+        if not changed:
+            return known
+        shares = self.by_kind(transfer, known.usage.copy())
+        for kind in changed:
+            shares[kind] *= old[kind] / new[kind]
+        stretch, usage, limit = drain(shares)
+        return replace(known, seconds=known.seconds * stretch, usage=usage, limit=limit)

@@ -1,0 +1,99 @@
+"""Results that wait in DRAM between their uses."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+
+from dojoc.compiler import compile_graph
+from dojoc.ir import ops
+from dojoc.ir.builder import Builder
+from dojoc.ir.interpret import interpret
+from dojoc.options import Options
+from dojoc.passes.simplify import simplify
+from dojoc.passes.training import training_step
+from dojort.checked.run import run_checked
+from dojort.dtypes import DType
+from dojort.mesh.instructions import Fetch, Store, walk
+from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing import clock
+from tests.machines import small
+from tests.passes.graphs import graph_of, normal, weight
+from tests.random_graphs import assert_same_outputs
+
+MACHINE = small(2, 2, core__sram=16384, core__issue_cycles=16, dram__bandwidth=2e9)
+WHOLE = {"replicas": 1, "stages": 1, "microbatches": 1}
+
+
+def skips(x):
+    """Each of the first layers is read again by one of the last, and together they are more than the SRAM holds."""
+    w, kept = weight(x, 16, 16) / 4, []
+    for _ in range(10):
+        kept.append(x := ops.matmul(ops.apply("tanh", x), w))
+    for earlier in reversed(kept):
+        x = ops.matmul(x * ops.apply("tanh", earlier), w)
+    return x
+
+
+def with_homes(plan, **instead):
+    plan = deepcopy(plan)
+    for entry in (entry for stage in plan["stages"] for entry in stage["ops"].values()):
+        entry["home"] = instead.get(entry["home"], entry["home"])
+    return plan
+
+
+def parking(program):
+    sections = (section for stage in program.code.stages for section in stage.sections)
+    return [each for section in sections for each in walk(section) if getattr(each, "queue", None) == "park"]
+
+
+@pytest.fixture(scope="module")
+def parked():
+    graph = graph_of(skips, x=(128, 16))
+    return graph, compile_graph(graph, Options(overrides=MACHINE, **WHOLE))
+
+
+def test_both_interpreters_give_the_right_values(parked):
+    (graph, program), feeds = parked, {"x": normal(128, 16)}
+    assert {type(each) for each in parking(program)} == {Fetch, Store}
+    expected = interpret(graph, feeds, {})
+    assert_same_outputs(program.run(feeds), expected)
+    checked = run_checked(program.code, program._array, [feeds])
+    assert_same_outputs(checked.outputs[0], expected)
+    assert checked.summary["step_seconds"] == pytest.approx(program.timing.seconds, rel=0.1)
+
+
+def test_it_is_faster_than_reading_from_dram(parked):
+    graph, program = parked
+    spilled = compile_graph(graph, Options(overrides=MACHINE, plan=with_homes(program.code.plan, parked="dram")))
+    assert program.timing.seconds < 0.95 * spilled.timing.seconds
+    assert program.timing.dram_bytes < spilled.timing.dram_bytes
+
+
+def test_transfers_go_on_during_the_iterations_that_the_clock_skips(parked, monkeypatch):
+    graph, program = parked
+    plan = deepcopy(program.code.plan)
+    for entry in plan["stages"][0]["ops"].values():
+        entry["trips"] = [entry["sizes"][0] // (entry["y"][0] * entry["x"][0]), *entry["trips"][1:]]
+    looped = compile_graph(graph, Options(overrides=MACHINE, plan=plan))
+    skipping = looped.timing.seconds
+    monkeypatch.setattr(clock, "isclose", lambda *args, **keywords: False)
+    monkeypatch.setattr(clock, "_MOST_ROUNDS", np.inf)
+    assert skipping == pytest.approx(MeshProgram(looped.code, None).timing.seconds, rel=1e-3)
+
+
+@pytest.mark.parametrize("machine", [{"overrides": small(2, 4)}, {"target": "tpu-v3", "slice": (1, 4)}])
+def test_every_result_of_a_pipeline_can_be_parked(machine):
+    builder = Builder()
+    x = builder.input("x", (16, 8), DType.F32)
+    for layer in range(4):
+        w = builder.weight(f"w{layer}", (8, 8), DType.F32, lambda: normal(8, 8) / 3, trainable=True)
+        x = ops.apply("tanh", ops.matmul(x, w))
+    graph = builder.finish({"y": ops.mean(x * x, [0, 1])})
+    options = Options(**machine, train="adamw", lr=0.1, strategy="greedy", replicas=2, stages=2, microbatches=4)
+    plan = with_homes(compile_graph(graph, options).code.plan, sram="parked")
+    program = compile_graph(graph, options.model_copy(update={"plan": plan}))
+    assert any(isinstance(each, Store) and each.target.buffer.copies > 1 for each in parking(program))
+    step, feeds, state = training_step(simplify(graph), "adamw", lr=0.1), {"x": normal(16, 8)}, {}
+    for _ in range(3):
+        assert_same_outputs(program.run(feeds), interpret(step, feeds, state))

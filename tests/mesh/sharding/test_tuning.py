@@ -1,0 +1,156 @@
+"""Choices whose worth shows in modelled time."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dojoc.analysis.profile import Profile
+from dojoc.compiler import compile_graph, fusion_for, run_passes
+from dojoc.ir import ops
+from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
+from dojoc.mesh.sharding import planner
+from dojoc.mesh.sharding.cost import Estimates
+from dojoc.mesh.sharding.rates import Rates
+from dojoc.mesh.trials import Trials
+from dojoc.options import Options
+from dojoc.passes.simplify import simplify
+from dojoc.plan.mesh import Tiling
+from dojort.dtypes import DType
+from dojort.machine.load import load_machine
+from tests.passes.graphs import graph_of, weight
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "result", "order"),
+    [("bti", "io", "bto", (0, 1, 2, 3)), ("bti", "bto", "io", (2, 3, 0, 1)), ("i", "io", "o", (0, 1))],
+    ids=["product", "weight's gradient", "vector"],
+)
+def test_factors_lie_on_the_mesh_as_large_operands_do(left, right, result, order):
+    sizes = {"b": 8, "t": 16, "i": 4, "o": 6}
+    shapes = {"x": [sizes[f] for f in left], "w": [sizes[f] for f in right]}
+    (op,) = simplify(graph_of(lambda x, w: ops.einsum([(x, [*left]), (w, [*right])], [*result]), **shapes)).ops
+    assert Profile(op).mesh_order == order
+
+
+def test_a_batch_is_cut_until_its_activations_fit():
+    def wide(x):
+        hidden = ops.matmul(x, weight(x, 64, 4096))
+        return ops.matmul(ops.softmax(hidden, [-1]), weight(x, 4096, 64))
+
+    die = load_machine("dojo-d1", {})
+    small, large = (ranked(simplify(graph_of(wide, x=(rows, 64))), die, 1, replicas=1)[0] for rows in (2**11, 2**17))
+    assert small.microbatches == 1
+    assert 2**17 * 4096 * 4 / large.microbatches < die.cores * die.core.sram / 2
+
+
+@pytest.mark.parametrize("trips", [[1, 1, 1], [1, 1, 4], [2, 1, 4]])
+def test_an_epilogue_after_a_looped_reduction_is_estimated_as_a_pass_of_its_own(trips):
+    graph = graph_of(lambda x: ops.apply("erf", ops.matmul(x, weight(x, 128, 64))), x=(64, 128))
+    options = Options(precision="bf16", weights=False, overrides={"die.columns": 1, "die.rows": 1, "die.dead": []})
+    plan = compile_graph(graph, options).code.plan
+    (entry,) = plan["stages"][0]["ops"].values()
+    entry["trips"] = trips
+    spent = dict(compile_graph(graph, options.model_copy(update={"plan": plan})).timing.by_limit())
+    computing = sum(spent.get(unit, 0) for unit in ("matrix unit", "vector unit", "SRAM ports"))
+    (op,) = run_passes(graph, fusion_for(options.machine(), options), options)[1].ops
+    counts = Tiling((1, 1, 1), (1, 1, 1), tuple(trips)).counts[None]
+    estimated = Estimates(Profile(op), Rates(options.machine(), (1, 1)), counts).compute
+    assert estimated.item() == pytest.approx(computing, rel=0.02)
+
+
+FEW_CORES = {"die.columns": 2, "die.rows": 2, "die.dead": [], "core.sram": "96KiB"}
+
+
+def test_a_weight_that_many_ops_share_is_counted_once():
+    def recurrence(x):
+        shared = weight(x, 128, 128)
+        for _ in range(24):
+            x = ops.apply("tanh", ops.matmul(x, shared))
+        return x
+
+    options = Options(overrides=FEW_CORES, weights=False, replicas=1, stages=1, microbatches=1)
+    assert compile_graph(graph_of(recurrence, x=(8, 128)), options).timing.dram_bytes < 3 * 128 * 128 * 4
+
+
+def test_a_looped_lookup_pays_its_latency_in_every_trip():
+    graph = graph_of(lambda x: ops.gather(weight(x, 100, 16), ops.cast(x, DType.I32), 0), x=(64,))
+    (op,) = (op for op in simplify(graph).ops if any(operand.access.lookups for operand in op.operands))
+    machine = load_machine("dojo-d1", FEW_CORES)
+    estimates = Estimates(Profile(op), Rates(machine, (2, 2)), Tiling((1, 1), (1, 1), (8, 1)).counts[None])
+    assert estimates.dram_seconds(estimates.operands[-1]).item() > 8 * machine.dram.latency
+
+
+def test_a_die_with_fewer_live_cores_than_rows_is_planned():
+    dead = [[0, row] for row in range(1, 7)]
+    options = Options(overrides={"die.columns": 1, "die.rows": 8, "die.dead": dead}, weights=False)
+    assert compile_graph(graph_of(lambda x: -x, x=(64, 64)), options).summary()["cores"] == 2
+
+
+def encoder_layer(x):
+    hidden = ops.matmul(ops.softmax(ops.matmul(x, weight(x, 384, 1536)), [-1]), weight(x, 1536, 384))
+    return ops.softmax(hidden + x, [-1])
+
+
+WHOLE_TILE = Options(target="dojo-tile", weights=False, replicas=1, stages=1, microbatches=1)
+
+
+def test_few_tokens_are_kept_within_dies(monkeypatch):
+    graph = graph_of(lambda x: encoder_layer(encoder_layer(x)), x=(1, 100, 384))
+    program = compile_graph(graph, WHOLE_TILE)
+    products = [entry for entry in program.code.plan["stages"][0]["ops"].values() if {384, 1536} < {*entry["sizes"]}]
+    assert [(entry["y"][1], entry["x"][1], entry["outer"]) for entry in products] == [(5, 5, [1])] * 4
+    monkeypatch.setattr(Trials, "_improved", lambda _: [])
+    assert program.timing.seconds < 0.8 * compile_graph(graph, WHOLE_TILE).timing.seconds
+
+
+def test_refining_finds_a_faster_program(monkeypatch):
+    graph = graph_of(encoder_layer, x=(32, 128, 384))
+    options = WHOLE_TILE.model_copy(update={"precision": "bf16"})
+    monkeypatch.setattr(planner.Planner, "_shortlisted", lambda _, answer: answer.own_tilings())
+    refined = compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
+    monkeypatch.setattr(planner, "_REFINEMENTS", 0)
+    assert refined < 0.99 * compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
+
+
+def test_a_thin_band_is_held_back_by_its_links():
+    def network(x):
+        for number, shape in enumerate([(768, 3072), (3072, 768)] * 12):
+            matrix = x.builder.weight(f"w{number}", shape, x.dtype, partial(np.zeros, shape), trainable=True)
+            x = ops.apply("tanh", ops.matmul(x, matrix))
+        return ops.reduce(x * x, "add", [0, 1, 2])
+
+    tray = load_machine("dojo-tray", {})
+    options = Options(target="dojo-tray", train="sgd", precision="bf16", weights=False)
+    _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
+    (thin,) = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
+    # Each micro-batch takes a stage's weights along the band's four rows twice, and their gradients once.
+    assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.rows * 900e9 / 20)
+    assert ranked(graph, tray)[0].rows >= tray.die.rows
+
+
+def test_a_longer_time_limit_tries_other_bands():
+    best, *others = (
+        Candidate(*shape, seconds, 20)
+        for *shape, seconds in [
+            (2, 1, 4, 1.0),
+            (2, 1, 8, 1.05),
+            (1, 2, 8, 1.1),
+            (1, 1, 1, 1.2),
+            (4, 1, 2, 1.25),
+            (8, 1, 1, 2),
+        ]
+    )
+    tried = {limit: [shape[:3] for shape in rivals_of(best, others, limit)] for limit in (30, 60, 600)}
+    assert tried == {30: [(1, 1, 1)], 60: [(1, 1, 1), (1, 2, 8)], 600: [(1, 1, 1), (1, 2, 8), (4, 1, 2)]}
+
+
+def test_a_model_that_nearly_fits_streams_only_a_few_of_its_equal_layers():
+    def deep(x):
+        for layer in range(32):
+            x = ops.matmul(x, x.builder.constant(np.full((64, 64), layer + 2, np.float32)))
+        return x
+
+    room_for_31 = {"die.columns": 2, "die.rows": 2, "die.dead": [], "core.sram": "124KiB", "dram.bandwidth": 1e9}
+    (stage,) = compile_graph(graph_of(deep, x=(1, 64)), Options(overrides=room_for_31)).code.plan["stages"]
+    assert 1 <= sum("streamed" in entry["weights"] for entry in stage["ops"].values()) <= 5
