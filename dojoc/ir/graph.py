@@ -23,6 +23,9 @@ class Value:
     shape: Shape
     dtype: DType
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Nearly every table is keyed by value, and a string remembers its hash.
+
     @property
     def size(self) -> int:
         return prod(self.shape)
