@@ -12,7 +12,7 @@ from dojoc.analysis.repeats import numbered, periodic_runs
         ("x" + "abac" * 6, [("abac", 6)]),
         ("abc" * 4 + "-" + "zy" * 7, [("abc", 4), ("zy", 7)]),
         (("n" + "s" * 3 + "m") * 30, [("nsssm", 30)]),
-        (("n" + "st" * 40) * 2, [("st", 40), ("st", 40)]),
+        (("n" + "st" * 40) * 2 + "st" * 9, [("st", 40), ("st", 49)]),
     ],
 )
 def test_the_blocks_that_repeat_are_found(text, blocks):
