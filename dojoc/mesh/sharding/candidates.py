@@ -36,6 +36,7 @@ _NARROW = _Breadth((3, 2, 1), (1, 4, 2), (0.9, 0.3, 0.04))
 _MOST_KINDS_FOR_WIDE = 250
 _AROUND = (0, 3, 2)
 _KINDS_THAT_CHOOSE_THE_MESH = 8
+_CORES_OF_MESHES_TRIED = 2**16  # Each shape is routed core by core, and a large die gains little from another.
 
 
 def allowed_factors(graph: Graph, kinds: Mapping[Value, Kind], strategy: str) -> Allowed:
@@ -66,7 +67,8 @@ def choose_mesh(machine: Machine, kinds: Sequence[Kind]) -> Rates:
     """The shape of logical mesh that suits the heaviest ops best, among those close to the die's own."""
     live, height = machine.die.live, machine.die.rows
     near = range(max(1, min(int(height * 0.75), live)), min(int(height * 1.15), live) + 1)
-    meshes = [Rates(machine, (rows, live // rows)) for rows in near]
+    nearest = sorted(near, key=lambda rows: abs(rows - height))[: max(_CORES_OF_MESHES_TRIED // live, 1)]
+    meshes = [Rates(machine, (rows, live // rows)) for rows in sorted(nearest)]
     weight: dict[Profile, tuple[Kind, int]] = {}
     for kind in kinds:
         weight[kind.profile] = (kind, weight.get(kind.profile, (kind, 0))[1] + kind.runs * len(kind.members))
