@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from dojoc.analysis.bound import bound_seconds, multiplied_types
+from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
@@ -131,7 +132,9 @@ class _PassRunner:
         if self._folder:
             with suppress(OSError):  # Writing the file names the cause.
                 self._folder.mkdir(parents=True, exist_ok=True)
-            with replacing(self._folder / f"{self._count}-{name}.txt") as draft:
+            path = self._folder / f"{self._count}-{name}.txt"
+            GRAPH_TEXT.is_at(path)
+            with replacing(path) as draft:
                 draft.write_text(to_text(graph), "utf-8")
 
 

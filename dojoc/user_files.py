@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dojort.errors import DojocError, ModelError
+from dojort.files import NOT_UTF_8
 
 _OPERATOR_FILES: dict[tuple[Path, bytes], ModuleType] = {}
 
@@ -62,6 +63,8 @@ def _is_found(path: Path) -> bool:
 
 
 def _run(path: Path, name: str | None) -> ModuleType:
+    if b"\0" in path.read_bytes():  # Python would speak only of null bytes.
+        raise ModelError(f"it {NOT_UTF_8}")
     name = name or f"_dojoc_file_{path.stem}"
     loader = SourceFileLoader(name, str(path.resolve()))
     spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)

@@ -33,6 +33,11 @@ def path(*names: str, metavar: str, help: str) -> Decorator:
     return click.option(*names, type=PATH, metavar=metavar, help=help)
 
 
+def inputs(otherwise: str) -> Decorator:
+    help = f"Arrays keyed by input name: .npz, .safetensors or NAME.npy. May be repeated. {otherwise}"
+    return click.option("--inputs", type=PATH, metavar="IN.npz", multiple=True, help=help)
+
+
 def _load_operators(context: click.Context, _parameter: click.Parameter, paths: tuple[Path, ...]) -> None:
     from dojoc.cli.streams import stdout_to_stderr
     from dojoc.user_files import load_operators

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dojoc.options import Options
 from dojort.errors import OptionError
-from dojort.files import replacing, require_content
+from dojort.files import read_text, replacing
 from dojort.messages import describe
 
 VERSION = 1
@@ -93,9 +93,8 @@ def write_baseline(path: Path, step_seconds: Mapping[str, float]) -> None:
 
 
 def _read(path: Path, role: str, parse: Callable[[str], Any], schema: type[F]) -> F:
-    require_content(path, OptionError)
     try:
-        fields = parse(path.read_text("utf-8-sig"))
+        fields = parse(read_text(path, OptionError))
         if isinstance(fields, dict) and isinstance(version := fields.get("format"), int) and version > VERSION:
             raise OptionError(f"{path} has format {version}, but this dojoc reads {VERSION}. Upgrade dojoc.")
         return schema.model_validate(fields)

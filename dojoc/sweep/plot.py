@@ -10,6 +10,7 @@ from math import isclose
 from pathlib import Path
 from typing import Any
 
+from dojoc.file_kinds import PLOT_TITLE
 from dojoc.report.text import printable
 from dojoc.sweep.hardware import direction, fields_of
 from dojoc.sweep.points import Axis
@@ -20,7 +21,6 @@ from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si
 
 _FORMATS = (".png", ".svg", ".pdf")
-_TITLE = "dojoc sweep"
 _MAX_PANELS = 4
 _MAX_LABELS = 40
 _MAX_SERIES = 10
@@ -38,8 +38,6 @@ class _Cost:
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise DojocError(f"cannot draw {path}: its name must end in {', '.join(_FORMATS)}")
-    if path.is_file() and path.stat().st_size and _TITLE.encode() not in path.read_bytes():
-        raise DojocError(f"will not write over {path}, which is not a sweep's plot. Choose another name with --plot.")
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -76,7 +74,7 @@ def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]
         figure.suptitle(f"{printable(title)}: points are numbered by row")
         figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
         with replacing(path) as draft:
-            figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120, metadata={"Title": _TITLE})
+            figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120, metadata={"Title": PLOT_TITLE})
 
 
 def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:

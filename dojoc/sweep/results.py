@@ -13,7 +13,6 @@ from dojoc.report.cells import inert
 from dojoc.report.text import percent, table
 from dojoc.sweep.hardware import fields_of
 from dojoc.sweep.run import Row
-from dojort.errors import DojocError
 from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si
 
@@ -21,16 +20,6 @@ _LAST_COLUMNS = ["bottleneck", "notes", "own_step_seconds", "borrowed", "error"]
 # Even if no point has them
 _FIRST_NUMBERS = ["cores", "cores_used", "step_seconds", "flops", "peak_flops", "utilization", "bound_seconds"]
 _WORTH_A_NOTE = 1.02
-
-
-def holds_results(path: Path) -> bool:
-    """Refuses a file that holds anything else, so that it is not written over."""
-    if not path.is_file() or not path.stat().st_size:
-        return False
-    with path.open("rb") as file:
-        if file.readline(2**16).rstrip().endswith(",".join(_LAST_COLUMNS[-3:]).encode()):
-            return True
-    raise DojocError(f"will not write over {path}, which does not hold a sweep's results. Choose another name with -o.")
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
@@ -50,15 +39,21 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
             writer.writerow([*varied, *map(row.summary.get, figures), *map(inert, last)])
 
 
+def row_files(folder: Path, number: int) -> tuple[Path, Path]:
+    """Of its plan and its target."""
+    return folder / f"row-{number}.json", folder / f"row-{number}.toml"
+
+
 def write_plans(folder: Path, rows: Sequence[Row]) -> None:
     """For each row, the plan and the target with which `dojoc compile` makes its program."""
     from dojoc.plan.file import write_plan
 
     for number, row in enumerate(rows, 1):
         if row.summary:
-            write_plan(folder / f"row-{number}.json", row.plan)
+            plan, target = row_files(folder, number)
+            write_plan(plan, row.plan)
             fields = ((key, value) for key, value in fields_of(row.part).items() if value is not None)
-            with replacing(folder / f"row-{number}.toml") as draft:
+            with replacing(target) as draft:
                 lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields)
                 draft.write_text("".join(lines), "utf-8")
 

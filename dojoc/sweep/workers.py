@@ -14,6 +14,14 @@ from dojoc.sweep.processes import Outcome, run_job, source_digest, stop_idle
 from dojort.errors import DojocError
 
 _CONNECT_SECONDS = 10
+_DASHBOARD = (
+    "\nThat is how the dashboard is reached. Give the address that the scheduler prints, as in tcp://HOST:8786."
+)
+_SCHEME_HINTS = {
+    "http": _DASHBOARD,
+    "https": _DASHBOARD,
+    "tls": "\nTLS takes its certificates from distributed.comm.tls in Dask's configuration.",
+}
 
 
 class Workers:
@@ -45,8 +53,9 @@ class _Cluster(Workers):
         progress.info(f"connecting to {address}")
         try:
             self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise DojocError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+        except Exception as error:  # Dask has no class for an unknown scheme, or for TLS without certificates.
+            hint = _SCHEME_HINTS.get(address.partition("://")[0].lower(), "")
+            raise DojocError(f"cannot reach a Dask scheduler at {address}: {error}{hint}") from None
         if not self._client.nthreads():
             progress.info(f"waiting for a worker to join {address}")
             self._client.wait_for_workers(1)

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from dojort.errors import DojocError
 
 _LFS_POINTER = b"version https://git-lfs"
+NOT_UTF_8 = "is not UTF-8 text. Save it as UTF-8; Windows PowerShell's > and Notepad's \"Unicode\" write UTF-16."
 
 
 def require_content(path: str | Path, refusal: type[DojocError]) -> None:
@@ -31,6 +32,19 @@ def require_content(path: str | Path, refusal: type[DojocError]) -> None:
         raise refusal(f"{path} is a device, not a file")
     if start == _LFS_POINTER:
         raise refusal(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+
+
+def read_text(path: Path, refusal: type[DojocError]) -> str:
+    require_content(path, refusal)
+    try:
+        text = path.read_text("utf-8-sig")
+        if "\0" not in text:
+            return text
+    except OSError as error:
+        raise refusal(f"cannot read {path}: {reason(error)}") from None
+    except UnicodeDecodeError:
+        pass
+    raise refusal(f"{path} {NOT_UTF_8}")
 
 
 @contextmanager

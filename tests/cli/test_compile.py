@@ -83,7 +83,7 @@ def test_wrong_usage(flag, value, words):
 )
 def test_refusals_change_no_file(args, words):
     Path("link.dojo").symlink_to(saved(dense("batch")))
-    Path("model.dojo").write_text("earlier")
+    Path("model.dojo").touch()
     Path("model.onnx.data").write_text("weights")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert words in refusal("compile", *args, "--json")
@@ -98,10 +98,11 @@ def test_a_failed_write_keeps_the_earlier_program(monkeypatch, error, words):
         path.write_text("half")
         raise error
 
+    dojoc("compile", saved(dense()), *SMALL, "--no-weights")
+    earlier = Path("model.dojo").read_bytes()
     monkeypatch.setattr("dojort.program.archive.save_file", fail)
-    Path("model.dojo").write_text("earlier")
     assert words in refusal("compile", saved(dense()), *SMALL)
-    assert Path("model.dojo").read_text() == "earlier"
+    assert Path("model.dojo").read_bytes() == earlier
     assert sorted(path.name for path in Path().iterdir()) == ["model.dojo", "model.onnx"]
 
 

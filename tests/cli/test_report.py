@@ -32,7 +32,7 @@ def test_writes_the_page_the_trace_and_the_table():
         (["missing.dojo"], "missing.dojo"),
         (["model.onnx"], "model.onnx"),
         (["model.dojo", "-o", "model.dojo"], "it is the program"),
-        (["model.dojo", "-o", "other.dojo"], "over the program other.dojo"),
+        (["model.dojo", "-o", "other.dojo"], "will not write over other.dojo"),
         (["model.dojo", "--trace", "model.html"], "it is the page"),
         (["model.dojo", "--csv", "nowhere/layers.csv"], "nowhere"),
     ],

@@ -66,9 +66,9 @@ def test_save_advances_training():
 )
 def test_bad_inputs_keep_the_earlier_outputs(write, words):
     write()
-    Path("out.npz").write_text("earlier")
+    np.savez("out.npz", earlier=1)
     assert words in refusal("run", compiled(embedding()), "--inputs", "in.npz", "--outputs", "out.npz")
-    assert Path("out.npz").read_text() == "earlier"
+    assert list(np.load("out.npz")) == ["earlier"]
 
 
 def test_refuses_to_lose_its_sources_or_to_run_without_weights():
@@ -117,7 +117,7 @@ def test_only_a_program_replaces_a_program():
     np.savez("in.npz", x=X)
     dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")
     kept = Path("kept.dojo").read_bytes()
-    assert "over the program kept.dojo" in refusal("run", program, "--inputs", "in.npz", "--outputs", "kept.dojo")
+    assert "will not write over kept.dojo" in refusal("run", program, "--inputs", "in.npz", "--outputs", "kept.dojo")
     assert "over the program kept.dojo" in refusal("compile", "model.onnx", *SMALL, "--save-plan", "kept.dojo")
     assert Path("kept.dojo").read_bytes() == kept
     dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")

@@ -16,22 +16,23 @@ from dojort.errors import DojocError
 @click.command("check", epilog=flags.MODEL_HELP)
 @click.argument("model")
 @flags.compile_options
-@flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name.  [default: example or seeded inputs]")
+@flags.inputs("[default: example or seeded inputs]")
 @flags.as_json
-def command(model: str, inputs: Path | None, args: dict[str, Any], as_json: bool, **keywords: Any) -> None:
+def command(model: str, inputs: tuple[Path, ...], args: dict[str, Any], as_json: bool, **keywords: Any) -> None:
     """Compile and run a model, and compare with onnxruntime or PyTorch."""
     with working():
         from dojoc.api import import_graph, open_source
         from dojoc.check.checker import Checker
-        from dojoc.cli.npz import read_npz
+        from dojoc.cli.array_files import read_inputs
         from dojoc.compiler import compile_graph
         from dojoc.report.summary import summary_lines
         from dojoc.report.verdict import verdict_fields, verdict_lines
 
         options = flags.checked_options(**keywords)
-        given = read_npz(inputs) if inputs else None
         source = open_source(model, options, args=args)
         graph = import_graph(source, options)
+        needed = [value.name for value in graph.inputs if value.name not in graph.defaults]
+        given = read_inputs(inputs, needed + ["labels"] * bool(options.loss)) if inputs else None
         checker = Checker(source, graph, options)
         if given is not None:
             checker.check_inputs(given)

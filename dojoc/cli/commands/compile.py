@@ -11,7 +11,9 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import interruptible, working
 from dojoc.cli.streams import print_json, print_lines
+from dojoc.file_kinds import PLAN, PROGRAM
 from dojoc.progress import progress
+from dojort.errors import DojocError
 
 
 @click.command("compile", epilog=flags.MODEL_HELP)
@@ -20,6 +22,7 @@ from dojoc.progress import progress
 @flags.compile_options
 @flags.path("--save-plan", metavar="FILE.json", help="Write the decisions there, to read, edit or pin.")
 @click.option("--no-weights", is_flag=True, help="Timing only: weights are never allocated or read.")
+@click.option("--force", is_flag=True, help="Let the default name replace a trained program.")
 @flags.as_json
 def command(
     model: str,
@@ -27,6 +30,7 @@ def command(
     save_plan: Path | None,
     args: dict[str, Any],
     no_weights: bool,
+    force: bool,
     as_json: bool,
     **keywords: Any,
 ) -> None:
@@ -36,13 +40,19 @@ def command(
         from dojoc.compiler import compile_graph
         from dojoc.plan.file import write_plan
         from dojoc.report.summary import summary_lines
+        from dojort.program.archive import holds_training
 
         options = flags.checked_options(weights=not no_weights, **keywords)
         file = flags.model_file(model)
+        may_replace_training = force or output is not None
         output = output or Path(f"{file.stem}.dojo")
         sources = {"the model": file, "the target": Path(options.target)}
-        check_destination(output, sources | {"the plan": keywords["plan"]}, is_program=True)
-        check_destination(save_plan, sources | {"the program": output})
+        replaces = check_destination(output, PROGRAM, sources | {"the plan": keywords["plan"]})
+        if replaces and not may_replace_training and holds_training(output):
+            raise DojocError(
+                f"will not write over {output}, which may hold trained weights. Choose a name with -o, or add --force."
+            )
+        check_destination(save_plan, PLAN, sources | {"the program": output})
         graph = import_graph(open_source(model, options, args=args), options)
         program = interruptible(lambda: compile_graph(graph, options))
         summary = program.summary()

@@ -13,6 +13,7 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import interruptible, working
 from dojoc.cli.streams import print_json, print_lines
+from dojoc.file_kinds import BASELINE
 from dojoc.progress import progress
 from dojort.errors import DojocError
 
@@ -37,11 +38,11 @@ def command(file: Path, update: bool, chosen: tuple[str, ...], baseline: Path | 
         if unknown := [name for name in chosen if name not in cases.cases]:
             raise click.UsageError(f"{file} has no case {unknown[0]!r}; it has {', '.join(cases.cases)}")
         baseline = baseline or file.with_suffix(".baseline.json")
-        if update:
-            check_destination(baseline, {"the cases": file})
-        elif not baseline.exists():
+        if not update and not baseline.exists():
             raise DojocError(f"there is no baseline at {baseline}. Make it with --update, and commit it.")
         stored = read_baseline(baseline) if baseline.exists() else {}
+        if update:
+            check_destination(baseline, BASELINE, {"the cases": file})
         outcomes = {}
         for name in dict.fromkeys(chosen or cases.cases):
             progress.info(f"case {name}")

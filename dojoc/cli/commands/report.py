@@ -10,6 +10,7 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
+from dojoc.file_kinds import LAYERS, PAGE, TRACE
 from dojoc.progress import progress
 
 
@@ -33,8 +34,8 @@ def command(path: Path, output: Path | None, trace: Path | None, csv: Path | Non
 
         output = output or Path(f"{path.stem}.html")
         taken: dict[str, Path | None] = {"the program": path}
-        for role, file in [("the page", output), ("the trace", trace), ("the table", csv)]:
-            check_destination(file, taken)
+        for role, file, kind in [("the page", output, PAGE), ("the trace", trace, TRACE), ("the table", csv, LAYERS)]:
+            check_destination(file, kind, taken)
             taken[role] = file
         progress.info(f"timing {path}")
         with blaming_file(path):

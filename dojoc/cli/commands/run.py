@@ -10,23 +10,24 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_json, print_lines
+from dojoc.file_kinds import PROGRAM
 from dojoc.progress import progress
 
 
 @click.command("run")
 @click.argument("path", metavar="PROGRAM.dojo", type=flags.PATH)
-@flags.path("--inputs", metavar="IN.npz", help="Arrays keyed by input name. Without them the program is only timed.")
-@flags.path("--outputs", metavar="OUT.npz", help="Where to write the outputs, keyed by name.")
+@flags.inputs("Without them the program is only timed.")
+@flags.path("--outputs", metavar="OUT.npz", help="Where to write the outputs: .npz, .safetensors, or .npy for one.")
 @flags.path("--save", metavar="OUT.dojo", help="Write the program with its state after this step, to go on training.")
 @click.option("--checked", is_flag=True, help="Also run it core by core, looking for races and deadlock.")
 @flags.ops
 @flags.as_json
 def command(
-    path: Path, inputs: Path | None, outputs: Path | None, save: Path | None, checked: bool, as_json: bool
+    path: Path, inputs: tuple[Path, ...], outputs: Path | None, save: Path | None, checked: bool, as_json: bool
 ) -> None:
     """Time a program and, given inputs, compute its outputs."""
     with working():
-        from dojoc.cli.npz import read_npz, write_npz
+        from dojoc.cli.array_files import output_kind, read_inputs, write_outputs
         from dojoc.report.arrays import array_facts, array_lines
         from dojoc.report.checked import checked_facts, checked_lines
         from dojoc.report.summary import summary_lines
@@ -41,9 +42,12 @@ def command(
         if needed and not inputs and (outputs or save):
             flag = "--outputs" if outputs else "--save"
             raise click.UsageError(f"{flag} needs --inputs, with an array for each of: {', '.join(needed)}")
-        check_destination(outputs, {"the program": path, "the inputs": inputs, "the same file as --save": save})
-        check_destination(save, {"the inputs": inputs}, is_program=True)
-        steps = [read_npz(inputs) if inputs else {}] if inputs or outputs or save else []
+        sources = {f"the inputs in {file}": file for file in inputs}
+        if outputs:
+            kind = output_kind(outputs, program.code.outputs)
+            check_destination(outputs, kind, {"the program": path, "the same file as --save": save, **sources})
+        check_destination(save, PROGRAM, sources)
+        steps = [read_inputs(inputs, needed)] if inputs or outputs or save else []
         steps = [checked_feeds(program.code.inputs, feeds) for feeds in steps]
         if checked:  # First, since it is the one that can say which core breaks a rule.
             progress.info("running core by core")
@@ -59,7 +63,7 @@ def command(
             summary["checked"] = checked_facts(oracle, summary["step_seconds"], results)
             results = oracle.outputs[0] if steps else {}
         if outputs:
-            write_npz(outputs, results)
+            write_outputs(outputs, results)
         if save:
             progress.info(f"writing {save}")
             program.save(save)

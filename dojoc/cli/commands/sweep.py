@@ -12,6 +12,7 @@ from dojoc.cli import flags
 from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
+from dojoc.file_kinds import PLAN, PLOT, RESULTS, TARGET
 from dojoc.progress import progress
 from dojort.errors import DojocError, OptionError
 
@@ -48,7 +49,7 @@ def command(
         from dojoc.sweep.journal import Journal
         from dojoc.sweep.plot import check_plot, write_plot
         from dojoc.sweep.points import points_of
-        from dojoc.sweep.results import holds_results, table_lines, write_csv, write_plans
+        from dojoc.sweep.results import row_files, table_lines, write_csv, write_plans
         from dojoc.sweep.run import Row, Sweep
         from dojoc.sweep.workers import started
 
@@ -59,14 +60,19 @@ def command(
         except OptionError as error:
             raise click.UsageError(str(error)) from None
         output = output or Path(f"{file.stem}.csv")
-        check_destination(output, {"the model": file, "the plot": plot})
+        replaces = check_destination(output, RESULTS, {"the model": file, "the plot": plot})
         plot = plot or output.with_suffix(".png")
-        check_destination(plot, {"the model": file, "the results": output})
         check_plot(plot)
-        replaces = holds_results(output)
+        check_destination(plot, PLOT, {"the model": file, "the results": output})
         journal = Journal(Path(f"{output}.journal"))
         if save_plans:
             save_plans.mkdir(parents=True, exist_ok=True)
+            targets = {str(point.keywords["target"]) for point in points if point.keywords.get("target")}
+            sources = {f"the target {name}": Path(name) for name in targets}
+            sources |= {"the results": output, "the plan": keywords["plan"]}
+            for number in range(1, len(points) + 1):
+                for path, kind in zip(row_files(save_plans, number), (PLAN, TARGET)):
+                    check_destination(path, kind, sources)
 
         def save() -> None:
             if any(row and row.summary for row in sweep.rows):  # A mistyped model leaves earlier results alone.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from dojort.errors import ModelError
 from dojort.files import reason, require_content
 
 MAX_FILE_BYTES = 2**31 - 1  # Protobuf's own limit; larger models keep their weights in external data
+_HASH = re.compile("[0-9a-f]{30}")
 
 
 @dataclass(frozen=True)
@@ -146,8 +148,12 @@ def _external_path(name: str, location: str, model_path: Path | None) -> Path:
             f"the tensor {name!r} is stored in {location!r}; pass the model's path, or load it with its external data"
         )
     path = model_path.parent / location
-    # A download cache links both the model and its data into one folder of blobs.
     target = Path(os.path.realpath(path))
-    if not target.is_relative_to(model_path.parent.resolve()) and target.parent != model_path.resolve().parent:
+    # Caches link to blobs that are named by a hash, in any folder. A stranger's link cannot guess a private one.
+    if not (
+        target.is_relative_to(model_path.parent.resolve())
+        or target.parent == model_path.resolve().parent
+        or (path.is_symlink() and _HASH.search(target.name))
+    ):
         raise ModelError(f"the external data of {name!r} is at {location!r}, which is outside the model's folder")
     return path

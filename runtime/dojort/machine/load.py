@@ -15,7 +15,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from dojort.errors import TargetError
-from dojort.files import require_content
+from dojort.files import read_text
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
 from dojort.messages import describe, suggestion
@@ -77,18 +77,14 @@ def doubled(machine: M, keys: Iterable[str]) -> M:
 def _read_fields(target: str, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     path = (extended_by[-1].parent if extended_by else Path()) / target
     is_file = target not in target_names() and (path.suffix or os.path.isfile(path))
-    if is_file:
-        require_content(path, TargetError)
     if is_file and path.resolve() in map(Path.resolve, extended_by):
         raise TargetError(f"target {path} extends itself")
+    text = read_text(path, TargetError) if is_file else target_text(target)
     try:
-        text = path.read_text("utf-8-sig") if is_file else target_text(target)
         fields = _flatten(tomllib.loads(text))
-    except OSError as error:
-        raise TargetError(f"cannot read the target file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         hint = _syntax_hint(text, error) if isinstance(error, tomllib.TOMLDecodeError) else ""
-        raise TargetError(f"cannot read the target file {path} as UTF-8 TOML: {error}.{hint}") from None
+        raise TargetError(f"cannot read the target file {path} as TOML: {error}.{hint}") from None
     if isinstance(version := fields.get("format"), int) and version > 1:
         raise TargetError(f"target {target} has format {version}, but this dojoc reads 1. Upgrade dojoc.")
     if "extends" in fields:

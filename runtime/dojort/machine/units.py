@@ -39,6 +39,8 @@ def parse_quantity(written: object, kind: str) -> float:
         raise ValueError(
             f"{written!r} is not a valid {kind}; write it like {example}, or as a plain number in SI units"
         )
+    if kind == "size" and unit in ("", "B") and not value.is_integer():
+        raise ValueError(f"{written!r} is not a whole number of bytes; give it a unit, as in {match[1]}MiB")
     return value
 
 

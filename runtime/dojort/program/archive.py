@@ -28,6 +28,7 @@ from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
 VERSION = 1
+_UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
 
 @cache
@@ -35,7 +36,9 @@ def _schema(is_rdu: bool) -> TypeAdapter[Any]:
     return TypeAdapter(RduCode if is_rdu else Code)
 
 
-def write_archive(path: str | Path, code: Code | RduCode, arrays: Mapping[str, Array] | None) -> None:
+def write_archive(
+    path: str | Path, code: Code | RduCode, arrays: Mapping[str, Array] | None, is_untrained: bool = False
+) -> None:
     is_rdu = isinstance(code, RduCode)
     # pydantic's own writer turns an infinity or a NaN within a nested union into null.
     text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
@@ -45,6 +48,7 @@ def write_archive(path: str | Path, code: Code | RduCode, arrays: Mapping[str, A
         data = [np.ravel(arrays[name]).view(f"u{arrays[name].itemsize}") for name in code.images]
         entries |= {str(number): raw for number, raw in enumerate(data)}
         entries["checksums"] = np.array([zlib.crc32(raw.data) for raw in data], np.uint32)
+        entries |= {_UNTRAINED: np.zeros(0, np.uint8)} if is_untrained else {}
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask.
@@ -77,6 +81,18 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         ) from None
 
 
+def holds_training(path: str | Path) -> bool:
+    """Whether the program may hold state that compiling again would not give. Format 1 need not say, and then may."""
+    try:
+        entries = safe_open(path, "numpy").keys()
+        if _UNTRAINED in entries or len(entries) == 1:
+            return False
+        code, _ = read_archive(path)
+    except (SafetensorError, ProgramError):
+        return True
+    return code.facts.is_training or bool(code.state_dict)
+
+
 class StoredArrays(Mapping[str, Array]):
     """Views of the mapped file. A copy of the weights, such as safetensors gives, takes longer than a step."""
 
@@ -91,6 +107,10 @@ class StoredArrays(Mapping[str, Array]):
         mapped = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
         self._header = json.loads(mapped.read(int.from_bytes(mapped.read(8), "little")))
         self._bytes = np.frombuffer(mapped, np.uint8, offset=mapped.tell())
+
+    @property
+    def is_untrained(self) -> bool:
+        return _UNTRAINED in self._header
 
     def require_unchanged(self) -> None:
         """A new file under the same name, as `save` makes, leaves this one as it is."""

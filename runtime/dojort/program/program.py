@@ -66,7 +66,8 @@ class Program(ABC, Generic[C, M]):
     def save(self, path: str | Path) -> None:
         """Writes the program with its current state, so that training resumes exactly."""
         arrays = None if self._arrays is None else {name: self._array(name) for name in self.code.images}
-        write_archive(path, self.code, arrays)
+        was_untrained = not isinstance(self._arrays, StoredArrays) or self._arrays.is_untrained
+        write_archive(path, self.code, arrays, was_untrained and self._system is None)
 
     def _blaming(self) -> AbstractContextManager[None]:
         return nullcontext() if self._path is None else blaming_file(self._path)
