@@ -118,7 +118,7 @@ def test_only_a_program_replaces_a_program():
     dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")
     kept = Path("kept.dojo").read_bytes()
     assert "will not write over kept.dojo" in refusal("run", program, "--inputs", "in.npz", "--outputs", "kept.dojo")
-    assert "over the program kept.dojo" in refusal("compile", "model.onnx", *SMALL, "--save-plan", "kept.dojo")
+    assert "will not write over kept.dojo" in refusal("compile", "model.onnx", *SMALL, "--save-plan", "kept.dojo")
     assert Path("kept.dojo").read_bytes() == kept
     dojoc("run", program, "--inputs", "in.npz", "--save", "kept.dojo")
     dojoc("compile", "model.onnx", *SMALL, "-o", "kept.dojo")
