@@ -11,16 +11,16 @@ from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojoc.plan.file import Fusion
 from dojoc.progress import progress
-from dojoc.rdu.catalog import Catalog
-from dojoc.rdu.colours import axes_of
-from dojoc.rdu.draft import Seat
-from dojoc.rdu.emit import Prepared, emit
-from dojoc.rdu.homes import Homes, lifetimes
+from dojoc.rdu.axes import axes_of
+from dojoc.rdu.codegen.configure import Sections, configured
+from dojoc.rdu.codegen.emit import Prepared, emit
+from dojoc.rdu.codegen.homes import Homes, lifetimes
+from dojoc.rdu.codegen.kernels import Catalog
+from dojoc.rdu.codegen.netlist import Seat
 from dojoc.rdu.plan_file import RduPlan
 from dojoc.rdu.prepare import reading_masters, separable, separated, worth_separating
 from dojoc.rdu.ranks import Sharding, shard
-from dojoc.rdu.search import Mapped, Search
-from dojoc.rdu.sections import Sections, configured
+from dojoc.rdu.sections.search import Mapped, Search
 from dojort.errors import DoesNotFitError, OptionError, ProgramError
 from dojort.machine.rdu import Rdu
 from dojort.program.facts import Facts, Port

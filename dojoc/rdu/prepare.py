@@ -12,7 +12,7 @@ from dojoc.mesh.pipeline.batch import extract_reduction
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
 from dojoc.passes.rewrite import Namer
-from dojoc.rdu.colours import Axes
+from dojoc.rdu.axes import Axes
 
 # While one operand is less than this share of the SRAM, it can stay whole as the others stream past it.
 _LARGE_SHARE = 1 / 8

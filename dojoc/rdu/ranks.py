@@ -12,8 +12,8 @@ import numpy as np
 
 from dojoc.analysis.op_classes import Kind, kinds_of, makers_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
-from dojoc.rdu.colours import Axes
-from dojoc.rdu.homes import lifetimes
+from dojoc.rdu.axes import Axes
+from dojoc.rdu.codegen.homes import lifetimes
 from dojoc.rdu.solver import new_model, solved_gap
 from dojort.kernel.work import multiplied_type
 from dojort.rdu.floor import Floor

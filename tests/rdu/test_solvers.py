@@ -5,9 +5,9 @@ from itertools import combinations, pairwise, permutations, product
 import numpy as np
 import pytest
 
-from dojoc.rdu.allocation import Allocation, Edge, balanced, solved
-from dojoc.rdu.cuts import cheapest, cover
-from dojoc.rdu.placement import Placement, placed
+from dojoc.rdu.codegen.allocation import Allocation, Edge, balanced, solved
+from dojoc.rdu.codegen.placement import Placement, placed
+from dojoc.rdu.sections.cuts import cheapest, cover
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.allocation import Allocation, balanced, solved
-from dojoc.rdu.catalog import Catalog, Tiled
-from dojoc.rdu.draft import Draft, Member, Seat, members_of
-from dojoc.rdu.placement import Placement, placed, routed
+from dojoc.rdu.codegen.allocation import Allocation, balanced, solved
+from dojoc.rdu.codegen.kernels import Catalog, Tiled
+from dojoc.rdu.codegen.netlist import Draft, Member, Seat, members_of
+from dojoc.rdu.codegen.placement import Placement, placed, routed
 from dojort.rdu.clock import time_section
 from dojort.rdu.code import Configuration, Load, Tensor
 

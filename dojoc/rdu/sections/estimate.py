@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.cuts import cheapest
-from dojoc.rdu.figures import Figures
+from dojoc.rdu.sections.cuts import cheapest
+from dojoc.rdu.sections.figures import Figures
 from dojort.dtypes import Array
 from dojort.machine.mesh import expand_ranges
 from dojort.rdu.code import Space

@@ -8,7 +8,7 @@ from math import prod
 
 from dojoc.ir.graph import Graph, Value
 from dojoc.plan.file import Fusion
-from dojoc.rdu.colours import Axes
+from dojoc.rdu.axes import Axes
 from dojoc.rdu.plan_file import KernelEntry, RduPlan, SectionEntry
 from dojoc.rdu.ranks import Sharding
 from dojort.program.facts import Facts, Port

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.catalog import Catalog
-from dojoc.rdu.estimate import Estimates
-from dojoc.rdu.figures import Figures
-from dojoc.rdu.homes import Homes, Span, lifetimes
+from dojoc.rdu.codegen.homes import Homes, Span, lifetimes
+from dojoc.rdu.codegen.kernels import Catalog
+from dojoc.rdu.sections.estimate import Estimates
+from dojoc.rdu.sections.figures import Figures
 from dojort.dtypes import Array
 from dojort.rdu.code import Space
 

@@ -12,10 +12,10 @@ import numpy as np
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.rdu.colours import Axes
-from dojoc.rdu.menu import Menu, menu_of
-from dojoc.rdu.nests import Nests
-from dojoc.rdu.pacing import Pace
+from dojoc.rdu.axes import Axes
+from dojoc.rdu.codegen.scaling import Menu, menu_of
+from dojoc.rdu.codegen.streams import Pace
+from dojoc.rdu.codegen.tilings import Nests
 from dojoc.rdu.ranks import Sharding, exchange_seconds
 from dojort.dtypes import DType
 from dojort.rdu import tiles

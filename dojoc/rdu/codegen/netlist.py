@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.allocation import Allocation, Edge
-from dojoc.rdu.catalog import Catalog, Tiled
-from dojoc.rdu.pacing import Pace
+from dojoc.rdu.codegen.allocation import Allocation, Edge
+from dojoc.rdu.codegen.kernels import Catalog, Tiled
+from dojoc.rdu.codegen.streams import Pace
 from dojort.rdu.code import Buffer, Input, Kernel, Load, Node, Store, Table
 
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from dojoc.ir.graph import Value
 from dojoc.progress import progress
-from dojoc.rdu.catalog import Catalog
-from dojoc.rdu.cuts import Range, cheapest, cover
-from dojoc.rdu.estimate import Estimates
-from dojoc.rdu.homes import Homes, lifetimes
-from dojoc.rdu.sections import Run, Sections, Timed
-from dojoc.rdu.tables import LONG, SHORT, Tables
+from dojoc.rdu.codegen.configure import Run, Sections, Timed
+from dojoc.rdu.codegen.homes import Homes, lifetimes
+from dojoc.rdu.codegen.kernels import Catalog
+from dojoc.rdu.sections.cuts import Range, cheapest, cover
+from dojoc.rdu.sections.estimate import Estimates
+from dojoc.rdu.sections.tables import LONG, SHORT, Tables
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 from dojort.rdu.code import Home

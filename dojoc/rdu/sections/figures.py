@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dojoc.ir.graph import Value
-from dojoc.rdu.catalog import Catalog, Form, Tiled
+from dojoc.rdu.codegen.kernels import Catalog, Form, Tiled
 from dojort.dtypes import Array
 from dojort.rdu.code import Space
 from dojort.rdu.floor import Floor
