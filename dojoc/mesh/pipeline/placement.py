@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from dojoc.search.cpsat import deterministic_solver
+from dojoc.search.solvers import LinearProgram
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
@@ -56,25 +56,23 @@ class Placement:
 
 def place(problem: Placement, starts: Sequence[Sequence[int]], effort: float) -> list[int]:
     """Each item's slot. It is no worse than any of `starts`."""
-    from ortools.sat.python import cp_model
-
-    best = list(min(starts, key=problem.cost))
-    model = cp_model.CpModel()
-    domain = cp_model.Domain.from_values(list(problem.positions))
-    at = [model.new_int_var_from_domain(domain, f"item{item}") for item in range(problem.items)]
-    model.add_all_different(at)
-    nearest = min(np.diff(problem.positions), default=0)
-    heaviest, spans = max((size for _, size in problem.flows), default=1), []
-    for variable, slot in zip(at, best):
-        model.add_hint(variable, problem.positions[slot])
+    best, lp, positions = list(min(starts, key=problem.cost)), LinearProgram(), np.array(problem.positions)
+    positions -= positions[0]
+    chosen = np.array([lp.one_of(len(positions)) for _ in range(problem.items)])
+    lp.add(lp.constraints(len(positions), high=1), chosen)
+    at = lp.variables(problem.items, high=positions[-1], integral=True)
+    lp.add(lp.constraints(problem.items, 1, low=0, high=0), np.column_stack([chosen, at]), [*positions, -1])
+    lp.hint(chosen, np.equal.outer(best, range(len(positions))))
+    lp.hint(at, positions[best])
+    nearest, heaviest = min(np.diff(positions), default=0), max((size for _, size in problem.flows), default=1)
     for items, size in problem.flows:
-        north, south = (model.new_int_var_from_domain(domain, "") for _ in range(2))
-        model.add_min_equality(north, [at[item] for item in items])
-        model.add_max_equality(south, [at[item] for item in items])
-        model.add(south - north >= int(nearest) * (len(items) - 1))
-        spans.append(round(_WEIGHT_STEPS * size / heaviest + 0.5) * (south - north))
-    model.minimize(sum(spans))
-    solver = deterministic_solver(effort * _WORK_PER_EFFORT)
-    if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+        north, south = ends = lp.variables(2, high=positions[-1], integral=True)
+        for end, sign in ((north, 1), (south, -1)):
+            lp.add(within := lp.constraints(len(items), low=0), at[list(items)], sign)
+            lp.add(within, end, -sign)
+        lp.add(lp.constraints(low=nearest * (len(items) - 1)), ends, [-1, 1])
+        lp.cost(ends, np.array([-1, 1]) * round(_WEIGHT_STEPS * size / heaviest + 0.5))
+        lp.hint(ends, np.sort(positions[best][list(items)])[[0, -1]])
+    if (values := lp.search(effort * _WORK_PER_EFFORT).values) is None:
         return best
-    return min(best, [problem.positions.index(solver.value(variable)) for variable in at], key=problem.cost)
+    return min(best, values[chosen].argmax(axis=1).tolist(), key=problem.cost)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dojoc.search.cpsat import deterministic_solver
+from dojoc.search.solvers import LinearProgram
 from dojort.dtypes import Array
 
 # What is parked lies in DRAM too, but gets there and back while the cores compute.
 CHOICES = DROP, SRAM, DRAM, REDO, PARK = range(5)
 
-# Counts of work, never seconds, so that the same input gives the same answer
-_DETERMINISTIC_TIME = 2.0
+_WORK, _GAP = 2.0, 1e-4
 _RESOLUTION = 10**7
 
 
@@ -59,33 +58,20 @@ def solve(problem: Saving) -> tuple[Array | None, bool]:
     start = greedy(problem)
     if start is not None and problem.cost(start) <= problem.seconds.min(axis=1).sum():
         return start, True
-    from ortools.sat.python import cp_model
-
-    model = cp_model.CpModel()
-    is_open = np.isfinite(problem.seconds)
-    flat = [model.new_int_var(0, int(allowed), "") for allowed in is_open.ravel()]
-    chosen = np.array(flat, object).reshape(is_open.shape)
-    for row in chosen:
-        model.add(sum(row) == 1)
-    for reader, source in problem.reads:
-        model.add(chosen[reader, REDO] + chosen[source, DROP] <= 1)
+    lp, is_open = LinearProgram(), np.isfinite(problem.seconds)
+    chosen = lp.variables(*is_open.shape, high=is_open, integral=True)
+    lp.add(lp.constraints(len(chosen), 1, low=1, high=1), chosen)
+    readers, read = problem.reads.T
+    lp.add(lp.constraints(len(read), high=1), [chosen[readers, REDO], chosen[read, DROP]])
     for held, capacity in zip(problem.held, problem.capacity):
         unit = max(held.max(initial=0) / _RESOLUTION, 1)
-        sizes = np.ceil(held / unit).astype(int).ravel().tolist()
-        model.add(cp_model.LinearExpr.weighted_sum(flat, sizes) <= int(min(capacity // unit, sum(sizes))))
-    seconds = np.where(is_open, problem.seconds, 0).ravel()
-    costs = np.rint(seconds / (seconds.max(initial=0) or 1) * _RESOLUTION).astype(int).tolist()
-    model.minimize(cp_model.LinearExpr.weighted_sum(flat, costs))
+        lp.add(lp.constraints(high=np.floor(capacity / unit)), chosen, np.ceil(held / unit))
+    seconds = np.where(is_open, problem.seconds, 0)
+    lp.cost(chosen, np.rint(seconds / (seconds.max(initial=0) or 1) * _RESOLUTION))
+    found = []
     if start is not None:
-        for kind, choice in np.ndindex(is_open.shape):
-            model.add_hint(chosen[kind, choice], int(start[kind] == choice))
-
-    solver = deterministic_solver(_DETERMINISTIC_TIME)
-    solver.parameters.linearization_level = 2
-    solver.parameters.relative_gap_limit = 1e-4
-    status = solver.solve(model)
-    found = [] if start is None else [start]
-    if status in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-        found.append(np.array([solver.value(each) for each in flat]).reshape(is_open.shape).argmax(axis=1))
-    best = min(filter(problem.allows, found), key=problem.cost, default=None)
-    return best, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE)
+        found.append(start)
+        lp.hint(chosen, start[:, None] == CHOICES)
+    if (answer := lp.search(_WORK, _GAP)).values is not None:
+        found.append(answer.values[chosen].argmax(axis=1))
+    return min(filter(problem.allows, found), key=problem.cost, default=None), answer.is_proven
