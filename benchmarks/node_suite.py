@@ -155,14 +155,14 @@ def _uneven_plan(plan: dict[str, Any], ops: Sequence[Op]) -> dict[str, Any]:
     """The planner avoids uneven cuts wherever it can, so they are pinned. Neighbours cut different factors."""
     (stage,) = plan["stages"]
     entries = {}
-    for number, op in enumerate(ops):
+    for number, (op, (name, entry)) in enumerate(zip(ops, stage["ops"].items(), strict=True)):
         factors = [factor for factor, allowed in enumerate(Profile(op).splittable) if allowed]
         factors.sort(key=lambda factor: not _is_ragged(op.sizes[factor], _uneven_count(op.sizes[factor], MESH[1])))
         turn = number % max(len(factors), 1)
         cuts = {key: [1] * len(op.sizes) for key in ("y", "x", "trips")}
         for key, length, factor in zip("xy", MESH[::-1], factors[turn:] + factors[:turn]):
             cuts[key][factor] = _uneven_count(op.sizes[factor], length)
-        entries[op.result.name] = stage["ops"][op.result.name] | cuts
+        entries[name] = entry | cuts
     return plan | {"stages": [stage | {"mesh": MESH, "ops": entries}]}
 
 

@@ -15,6 +15,7 @@ from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
+from dojoc.mesh.pins import pins_of
 from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
@@ -25,7 +26,7 @@ from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
-from dojoc.plan.file import Fusion, PlanFile, blaming, read_plan
+from dojoc.plan.file import Fusion, MeshPlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
@@ -60,13 +61,15 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) 
             f"--mapping applies to PCU/PMU targets such as sn10, and {machine.name} is none; see --strategy"
         )
     with blaming(options.plan):
-        pinned = None if options.plan is None else read_plan(options.plan, PlanFile)
+        pinned = None if options.plan is None else read_plan(options.plan, MeshPlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
     unfused, graph = passes(model, fusion, options)
+    with blaming(options.plan):
+        pins = pins_of(pinned, graph, machine, options) if pinned else None
     effort = Effort(options, Timer())
-    facts = _facts(unfused, graph, machine, options, pinned.in_sram if pinned else ())
+    facts = _facts(unfused, graph, machine, options, pins.in_sram if pins else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
-    code = map_pinned(job, pinned) if pinned else map_graph(job)
+    code = map_pinned(job, pins) if pins else map_graph(job)
     return MeshProgram(code, _read_arrays(graph, code.images, options), effort.solver_seconds, effort.timer)
 
 

@@ -63,8 +63,8 @@ def lasting_results(graph: Graph) -> set[Value]:
     return crossing | {state.update for state in graph.state} & graph.producers.keys()
 
 
-def kinds_of(graph: Graph, runs: Mapping[int, int]) -> dict[Value, Kind]:
-    """By each op's result, in the graph's order. `runs` is by section."""
+def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None) -> dict[Value, Kind]:
+    """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no kind."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
     lasting = lasting_results(graph)
     profiles: dict[Hashable, Profile] = {}
@@ -86,7 +86,7 @@ def kinds_of(graph: Graph, runs: Mapping[int, int]) -> dict[Value, Kind]:
             graph.copies.get(op.result, 1) * (op.result in lasting),
             runs[graph.section_of[op.result]],
         )
-        key = (profile[op.result], made_by, frozenset(readers[op.result]), roles)
+        key = (profile[op.result], made_by, frozenset(readers[op.result]), roles, (apart or {}).get(op.result))
         held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
         kinds[op.result] = by_key.setdefault(key, Kind(profile[op.result], held, *roles))
         kinds[op.result].members.append(op)

@@ -22,11 +22,22 @@ from dojort.mesh.code import Band, Stage
 class StageMapper:
     """Every stage is planned for the weakest band, so that any may be placed on any band."""
 
-    def __init__(self, parts: Partition, machine: Machine, starts: Sequence[int], rows: int, effort: Effort) -> None:
+    def __init__(
+        self,
+        parts: Partition,
+        machine: Machine,
+        starts: Sequence[int],
+        rows: int,
+        effort: Effort,
+        pinned: Sequence[Plan | None] = (),
+    ) -> None:
+        """`pinned` has, per stage, a plan of some or all of its ops."""
         self._parts, self._machine, self._rows, self._effort = parts, machine, rows, effort
         self._start = min(starts, key=lambda start: _strength(machine.band(start, rows)))
         self.band = machine.band(self._start, rows)
         self._twins, self._graphs = _with_shared_rings(parts)
+        self._pinned = {number: plan for number, plan in enumerate(pinned) if plan}
+        self._twins = [at if {at, twin} & self._pinned.keys() else twin for at, twin in enumerate(self._twins)]
         self._trials: dict[int, Trials] = {}
 
     def trials(self, number: int) -> Trials:
@@ -34,26 +45,34 @@ class StageMapper:
         first, stages = self._twins[number], len(self._parts.stages)
         if first not in self._trials:
             graph, runs = self._graphs[first], Counter(section for section, _ in self._parts.schedule[first])
-            planner = Planner(graph, runs, self.band, self._effort.options.time_limit)
+            pins = self._pinned.get(first)
+            pinned = {value: pins.ops[value.name] for value in graph.producers if pins and value.name in pins.ops}
+            planner = Planner(graph, runs, self.band, self._effort.options.time_limit, pinned, pins and pins.mesh)
             where = f" stage {first + 1} of {stages}" * (stages > 1)
             title = f"{where}: {len(graph.ops):,} ops on {self.band.cores:,} cores"
             self._trials[first] = Trials(planner, partial(self.emit, first), self._machine, self._effort, title)
         return self._trials[first]
 
     def solve(self, number: int, strategy: str, thorough: bool = True) -> tuple[Solved, Stage]:
+        if (pins := self._pinned.get(number)) and len(pins.ops) == len(self._graphs[number].ops):
+            return Solved(pins, "pinned", None, None), self.emit(number, pins)
         trials = self.trials(number)
         solved, stage, _ = trials.fastest() if thorough and strategy == "auto" else trials.first(strategy)
         if self._twins[number] == number:
-            return solved, stage
+            return replace(solved, plan=self._with_inputs(number, solved.plan)), stage
         names = (op.result.name for op in self._graphs[number].ops)
         plan = Plan(solved.plan.mesh, dict(zip(names, solved.plan.ops.values())))
         return replace(solved, plan=plan), self.emit(number, plan)
 
     def emit(self, number: int, plan: Plan) -> Stage:
-        parts = self._parts
+        parts, plan = self._parts, self._with_inputs(number, plan)
         totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
         stage = emit(self._graphs[number], plan, self.band, parts.schedule[number], totals, self._machine.dram.size)
         return replace(stage, bands=self.bands(plan, [self._start]))
+
+    def _with_inputs(self, number: int, plan: Plan) -> Plan:
+        """The planner knows nothing of inputs that start in SRAM."""
+        return replace(plan, sram_inputs=self._pinned[number].sram_inputs) if number in self._pinned else plan
 
     def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:
         return tuple(Band(at, self._rows, Mesh.fit(self._machine.band(at, self._rows), *plan.mesh)) for at in starts)

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import prod
 
 from dojoc.ir.graph import Graph
+from dojoc.mesh.pins import Pins, plan_file
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import Placement, band_starts, place
 from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
 from dojoc.mesh.stage import StageMapper
 from dojoc.mesh.trials import BASELINES, Effort, baseline_note
-from dojoc.plan.file import Fusion, PlanFile, StageEntry, blaming
+from dojoc.plan.file import Fusion, blaming
 from dojoc.plan.mesh import Solved
+from dojoc.plan.names import Names
 from dojoc.progress import progress
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.model import Machine
@@ -36,6 +39,10 @@ class Job:
     outputs: dict[str, Port]
     facts: Facts  # Those that no plan changes
     effort: Effort
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.graph)
 
 
 def map_graph(job: Job) -> Code:
@@ -87,7 +94,9 @@ class _Shaped:
         progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
         options, self._job, self._rows = job.effort.options, job, shape.rows
         self._starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
-        self._parts = partition(job.graph, job.machine, *shape[:3], options.recompute, rows=shape.rows)
+        self._parts = partition(
+            job.graph, job.machine, *shape[:3], options.recompute, rows=shape.rows, name_of=job.names.of
+        )
         self._mapper = StageMapper(self._parts, job.machine, self._starts, shape.rows, job.effort)
         self.trials = [self._mapper.trials(number) for number in range(len(self._parts.stages))]
         for trials in self.trials:
@@ -102,41 +111,12 @@ class _Shaped:
         return min(codes, key=lambda code: job.effort.timer.step(code).seconds)
 
 
-def map_pinned(job: Job, plan: PlanFile) -> Code:
+def map_pinned(job: Job, pins: Pins) -> Code:
+    starts = [row for rows in pins.first_rows for row in rows]
     with blaming(job.effort.options.plan):
-        return _pinned(job, plan)
-
-
-def _pinned(job: Job, plan: PlanFile) -> Code:
-    first_rows = [entry.first_rows for entry in plan.stages]
-    replicas, used = len(first_rows[0]), [row for rows in first_rows for row in rows]
-    options = job.effort.options
-    for name, decided in [("replicas", replicas), ("stages", len(plan.stages)), ("microbatches", plan.microbatches)]:
-        if getattr(options, name) not in (None, decided):
-            raise OptionError(f"it has {decided} {name}, but --{name} asks for {getattr(options, name)}")
-    starts = band_starts(job.machine, plan.band_rows, len(used))
-    if {len(rows) for rows in first_rows} != {replicas} or len(set(used).intersection(starts)) < len(used):
-        raise OptionError(f"every stage needs {replicas} 'first_rows', all different, from among {starts}")
-    parts = partition(
-        job.graph,
-        job.machine,
-        replicas,
-        len(plan.stages),
-        plan.microbatches,
-        options.recompute,
-        plan.partition,
-        rows=plan.band_rows,
-    )
-    mapper = StageMapper(parts, job.machine, used, plan.band_rows, job.effort)
-    plans = [entry.checked(graph, mapper.band, plan.is_whole) for entry, graph in zip(plan.stages, parts.stages)]
-    mapped = [
-        mapper.solve(number, options.strategy)
-        if each is None
-        else (Solved(each, "pinned", None, None), mapper.emit(number, each))
-        for number, each in enumerate(plans)
-    ]
-    solved, stages = zip(*mapped)
-    return _code(job, parts, mapper, solved, stages, first_rows)
+        mapper = StageMapper(pins.parts, job.machine, starts, pins.band_rows, job.effort, pins.plans)
+        solved, stages = zip(*(mapper.solve(number, job.effort.options.strategy) for number in range(len(pins.plans))))
+        return _noted(_code(job, pins.parts, mapper, solved, stages, pins.first_rows), pins.notes)
 
 
 def _placements(
@@ -191,20 +171,13 @@ def _code(
     placed = tuple(
         replace(stage, bands=mapper.bands(each.plan, rows)) for stage, each, rows in zip(stages, solved, first_rows)
     )
-    entries = tuple(StageEntry.of(g, each.plan, tuple(rows)) for g, each, rows in zip(parts.stages, solved, first_rows))
-    plan = PlanFile(
-        fusion=job.fusion,
-        microbatches=parts.microbatches,
-        band_rows=placed[0].bands[0].rows,
-        partition=dict(parts.decisions),
-        stages=entries,
-    )
+    plans = [each.plan for each in solved]
     executed = parts.replicas * sum(
         op.flops * stage.runs[graph.section_of[op.result]]
         for graph, stage in zip(parts.stages, stages)
         for op in graph.ops
     )
-    worst = max(solved, key=lambda each: each.gap or 0)
+    worst = max(solved, key=lambda each: (each.gap or 0, each.status != "pinned"))
     facts = replace(
         job.facts,
         recomputed_flops=max(executed - job.facts.flops, 0),
@@ -224,7 +197,7 @@ def _code(
         },
         state_dict={key: value.name for key, value in job.graph.state_dict.items()},
         facts=facts,
-        plan=plan.model_dump(mode="json"),
+        plan=plan_file(job.names, job.fusion, parts, placed[0].bands[0].rows, first_rows, plans),
     )
 
 

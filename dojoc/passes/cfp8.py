@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from dojoc.analysis.roles import is_training_step
 from dojoc.ir.builder import broadcast_access
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
 from dojoc.ir.interpret import run_op
 from dojoc.passes.rewrite import with_live_ops
-from dojoc.passes.training import is_training_step
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Body, Step, prune

@@ -90,10 +90,6 @@ def _with_early_updates(backward: Graph, updates: Sequence[Op]) -> tuple[Op, ...
     return tuple(op for _, op in sorted(ordered, key=lambda entry: entry[0]))
 
 
-def is_training_step(graph: Graph) -> bool:
-    return list(graph.outputs) == ["loss"] and "lr" in graph.defaults
-
-
 def _check_names(graph: Graph, added: list[str]) -> None:
     for value in (*graph.inputs, *graph.stored):
         if value.name in added:

@@ -61,7 +61,7 @@ class SectionEntry(_Entry):
 
 
 class RduPlan(_Entry):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     kind: Literal["rdu"] = "rdu"
     fusion: Fusion
     sockets: Count

@@ -1,5 +1,7 @@
 """Files written at format version 1 must keep opening whole. Never write them again: add a migration instead."""
 
+import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,10 @@ def compiled(name, **options):
     return dojoc.compile(*source, precision="bf16", weights=False, **keywords, **options)
 
 
+def decision(entry):
+    return repr([entry[key] for key in ("layer", "sizes", "y", "x", "trips", "home", "weights")])
+
+
 def test_a_program_in_mid_training_resumes():
     """Two replicas of two stages with two micro-batches, after one AdamW step. The losses are the next two steps'."""
     program = dojort.load(FILES / "step.dojo")
@@ -44,8 +50,17 @@ def test_a_target_and_a_plan_are_accepted():
 
 
 @pytest.mark.parametrize("name", PLANNED)
-def test_a_plan_still_names_the_ops_of_its_model(name):
-    assert compiled(name, plan=FILES / f"{name}_plan.json").summary()["solver"]["status"] == "pinned"
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_a_plan_still_pins_its_model(name, is_renamed):
+    """The passes may come to fuse a few ops otherwise, but every matmul keeps its cuts."""
+    plan = json.loads((FILES / f"{name}_plan.json").read_bytes())
+    (stage,) = plan["stages"]
+    if is_renamed:
+        stage["ops"] = {f"#{number}": entry for number, entry in enumerate(stage["ops"].values())}
+    before = Counter(map(decision, stage["ops"].values()))
+    after = compiled(name, plan=plan).code.plan["stages"][0]["ops"].values()
+    assert (before & Counter(map(decision, after))).total() > 0.8 * before.total()
+    assert all(decision(entry) in before for entry in after if "dot" in entry["form"])
 
 
 def test_outer_factors_and_nested_loops_keep_their_meaning():

@@ -61,8 +61,7 @@ def test_stages_without_ops_are_planned_afresh_for_an_edited_partition(plan, exp
     edited = copy.deepcopy(plan)
     assert edited["partition"]["redone"]
     edited["partition"]["redone"], edited["microbatches"] = [], 4
-    with pytest.raises(dojoc.DojocError, match="delete the stages' 'ops'"):
-        compiled(plan=edited)
+    assert losses(compiled(plan=edited)) == expected
     for stage in edited["stages"]:
         del stage["ops"]
     program = compiled(plan=edited)

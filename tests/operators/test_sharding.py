@@ -47,8 +47,8 @@ def test_every_cut_is_right_or_refused(case):
     plan = program.code.plan
     (stage,) = plan["stages"]
     stage["mesh"] = [3, 4]
-    for op in graph.ops:
-        factors, call, entry = range(len(op.sizes)), op.call, stage["ops"][op.result.name]
+    for op, entry in zip(graph.ops, stage["ops"].values(), strict=True):
+        factors, call = range(len(op.sizes)), op.call
         for other in stage["ops"].values():
             other |= {key: [1] * len(other["sizes"]) for key in ("y", "x", "trips")}
         for down, across in product(factors, factors):
@@ -76,7 +76,7 @@ def test_core_by_core_with_tiles_of_nothing_but_padding(case):
     (stage,), (op,) = plan["stages"], graph.ops
     stage["mesh"], ones = [3, 4], [1] * len(op.sizes)
     cuts = {"y": [3, *ones[1:]], "x": [1, 1, 4, *ones[3:]], "trips": [1, 2, *ones[2:]]}
-    stage["ops"][op.result.name] |= cuts
+    stage["ops"] = {name: entry | cuts for name, entry in stage["ops"].items()}
     program = compile_graph(graph, Options(**ONE_BAND, plan=plan))
     assert_close(run_checked(program.code, program._array, [feeds]).outputs[0], expected)
 

@@ -62,9 +62,9 @@ def test_a_length_without_a_suitable_divisor_takes_three():
     assert sweeps(fused(attention, sram_bytes=SRAM, **shapes)) == 3
 
 
-def test_the_program_gives_the_same_values():
+def test_the_program_gives_the_same_values(tmp_path):
     graph = graph_of(lambda *qkv: attention(*qkv, MASKS["whole blocks"]), **QKV)
-    program = dojoc.compiler.compile_graph(graph, Options.from_keywords(overrides={"core.sram": SRAM * 2}))
-    assert any(name.endswith(".blocks") for name in program.code.plan["stages"][0]["ops"])
+    program = dojoc.compiler.compile_graph(graph, Options(overrides={"core.sram": SRAM * 2}, dump_ir=tmp_path))
+    assert any(".blocks" in dump.read_text() for dump in tmp_path.iterdir())
     feeds = {name: array.astype(np.float32) for name, array in feeds_for(graph).items()}
     assert_same_outputs(program.run(feeds), interpret(graph, feeds))

@@ -84,13 +84,14 @@ def test_a_relus_gradient_reads_its_result():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_compiled_step_with_paired_sums_matches_pytorch(precision, tolerance, replicas):
+def test_a_compiled_step_with_paired_sums_matches_pytorch(precision, tolerance, replicas, tmp_path):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 1, bias=False), torch.nn.BatchNorm1d(3), torch.nn.ReLU())
     x, labels = torch.randn(16, 2, 101) + 1, torch.randn(16, 3, 101)
     options = {"precision": precision, "replicas": replicas, "stages": 1, "microbatches": 1, "strategy": "greedy"}
+    options["dump_ir"] = tmp_path
     step = dojoc.compile(model, (x,), train="sgd", lr=1.0, loss="mse", overrides=small(core__sram=8192), **options)
-    assert any(name.endswith(".pair") for name in step.code.plan["stages"][0]["ops"])
+    assert any(".pair" in dump.read_text() for dump in tmp_path.iterdir())
     step.run({"input": x.numpy(), "labels": labels.numpy()})
     torch.nn.functional.mse_loss(model(x), labels).backward()
     torch.optim.SGD(model.parameters(), lr=1.0).step()

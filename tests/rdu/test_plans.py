@@ -57,7 +57,7 @@ def test_an_edited_plan_is_followed(program):
         (lambda plan: plan["homes"].update(uu0="ddr"), "did you mean 'u0'"),
         (lambda plan: plan.update(store_bytes=4088), "needs .* bytes in each of its PMUs"),
         (lambda plan: plan.update(sockets=4), "uses 4 sockets"),
-        (lambda plan: plan.update(format=2), "Upgrade dojoc"),
+        (lambda plan: plan.update(format=3), "Upgrade dojoc"),
     ],
 )
 def test_a_wrong_plan_says_why(program, edit, words):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
 
 from dojoc.analysis.roofline import Pace
 from dojoc.ir.graph import Graph, Value
@@ -21,25 +20,16 @@ from dojoc.mesh.pipeline.order import with_late_updates
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.recompute import Saved, with_clones
 from dojoc.passes.legalize import legalize
+from dojoc.plan.file import PartitionEntry
 from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
-from dojort.messages import describe
 
 Recompute = Literal["auto", "none", "all"]
+NameOf = Callable[[Value], str]
 
 _ELEMENTS_TO_ACCUMULATE = 2048  # Per core
 _WEIGHT_SHARE = 0.7  # Of a band's DRAM; saved activations need the rest
-
-
-class _Decisions(BaseModel):
-    """What is left out is chosen afresh."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    cuts: list[str] | None = None  # The value that each stage after the first starts with
-    redone: list[str] | None = None
-    fused_size: int | None = None
 
 
 def partition(
@@ -52,28 +42,29 @@ def partition(
     pinned: Mapping[str, Any] | None = None,
     *,
     rows: int | None = None,
+    name_of: NameOf = lambda value: value.name,
+    undecided: Set[Value] = frozenset(),
 ) -> Partition:
     """Each stage gets a band of `machine` with `rows` rows of cores: by default, as many as it can have.
 
-    `pinned` is an earlier result's `decisions`.
+    `pinned` is an earlier result's `decisions`, which call values by `name_of`. Whether the `undecided` values are
+    redone is chosen afresh all the same.
     """
     if min(replicas, stages, microbatches) < 1:
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
-    try:
-        decided = _Decisions.model_validate({} if pinned is None else pinned)
-    except ValidationError as error:
-        raise OptionError(f"the plan's partition is invalid: {describe(error)}") from None
+    decided = PartitionEntry.model_validate(pinned or {})
     band = band_of(machine, rows or band_rows(machine, replicas * stages))
     flow = Flow(split_batch(graph, replicas, microbatches))
 
     if decided.cuts is None:
         cuts = _estimated_cuts(flow, band, stages, microbatches)
     else:
-        cuts = _pinned_cuts(flow, decided.cuts, stages)
+        cuts = _pinned_cuts(flow, decided.cuts, stages, name_of)
     stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
     saved = Saved(flow, stage_of, stages, microbatches)
-    redone, notes = _redone(saved, decided.redone, recompute, band)
+    asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
+    redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, band)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
     fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
@@ -82,9 +73,9 @@ def partition(
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
         result = _build(flow, stage_of, redone, replicas, stages, microbatches, fused_size)
-    decisions = _Decisions(
-        cuts=[flow.spine[cut].result.name for cut in cuts],
-        redone=[v.name for v in saved.ops if v in redone],
+    decisions = PartitionEntry(
+        cuts=[name_of(flow.spine[cut].result) for cut in cuts],
+        redone=[name_of(v) for v in saved.ops if v in redone],
         fused_size=fused_size,
     )
     ordered = tuple(map(with_late_updates, result.stages))
@@ -143,10 +134,10 @@ def _held_bytes(flow: Flow) -> Array:
     return held
 
 
-def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
+def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int, name_of: NameOf) -> list[int]:
     if len(names) != stages - 1:
         raise OptionError(f"the plan has {len(names)} cuts, but {stages} stages need {stages - 1}")
-    boundaries = {op.result.name: at for at, op in enumerate(flow.spine)}
+    boundaries = {name_of(op.result): at for at, op in enumerate(flow.spine)}
     cuts = [0]
     for name in names:
         if name not in boundaries:
@@ -158,24 +149,25 @@ def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int) -> list[int]:
 
 
 def _redone(
-    saved: Saved, pinned: Sequence[str] | None, recompute: Recompute, band: Machine
+    saved: Saved, pinned: set[Value] | None, undecided: Set[Value], recompute: Recompute, band: Machine
 ) -> tuple[set[Value], tuple[str, ...]]:
     """With notes for the user."""
     notes: tuple[str, ...] = ()
     if recompute != "auto":
         redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
-    elif pinned is None:
+    elif pinned is None or undecided:
         redone, notes = saved.cheapest(band)
+        redone = redone if pinned is None else pinned | (redone & undecided)
     else:
-        redone = _pinned_redone(saved, pinned)
+        redone = set(pinned)
     redone &= saved.needed(redone)
-    if recompute != "auto" and pinned is not None and _pinned_redone(saved, pinned) != redone:
+    if recompute != "auto" and pinned is not None and pinned != redone:
         raise OptionError(f"its 'redone' values are not those of --recompute {recompute}. Leave out one of the two")
     return redone, notes
 
 
-def _pinned_redone(saved: Saved, names: Sequence[str]) -> set[Value]:
-    values = {value.name: value for value in saved.ops}
+def _pinned_redone(saved: Saved, names: Sequence[str], name_of: NameOf) -> set[Value]:
+    values = {name_of(value): value for value in saved.ops}
     for name in names:
         if name not in values:
             raise OptionError(f"the plan redoes {name!r}, which is not an activation of the forward pass")

@@ -9,6 +9,7 @@ from math import inf, isqrt
 
 import numpy as np
 
+from dojoc.analysis.roles import RECOMPUTED_SUFFIX
 from dojoc.analysis.roofline import EFFICIENCY, Pace
 from dojoc.ir.graph import Op, Value
 from dojoc.mesh.pipeline.assemble import reading
@@ -195,7 +196,8 @@ def with_clones(flow: Flow, stage_of: Mapping[Value, int], redone: Set[Value]) -
                 continue
             ready = reading(pending.pop(), {value: clones[value] for value in local})
             if pending:
-                clones[top.result] = namer.value(f"{top.result.name}.again", top.result.shape, top.result.dtype)
+                name = top.result.name + RECOMPUTED_SUFFIX
+                clones[top.result] = namer.value(name, top.result.shape, top.result.dtype)
                 ready = replace(ready, result=clones[top.result])
             ops.append(ready)
     dims = {clone: flow.split.dims[value] for value, clone in clones.items() if value in flow.split.dims}

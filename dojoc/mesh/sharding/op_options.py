@@ -12,7 +12,7 @@ from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import result_layout, split_of
 from dojoc.mesh.sharding.rates import Rates
 from dojoc.mesh.sharding.reshard_distance import Owners
-from dojoc.plan.mesh import Tiling
+from dojoc.plan.mesh import Home, Tiling
 from dojort.dtypes import Array, DType
 from dojort.mesh.instructions import aligned
 from dojort.mesh.split import Split
@@ -32,20 +32,24 @@ def _numbered(layouts: list[Split]) -> tuple[list[Split], Array]:
 
 
 class Menu:
-    """Every tiling with its result in DRAM, and then those whose result can stay in SRAM."""
+    """Every tiling with its result in DRAM, and then those whose result can stay in SRAM; or only the pinned `home`."""
 
-    def __init__(self, kind: Kind, rates: Rates, counts: Array, leads: Sequence[float], parks: bool) -> None:
+    def __init__(
+        self, kind: Kind, rates: Rates, counts: Array, leads: Sequence[float], parks: bool, home: Home | None = None
+    ) -> None:
         self.kind, self.op, self.counts = kind, kind.profile.op, counts
         self.estimates = estimates = Estimates(kind.profile, rates, counts, leads)
         self.tilings = [Tiling.of(row) for row in counts]
         self.splits = [split_of(kind.profile, tiling) for tiling in self.tilings]
         sram = rates.machine.core.sram
         homes = [result_layout(self.op.result.shape, split) for split in self.splits]
-        held = np.array([block_bytes(home.tile, self.op.result.dtype) for home in homes])
+        held = np.array([block_bytes(each.tile, self.op.result.dtype) for each in homes])
         spilled = np.flatnonzero(estimates.work_bytes(spilled=True) <= sram)
         kept = held * (1 if parks else max(kind.copies, 1))
         fits = (kept + estimates.work_bytes(spilled=False) <= sram) & (kept <= _LARGEST_SHARE * sram)
         staying = np.flatnonzero(fits & (not kind.is_output))
+        if home:
+            spilled, staying = np.flatnonzero([home == "dram"]), np.flatnonzero([home != "dram"])
         self.tiling = np.concatenate([spilled, staying])
         self.spilled = np.arange(len(self.tiling)) < len(spilled)
         self.held = held[self.tiling] * ~self.spilled

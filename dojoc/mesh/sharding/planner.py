@@ -10,7 +10,7 @@ import numpy as np
 
 from dojoc.analysis.op_classes import Kind, kinds_of
 from dojoc.analysis.roofline import leads_of
-from dojoc.ir.graph import Graph
+from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.sharding.candidates import allowed_factors, candidate_tilings, choose_mesh, looped, tilings_around
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.global_shardings import themed_splits
@@ -20,7 +20,7 @@ from dojoc.mesh.sharding.refine import better_tilings
 from dojoc.mesh.sharding.sharding import Sharding
 from dojoc.mesh.sharding.shortlist import shortlist
 from dojoc.mesh.sharding.tilings import all_splits, distinct, unlooped
-from dojoc.plan.mesh import Plan, Solved
+from dojoc.plan.mesh import OpPlan, Plan, Solved
 from dojoc.search import ilp
 from dojoc.search.problem import greedy
 from dojort.dtypes import Array
@@ -53,9 +53,19 @@ def _solved(answer: _Answer, proven: ilp.Solution, ran_out: bool) -> Solved:
 class Planner:
     """All strategies share the mesh, the costs and the loops. `auto` and `greedy` share their first candidates too."""
 
-    def __init__(self, graph: Graph, runs: Mapping[int, int], machine: Machine, effort: float) -> None:
-        self._graph, self._machine, self._effort = graph, machine, effort
-        self._kind_of = kinds_of(graph, runs)
+    def __init__(
+        self,
+        graph: Graph,
+        runs: Mapping[int, int],
+        machine: Machine,
+        effort: float,
+        pinned: Mapping[Value, OpPlan] | None = None,
+        mesh: tuple[int, int] | None = None,
+    ) -> None:
+        """The `pinned` ops keep exactly their decisions, which are for `mesh`. The others are solved around them."""
+        self._graph, self._machine, self._effort, self._mesh = graph, machine, effort, mesh
+        self._kind_of = kinds_of(graph, runs, pinned)
+        self._pinned = {self._kind_of[value]: decided for value, decided in (pinned or {}).items()}
         self._kinds = list(dict.fromkeys(self._kind_of.values()))
         self._visits = visits_of(graph, machine)
         leads = leads_of(graph, machine)
@@ -66,7 +76,7 @@ class Planner:
 
     @cached_property
     def _rates(self) -> Rates:
-        return choose_mesh(self._machine, self._kinds)
+        return Rates(self._machine, self._mesh) if self._mesh else choose_mesh(self._machine, self._kinds)
 
     def plan(self, strategy: str, sram_bytes: float) -> Solved:
         """One solve, among each op's first candidates."""
@@ -148,8 +158,14 @@ class Planner:
             is_local = self._machine.dram.is_local and strategy != "tensor"
             batch = allowed_factors(self._graph, self._kind_of, "data") if is_local else None
             counts = candidate_tilings(self._kinds, self._rates, allowed, batch)
+            if self._pinned:
+                counts = tilings_around(self._with_pins(counts), self._rates, allowed)
             self._shardings[strategy] = self._among(counts)
         return self._shardings[strategy]
 
     def _among(self, counts: Mapping[Kind, Array]) -> Sharding:
-        return Sharding(self._graph, self._kind_of, self._visits, self._leads, self._rates, counts)
+        counts = self._with_pins(counts)
+        return Sharding(self._graph, self._kind_of, self._visits, self._leads, self._rates, counts, self._pinned)
+
+    def _with_pins(self, counts: Mapping[Kind, Array]) -> dict[Kind, Array]:
+        return {**counts, **{kind: decided.tiling.counts[None] for kind, decided in self._pinned.items()}}

@@ -43,12 +43,16 @@ class Sharding:
         leads: Mapping[Kind, Sequence[float]],
         rates: Rates,
         counts: Mapping[Kind, Array],
+        pinned: Mapping[Kind, OpPlan],
     ) -> None:
-        self._graph, self._kinds, self._rates = graph, kinds, rates
+        """A `pinned` kind has one tiling in `counts`, and each of its nodes gets one option."""
+        self._graph, self._kinds, self._rates, self._pinned = graph, kinds, rates, pinned
+        self._homes = {kind: decided.home for kind, decided in pinned.items()}
         self._visits, self.counts = visits, counts
         self._parkable = {kind: self._parkable_results(kind) for kind in counts}
         self._menus = {
-            kind: Menu(kind, rates, each, leads[kind], bool(self._parkable[kind])) for kind, each in counts.items()
+            kind: Menu(kind, rates, each, leads[kind], bool(self._parkable[kind]), self._homes.get(kind))
+            for kind, each in counts.items()
         }
         self._budget = DramBudget(graph, rates.machine, rates.shape)
         self._node = {kind: node for node, kind in enumerate(counts)}
@@ -81,7 +85,8 @@ class Sharding:
             if most > self._rates.machine.core.sram:
                 raise self._does_not_fit(menu)
             picks[node] = int(np.where(menu.spilled, needed[menu.tiling], np.inf).argmin())
-        return picks, most
+        # What is pinned in SRAM is the allocator's to refuse.
+        return picks, max(most, self.problem(most).usage(picks).max()) if self._pinned else most
 
     def plan(self, picks: Picks) -> Plan:
         ops = {}
@@ -94,7 +99,7 @@ class Sharding:
                 home: Home = "dram" if menu.spilled[option] else "parked" if op.result in parked else "sram"
                 weights = tuple(self._residence_of(kind, at, rank, picks) for at in range(len(op.operands)))
                 tiling = menu.tilings[menu.tiling[option]]
-                ops[op.result.name] = OpPlan(tiling, home, weights)
+                ops[op.result.name] = self._pinned.get(kind) or OpPlan(tiling, home, weights)
         return Plan(self._rates.shape, {op.result.name: ops[op.result.name] for op in self._graph.ops})
 
     def losses(self, picks: Picks) -> dict[Kind, float]:
@@ -147,6 +152,8 @@ class Sharding:
 
     def _parkable_results(self, kind: Kind) -> list[Value]:
         results = [op.result for op in kind.members if op.result in self._visits]
+        if kind in self._homes:
+            return results if self._homes[kind] == "parked" else []
         machine, size = self._rates.machine, sum(result.bytes for result in results) * max(kind.copies, 1)
         return results if size >= _SLIGHT_SHARE * machine.cores * machine.core.sram else []
 
@@ -163,6 +170,7 @@ class Sharding:
         kind, machine, results = menu.kind, self._rates.machine, self._parkable[menu.kind]
         steps = self._steps(len(results) * results[0].bytes * max(kind.copies, 1))
         counts = np.unique(np.linspace(0, len(results), steps + 1).round())[::-1, None]
+        counts = counts[:1] if kind in self._pinned else counts
         held, keys = np.unique(menu.held, return_inverse=True)
         own_rate = min(self._rates.own_dram, self._rates.port) if machine.dram.is_local else self._rates.port
         transfer = np.maximum(held / own_rate, (held > 0) * results[0].bytes / machine.dram_rate)
@@ -230,6 +238,10 @@ class Sharding:
                 # Replicas that DRAM has no room for are ruled out by asking for more SRAM than there is.
                 passing = np.vstack([passing, np.where(fits, stream.buffer_bytes, 2 * self._rates.machine.core.sram)])
                 lasting = np.vstack([lasting, 0 * shard])
+        if decided := self._pinned.get(menu.kind):
+            rows = {"streamed": 0, "sharded": len(counts) - 1, "resident": len(counts), "replicated": -1}
+            row = rows[decided.weights[at] or "streamed"]
+            seconds, passing, lasting = seconds[[row]], passing[[row]], lasting[[row]]
         node = len(self._options)
         self._options.append(len(seconds))
         self._residence[menu.kind, at] = (node, counts.ravel().astype(int).tolist())

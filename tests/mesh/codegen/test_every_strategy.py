@@ -7,8 +7,9 @@ import pytest
 
 from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir.interpret import interpret
+from dojoc.mesh.pins import pins_of
 from dojoc.options import Options
-from dojoc.plan.file import StageEntry
+from dojoc.plan.file import MeshPlanFile, read_plan
 from dojort.errors import OptionError
 from dojort.mesh.consistency import check_consistency
 from tests.machines import random_machine, small
@@ -58,7 +59,7 @@ def test_random_plans(seed):
             before = stage["ops"][name]
             stage["ops"][name] = before | random_edit(rng, before, stage["mesh"])
             try:
-                StageEntry.model_validate(stage).checked(fused, machine, is_whole=True)
+                pins_of(read_plan(plan, MeshPlanFile), fused, machine, options)
             except OptionError:
                 stage["ops"][name] = before
         assert_runs(compile_graph(graph, options.model_copy(update={"plan": plan})), graph, feeds)

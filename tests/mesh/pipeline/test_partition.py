@@ -168,7 +168,6 @@ def test_decisions_can_be_pinned():
         ({"cuts": cuts[::-1]}, "leaves a stage empty"),
         ({"cuts": [cuts[0], "nowhere"]}, "'nowhere'"),
         ({"redone": ["lr"]}, "not an activation"),
-        ({"cuts": 3}, "invalid"),
     ]:
         with pytest.raises(OptionError, match=reason):
             partition(graph, DIE, 1, 3, 2, pinned=pinned)

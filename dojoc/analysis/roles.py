@@ -1,0 +1,32 @@
+"""What each op does for a step: the forward pass, the backward pass or the update."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from dojoc.ir.graph import Graph, Op, Value
+
+# Only a partition adds recomputed ops. Their results are named like the originals, with this suffix.
+Role = Literal["forward", "backward", "update", "recomputed"]
+RECOMPUTED_SUFFIX = ".again"
+
+
+def is_training_step(graph: Graph) -> bool:
+    return list(graph.outputs) == ["loss"] and "lr" in graph.defaults
+
+
+def roles_of(graph: Graph) -> dict[Value, Role]:
+    """By each op's result, for a whole step. A matmul that was fused into an update counts as backward."""
+    if not is_training_step(graph):
+        return dict.fromkeys(graph.producers, "forward")
+    forward, updates = graph.ancestors(graph.outputs.values()), {state.update for state in graph.state}
+    # The optimizer's ops carry the name of the weight that they update.
+    optimizer_layers = {"optimizer", *(state.value.name for state in graph.state)}
+
+    def role(op: Op) -> Role:
+        if op.result in forward:
+            return "forward"
+        is_update = (op.result in updates or op.label in optimizer_layers) and not op.has_dot
+        return "update" if is_update else "backward"
+
+    return {op.result: role(op) for op in graph.ops}

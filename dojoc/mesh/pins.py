@@ -1,0 +1,197 @@
+"""Turns a plan file into pins for the mesh mapper, and a mapping into a plan file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from dojoc.analysis.op_classes import weights_of
+from dojoc.analysis.profile import Profile
+from dojoc.ir.graph import Graph, Op, Value
+from dojoc.mesh.pipeline.batch import split_batch
+from dojoc.mesh.pipeline.partition import partition
+from dojoc.mesh.pipeline.pipeline import Partition
+from dojoc.mesh.pipeline.placement import band_starts
+from dojoc.options import Options
+from dojoc.plan.file import VERSION, Fusion, MeshEntry, MeshPlanFile, StageEntry
+from dojoc.plan.matching import Traits, form_of, matches, mismatch_notes
+from dojoc.plan.mesh import OpPlan, Plan, Tiling
+from dojoc.plan.names import Names
+from dojort.errors import OptionError
+from dojort.machine.model import Machine
+from dojort.messages import abridged
+
+_WHOLE = "a plan of one stage, one replica and one micro-batch"
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What a plan file decides for one graph on one machine."""
+
+    parts: Partition
+    band_rows: int
+    first_rows: tuple[tuple[int, ...], ...]  # Per stage and replica
+    plans: tuple[Plan | None, ...]  # Per stage, with only the ops that are pinned; None if even its mesh is free
+    notes: tuple[str, ...]
+
+    @property
+    def in_sram(self) -> set[str]:
+        """The names of the inputs and results whose home it is."""
+        plans = [plan for plan in self.plans if plan]
+        results = {name for plan in plans for name, decided in plan.ops.items() if decided.home == "sram"}
+        return results.union(*(plan.sram_inputs for plan in plans))
+
+
+def pins_of(file: MeshPlanFile, graph: Graph, machine: Machine, options: Options) -> Pins:
+    """Or a refusal that says what is wrong with the plan."""
+    first_rows = tuple(stage.first_rows for stage in file.stages)
+    replicas, used = len(first_rows[0]), [row for rows in first_rows for row in rows]
+    shape = {"replicas": replicas, "stages": len(file.stages), "microbatches": file.microbatches}
+    for name, decided in shape.items():
+        if getattr(options, name) not in (None, decided):
+            raise OptionError(f"it has {decided} {name}, but --{name} asks for {getattr(options, name)}")
+    starts = band_starts(machine, file.band_rows, len(used))
+    if {len(rows) for rows in first_rows} != {replicas} or len(set(used).intersection(starts)) < len(used):
+        raise OptionError(f"every stage needs {replicas} 'first_rows', all different, from among {starts}")
+    names = Names(graph)
+    parts, notes = _partition(file, graph, machine, options, names)
+    band = min((machine.band(start, file.band_rows) for start in used), key=lambda band: band.cores)
+    plans, entries, stale, unpinned = [], list[str](), list[str](), list[str]()
+    for stage, part in zip(file.stages, parts.stages):
+        traits = {name: entry.traits(name) for name, entry in (stage.ops or {}).items()}
+        found = matches(traits, part.ops, names, weights_of(part), set(part.outputs.values()))
+        plans.append(plan := _stage_plan(stage, found, part, band, is_whole=set(shape.values()) == {1}))
+        entries += traits
+        stale += [name for name in traits if name not in found]
+        unpinned += [names.of(op.result) for op in part.ops if plan and op.result.name not in plan.ops]
+    return Pins(parts, file.band_rows, first_rows, tuple(plans), (*notes, *mismatch_notes(entries, stale, unpinned)))
+
+
+def _partition(
+    file: MeshPlanFile, graph: Graph, machine: Machine, options: Options, names: Names
+) -> tuple[Partition, list[str]]:
+    shape = len(file.stages[0].first_rows), len(file.stages), file.microbatches
+    decisions, notes = file.partition.model_dump(exclude_unset=True), []
+    cuts, redone, undecided = file.partition.cuts or [], file.partition.redone or [], set[Value]()
+    if cuts or redone or (file.partition.redone is not None and options.train):
+        split = split_batch(graph, shape[0], shape[2]).graph
+        entries = {name: entry.traits(name) for stage in file.stages for name, entry in (stage.ops or {}).items()}
+        found = _named_results([*cuts, *redone], entries, split, names)
+        if cuts and (lost := [name for name in cuts if name not in found]):
+            notes.append(f"No op matches the plan's cut at {abridged(lost, 4)}, so the search chose the cuts.")
+            del decisions["cuts"]
+        elif cuts:
+            decisions["cuts"] = [found[name] for name in cuts]
+        if lost := [name for name in redone if name not in found]:
+            notes.append(f"No op matches {len(lost):,} of the plan's 'redone' values: {abridged(lost, 4)}.")
+        if redone:
+            decisions["redone"] = [found[name] for name in redone if name in found]
+        if all(stage.ops for stage in file.stages):  # Then the plan says nothing of a layer that it does not list.
+            layers = {traits.layer for traits in entries.values()}
+            undecided = {op.result for op in split.ops if op.layers and op.label not in layers and None not in layers}
+        if options.recompute != "auto" and (lost or undecided):  # For another model, the flag means other values.
+            decisions.pop("redone", None)
+    parts = partition(
+        graph, machine, *shape, options.recompute, decisions, rows=file.band_rows, name_of=names.of, undecided=undecided
+    )
+    return parts, notes
+
+
+def _named_results(wanted: Sequence[str], entries: Mapping[str, Traits], graph: Graph, names: Names) -> dict[str, str]:
+    """Today's name for each. A value goes with its op's entry, or by its name alone if that entry matches nothing."""
+    uncut = {name: traits._replace(is_output=None) for name, traits in entries.items()}
+    found = matches(uncut, graph.ops, names, weights_of(graph))
+    rest = {name: Traits(entries.get(name, Traits()).layer) for name in wanted if name not in found}
+    found |= matches(rest, graph.ops, names) if rest else {}
+    return {name: names.of(found[name].result) for name in wanted if name in found}
+
+
+def _stage_plan(stage: StageEntry, found: Mapping[str, Op], graph: Graph, band: Machine, is_whole: bool) -> Plan | None:
+    """If the stage `is_whole`, it runs once, with no other stage or replica."""
+    if stage.sram_inputs and (stage.ops is None or not is_whole):
+        raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")
+    if stage.ops is None:
+        return None
+    if stage.mesh is None:
+        raise OptionError("a stage that lists its 'ops' needs a 'mesh'")
+    if prod(stage.mesh) > band.die.live:
+        raise OptionError(f"the mesh {list(stage.mesh)} takes more than the {band.die.live} live cores of a die's band")
+    sides = (stage.mesh[0] * band.die_rows, stage.mesh[1] * band.die_columns)
+    weights, outputs = weights_of(graph), set(graph.outputs.values())
+    fed = [value.name for value in graph.inputs if value not in weights]
+    if unknown := [name for name in stage.sram_inputs if name not in fed]:
+        raise OptionError(f"'sram_inputs' names {unknown[0]!r}, but the inputs that are not weights are {fed}")
+    pinned = {}
+    for name, op in found.items():
+        entry, is_weight = stage.ops[name], [operand.value in weights for operand in op.operands]
+        if fault := _fault(entry, op, sides, is_weight, op.result in outputs and not is_whole):
+            raise OptionError(f"the op {name!r} ({op.label}) {fault}")
+        if "replicated" in entry.weights and not band.dram.is_local:
+            raise OptionError(f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die")
+        pinned[op.result] = OpPlan(Tiling(entry.y, entry.x, entry.trips, entry.outer), entry.home, entry.weights)
+    ops = {op.result.name: pinned[op.result] for op in graph.ops if op.result in pinned}
+    return Plan(stage.mesh, ops, stage.sram_inputs)
+
+
+def _fault(entry: MeshEntry, op: Op, sides: tuple[int, int], is_weight: list[bool], is_output: bool) -> str | None:
+    profile = Profile(op)
+    for key, allowed in [("y", profile.splittable), ("x", profile.splittable), ("trips", profile.loopable)]:
+        counts = getattr(entry, key)
+        if len(counts) != len(op.sizes):
+            return f"needs {len(op.sizes)} numbers in {key!r}, one for each of its factors {list(op.sizes)}"
+        for factor, (count, size) in enumerate(zip(counts, op.sizes)):
+            if count > 1 and not allowed[factor] and factor not in profile.idle_factors:
+                return f"cannot cut its factor {factor} (of size {size}) in {key!r}: the op needs all of it together"
+            if key == "trips" and count > size:
+                return f"has {count} trips over its factor {factor}, which has only {size} positions"
+    if max(entry.outer, default=-1) >= len(op.sizes):
+        return f"names the factor {max(entry.outer)} in 'outer', but has only {len(op.sizes)}, numbered from 0"
+    for key, length, word in zip("yx", sides, ("rows", "columns")):
+        if (needed := prod(getattr(entry, key))) > length:
+            return f"takes {needed} {word} in {key!r}, but the mesh has {length}"
+    if is_output and entry.home != "dram":
+        return f"gives an output, so its home must be 'dram': an output in SRAM needs {_WHOLE}"
+    if [residence is not None for residence in entry.weights] != is_weight:
+        return f"needs 'weights' like {json.dumps(['streamed' if each else None for each in is_weight])}"
+    if any(
+        residence in ("resident", "replicated") and o.access.lookups for residence, o in zip(entry.weights, op.operands)
+    ):
+        return "looks rows up in a table, which can be 'streamed' or 'sharded' but not 'resident' or 'replicated'"
+    return None
+
+
+def plan_file(
+    names: Names,
+    fusion: Fusion,
+    parts: Partition,
+    band_rows: int,
+    first_rows: Sequence[Sequence[int]],
+    plans: Sequence[Plan],
+) -> dict[str, Any]:
+    """As plain JSON, since every compile writes it. Ops with equal decisions share their lists."""
+    shared: dict[OpPlan, dict[str, Any]] = {}
+
+    def entry(op: Op, decided: OpPlan, is_output: bool) -> dict[str, Any]:
+        if (fields := shared.get(decided)) is None:
+            cuts = {key: list(counts) for key, counts in vars(decided.tiling).items()}
+            fields = shared[decided] = {**cuts, "home": decided.home, "weights": list(decided.weights)}
+        described = {"layer": op.layers[0] if op.layers else "", "form": form_of(op, decided.weights)}
+        return {**described, "sizes": list(op.sizes), **({"output": True} if is_output else {}), **fields}
+
+    def stage(graph: Graph, rows: Sequence[int], plan: Plan) -> dict[str, Any]:
+        outputs = set(graph.outputs.values())
+        ops = {names.of(op.result): entry(op, plan.ops[op.result.name], op.result in outputs) for op in graph.ops}
+        return {"first_rows": list(rows), "mesh": list(plan.mesh), "sram_inputs": list(plan.sram_inputs), "ops": ops}
+
+    return {
+        "format": VERSION,
+        "kind": "mesh",
+        "fusion": fusion.model_dump(),
+        "microbatches": parts.microbatches,
+        "band_rows": band_rows,
+        "partition": dict(parts.decisions),
+        "stages": list(map(stage, parts.stages, first_rows, plans)),
+    }
