@@ -158,7 +158,7 @@ def test_a_ring_halves_a_reduction(side, count, on_a_line):
     assert line.seconds == pytest.approx(2**23 * on_a_line / 62e9)
     assert ring.seconds == pytest.approx(2**23 * (count - 1) / count / 2 / 62e9)
     setup, chip = 200 / 700e6, 500e-9 + (side == "x") * 20 / 700e6
-    assert (ring.latency - setup, line.latency - setup) == pytest.approx((8 * chip, 15 * chip), rel=0.01)
+    assert (ring.latency - setup, line.latency - setup) == pytest.approx((2 * 8 * chip, 2 * 15 * chip), rel=0.01)
 
 
 @pytest.mark.parametrize(("columns", "copies"), [(1, 1), (2, 2)])

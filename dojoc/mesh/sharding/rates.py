@@ -42,24 +42,25 @@ class Rates:
 
     def latency(self, rows: Array, columns: Array) -> Array:
         """Of a transfer within that corner of the mesh."""
-        return self._setup + self._from_corner[0][rows.astype(int) - 1] + self._from_corner[1][columns.astype(int) - 1]
+        down, across = self._from_corner
+        return self._round_trip(down[rows.astype(int) - 1] + across[columns.astype(int) - 1])
 
     def latency_within(self, hops: Array, extents: Array) -> Array:
         """Of transfers within blocks of that many hops, down and across, which fill a corner of those extents."""
-        seconds = self._setup
+        seconds: Array = np.zeros(())
         for far, extent, die, slowest, nearest in zip(hops, extents, self.shape, self._slowest, self._from_corner):
             anywhere = np.minimum(slowest[far], nearest[extent.astype(int) - 1])
             seconds = seconds + np.where(die % (far + 1) == 0, nearest[far], anywhere)
-        return seconds
+        return self._round_trip(seconds)
 
     def latency_of(self, way: Travel, readers: Readers) -> Array:
         """A few points can miss a die's edge. Short hops are taken to cross one, unless the cuts follow the dies."""
-        seconds = self._setup
+        seconds: Array = np.zeros(())
         for side, (die, slowest) in enumerate(zip(self.shape, self._slowest)):
             is_cut_by_die = ((readers.strides[side] == die) & (readers.cuts[side] > 1)).any(0)
             least = slowest[np.minimum(way.hops[side], (readers.extents[side] > die) & ~is_cut_by_die)]
             seconds = seconds + np.clip(way.seconds[side], least, slowest[-1])
-        return seconds
+        return self._round_trip(seconds)
 
     def relief(self, side: int, span: Array) -> Array | float:
         """The share of its time that a collective over `span` cores takes, down (0) or across (1), against a long line.
@@ -72,6 +73,10 @@ class Rates:
         if side and self.columns_per_link > 1:
             share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.link_rate, share)
         return share
+
+    def _round_trip(self, route_seconds: Array) -> Array:
+        """The receivers' ready signal crosses the route one way, and then the data the other."""
+        return self._setup + 2 * route_seconds
 
     @staticmethod
     def _line_rate(fabric: Fabric, directions: Sequence[int]) -> float:

@@ -47,9 +47,9 @@ class LookupOrder(FetchOrder):
         if core.member in block_parcels(self._home):
             self._hold(core, meeting, False)
         core.expect(self._semaphore)
-        meeting.ready_at.append(core.seconds)
-        if len(meeting.ready_at) == len(self._members):
-            members, seconds = core.team.members, max(meeting.ready_at)
+        meeting.reached[core.member] = core.seconds
+        if len(meeting.reached) == len(self._members):
+            members, seconds = core.team.members, max(meeting.reached.values())
             meeting.manifest = Manifest(sorted(meeting.asked, key=lambda parcel: parcel.workers))
             for number, parcel in enumerate(meeting.manifest.parcels):
                 for member in (parcel.owner, *parcel.workers):

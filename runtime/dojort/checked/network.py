@@ -57,6 +57,7 @@ class Lane(NamedTuple):
     entries: Sequence[Leg]
     share: float = 1.0
     device: Hashable = None  # The DRAM device at its end
+    distances: tuple[tuple[int, float], ...] = ()  # Each worker, and how long a signal between it and the owner takes
 
 
 @dataclass(eq=False, slots=True)

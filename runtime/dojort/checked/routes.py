@@ -80,14 +80,19 @@ class Routes:
         key = (owner, space, workers, is_store)
         if key not in self._lanes:
             ways = [
-                (door, root, share, tree)
+                (self._trunk(door, root, tree), share, door.device)
                 for door, root, share in self._starts(owner, space)
                 for tree in self._trees(root, workers)
             ]
-            total = sum(share for _, _, share, _ in ways)
+            total = sum(share for _, share, _ in ways)
             self._lanes[key] = [
-                Lane(self._legs(door, root, tree, owner if is_store else None), share / total, door.device)
-                for door, root, share, tree in ways
+                Lane(
+                    self._merging(trunk, (), owner) if is_store else [self._forking(trunk)],
+                    share / total,
+                    device,
+                    tuple(_distances(trunk)),
+                )
+                for trunk, share, device in ways
             ]
         return self._lanes[key]
 
@@ -125,11 +130,10 @@ class Routes:
             for side in range(self.machine.dram_sides)
         ]
 
-    def _legs(self, door: Door, root: Spot, tree: Sequence[_Branch], receiver: int | None) -> list[Leg]:
+    def _trunk(self, door: Door, root: Spot, tree: Sequence[_Branch]) -> _Branch:
         wires, place = self.wires, self._place(root)
         out, back = door.out + wires.route(door.place, place), wires.retrace(door.place, place) + door.into
-        trunk = _joined(out, back, root, tree)
-        return [self._forking(trunk)] if receiver is None else self._merging(trunk, (), receiver)
+        return _joined(out, back, root, tree)
 
     def _forking(self, branch: _Branch) -> Leg:
         return Leg(branch.out, [self._forking(child) for child in branch.children], sink=branch.worker)
@@ -203,6 +207,15 @@ class Routes:
         (laps_down, row), (laps_across, column) = divmod(spot[0], self.rows), divmod(spot[1], self.columns)
         x, y = self.places[row * self.columns + column]
         return x + laps_across * self.wires.size[0], y + laps_down * self.wires.size[1]
+
+
+def _distances(branch: _Branch, seconds: float = 0.0) -> Iterator[tuple[int, float]]:
+    """A signal takes the data's wires, but queues behind nothing and reads no DRAM."""
+    seconds += sum(link.latency for link in branch.out if link.measure != STORED)
+    if branch.worker is not None:
+        yield branch.worker, seconds
+    for child in branch.children:
+        yield from _distances(child, seconds)
 
 
 def _joined(out: Path, back: Path, end: Spot, children: Sequence[_Branch]) -> _Branch:

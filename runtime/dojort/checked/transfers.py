@@ -1,7 +1,8 @@
 """One core's part in a fetch, a store or a wait.
 
-A message leaves once all its senders and receivers have reached the instruction. Each of them holds its own elements
-from there until its own wait, which ends when all of its own messages have arrived.
+A message leaves once all its senders have reached the instruction, and each receiver's signal that it has too has
+crossed the route. Each of them holds its own elements until its own wait, which ends when all of its own messages have
+arrived.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class _Meeting:
     def __init__(self, manifest: Manifest, position: int) -> None:
         self.manifest, self.position = manifest, position
         self.absent = [len(parcel.workers) + 1 for parcel in manifest.parcels]
-        self.ready_at = [0.0] * len(manifest.parcels)
+        self.reached: dict[int, float] = {}  # When each member came to the instruction
         self.tiles: dict[int, Region] = {}
         self.blocks: dict[int, Region] = {}
         self.asked: list[Parcel] = []  # In a lookup, by the readers that have come
@@ -90,21 +91,20 @@ class TransferOrder(Order):
 
     def _post(self, core: Core, meeting: _Meeting, numbers: Sequence[int]) -> None:
         core.expect(self._semaphore, len(numbers))
-        absent, ready_at, seconds = meeting.absent, meeting.ready_at, core.seconds
+        meeting.reached[core.member] = core.seconds
         for number in numbers:
-            absent[number] -= 1
-            if seconds > ready_at[number]:
-                ready_at[number] = seconds
-            if not absent[number]:
-                self._send(core.team, meeting, number, ready_at[number])
+            meeting.absent[number] -= 1
+            if not meeting.absent[number]:
+                self._send(core.team, meeting, number)
 
-    def _send(self, team: Team, meeting: _Meeting, number: int, seconds: float) -> None:
+    def _send(self, team: Team, meeting: _Meeting, number: int, earliest: float = 0.0) -> None:
         transfer, world, manifest = self._transfer, team.world, meeting.manifest
         parcel = manifest.parcels[number]
         ends = ((parcel.owner,), parcel.workers)
         senders, receivers = ends[::-1] if self._is_store else ends
         landings = meeting.blocks if self._is_store else meeting.tiles
         payload, places = self._payload(meeting, parcel) if world.has_values else (None, None)
+        seconds = max(earliest, *(meeting.reached[member] for member in (parcel.owner, *parcel.workers)))
         arrivals: list[float] = []
 
         def arrive(receiver: int, seconds: float) -> None:
@@ -124,6 +124,9 @@ class TransferOrder(Order):
         siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
         least = -(-LEAST_BURSTS // siblings)
         bursts = bursts_of(parcel, number, lanes, self._block, transfer.buffer.dtype, world.network.packet, least)
+        for lane in {id(lane): lane for lane, _ in bursts}.values():
+            for worker, distance in lane.distances:
+                seconds = max(seconds, meeting.reached[parcel.owner if self._is_store else worker] + distance)
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
         world.network.send(seconds + team.setup_seconds, bursts, transfer.queue, arrive, turn)

@@ -93,7 +93,7 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
 def _waits(wiring: Wiring, traffic: Traffic) -> list[list[Wait]]:
     waits: list[list[Wait]] = [[] for _ in wiring.firings]
     for stream in wiring.streams:
-        data, room = stream_waits(wiring, stream, traffic.latencies[stream])
+        data, room = stream_waits(wiring, stream, traffic.latencies[stream], traffic.credit_latencies[stream])
         waits[stream.reader].append(data)
         waits[stream.source].append(room)
     for number, node in enumerate(wiring.configuration.nodes):

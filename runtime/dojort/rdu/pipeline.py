@@ -26,7 +26,7 @@ class Wait:
     full: Stream | None = None  # If it waits for room in that stream's buffer
 
 
-def stream_waits(wiring: Wiring, stream: Stream, latency: float) -> tuple[Wait, Wait]:
+def stream_waits(wiring: Wiring, stream: Stream, latency: float, credit_latency: float) -> tuple[Wait, Wait]:
     """Of its reader for data, and of its source for room."""
     needs, filled = stream.needs, stream.filled
     data = Wait(stream.source, wiring.made_by(stream.source, needs.last) + 1, latency)
@@ -36,7 +36,7 @@ def stream_waits(wiring: Wiring, stream: Stream, latency: float) -> tuple[Wait, 
     done[wiring.made_by(stream.source, tiles)] = np.where(
         gone > tiles, len(needs.kept), np.searchsorted(needs.kept, gone)
     )
-    return data, Wait(stream.reader, np.maximum.accumulate(done), full=stream)
+    return data, Wait(stream.reader, np.maximum.accumulate(done), credit_latency, stream)
 
 
 class Schedule:

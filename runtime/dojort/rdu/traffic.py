@@ -49,6 +49,8 @@ class Traffic:
         self.peer_bytes = 0.0
         self.delays = np.zeros(len(nodes))  # From each node's firing until its effect, apart from the route
         self.latencies: dict[Stream, float] = {}
+        self.credit_latencies: dict[Stream, float] = {}  # Until its source learns that its reader has made room
+        self._to_peers = np.zeros(len(nodes))  # One way, between a kernel's PCUs and those of its twins
         self.tails = np.zeros(len(nodes))  # From a store's last firing until the memory has it
         for number, node in enumerate(nodes):
             if isinstance(node, Kernel):
@@ -63,7 +65,7 @@ class Traffic:
         for stream in wiring.streams:
             source, reader = nodes[stream.source], nodes[stream.reader]
             if isinstance(source, Load) and source.once:
-                self.latencies[stream] = 0.0
+                self.latencies[stream] = self.credit_latencies[stream] = 0.0
                 continue
             if isinstance(reader, Store):
                 elements = stream.bytes / stream.element_bytes
@@ -76,6 +78,7 @@ class Traffic:
             if isinstance(reader, Store):  # Its buffer lies beside the source, so the way to memory comes after it.
                 self.tails[owner], route = route + self.delays[owner], 0.0
             self.latencies[stream] = route + self.delays[stream.source]
+            self.credit_latencies[stream] = route + self._to_peers[stream.source]
         self.link_bytes = self._links.sum(axis=0, dtype=float)
         self.hop_bytes = self._links.sum(axis=(1, 2, 3))  # Per node
         # Seconds, by node and resource
@@ -131,4 +134,5 @@ class Traffic:
             self._devices[number, _PEERS] += size / floor.peer_rate
             pcus, edges = floor.senders(kernel), floor.entrances("ddr", floor.holders(kernel))
             routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)
-            self.delays[number] += (1 + combines) * (floor.peer_latency + routes)
+            self._to_peers[number] = floor.peer_latency + routes
+            self.delays[number] += (1 + combines) * self._to_peers[number]

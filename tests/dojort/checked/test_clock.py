@@ -31,6 +31,22 @@ def assert_agree(graph, **options):
     assert program.timing.seconds == pytest.approx(run_checked(program.code).summary["step_seconds"], rel=0.05)
 
 
+@pytest.mark.parametrize("dies", [2, 5])
+def test_the_ready_signal_crosses_every_edge_that_the_data_does(dies):
+    """The farthest core asks for its input and gets it. Then the DRAM asks for the result and gets that."""
+    builder, edge = Builder(), 1e-3
+    graph = builder.finish({"y": ops.apply("tanh", builder.input("x", (dies * 64,), DType.F32))})
+    overrides = {"die.columns": 1, "die.rows": 1, "die.dead": [], "die.edge_latency": edge}
+    options = {"target": "dojo-tile", "slice": (dies, 1), "weights": False}
+    plan = compile_graph(graph, Options(overrides=overrides, **options)).code.plan
+    (op,) = plan["stages"][0]["ops"].values()
+    op |= {"y": [1], "x": [dies], "trips": [1]}
+    program = compile_graph(graph, Options(overrides=overrides, plan=plan, **options))
+    expected = pytest.approx(4 * (dies - 1) * edge, rel=0.01)
+    assert program.timing.seconds == expected
+    assert run_checked(program.code).summary["step_seconds"] == expected
+
+
 def test_a_stage_is_busy_until_its_dram_has_given_up_the_tensor():
     assert_agree(layers(8, 4), overrides={"die.columns": 1, "die.rows": 2}, microbatches=8, **TWO_STAGES)
 

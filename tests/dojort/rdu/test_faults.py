@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from dojoc.report.rdu.listing import rdu_listing
 from dojort.checked import run_checked
 from dojort.errors import DojocError, ProgramError
 from dojort.rdu.code import Kernel, Load, Store, buffers_of
+from dojort.rdu.floor import Floor
 from dojort.rdu.program import RduProgram
 from tests.frontend.onnx.models import normal, parse
 from tests.rdu.support import small, with_node
@@ -51,6 +53,20 @@ def assert_refused(program, feeds, by_executor, by_checked):
         with pytest.raises(ProgramError, match=by_checked) as caught:
             run_checked(program.code, program._array, steps)
     return str(caught.value)
+
+
+def test_a_credit_for_room_takes_the_route_back():
+    """With room for one tile, each tile waits until the one before has gone there and its credit has come back."""
+    text = "g (float[64, 16] x) => (y) { a = MatMul(x, w)  y = MatMul(a, w) }"
+    model = parse(text, w=normal(16, 16))
+    code = with_buffers(dojoc.compile(model, mapping="spatial", strategy="greedy", **small()), one_tile).code
+    slow = code.machine.noc.model_copy(update={"hop_cycles": 10**6})
+    code = replace(code, machine=code.machine.model_copy(update={"noc": slow}))
+    floor, (first, second) = Floor.of(code), code.configurations[0].kernels.values()
+    tiles, route = prod(first.nest.trips(1)), floor.latency(floor.senders(first), floor.holders(second))
+    assert tiles >= 8
+    for seconds in (RduProgram(code, None).timing.seconds, run_checked(code).summary["step_seconds"]):
+        assert (2 * tiles - 1) * route <= seconds <= (2 * tiles + 4) * route
 
 
 def test_single_buffers_stall_the_pipeline_in_both_and_keep_the_values(pipeline):

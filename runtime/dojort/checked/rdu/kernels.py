@@ -77,7 +77,7 @@ class Computing(Running):
                 yield from self._await_data(at, buffer.source, firing)
             if is_last:
                 for peer in self._ranks:
-                    yield from self._await_room(peer, tile)
+                    yield from self._await_room(peer, tile, self._ways[peer], self._latency_to(peer))
                 if combines(kernel):
                     yield from self._meet(tile)
             if box is not None:

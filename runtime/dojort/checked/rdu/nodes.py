@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
 from dojort.checked.memory import FaultError
@@ -60,11 +60,13 @@ class Running(ABC):
         yield from launch.until(self._who, partial(ring.has_data, firing), ring.signal, why)
         learn(self._known, ring.known(firing))
 
-    def _await_room(self, rank: int, tile: int) -> Iterator[Signal]:
-        for reader, at, _ in self._launch.outputs[self._number]:
-            ring = self._launch.rings[reader, at][rank]
+    def _await_room(self, rank: int, tile: int, ways: Sequence[tuple[Ring, Path]], further: float = 0.0) -> Process:
+        """A reader's credit comes back along the tile's way to each buffer, and then so many seconds `further`."""
+        for (reader, at, _), (ring, path) in zip(self._launch.outputs[self._number], ways):
             why = partial(self._no_room, reader, at, rank, tile)
             yield from self._launch.until(self._who, partial(ring.has_room, tile), ring.signal, why)
+            if (under_way := ring.room_since(tile) + path.latency + further - self._events.now) > 0:
+                yield under_way
 
     def _no_room(self, reader: int, at: int, rank: int, tile: int) -> tuple[str, tuple[int, int]]:
         size, pmu = (
@@ -75,7 +77,7 @@ class Running(ABC):
 
     def _consume(self, at: int) -> None:
         ring = self._launch.rings[self._number, at][self._rank]
-        ring.consume()
+        ring.consume(self._events.now)
         self._events.wake(ring.signal)
 
     def _has_read(self, firings: int) -> None:
@@ -110,7 +112,7 @@ class Loading(Running):
             return [(memory, count * tensor.dtype.bytes), *((path, count * load.dtype.bytes) for _, path in ways)], 0
 
         for tile, box in enumerate(tiles):
-            yield from self._await_room(rank, tile)
+            yield from self._await_room(rank, tile, ways)
             data, count = None if box is None else launch.read(rank, load.tensor, box), volume(box)
             data = None if data is None else convert(data, load.dtype).copy()
             if not load.once:

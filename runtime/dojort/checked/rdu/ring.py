@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import inf
 
 import numpy as np
 
@@ -40,14 +42,17 @@ class Ring:
         self._elements = np.zeros(self._slots, stream.dtype.numpy) if has_values else None
         firsts = [wanted[0] if wanted else len(stream.tiles) for wanted in stream.wanted]
         self._oldest = list(accumulate([len(stream.tiles), *firsts[::-1]], min))[::-1]
-        self._consumed = 0  # The reader's firings
+        self._consumed_at = [-inf]  # When the reader had ended 0, 1, ... firings
         self._arrived = 0  # Tiles
         self._known: dict[int, Known] = {}
         self.is_open = False  # Whether its rank has been configured for this section
 
     def has_room(self, tile: int) -> bool:
-        oldest = min(self._oldest[self._consumed], tile)
-        return self.is_open and self._starts[tile + 1] - self._starts[oldest] <= self._slots
+        return self.is_open and self._fits(tile, self._consumed)
+
+    def room_since(self, tile: int) -> float:
+        """When the reader made the room that it now has."""
+        return self._consumed_at[bisect_left(range(self._consumed), True, key=lambda ended: self._fits(tile, ended))]
 
     def has_data(self, firing: int) -> bool:
         wanted = self.stream.wanted[firing]
@@ -92,8 +97,15 @@ class Ring:
             return None
         return self._held(self._starts[tile] + sum(map(volume, boxes[:number])), box)
 
-    def consume(self) -> None:
-        self._consumed += 1
+    def consume(self, now: float) -> None:
+        self._consumed_at.append(now)
+
+    @property
+    def _consumed(self) -> int:
+        return len(self._consumed_at) - 1
+
+    def _fits(self, tile: int, consumed: int) -> bool:
+        return self._starts[tile + 1] - self._starts[min(self._oldest[consumed], tile)] <= self._slots
 
     def _held(self, start: int, box: Box) -> Array:
         assert self._elements is not None

@@ -89,13 +89,14 @@ def _fetch_traffic(
     elif in_dram:
         dram = _on_mesh(across.by_source()[0] * element_bytes, fabric).ravel()
     latency = machine.noc.setup_cycles / machine.core.clock + in_dram * machine.dram.latency
+    route = across.farthest() + down.farthest()
     return Traffic(
         links,
         sent,
         _on_mesh(as_packets(delivered), fabric),
         dram,
         delivered[0].sum() * element_bytes,
-        latency + across.farthest() + down.farthest(),
+        latency + 2 * route,  # The receivers' ready signal crosses it one way, and then the data the other.
     )
 
 
