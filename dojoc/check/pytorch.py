@@ -21,11 +21,11 @@ from dojort.errors import ModelError
 
 
 class TorchReference(Eager):
-    name = "eager PyTorch"
-
     def __init__(self, source: Source, options: Options) -> None:
         super().__init__(source.model, source.example_inputs)
         self._options = options
+        # Whatever an export has lost of its module, it has lost in PyTorch too.
+        self.name = "eager PyTorch" if isinstance(source.model, torch.nn.Module) else "the exported graph in PyTorch"
 
     def compare_step(
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance

@@ -6,15 +6,11 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-import ml_dtypes
-import numpy as np
-from numpy.typing import ArrayLike
-
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.passes.caches import cached_values
 from dojoc.passes.inline import has_lookups, is_collective, overhangs
 from dojoc.passes.rewrite import Namer, copy_op
-from dojort.dtypes import Array, DType, convert
+from dojort.dtypes import Array, DType, as_stored, convert, saturated
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step, prune
 
@@ -110,18 +106,8 @@ def _brittle_sources(op: Op, result_reaches: bool) -> list[Value]:
     return [op.operands[op.body[at].number].value for at in sorted(reaching) if op.body[at].fn == "load"]
 
 
-def _clamped(values: ArrayLike, dtype: DType) -> Array:
-    """Finite values stay finite in `dtype`: a mask of -3.4e38 that became -inf would turn masked rows into NaN."""
-    array = np.asarray(values)
-    array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
-    limit = float(ml_dtypes.finfo(dtype.numpy).max)
-    if -limit <= array.min(initial=0) and array.max(initial=0) <= limit:
-        return array
-    return np.where(np.isfinite(array), array.clip(-limit, limit), array)
-
-
 def _read_as(constant: Constant, dtype: DType) -> Array:
-    return convert(_clamped(convert(constant.read(), constant.value.dtype), dtype), dtype)
+    return as_stored(convert(constant.read(), constant.value.dtype), dtype)
 
 
 class _Retyping:
@@ -194,7 +180,7 @@ class _Retyping:
             if step.fn == "load":
                 step = replace(step, dtype=operands[step.number].value.dtype)
             elif step.fn == "const" and step.dtype is DType.F32:
-                step = replace(step, value=_clamped(step.scalar, self._dtype).item())
+                step = replace(step, value=saturated(step.scalar, self._dtype).item())
             if step.fn == "cast" and step.dtype is DType.F32 and _is_retyped(body[args[0]].dtype):
                 numbers.append(args[0])
             else:
@@ -208,7 +194,7 @@ class _Retyping:
         if not (_is_retyped(operand.value.dtype) and operand.access.fill):
             return operand.access
         dtype = self._value(operand.value).dtype
-        return replace(operand.access, fill=convert(_clamped(operand.access.fill, self._dtype), dtype).item())
+        return replace(operand.access, fill=convert(saturated(operand.access.fill, self._dtype), dtype).item())
 
 
 def _is_retyped(dtype: DType) -> bool:

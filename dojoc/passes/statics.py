@@ -20,6 +20,11 @@ SMALL_ELEMENTS = 16384
 _HELD_AT_ONCE = 3  # An operand, a step and the result
 
 
+def is_looked_at(elements: int, is_trainable: bool) -> bool:
+    """A model must compile to the same ops with any weights, or none, so of those only a scalar is looked at."""
+    return elements <= (1 if is_trainable else SMALL_ELEMENTS)
+
+
 def is_full(op: Op) -> bool:
     return len(op.body) == 1 and op.body[0].fn == "const"
 
@@ -29,8 +34,7 @@ class Statics:
         self._constants = {constant.value: constant for constant in constants}
         self._ops: dict[Value, Op] = {}
         self._stored_elements = {value: value.size for value in self._constants}
-        # A model must compile to the same ops with any weights, or none, so only a scalar weight is looked at.
-        self._small = {v for v, c in self._constants.items() if v.size <= (1 if c.trainable else SMALL_ELEMENTS)}
+        self._small = {v for v, c in self._constants.items() if is_looked_at(v.size, c.trainable)}
         self._known: dict[Value, Array | None] = {}
         self._splats: dict[Value, Scalar | None] = {}
 

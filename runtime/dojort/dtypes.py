@@ -98,6 +98,23 @@ class DType(StrEnum):
         return np.inf if self.is_float else True if self is DType.BOOL else int(self._library.iinfo(self.numpy).max)
 
 
+def saturated(values: ArrayLike, dtype: DType) -> Array:
+    """Finite values stay finite in `dtype`: a mask of -3.4e38 that became -inf would turn masked rows into NaN."""
+    array = np.asarray(values)
+    if not dtype.is_float or array.dtype == dtype.numpy:
+        return array
+    array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
+    limit = float(dtype._library.finfo(dtype.numpy).max)
+    if limit >= float(np.finfo(array.dtype).max) or (-limit <= array.min(initial=0) and array.max(initial=0) <= limit):
+        return array
+    return np.where(np.isfinite(array), array.clip(-limit, limit), array)
+
+
+def as_stored(values: ArrayLike, dtype: DType) -> Array:
+    """What the host writes for `values`, where the program holds them in a narrower type than the model's."""
+    return convert(saturated(values, dtype), dtype)
+
+
 def convert(values: ArrayLike, dtype: DType) -> Array:
     """`values` rounded to `dtype` (to nearest even; floats to integers toward zero), in its carrier."""
     if type(values) is np.ndarray and values.dtype == dtype.numpy == dtype.carrier:

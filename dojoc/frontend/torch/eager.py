@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -13,6 +12,7 @@ from torch.utils import _pytree as pytree
 from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
 from dojoc.frontend.torch.shapes import example_leaves
 from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
+from dojoc.frontend.torch.threads import replacing, tracing_alone
 from dojort.dtypes import Array
 from dojort.errors import InputError, ModelError
 
@@ -41,13 +41,14 @@ class Eager:
         given = {name: from_numpy(feeds[name]).to(x.dtype) for name, x in tensors.items()}
         return self._structure.unflatten(list((self._examples | given).values()))
 
+    @tracing_alone()  # It swaps the module's buffers.
     def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The model's buffers stay as they were."""
         args, kwargs = self.arguments(feeds)
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         try:
             # The fast path of `nn.TransformerEncoder` gives zeros for padding, unlike its training and its export.
-            with torch.no_grad(), mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
+            with torch.no_grad(), replacing(torch.backends.mha, "get_fastpath_enabled", lambda: False):
                 result = torch.func.functional_call(self.module, buffers, args, kwargs)
         except Exception as error:
             raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import io
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import dropwhile
 from typing import Any
@@ -19,35 +18,73 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.decompose import mutates
 from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
+from dojoc.frontend.torch.python_state import trace_steadily
 from dojoc.frontend.torch.registry import named_arguments
 from dojoc.frontend.torch.tensors import cause
+from dojoc.frontend.torch.threads import holding_stderr, replacing, tracing_alone
+from dojoc.frontend.torch.unknowns import refusing_chance
 from dojort.errors import ModelError
 
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 _NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
+@tracing_alone()
 def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
     """A program that returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
+    _refuse_scripts(module)
     parameter_names(module, example_inputs)
     # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
-        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal, create=True),
+        replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
+        replacing(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
         # Export cannot follow a read of `.data`, and ignores an assignment.
         mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
-        tracing_gradients(module) if for_training else nullcontext(),
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
+    ):
+        return trace_steadily(module, partial(_trace, module, inputs, for_training), for_training)
+
+
+def _trace(module: torch.nn.Module, inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
+    with (
+        tracing_gradients(module) if for_training else nullcontext(),
+        refusing_chance(),
         _refusing(f"torch.export cannot trace {type(module).__name__}"),
     ):
-        return torch.export.export(module, inputs)
+        program = torch.export.export(module, inputs)
+    if any(isinstance(constant, torch.Generator) for constant in program.constants.values()):
+        raise ModelError("forward draws from its own torch.Generator, which a program cannot follow: leave it out")
+    return program
+
+
+def _refuse_scripts(module: torch.nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise ModelError(
+                f"{f'the layer {name}' if name else 'the model'} is a TorchScript ScriptModule, which torch.export "
+                "cannot trace: give the nn.Module that it was made from, or export it to ONNX"
+            )
+
+
+def _batch_norm(forward: Callable[..., torch.Tensor], norm: _BatchNorm, input: torch.Tensor) -> torch.Tensor:
+    """Without a momentum it keeps a plain average, for which PyTorch's own reads the count of batches as a number."""
+    if norm.momentum is not None or not (norm.training and norm.track_running_stats):
+        return forward(norm, input)
+    norm._check_input_dim(input)
+    norm.num_batches_tracked.add_(1)
+    batch = torch.var_mean(input.detach().to(norm.running_mean.dtype), [0, *range(2, input.dim())])
+    for running, latest in zip((norm.running_var, norm.running_mean), batch):
+        running.add_((latest - running) / norm.num_batches_tracked)
+    return torch.nn.functional.batch_norm(input, None, None, norm.weight, norm.bias, True, 0.0, norm.eps)
 
 
 def _refuse_assignment(_tensor: torch.Tensor, _data: torch.Tensor) -> None:
@@ -59,6 +96,7 @@ def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = Non
     return is_causal is True
 
 
+@tracing_alone()
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """Keeps composite operators whole, and returns the new contents of each mutated buffer."""
     nodes = program.graph.nodes
@@ -127,8 +165,9 @@ def _is_outer_tensor(node: fx.Node) -> bool:
 @contextmanager
 def _refusing(problem: str) -> Iterator[None]:
     # Before it fails, PyTorch prints the graph so far.
-    with warnings.catch_warnings(), torch.enable_grad(), redirect_stderr(io.StringIO()) as printed:
-        warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")  # PyTorch warns about its own code.
+    with warnings.catch_warnings(), torch.enable_grad(), holding_stderr() as printed:
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch warns about its own code,
+        warnings.filterwarnings("ignore", "The tensor attribute")  # and of what `trace_steadily` judges.
         try:
             yield
         except ModelError:

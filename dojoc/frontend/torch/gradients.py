@@ -2,60 +2,114 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from unittest import mock
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
+from dojoc.frontend.torch.threads import replacing
 from dojort.errors import ModelError
+
+USE_THE_BACKEND = 'or train with torch.compile(backend="dojoc")'
 
 
 @contextmanager
 def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
-    """Refuses a model whose export would have other gradients. Hooks only warn, since many just log."""
-    names = set()
-    apply = inspect.getattr_static(torch.autograd.Function, "apply")  # A class method, in C from PyTorch 2.14 on
+    """Refuses a model whose export would have other gradients."""
+    refuse_hooks_on_weights(dict(module.named_parameters()))
+    for name, part in module.named_modules():
+        if part._backward_hooks or part._backward_pre_hooks:
+            refuse_hook(f"the module {name or type(part).__name__} has a backward hook")
+    enter_hooks = saved_tensors_hooks.__enter__
 
-    def record(function: type, *args: Any, **kwargs: Any) -> Any:
-        if function is CheckpointFunction:
-            return _without_checkpoint(*args)
-        result = apply.__get__(None, function)(*args, **kwargs)
-        if any(map(_is_differentiated, pytree.tree_leaves(result))) and not function.__module__.startswith("torch."):
-            names.add(function.__name__)
-        return result
+    def enter_only_pytorchs_hooks(hooks: saved_tensors_hooks) -> None:
+        """Its own, for checkpoints and for saving on the CPU, give back what they got."""
+        if not getattr(hooks.unpack_hook, "__module__", "").startswith("torch."):
+            refuse_hook("forward sets a hook on the tensors that are saved for gradients (saved_tensors_hooks)")
+        enter_hooks(hooks)
 
     with (
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(record)),
-        mock.patch.multiple(torch.inference_mode, __enter__=_enter_as_grad_mode, __exit__=_exit_as_grad_mode),
-        _Watch() as watch,
+        module.register_forward_hook(lambda _module, _args, result: _inspect_backward(result)),
+        replacing(CheckpointFunction, "apply", _without_checkpoint),
+        replacing(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks),
+        replacing(torch.inference_mode, "__enter__", _enter_as_grad_mode),
+        replacing(torch.inference_mode, "__exit__", _exit_as_grad_mode),
+        _Watch(),
     ):
         yield
-    if names:
-        raise ModelError(
-            f"torch.export drops the custom backward of {', '.join(sorted(names))}: write it with tensor operations "
-            'and detach(), or train with torch.compile(backend="dojoc")'
-        )
-    holders = [*module.modules(), *module.parameters()]
-    if watch.saw_hook or any(x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in holders):
-        warnings.warn("the model has hooks on its gradients, which the compiled step does not run", stacklevel=1)
+
+
+def refuse_hooks_on_weights(weights: dict[str, Any]) -> None:
+    if torch.nn.modules.module._global_backward_hooks or torch.nn.modules.module._global_backward_pre_hooks:
+        refuse_hook("a backward hook is registered for all modules")
+    for name, x in weights.items():
+        if _is_differentiated(x) and (
+            x._backward_hooks or x._post_accumulate_grad_hooks or _has_hooks(_accumulator(x))
+        ):
+            refuse_hook(f"the parameter {name} has a hook on its gradient")
+
+
+def refuse_hook(finding: str) -> NoReturn:
+    raise ModelError(f"{finding}, which a compiled step would not run: remove the hook, {USE_THE_BACKEND}")
+
+
+def refuse_custom_backward(name: str) -> NoReturn:
+    raise ModelError(
+        f"torch.export drops the custom backward of {name}, an autograd.Function: "
+        f"write it with tensor operations and detach(), {USE_THE_BACKEND}"
+    )
+
+
+def refuse_hidden_write(name: str) -> NoReturn:
+    raise ModelError(
+        f"forward changes an activation in place with {name}, under no_grad() or through detach() "
+        "or .data, which would give other gradients than PyTorch's: write x + (new - x).detach()"
+    )
+
+
+def _accumulator(weight: torch.Tensor) -> Node | None:
+    with torch.inference_mode(False):
+        return None if weight.is_inference() or weight.layout != torch.strided else get_gradient_edge(weight).node
+
+
+def _has_hooks(node: Node | None) -> bool:
+    """A node does not list its hooks, but the handle of one more leads to them."""
+    if node is None:
+        return False
+    with node.register_hook(lambda *_: None) as after, node.register_prehook(lambda *_: None) as before:
+        return len(after.hooks_dict_ref()) > 1 or len(before.hooks_dict_ref()) > 1
+
+
+def _inspect_backward(result: Any) -> None:
+    """Walks what autograd would run for the outputs."""
+    pending = [x.grad_fn for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        function = getattr(node, "_forward_cls", None)
+        if function and not function.__module__.startswith("torch."):
+            refuse_custom_backward(function.__name__)
+        if _has_hooks(node):
+            refuse_hook(f"forward sets a hook on the gradient function {node.name()}")
+        pending += [source for source, _ in node.next_functions]
 
 
 class _Watch(TorchFunctionMode):
     """Sees each call of `forward`, for changes to tensors that autograd and the exported graph take differently."""
 
     def __init__(self) -> None:
-        self.saw_hook = False
         self._detached: set[torch.UntypedStorage] = set()  # Of activations
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_hook |= function is torch.Tensor.register_hook
+        if function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
+            refuse_hook(f"forward sets a hook on a gradient ({function.__name__})")
         if not (args and isinstance(x := args[0], torch.Tensor) and torch._C._has_storage(x)):
             return function(*args, **kwargs or {})
         is_activation = (x if x._base is None else x._base).grad_fn is not None
@@ -65,10 +119,7 @@ class _Watch(TorchFunctionMode):
         version, was_trained = is_hidden and x._version, x.requires_grad
         result = function(*args, **kwargs or {})
         if is_hidden and x._version != version:
-            raise ModelError(
-                f"forward changes an activation in place with {function.__name__}, under no_grad() or through detach() "
-                "or .data, which would give other gradients than PyTorch's: write x + (new - x).detach()"
-            )
+            refuse_hidden_write(function.__name__)
         if was_trained and not x.requires_grad:
             raise ModelError("forward turns requires_grad off, which torch.export ignores: do that before compiling")
         return result

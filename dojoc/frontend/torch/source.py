@@ -5,26 +5,30 @@ from __future__ import annotations
 import logging
 import zipfile
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from dojoc.frontend.torch.deferred import build_without_weights
 from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
+from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.model_folders import loading_model
+from dojoc.passes.statics import is_looked_at
 from dojoc.user_files import import_file
 from dojort.errors import ModelError
 from dojort.files import require_content
 
 _META_ADVICE = (
-    "\nWithout weights, the function runs on the meta device, where tensors have no values. "
+    "\nWithout weights, the function runs on the meta device, where large tensors have no values. "
     "Leave out --no-weights, or in a gate's case write `weights = true`."
 )
 
 
+@tracing_alone()
 def load_source(
     spec: str, args: Mapping[str, Any], weights: bool
 ) -> tuple[torch.nn.Module | ExportedProgram, tuple[Any, ...] | None]:
@@ -41,8 +45,8 @@ def load_source(
         function = getattr(_run(f"importing {path}", lambda: import_file(path)), name, None)
         if not callable(function):
             raise ModelError(f"{path} has no function named {name!r}")
-        with nullcontext() if weights else torch.device("meta"):
-            result = _run(spec, lambda: function(**args), on_meta=not weights)
+        build = partial(function, **args)
+        result = _run(spec, build if weights else partial(build_without_weights, build), on_meta=not weights)
     match result:
         case (torch.nn.Module() as module, tuple() | list() as inputs):
             return module, tuple(inputs)
@@ -95,6 +99,6 @@ def _release_parameters(program: ExportedProgram) -> None:
     """PyTorch has no way to load a program without its weights, but they need not be kept."""
     empty: dict[Hashable, torch.Tensor] = {}
     for name, tensor in list(program.state_dict.items()):
-        if isinstance(tensor, torch.nn.Parameter):
+        if isinstance(tensor, torch.nn.Parameter) and not is_looked_at(tensor.numel(), tensor.requires_grad):
             meta = torch.nn.Parameter(tensor.detach().to("meta"), tensor.requires_grad)
             program.state_dict[name] = empty.setdefault(memory_key(tensor), meta)

@@ -29,16 +29,18 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """Shares the memory of a CPU tensor."""
-    if tensor.dtype == torch.bfloat16:  # NumPy has it only through ml_dtypes, which PyTorch does not know.
-        return tensor.detach().view(torch.int16).numpy(force=True).view(DType.BF16.numpy)
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+        # NumPy has these only through ml_dtypes, which PyTorch does not know.
+        dtype = ir_dtype(tensor.dtype)
+        return tensor.detach().view(getattr(torch, f"int{8 * dtype.bytes}")).numpy(force=True).view(dtype.numpy)
     return tensor.numpy(force=True)
 
 
 def from_numpy(array: Array) -> torch.Tensor:
     """A copy."""
     array = np.array(array, order="C")
-    if array.dtype == DType.BF16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(DType.of(array.dtype)))
     return torch.from_numpy(array)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from dojort.checked.core import Core, Team
 from dojort.checked.memory import FaultError, slot_of
 from dojort.checked.parcels import Home, block_parcels
-from dojort.dtypes import Array, convert
+from dojort.dtypes import Array, as_stored
 from dojort.errors import ProgramError
 from dojort.mesh.instructions import Shards
 
@@ -17,7 +17,7 @@ def put(team: Team, name: str, shards: Shards, array: Array | None, microbatch: 
     if 0 in shards.layout.sizes:
         return
     home, buffer = Home.of(shards, team.routes), shards.buffer
-    flat = None if array is None else convert(array, buffer.dtype).ravel()
+    flat = None if array is None else as_stored(array, buffer.dtype).ravel()
     for member in home.owners:
         memory = team.members[member].memories[buffer.space]
         try:

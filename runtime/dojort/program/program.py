@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -44,15 +45,22 @@ class Program(ABC, Generic[C, M]):
         self._solver_seconds = solver_seconds
         self._path: str | Path | None = None  # The file that is to blame for what goes wrong within it
         self._system: M | None = None  # As the last step left it
+        self._lock = threading.RLock()  # Threads take turns, or two steps would start from one state.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Runs one step, and gives the outputs in the model's order. A step that is refused changes no state."""
-        with self._blaming():
+        with self._lock, self._blaming():
             return self._run(inputs)
 
     def summary(self) -> dict[str, Any]:
         """The modelled time and what it rests on, in SI units. docs/cli.md lists the keys."""
-        with self._blaming():
+        with self._lock, self._blaming():
             return self._summary()
 
     def state_dict(self) -> dict[str, Array]:
@@ -60,14 +68,16 @@ class Program(ABC, Generic[C, M]):
 
         Those stored as bfloat16, which NumPy lacks, come as float32.
         """
-        arrays = {key: self._array(name) for key, name in self.code.state_dict.items()}
+        with self._lock:
+            arrays = {key: self._array(name) for key, name in self.code.state_dict.items()}
         return {key: np.array(a, np.float32 if a.dtype.name == "bfloat16" else None) for key, a in arrays.items()}
 
     def save(self, path: str | Path) -> None:
         """Writes the program with its current state, so that training resumes exactly."""
-        arrays = None if self._arrays is None else {name: self._array(name) for name in self.code.images}
-        was_untrained = not isinstance(self._arrays, StoredArrays) or self._arrays.is_untrained
-        write_archive(path, self.code, arrays, was_untrained and self._system is None)
+        with self._lock:
+            arrays = None if self._arrays is None else {name: self._array(name) for name in self.code.images}
+            was_untrained = not isinstance(self._arrays, StoredArrays) or self._arrays.is_untrained
+            write_archive(path, self.code, arrays, was_untrained and self._system is None)
 
     def _blaming(self) -> AbstractContextManager[None]:
         return nullcontext() if self._path is None else blaming_file(self._path)

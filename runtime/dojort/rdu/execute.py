@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from dojort.dtypes import Array, convert
+from dojort.dtypes import Array, as_stored, convert
 from dojort.errors import DojocError, ProgramError
 from dojort.kernel.access import Access
 from dojort.kernel.evaluate import UFUNCS, Frame, evaluate
@@ -56,7 +56,7 @@ class RduSystem:
         return self._get(home).astype(home.tensor.dtype.numpy, copy=False) if name in self._code.state else None
 
     def _put(self, home: Home, array: Array) -> None:
-        whole = convert(array, home.tensor.dtype)
+        whole = as_stored(array, home.tensor.dtype)
         for memory in self._memories:
             memory.put(home, whole)
 

@@ -269,17 +269,6 @@ def test_a_mask_may_be_made_by_vmap():
     check_import(Around(lambda _, x: x * torch.vmap(lambda i: i.le(1))(torch.arange(3))), (X,))
 
 
-@pytest.mark.parametrize("place", ["activation", "weight", "module"])
-def test_hooks_on_gradients_are_not_dropped_in_silence(place):
-    model = Around(lambda _, x: place == "activation" and x.register_hook(torch.neg) and x)
-    if place == "weight":
-        model.first.weight.register_hook(torch.neg)
-    if place == "module":
-        model.last.register_full_backward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="hooks on its gradients"):
-        import_torch(model, (X,), for_training=True)
-
-
 def test_a_custom_backward_is_refused_for_training_only():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -302,3 +291,20 @@ def test_complex_tensors_may_be_buffers_but_not_outputs():
 def test_no_grad_regions_work_beside_an_input_named_input():
     module = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
     check_import(module, (X,))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_script_module_is_refused_by_name():
+    traced = torch.jit.trace(nn.Linear(3, 2), (X,))
+    for model, name in ((traced, "the model"), (nn.Sequential(nn.ReLU(), traced), "the layer 1")):
+        with pytest.raises(ModelError, match=f"{name} is a TorchScript ScriptModule"):
+            import_torch(model, (X,))
+
+
+def test_batch_norm_without_momentum_keeps_a_plain_average():
+    module, state = nn.BatchNorm1d(3, momentum=None), {}
+    check_import(copy.deepcopy(module), (X.clone().requires_grad_(),))
+    graph = import_torch(module, (X,))
+    for step in range(1, 4):
+        assert_close([interpret(graph, {"input": to_numpy(X * step)}, state)["output"]], [module(X * step)])
+    assert_close([state[name] for name, _ in module.named_buffers()], list(module.buffers()))

@@ -133,13 +133,55 @@ def test_a_model_has_the_same_ops_without_weights(step):
     assert simplified("meta") == simplified("cpu")
 
 
+TABLES = """
+import numpy as np, torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = torch.nn.Linear(4, int(torch.linspace(0, 8, 3)[-1].item()))
+        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.large = torch.nn.Buffer(torch.ones(2**20, 2**20 if self.up.weight.is_meta else 1), persistent=False)
+        self.table = {}
+    def forward(self, x):
+        return self.up(x)[:, self.table] * self.gain
+def stepped():
+    table = torch.zeros(4, dtype=torch.long)
+    table[1:] += torch.tensor([2, 4, 6])
+    early = table * 1
+    table.fill_(7)
+    return early
+def build():
+    return Net(), (torch.ones(2, 4),)
+"""
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "torch.nn.Buffer(torch.arange(0, 8, 2))",
+        "torch.nn.Buffer(torch.tensor([0, 2, 4, 6]))",
+        "torch.nn.Parameter(torch.from_numpy(np.arange(4)) * torch.full((4,), 2), False)",
+        "torch.arange(8)[torch.arange(8) % 2 == 0]",
+        "torch.tensor(torch.arange(8)[::2].tolist())",
+        "stepped()",
+    ],
+)
+def test_small_tensors_keep_their_values_without_weights(tmp_path, table):
+    (tmp_path / "net.py").write_text(TABLES.format(table))
+    light, whole = (load_source(f"{tmp_path}/net.py:build", {}, weights) for weights in (False, True))
+    assert light[0].up.weight.is_meta
+    assert light[0].large.is_meta
+    assert light[0].table.tolist() == [0, 2, 4, 6]
+    assert to_text(simplify(import_torch(*light))) == to_text(simplify(import_torch(*whole)))
+
+
 def test_a_program_exported_on_the_meta_device_imports():
     with torch.device("meta"):
         module, x = Layer(with_a_row_cleared), torch.ones(2, 4)
     assert import_torch(torch.export.export(module, (x,))).outputs["output"].shape == (2, 4)
 
 
-@pytest.mark.parametrize(("body", "is_advised"), [("torch.ones(1).item()", True), ("1 / 0", False)])
+@pytest.mark.parametrize(("body", "is_advised"), [("torch.ones(2**30).sum().item()", True), ("1 / 0", False)])
 def test_a_function_that_needs_values_is_told_how_to_get_them(tmp_path, body, is_advised):
     (tmp_path / "net.py").write_text(f"import torch\ndef build(): {body}")
     with pytest.raises(ModelError) as refusal:

@@ -15,14 +15,11 @@ from dojoc.ir.builder import Tensor
 from dojort.dtypes import DType, Scalar, convert
 
 _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 log log1p neg sigmoid sin sinh sqrt"
-_FUNCTIONS = {name: name for name in [*_SAME_NAME.split(), "tan", "tanh", "sign"]} | {
-    "sgn": "sign",
+_FUNCTIONS = {name: name for name in [*_SAME_NAME.split(), "tan", "tanh"]} | {
     "mul.*": "mul",
     "div.Tensor": "div",
     "div.Scalar": "div",
     "true_divide.*": "div",
-    "fmod.*": "fmod",
-    "remainder.*": "mod",
     "maximum": "max",
     "minimum": "min",
     "bitwise_and.*": "and",
@@ -64,13 +61,39 @@ def rsub(call: Call, x: Tensor, y: Operand, alpha: Scalar = 1) -> Tensor:
 
 @rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = "floor") -> Tensor:
-    x, y = call.wide(x), call.wide(y)
-    if rounding_mode == "floor":  # floor(x / y) would round 1 // 0.1 up to 10.
-        quotient = (x - x % y) / y
-        if call.dtype.is_float:
-            return ops.where(ops.apply("eq", y, 0), x / y, ops.apply("round", quotient))
-        return quotient
-    return ops.apply("trunc", x / y) if rounding_mode and call.dtype.is_float else x / y
+    by_number = not isinstance(y, Tensor) or y.size == 1
+    x, y = call.wide(_promoted(call, x)), call.wide(y if by_number else _promoted(call, y))
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    if rounding_mode and call.dtype.is_float:  # Between narrow tensors, PyTorch rounds the quotient first.
+        return ops.apply("trunc", x / y if by_number else call.tensor(x / y))
+    return x / y
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """The quotient toward zero, less one where that rounded up. No step can overflow."""
+    rest = ops.apply("fmod", x, y)
+    rounded_up = ops.cast(ops.apply("ne", rest, 0) & ops.apply("ne", rest < 0, y < 0), x.dtype)
+    if not x.dtype.is_float:
+        return x / y - rounded_up
+    whole = ops.apply("round", (x - rest) / y) - rounded_up  # floor(x / y) would round 1 // 0.1 up to 10.
+    return ops.where(ops.apply("eq", y, 0), x / y, ops.where(ops.apply("eq", whole, 0), ops.detach(x / y) * 0, whole))
+
+
+def _remainder(fn: str, call: Call, x: Operand, y: Operand) -> Tensor:
+    """Numbers are rounded to the result's type first, which can change it wholly."""
+    return function(fn, call, *(z if isinstance(z, Tensor) else convert(z, call.dtype).item() for z in (x, y)))
+
+
+rule("fmod.*")(partial(_remainder, "fmod"))
+rule("remainder.*")(partial(_remainder, "mod"))
+
+
+@rule("sign", "sgn")
+def sign(call: Call, x: Tensor) -> Tensor:
+    if x.dtype.is_float:  # That of NaN is 0.
+        return ops.where(ops.apply("eq", x, x), ops.apply("sign", x), 0)
+    return x if x.dtype is DType.BOOL else ops.apply("sign", x)
 
 
 def _rounding(fn: str, call: Call, x: Tensor, *, decimals: int = 0) -> Tensor:
@@ -186,20 +209,43 @@ def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(call, mask, value, x)
 
 
-@rule("clamp", "clamp.Tensor", "clamp_min.*")
-def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
-    """Unlike with `maximum`, a value that equals its bound keeps the whole gradient."""
-    x = call.tensor(x)
-    if low is not None:
-        x = ops.where(x < (low := _promoted(call, low)), low, x)
-    if high is not None:
-        x = ops.where(x > (high := _promoted(call, high)), high, x)
+def _clamp(op: Callable[..., torch.Tensor], call: Call, x: Tensor, bounds: dict[str, Operand | None]) -> Tensor:
+    x, given = call.tensor(x), {side: bound for side, bound in bounds.items() if bound is not None}
+    for side, bound in given.items():
+        share = _share_at_bound(op, given, side) if call.context.for_training and call.dtype.is_float else 1
+        bound = _promoted(call, bound)
+        if share == 0.5:
+            x = ops.apply("max" if side == "min" else "min", x, bound)
+            continue
+        is_beyond = ops.apply("lt" if share else "le", *((x, bound) if side == "min" else (bound, x)))
+        if call.dtype.is_float and (isinstance(bound, Tensor) or bound != bound):
+            is_beyond = is_beyond | isnan(call, call.tensor(bound))
+        x = ops.where(is_beyond, bound, x)
     return x
+
+
+def _share_at_bound(op: Callable[..., torch.Tensor], bounds: dict[str, Operand], side: str) -> float:
+    """How much of its gradient a value keeps that equals a bound. PyTorch's releases differ, so this one is asked."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+        limits = {"min": 1.0, "max": 2.0}
+        x = torch.tensor([limits[side]], requires_grad=True)
+        like = {s: torch.tensor([limits[s]]) if isinstance(b, Tensor) else limits[s] for s, b in bounds.items()}
+        return torch.autograd.grad(op(x, **like), x)[0].item()
+
+
+@rule("clamp", "clamp.Tensor")
+def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
+    return _clamp(torch.clamp, call, x, {"min": low, "max": high})
+
+
+@rule("clamp_min.*")
+def clamp_min(call: Call, x: Tensor, low: Operand) -> Tensor:
+    return _clamp(torch.clamp_min, call, x, {"min": low})
 
 
 @rule("clamp_max.*")
 def clamp_max(call: Call, x: Tensor, high: Operand) -> Tensor:
-    return clamp(call, x, None, high)
+    return _clamp(torch.clamp_max, call, x, {"max": high})
 
 
 def _triangle(upper: bool, call: Call, x: Tensor, diagonal: int) -> Tensor:

@@ -18,7 +18,7 @@ from dojort.checked.rdu.nodes import Loading, Running, Storing
 from dojort.checked.rdu.rules import require_configurable, require_room
 from dojort.checked.rdu.section import Launch, World
 from dojort.checked.rdu.streams import Streams
-from dojort.dtypes import Array, convert
+from dojort.dtypes import Array, as_stored
 from dojort.errors import ProgramError
 from dojort.rdu.code import Home, Kernel, Load, RduCode
 
@@ -95,7 +95,7 @@ class Rdus:
         everything = tuple(map(range, home.tensor.shape))
         for memories in self._world.memories:
             if all(box := memories.own(home)):
-                data = None if whole is None else convert(whole[within(box, everything)], home.tensor.dtype)
+                data = None if whole is None else as_stored(whole[within(box, everything)], home.tensor.dtype)
                 memories.write(home, box, data)
 
     def _get(self, name: str, home: Home) -> Array:

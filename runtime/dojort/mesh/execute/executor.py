@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dojort.dtypes import Array, convert
+from dojort.dtypes import Array, as_stored
 from dojort.machine.model import Machine
 from dojort.mesh.execute import blocks
 from dojort.mesh.execute.memory import Memories, Memory, Windows, copied, outline, values_in
@@ -45,7 +45,7 @@ class Executor:
         self._begin(microbatch)
         if array.size:
             layout, dtype, tensor = blocks.shared(home.layout), home.buffer.dtype, Value()
-            self._arrays[tensor] = array if array.dtype == dtype.numpy else convert(array, dtype)
+            self._arrays[tensor] = array if array.dtype == dtype.numpy else as_stored(array, dtype)
             held = Windows(tensor, array.shape, dtype, layout, blocks.plain_access(array.ndim))
             self._memories[home.buffer.space].write(home.buffer, 0, layout.grid, held)
 

@@ -1,0 +1,180 @@
+"""Refuses a model whose `forward` carries Python state from one call to the next, which a trace would freeze.
+
+State that is only written (a log, a count of calls) is harmless, and so is a cache of constants. Only a model that
+changes some variable is traced again, to tell which it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils import _pytree as pytree
+
+from dojoc.frontend.torch.attributes import MISSING, Variable, fingerprint, restorer, variables_of
+from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.unknowns import Unknown
+from dojort.errors import ModelError
+from dojort.messages import abridged
+
+_NAMES_SHOWN = 3
+
+
+@dataclass
+class _Call:
+    """What one traced call of `forward` did."""
+
+    program: Any = None
+    changed: dict[Hashable, Variable] = field(default_factory=dict)
+    left: dict[Hashable, Any] = field(default_factory=dict)  # Their new values, with zeros for traced tensors
+    varying: set[Hashable] = field(default_factory=set)  # Those that hold a tensor which another call would change
+
+
+def trace_steadily(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool) -> ExportedProgram:
+    """`trace()`, if every later call would give the same. The model's variables are left as they were."""
+    first = _observe(module, trace, is_trained, [])
+    if not first.changed:
+        return first.program
+    uses: list[str] = []
+    with suppress(ModelError):
+        unknowns = [(variable, Unknown(variable.name, uses)) for variable in first.changed.values()]
+        blind = _observe(module, trace, is_trained, unknowns)
+        if not uses and _work(blind.program) == _work(first.program) and blind.changed.keys() <= first.changed.keys():
+            return first.program
+    with suppress(ModelError):
+        if _is_cached(module, trace, is_trained, first):
+            return first.program
+    names = list(dict.fromkeys(uses or (variable.name for variable in first.changed.values())))
+    raise ModelError(
+        f"forward changes {abridged(names, _NAMES_SHOWN)} and depends on it, but a trace would fix it for every run. "
+        "Keep it in a buffer (register_buffer), call the model once first if only that call differs, "
+        'or use torch.compile(backend="dojoc")'
+    )
+
+
+def _is_cached(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool, first: _Call) -> bool:
+    """Whether the second call does the first one's work, less that of making constants, and settles."""
+    second = _observe(module, trace, is_trained, [(first.changed[key], value) for key, value in first.left.items()])
+    uses: list[str] = []
+    if unsettled := second.changed.keys() | first.varying:  # These may still be only written.
+        variables = first.changed | second.changed
+        values = first.left | {key: Unknown(variables[key].name, uses) for key in unsettled}
+        second = _observe(module, trace, is_trained, [(variables[key], value) for key, value in values.items()])
+    if uses or not second.changed.keys() <= unsettled:
+        return False
+    kept = [value for key, value in first.left.items() if key not in unsettled]
+    if not any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(kept)):
+        return _work(second.program) == _work(first.program)
+    earlier = iter(_operations(first.program))
+    return all(operation in earlier for operation in _operations(second.program))
+
+
+def _observe(
+    module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool, given: list[tuple[Variable, Any]]
+) -> _Call:
+    """Traces with the `given` values. It looks from within the call, since export puts some things back after it."""
+    call, before, inputs = _Call(), {}, []
+
+    def enter(_module: torch.nn.Module, args: Any) -> None:
+        for variable, value in given:
+            variable.set(value)
+        before.update({key: (each, each.get(), fingerprint(each.get())) for key, each in variables_of(module).items()})
+        inputs.extend(_nodes([args, [x for x in module.parameters() if is_trained and x.requires_grad]]))
+
+    def leave(_module: torch.nn.Module, _args: Any, _result: Any) -> None:
+        holders = {id(variable.holder) for variable, _, _ in before.values()}
+        added = {key: each for key, each in variables_of(module).items() if key not in before}
+        call.changed = {key: each for key, (each, _, was) in before.items() if fingerprint(each.get()) != was}
+        call.changed |= {key: each for key, each in added.items() if id(each.holder) in holders | empty}
+        call.left = {key: _real(each.get()) for key, each in call.changed.items()}
+        call.varying = {key for key, each in call.changed.items() if _varies(_nodes(each.get()), inputs)}
+
+    with (
+        _restoring(module) as empty,
+        module.register_forward_pre_hook(enter, prepend=True),
+        module.register_forward_hook(leave),
+    ):
+        call.program = trace()
+    return call
+
+
+@contextmanager
+def _restoring(module: torch.nn.Module) -> Iterator[set[int]]:
+    """Gives the ids of all that could hold a new variable."""
+    saved = {key: (each, each.get(), restorer(each.get())) for key, each in variables_of(module).items()}
+    values = [value for _, value, _ in saved.values()]
+    holders = {id(each.holder) for each, _, _ in saved.values()} | set(map(id, values))
+    holders |= {id(vars(value)) for value in values if type(getattr(value, "__dict__", None)) is dict}
+    try:
+        yield holders
+    finally:
+        for variable, value, restore in saved.values():
+            variable.set(value)
+            restore()
+        for key, variable in variables_of(module).items():
+            if key not in saved and id(variable.holder) in holders:
+                variable.set(MISSING)
+
+
+def _real(value: Any) -> Any:
+    """A copy of any lists, with zeros for traced tensors, which no other trace accepts."""
+    with (
+        unset_fake_temporarily(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+    ):
+        return pytree.tree_map_only(FakeTensor, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape), value)
+
+
+def _nodes(tree: Any) -> list[fx.Node]:
+    tracer = get_proxy_mode().tracer
+    slots = (get_proxy_slot(x, tracer, None) for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor))
+    return [slot.proxy.node for slot in slots if slot]
+
+
+def _varies(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> bool:
+    """Whether they depend on the `inputs`, on chance, or on a buffer that changes."""
+    pending, seen = list(nodes), set()
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node in inputs or is_random or (node.op != "call_function" and any(_writers(node))):
+            return True
+        pending += [*node.all_input_nodes, *_writers(node)]
+    return False
+
+
+def _writers(node: fx.Node) -> Iterator[fx.Node]:
+    """The operations that write into it or into a view of it."""
+    for user in node.users:
+        if user.args and user.args[0] is node:
+            if mutates(user):
+                yield user
+            elif getattr(user.target, "is_view", False):
+                yield from _writers(user)
+
+
+def _work(program: ExportedProgram) -> list[Any]:
+    """Equal for programs that compute the same."""
+    code = [module.code for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
+    literals = [x for name, x in program.constants.items() if "lifted_tensor" in name and type(x) is torch.Tensor]
+    return [code, [repr(x.tolist()) for x in literals if not x.is_meta]]
+
+
+def _operations(program: ExportedProgram) -> list[str]:
+    """Without views and without the tensors that they take, which may come from a cache or not."""
+    return [
+        f"{node.target}{fx.node.map_arg(node.args, lambda _: None)}"
+        for node in program.graph.nodes
+        if node.op == "call_function" and not getattr(node.target, "is_view", False)
+    ]

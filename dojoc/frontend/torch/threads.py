@@ -1,0 +1,73 @@
+"""Keeps threads out of each other's way while PyTorch traces, which changes the state of the whole process."""
+
+from __future__ import annotations
+
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import wraps
+from typing import Any
+from unittest import mock
+
+from torch._dynamo import config
+from torch._dynamo.convert_frame import compile_lock
+
+
+@contextmanager
+def tracing_alone() -> Iterator[None]:
+    """Waits for other threads' traces, Dynamo's among them.
+
+    Meanwhile `torch.compile` keeps working on the others, which would take this trace for their own and run eagerly.
+    """
+    forced = config._config["force_compile_during_fx_trace"]
+    with compile_lock:
+        token = forced.user_override.set(config.force_compile_during_fx_trace)  # For this thread only
+        default, forced.default = forced.default, True
+        try:
+            yield
+        finally:
+            forced.default = default
+            forced.user_override.reset(token)
+
+
+class _OnThisThread:
+    """Stands for `ours` on the thread that made it until it is closed, and otherwise for `theirs`."""
+
+    def __init__(self, ours: Any, theirs: Any) -> None:
+        self._ours, self._theirs = ours, theirs
+        self._thread: int | None = threading.get_ident()
+
+    def chosen(self) -> Any:
+        return self._ours if threading.get_ident() == self._thread else self._theirs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.chosen(), name)
+
+    def __enter__(self) -> _OnThisThread:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread = None  # A module that was imported meanwhile may hold on to this object.
+
+
+@contextmanager
+def replacing(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replaces a function or method for this thread. Use it within `tracing_alone`."""
+    with _OnThisThread(replacement, getattr(owner, name)) as function:
+
+        @wraps(getattr(owner, name), updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function.chosen()(*args, **kwargs)
+
+        with mock.patch.object(owner, name, call):
+            yield
+
+
+@contextmanager
+def holding_stderr() -> Iterator[io.StringIO]:
+    """Collects what this thread prints."""
+    held = io.StringIO()
+    with _OnThisThread(held, sys.stderr) as stream, redirect_stderr(stream):  # type: ignore[type-var]
+        yield held
