@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from dojoc.analysis.bound import bound_seconds, multiplied_types
+from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
@@ -67,7 +68,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) 
     with blaming(options.plan):
         pins = pins_of(pinned, graph, machine, options) if pinned else None
     effort = Effort(options, Timer())
-    facts = _facts(unfused, graph, machine, options, pins.in_sram if pins else ())
+    facts = _facts(model, unfused, graph, machine, options, pins.in_sram if pins else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
     code = map_pinned(job, pins) if pins else map_graph(job)
     return MeshProgram(code, _read_arrays(graph, code.images, options), effort.solver_seconds, effort.timer)
@@ -81,7 +82,7 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> Rd
         pinned = None if options.plan is None else read_plan(options.plan, RduPlan)
     fusion = pinned.fusion if pinned else rdu_fusion(machine)
     unfused, graph = passes(model, fusion, options)
-    ports, facts, started = _ports(unfused), _facts(unfused, graph, machine, options), time.perf_counter()
+    ports, facts, started = _ports(unfused), _facts(model, unfused, graph, machine, options), time.perf_counter()
     if pinned:
         with blaming(options.plan):
             code = map_rdu_pinned(graph, machine, pinned, ports, facts)
@@ -142,13 +143,14 @@ class _PassRunner:
 
 
 def _facts(
-    unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
+    model: Graph, unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
 ) -> Facts:
     flops = min(unfused.flops, graph.flops)  # Fusion recomputes some products, and folds those of weights alone.
     types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
     precision = max(types, key=machine.peak_flops)
     bound = bound_seconds(graph, flops, precision, machine, in_sram)
-    return Facts(flops, precision, bound, options.train is not None, options.strategy)
+    is_training, kinds = options.train is not None, layer_kinds(model)
+    return Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
 
 
 def _without_constant_keys(graph: Graph) -> Graph:

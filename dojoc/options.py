@@ -33,6 +33,7 @@ class Options(BaseModel):
     momentum: NotNegative | None = None
     weight_decay: NotNegative | None = None
     loss: Literal["cross-entropy", "mse"] | None = None
+    steps: Annotated[int, Field(ge=1, le=10**18)] | None = None
     strategy: Literal["auto", "data", "tensor", "greedy"] = "auto"
     replicas: Count | None = None
     stages: Count | None = None

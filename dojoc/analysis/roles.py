@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 from dojoc.ir.graph import Graph, Op, Value
@@ -30,3 +31,19 @@ def roles_of(graph: Graph) -> dict[Value, Role]:
         return "update" if is_update else "backward"
 
     return {op.result: role(op) for op in graph.ops}
+
+
+def phases_by_part(graph: Graph, parts: Iterable[Iterable[Op]]) -> tuple[tuple[str, ...], ...]:
+    """For the ops that a mapper made of a training step, each named after one of its values. Else there are none."""
+    if not is_training_step(graph):
+        return ()
+    roles = {value.name: role for value, role in roles_of(graph).items()}
+
+    def phase(name: str) -> str:
+        while name and name not in roles:
+            if name.endswith(RECOMPUTED_SUFFIX):
+                return "backward"
+            name = name.rpartition(".")[0]
+        return roles.get(name, "forward")
+
+    return tuple(tuple(phase(op.result.name) for op in ops) for ops in parts)

@@ -158,6 +158,7 @@ _COMPILE_OPTIONS = [
         type=click.Choice(["cross-entropy", "mse"]),
         help="Add a loss and an input `labels`. Without it the first output is the loss.",
     ),
+    click.option("--steps", type=int, metavar="N", help="The length of a run, whose time and cost the summary adds."),
     click.option(
         "--strategy",
         type=click.Choice(["auto", "data", "tensor", "greedy"]),

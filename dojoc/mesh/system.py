@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+from dojoc.analysis.roles import phases_by_part
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pins import Pins, plan_file
 from dojoc.mesh.pipeline.partition import partition
@@ -183,6 +184,7 @@ def _code(
         recomputed_flops=max(executed - job.facts.flops, 0),
         solver_status=worst.status,
         solver_gap=worst.gap,
+        phases=phases_by_part(job.graph, (graph.ops for graph in parts.stages)),
         predicted_seconds=_predicted_seconds(solved, parts.microbatches, job.machine),
         notes=tuple(dict.fromkeys([*parts.notes, *(note for each in solved for note in each.notes)])),
     )

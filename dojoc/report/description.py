@@ -93,6 +93,15 @@ class Scene:
 
 
 @dataclass(frozen=True, slots=True)
+class Place:
+    """When an op is under way, within each run that has this detail."""
+
+    detail: int = 0
+    start: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
     """One op, which may fuse several of the user's layers. Figures are for a step, and for all replicas together."""
 
@@ -110,6 +119,9 @@ class Layer:
     scene: int = 0
     lane: int = 0
     span_seconds: float | None = None  # Where ops run side by side, the time over which the roofline spreads its FLOPs
+    kind: str = "other"
+    phase: str = "forward"  # Empty where the program does not say
+    place: Place = Place()
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +146,7 @@ class Run:
     name: str
     detail: int | None = None  # Its place in the description's `details`; runs that are alike share one
     microbatch: int | None = None
+    phase: str = ""  # That of nearly all of its time, if any
 
 
 @dataclass(frozen=True)
@@ -154,6 +167,10 @@ class Lane:
     name: str
     runs: Sequence[Run]  # In order
     memory: Sequence[Curve]
+
+    @property
+    def busy_seconds(self) -> float:
+        return sum(run.seconds for run in self.runs)
 
 
 @dataclass(frozen=True)
@@ -193,3 +210,4 @@ class Description:
     details: Sequence[Detail]
     roofline: Roofline
     captions: Captions = Captions()
+    slowest_lane: int = 0  # The one that the summary's limits describe

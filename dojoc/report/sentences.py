@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
-from dojoc.report.text import counted, dimensions, percent, table
+from dojoc.report.text import area, counted, dimensions, dollars, duration, percent, table
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
 from dojort.machine.units import format_bytes, format_seconds, format_si
@@ -55,12 +55,24 @@ def step_time(summary: Summary, precision: str) -> list[str]:
     if bound:
         step += f", {seconds / bound:,.2f} times the bound of {format_seconds(bound)} that no plan can beat"
     if not summary["flops"]:
-        return [f"{step}."]
+        return [f"{step}.", phase_times(summary)]
     return [
         f"{step}.",
+        phase_times(summary),
         f"{format_si(summary['flops'], 'FLOP')} at {percent(summary['utilization'])} of the "
         f"{precision} peak of {format_si(summary['peak_flops'], 'FLOP/s')}.",
     ]
+
+
+def phases(summary: Summary) -> dict[str, float]:
+    """Seconds, if the step is known to have more than a forward pass."""
+    found = {phase: seconds for phase, seconds in (summary["seconds_by_phase"] or {}).items() if seconds}
+    return found if len(found) > 1 else {}
+
+
+def phase_times(summary: Summary) -> str:
+    times = ", ".join(f"{phase} {format_seconds(seconds)}" for phase, seconds in phases(summary).items())
+    return times and f"By phase: {times}."
 
 
 def limits(summary: Summary) -> str:
@@ -101,6 +113,16 @@ def energy(summary: Summary) -> list[str]:
         total += f", or {format_si(summary['flops_per_watt'], 'FLOP/s')} a watt"
     shares = ", ".join(f"{unit} {percent(each / joules)}" for unit, each in summary["joules_by_unit"].items())
     return [f"{total} (modelled, from assumed constants).", f"It goes to: {shares}."]
+
+
+def cost(summary: Summary, steps: int | None) -> list[str]:
+    hardware = f"Area {area(summary['area_mm2'])}; price {dollars(summary['price_dollars'])}"
+    if summary["dollars_per_step"] is not None:
+        hardware += f"; {dollars(summary['dollars_per_step'] * 1e6)} for a million steps (from assumed constants)"
+    if not steps:
+        return [f"{hardware}."]
+    run = f"A run of {counted(steps, 'step')} takes {duration(summary['run_seconds'])}"
+    return [f"{hardware}.", f"{run}; its cost is {dollars(summary['run_dollars'])}."]
 
 
 def feed(summary: Summary) -> str:

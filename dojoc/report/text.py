@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from dojort.machine.units import format_bytes, format_seconds, format_si
 
 
 def printable(text: str) -> str:
@@ -16,6 +18,31 @@ def counted(count: int, noun: str) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.095 or share == 0 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
+def area(mm2: float | None) -> str:
+    return "unknown" if mm2 is None else f"{_figure(mm2)} mm2"
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:.2f}" if 0.1 <= amount < 100 else f"${_figure(amount)}"
+
+
+def duration(seconds: float) -> str:
+    units = [("days", 86_400), ("hours", 3_600), ("minutes", 60)]
+    return next((f"{_figure(seconds / n)} {unit}" for unit, n in units if seconds >= 2 * n), format_seconds(seconds))
+
+
+def quantity(value: float | None, unit: str) -> str:
+    if value is None:
+        return "unknown"
+    formats: dict[str, Callable[[float], str]]
+    formats = {"s": format_seconds, "B": format_bytes, "%": percent, "$": dollars, "mm2": area, "duration": duration}
+    return formats[unit](value) if unit in formats else format_si(value, unit) if unit else f"{value:,}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def dimensions(shape: Sequence[int]) -> str:

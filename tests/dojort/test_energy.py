@@ -38,7 +38,7 @@ def test_a_large_matmul_draws_most_of_it(target):
 
 
 def test_a_matmul_on_one_core_by_hand():
-    model, overrides = matmul(64), {"die.columns": 1, "die.rows": 1, "die.dead": []}
+    model, overrides = matmul(64), {"die.columns": 1, "die.rows": 1, "die.dead": [], "energy.core_idle": "200mW"}
     plan = dojoc.compile(model, overrides=overrides, precision="bf16").code.plan
     for op in plan["stages"][0]["ops"].values():
         op["trips"] = [1, 1, 1]

@@ -21,4 +21,4 @@ def test_cells_keep_hot_spots_and_patches_that_straddle_them(monkeypatch):
 
     binned.placement([Patch(np.array([[True, False], [False, True]]), x=3, y=1)])
     ((width, bits),) = binned.masks
-    assert (list(binned.placements), width, b64decode(bits)) == ([(2, 0, 1, 0)], 2, bytes([0b1001]))
+    assert (list(binned.placements), width, b64decode(bits)) == ([(0, 1, 0)], 2, bytes([0b1001]))

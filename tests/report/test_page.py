@@ -136,7 +136,7 @@ def test_selecting_a_layer_shows_its_cells_in_its_scene(browser, opened):
     floor = find(browser, "#floor")
     assert pixels(browser, floor, MARK) == 0 and "Heat in section 0." in find(browser, "#heat-maps").text
     click(browser, "tbody tr[data-layer='5']")
-    assert "1 node at work" in find(browser, "#selection").text
+    assert "on 5 PCUs" in find(browser, "#selection").text
     assert "Heat in section 1." in find(browser, "#heat-maps").text
     assert pixels(browser, floor, MARK) == pytest.approx(54**2, rel=0.05)
     point_at(browser, "#floor", 20, 20).perform()
@@ -169,8 +169,9 @@ def test_the_timeline_names_bubbles_and_zooms(browser, opened):
         return find(browser, "#tip").text
 
     bubble = tip(start)
+    title = "stage 1" + ", the slowest" * (description.slowest_lane == 1)
     before, after = description.lanes[1].runs[:2]
-    assert bubble.startswith(f"stage 1: pipeline bubble\n{format_seconds(after.start - before.seconds)} from")
+    assert bubble.startswith(f"{title}: pipeline bubble\n{format_seconds(after.start - before.seconds)} from")
     assert tip(0) != bubble
     point_at(browser, "#tracks", start, second_lane).click_and_hold().move_by_offset(6, 0).release().perform()
     assert tip(0) == bubble

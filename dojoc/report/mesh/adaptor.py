@@ -4,11 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dojoc.report.description import Cells, Curve, Description, Detail, Lane, Layer, Region, Roofline, Run, Scene, Slice
+from dojoc.report.description import (
+    Cells,
+    Curve,
+    Description,
+    Detail,
+    Lane,
+    Layer,
+    Place,
+    Region,
+    Roofline,
+    Run,
+    Scene,
+    Slice,
+)
+from dojoc.report.kinds import kind_of
+from dojoc.report.layer_table import run_of_section
 from dojoc.report.layers import flops_of, split_in_words, work_in_a_word
 from dojoc.report.mesh.floor import Heat, grid_of, patches
 from dojoc.report.mesh.occupancy import Occupancy
@@ -52,11 +67,13 @@ def describe_mesh(program: MeshProgram) -> Description:
         view = _StageView(code, number, groups)
         view.add_heat(heat)
         regions += view.regions()
-        lanes.append(view.lane(events[number], len(layers), details, seconds))
-        layers += view.layers()
+        own = view.layers(len(details))
+        lanes.append(view.lane(events[number], own, len(layers), details, seconds))
+        layers += own
     topics = {title: lines for title, lines in mesh_topics(program).items() if title != "Slowest"}
     scene = Scene("", regions, heat.maps())
-    return Description(program.summary(), topics, grid, [scene], layers, lanes, details, _roofline(code))
+    parts = grid, [scene], layers, lanes, details, _roofline(code)
+    return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage)
 
 
 def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
@@ -81,7 +98,7 @@ class _StageView:
         for instruction in walk(self._stage.instructions):
             if isinstance(instruction, Compute):
                 self._computes[instruction.origin].append(instruction)
-        splits = {computes[0].split for computes in self._computes.values()}
+        splits = {compute.split for computes in self._computes.values() for compute in computes}
         self._working = {split: working_cores(split) for split in splits}
         self._cells: dict[Hashable, Cells] = {}
 
@@ -114,20 +131,23 @@ class _StageView:
             for replica, band in enumerate(self._stage.bands)
         ]
 
-    def layers(self) -> list[Layer]:
-        """By origin."""
-        stage, found = self._stage, {}
+    def layers(self, first_detail: int) -> list[Layer]:
+        """By origin. The stage's details start with one for each section."""
+        stage, facts, found = self._stage, self._code.facts, {}
         for section, recording in enumerate(self._slowest.recordings):
             runs = stage.runs[section]
             times = runs * self._code.replicas
             where = [self._name] * (len(self._code.stages) > 1) + [f"section {section}"] * (len(stage.sections) > 1)
+            places = _places(recording, first_detail + section)
             for origin, op in recording.ops.items():
                 computes, spent = self._computes[origin], op.seconds_by_limit
+                main, phase = max(computes, key=lambda each: len(each.body)), facts.phase_of(self._number, origin)
+                accesses = [operand.access for operand in main.operands]
                 found[origin] = Layer(
                     names=stage.layers[origin],
                     where=", ".join(where),
                     work=work_in_a_word([step for compute in computes for step in compute.body]),
-                    layout=split_in_words(computes[-1]),
+                    layout=split_in_words(main, self._code.replicas),
                     seconds=runs * sum(spent.values()),
                     limit=max(spent, key=spent.__getitem__),
                     flops=times
@@ -135,25 +155,39 @@ class _StageView:
                     dram_bytes=times * op.dram_bytes,
                     noc_bytes=times * op.noc_bytes,
                     energy_joules=times * op.joules,
-                    cells=self._cells_of(computes[0].split),
+                    cells=self._cells_of(main.split),
                     lane=self._number,
+                    kind=kind_of(stage.layers[origin], phase, main.body, accesses, facts.layer_kinds),
+                    phase=phase,
+                    place=places.get(origin, Place(first_detail + section)),
                 )
         return [found[origin] for origin in range(len(stage.layers))]
 
-    def lane(self, events: Sequence[Event], first_layer: int, details: list[Detail], step_seconds: float) -> Lane:
+    def lane(
+        self,
+        events: Sequence[Event],
+        layers: Sequence[Layer],
+        first_layer: int,
+        details: list[Detail],
+        step_seconds: float,
+    ) -> Lane:
         """Appends to `details` those of its runs."""
         stage, recordings = self._stage, self._slowest.recordings
-        numbers: dict[tuple[int, str], int] = {}
+        kinds_of_run = {
+            (section, SECTION): run_of_section(0, 0, section, (layers[at] for at in each.ops), len(details) + section)
+            for section, each in enumerate(recordings)
+        }
+        details += [_detail(recording, first_layer) for recording in recordings]
         launch = self._code.machine.launch_seconds
         runs = [Run(0, launch, "launch")] if launch else []
         for run, activity, start, seconds in events:
-            if (run.section, activity) not in numbers:
-                numbers[run.section, activity] = len(details)
-                between = {"network": [Slice(0, seconds, None, activity)]}
-                details.append(_detail(recordings[run.section], first_layer) if activity == SECTION else between)
-            name = f"section {run.section}" if activity == SECTION else activity
+            if (run.section, activity) not in kinds_of_run:
+                kinds_of_run[run.section, activity] = Run(0, 0, activity, len(details))
+                details.append({"network": [Slice(0, seconds, None, activity)]})
             microbatch = run.microbatch if stage.runs[run.section] > 1 and activity != "all-reduce" else None
-            runs.append(Run(start, seconds, name, numbers[run.section, activity], microbatch))
+            runs.append(
+                replace(kinds_of_run[run.section, activity], start=start, seconds=seconds, microbatch=microbatch)
+            )
         band = self._slowest.fabric.machine
         spaces = [
             ("SRAM of the fullest core", band.core.sram, self._sram),
@@ -181,6 +215,13 @@ class _StageView:
 
 def _busy_seconds(stage: Stage, recordings: Sequence[Recording]) -> float:
     return sum(recording.moments[-1] * stage.runs[section] for section, recording in enumerate(recordings))
+
+
+def _places(recording: Recording, detail: int) -> dict[int, Place]:
+    """By origin: from the first to the last of the stage's time that goes to it."""
+    starts = {span.origin: span.start for span in reversed(recording.spans["ops"])}
+    ends = {span.origin: span.start + span.seconds for span in recording.spans["ops"]}
+    return {origin: Place(detail, start, ends[origin] - start) for origin, start in starts.items()}
 
 
 def _detail(recording: Recording, first_layer: int) -> Detail:

@@ -10,10 +10,11 @@ from dojoc.report.layers import slowest_layers
 from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, percent
 from dojort.machine.mesh import Fabric
-from dojort.machine.units import format_bytes
+from dojort.machine.units import format_bytes, format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.instructions import Fetch, Instruction, Shards, Store, walk
 from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing.step import Timing
 
 _RESIDENT, _STREAMED = "stay in SRAM", "are read from DRAM during each step"
 _LOOKED_UP = "are tables in DRAM, of which a step reads some rows"
@@ -27,9 +28,10 @@ def mesh_topics(program: MeshProgram) -> Topics:
         "Fit": [_sram(summary), _weights(code), _activations(code)],
         "Mapping": [_pipeline(code), _mesh(code, summary), sentences.recomputation(summary), solver],
         "Time": sentences.step_time(summary, str(code.facts.precision)),
-        "Limits": [sentences.limits(summary), sentences.traffic(summary)],
+        "Limits": [sentences.limits(summary), _slowest_stage(code, program.timing), sentences.traffic(summary)],
         "What would help": sentences.what_would_help(summary),
         "Energy": sentences.energy(summary),
+        "Cost": sentences.cost(summary, code.facts.steps),
         "Feed": [sentences.feed(summary)],
         "Slowest": slowest_layers(code, program.timing),
         "Notes": [*summary["notes"], code.machine.caveat],
@@ -89,6 +91,14 @@ def _pipeline(code: Code) -> str:
         f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
         f"Each runs on a band of {counted(code.stages[0].bands[0].rows, 'row')} of cores."
     )
+
+
+def _slowest_stage(code: Code, timing: Timing) -> str:
+    if len(code.stages) == 1:
+        return ""
+    bubble = max(timing.between.get("pipeline bubble", 0.0), 0.0)
+    times = f"busy for {format_seconds(timing.seconds - bubble)}, with a bubble of {format_seconds(bubble)}"
+    return f"That is in stage {timing.stage}, the slowest: {times}."
 
 
 def _mesh(code: Code, summary: Summary) -> str:

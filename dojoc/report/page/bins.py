@@ -50,11 +50,10 @@ class Bins:
         return {"name": heat.name, "caption": heat.caption, "top": top, "mean": mean, "levels": _packed(levels)}
 
     def placement(self, cells: Cells) -> int:
-        """Its number in `placements`, whose keys run: the count of nodes, and then each patch's mask, x and y."""
+        """Its number in `placements`, whose keys hold each patch's mask, x and y."""
         if id(cells) not in self._seen:
-            nodes = sum(int(np.count_nonzero(patch.mask)) for patch in cells)
             stamps = ((self._mask(patch), patch.x // self.columns, patch.y // self.rows) for patch in cells)
-            key = (nodes, *(number for stamp in stamps for number in stamp))
+            key = tuple(number for stamp in stamps for number in stamp)
             self._seen[id(cells)] = cells, self.placements.setdefault(key, len(self.placements))
         return self._seen[id(cells)][1]
 

@@ -6,8 +6,11 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const largest = (values, least = 0) => values.reduce((a, b) => Math.max(a, b), least);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const shortened = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const tailOf = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+const sumOf = (values, indexes) => indexes.reduce((sum, index) => sum + values[index], 0);
 
-const PALETTE = ["#4c86d9", "#47ab8b", "#a07fdb", "#b3b545", "#57b6cf", "#a8785f", "#5d6b8a", "#2f7a55"];
+// For whatever has no colour of its own, such as a stage, so that it never looks like one of the limits
+const GREYS = ["#5a6884", "#93a1bb", "#39445a", "#7b8c92", "#b0b9c9", "#4d5f66", "#8a8298", "#6f7d99"];
 const SCALES = {
   s: [1e-9, 1000, ["n", "u", "m", ""]],
   B: [1, 1024, ["", "Ki", "Mi", "Gi", "Ti", "Pi"]],
@@ -23,6 +26,8 @@ function quantity(value, unit, digits = 4) {
   const power = clamp(Math.floor(Math.log((value || 1) / first) / Math.log(base) + 1e-9), 0, prefixes.length - 1);
   return `${Number((value / first / base ** power).toPrecision(digits))} ${prefixes[power]}${unit}`;
 }
+
+const isPlain = (event) => !(event.ctrlKey || event.metaKey || event.altKey);
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);

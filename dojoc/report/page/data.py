@@ -30,7 +30,7 @@ def page_data(description: Description, most_slices: int) -> dict[str, Any]:
     limits = {layer.limit for layer in layers} | {run.name for lane in description.lanes for run in lane.runs}
     limits |= {word for detail in details for track in detail.values() for word in track["limit"]["words"]}
     limits |= {region.group for scene in description.scenes for region in scene.regions}
-    limits |= {"SRAM", "DRAM"}  # For the memory curves and devices
+    limits |= {layer.phase for layer in layers} | {"SRAM", "DRAM", "pipeline bubble"}
     curves = sum(len(lane.memory) for lane in description.lanes)
     width = step / min(_MOST_CURVE_POINTS // max(2 * curves, 1) + 1, 5_000)
     return {
@@ -45,7 +45,12 @@ def page_data(description: Description, most_slices: int) -> dict[str, Any]:
             "scene": [layer.scene for layer in layers],
             "lane": [layer.lane for layer in layers],
             "span": _numbers(layer.span_seconds or 0 for layer in layers)["values"],
+            "firstLength": [len(printable(layer.names[0])) for layer in layers],
+            "detail": [layer.place.detail for layer in layers],
+            "start": [float(f"{layer.place.start:.9g}") for layer in layers],
+            "length": _numbers(layer.place.seconds for layer in layers)["values"],
         },
+        "slowestLane": description.slowest_lane,
         "masks": list(bins.masks),
         "placements": list(bins.placements),
         "lanes": [_lane(lane, width) for lane in description.lanes],
@@ -76,6 +81,8 @@ def _lane(lane: Lane, width: float) -> dict[str, Any]:
         "name": lane.name,
         **_times(lane.runs),
         "run": _words(run.name for run in lane.runs),
+        "phase": _words(run.phase for run in lane.runs),
+        "busy": lane.busy_seconds,
         "detail": [run.detail for run in lane.runs],
         "microbatch": _differences([-1 if run.microbatch is None else run.microbatch for run in lane.runs]),
         "memory": [_curve(curve, width) for curve in lane.memory],

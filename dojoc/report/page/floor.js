@@ -141,7 +141,7 @@ class Placement {
     const scene = model.scenes[state.scene];
     const order = [...new Set(scene.regions.map((region) => region.group))];
     const colourOf = (region) =>
-      (region.colour ??= Object.hasOwn(model.colours, region.group) ? model.colours[region.group] : PALETTE[order.indexOf(region.group) % PALETTE.length]);
+      (region.colour ??= Object.hasOwn(model.colours, region.group) ? model.colours[region.group] : GREYS[order.indexOf(region.group) % GREYS.length]);
     this.regions = Array(model.grid.kinds.length);
     const cells = scene.regions.map((region) => model.cellsOf(region.placement));
     scene.regions.forEach((region, at) => cells[at].forEach((cell) => (this.regions[cell] = region)));
@@ -154,7 +154,7 @@ class Placement {
     this.drawRoutes(context, scene.routes);
     if (scene.regions.length > 1 && scene.regions.length <= 40) scene.regions.forEach((region, at) => this.drawLabel(context, region.name, cells[at]));
     const groups = [...new Map(scene.regions.map((region) => [region.group, colourOf(region)]))];
-    byId("floor-legend").replaceChildren(...legendOf(groups.length > PALETTE.length ? [] : groups), ...this.key());
+    byId("floor-legend").replaceChildren(...legendOf(groups.length > GREYS.length ? [] : groups), ...this.key());
   }
 
   /** Between neighbouring regions, which may have one colour. */

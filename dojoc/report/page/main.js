@@ -2,9 +2,8 @@
 
 const model = await readModel();
 const { layers, lanes, scenes } = model;
-const busySeconds = lanes.map((lane) => lane.ends.reduce((sum, end, run) => sum + end - lane.starts[run], 0));
 const firstScene = layers.scene[layers.seconds.indexOf(largest(layers.seconds))] ?? 0;
-const state = { layer: null, scene: firstScene, lane: busySeconds.indexOf(largest(busySeconds)) };
+const state = { layer: null, scene: firstScene, lane: model.slowestLane };
 
 const placement = new Placement(model, state);
 const timeline = new Timeline(model, state, change);
@@ -24,6 +23,14 @@ function change(choice) {
   drawSelected();
 }
 
+const aboutOp = (layer) => [model.hasPhases && layers.phase[layer], layers.kind[layer], layers.where[layer]].filter(Boolean).join(", ");
+
+function zoomToSelected() {
+  timeline.zoomTo(state.layer);
+  byId("timeline").scrollIntoView();
+  byId("tracks").focus({ preventScroll: true });
+}
+
 function drawSelected() {
   const { layer } = state;
   byId("scenes").selectedIndex = state.scene;
@@ -32,10 +39,12 @@ function drawSelected() {
   byId("selection").hidden = layer === null;
   if (layer !== null) {
     const figure = (key, unit) => quantity(layers[key][layer], unit);
+    const starts = timeline.startsOf(layer);
     const lines = [
       layers.layer[layer],
-      `${figure("seconds", "s")}, ${figure("share_of_step", "%")} of the step, limited by ${layers.limit[layer]}`,
-      [`${count(model.nodesOf(layers.placement[layer]), "node")} at work`, layers.where[layer], layers.layout[layer]].filter(Boolean).join("; "),
+      `${aboutOp(layer)}: ${figure("seconds", "s")}, ${figure("share_of_step", "%")} of the step, limited by ${layers.limit[layer]}`,
+      `It starts at ${quantity(starts[0] ?? 0, "s", 6)}${starts.length > 1 ? `, in the first of ${starts.length} runs` : ""}`,
+      layers.layout[layer],
       `${figure("flops", "FLOP")}; DRAM ${figure("dram_bytes", "B")}; network ${figure("noc_bytes", "B")}`,
     ];
     byId("selection-text").replaceChildren(...lines.map((line) => element("div", { title: line }, line)));
@@ -53,7 +62,7 @@ function slowestButton(layer, _, [slowest]) {
   const button = element(
     "button",
     { className: "bar", title: layers.layer[layer], onclick: () => change({ layer: layer === state.layer ? null : layer }) },
-    element("span", {}, layers.layer[layer]),
+    element("span", {}, layers.firstName[layer], " ", element("small", {}, aboutOp(layer))),
     element("span", { className: "rail" }, element("i", { style })),
     element("span", {}, quantity(layers.seconds[layer], "s", 3)),
   );
@@ -67,7 +76,13 @@ for (const [id, key, choices] of [["scenes", "scene", scenes], ["lanes", "lane",
 }
 byId("slowest").append(...table.order.slice(0, 20).map(slowestButton));
 byId("deselect").onclick = () => change({ layer: null });
-addEventListener("keydown", (event) => event.key === "Escape" && change({ layer: null }));
+byId("zoom-to").onclick = zoomToSelected;
+for (const link of document.querySelectorAll("[data-search]")) link.onclick = () => table.search(link.dataset.search);
+for (const link of document.querySelectorAll("[data-lane]")) link.onclick = () => change({ lane: Number(link.dataset.lane), layer: null });
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape") change({ layer: null });
+  else if (event.key === "z" && state.layer !== null && isPlain(event) && !event.target.matches("input[type=search], select")) zoomToSelected();
+});
 let resizing;
 addEventListener("resize", () => (clearTimeout(resizing), (resizing = setTimeout(drawAll, 100))));
 matchMedia("(prefers-color-scheme: dark)").onchange = drawAll;

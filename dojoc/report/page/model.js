@@ -19,8 +19,10 @@ async function readModel() {
   model.grid.kinds = bytesOf(model.grid.kinds);
   for (const heat of model.scenes.flatMap((scene) => scene.heatMaps)) heat.levels = bytesOf(heat.levels);
   for (const column of model.columns) model.layers[column.key] = column.values ?? wordsOf(column);
+  model.layers.firstName = model.layers.layer.map((names, layer) => [...names].slice(0, model.layers.firstLength[layer]).join(""));
+  model.hasPhases = new Set(model.layers.phase).size > 1;
   for (const lane of model.lanes) {
-    Object.assign(lane, timesOf(lane), { run: wordsOf(lane.run), microbatch: runningSums(lane.microbatch) });
+    Object.assign(lane, timesOf(lane), { run: wordsOf(lane.run), phase: wordsOf(lane.phase), microbatch: runningSums(lane.microbatch) });
     for (const curve of lane.memory) curve.times = runningSums(curve.times).map((ticks) => ticks * curve.tick);
   }
   for (const track of model.details.flatMap(Object.values)) {
@@ -28,15 +30,14 @@ async function readModel() {
   }
   const colours = new Map(Object.entries(model.colours));
   let unknown = 0;
-  model.colourOf = (name) => colours.get(name) ?? colours.set(name, PALETTE[unknown++ % PALETTE.length]).get(name);
-  model.nodesOf = (placement) => model.placements[placement][0];
+  model.colourOf = (name) => colours.get(name) ?? colours.set(name, GREYS[unknown++ % GREYS.length]).get(name);
   model.cellsOf = (placement) => cellsOf(model, placement);
   return model;
 }
 
 /** The numbers, row by row, of the grid's cells that a placement covers. */
 function cellsOf(model, placement) {
-  const [, ...stamps] = model.placements[placement];
+  const stamps = model.placements[placement];
   const cells = [];
   for (let at = 0; at < stamps.length; at += 3) {
     const [[width, packed], x, y] = [model.masks[stamps[at]], stamps[at + 1], stamps[at + 2]];

@@ -12,11 +12,10 @@ from jinja2 import Environment, StrictUndefined
 
 from dojoc.report import sentences
 from dojoc.report.description import Description
-from dojoc.report.layer_table import COLUMNS, layer_columns
+from dojoc.report.layer_table import COLUMNS, layer_columns, shares_by_kind
 from dojoc.report.page.colours import colour_of
 from dojoc.report.page.data import page_data
-from dojoc.report.text import percent, printable
-from dojort.machine.units import format_bytes, format_seconds, format_si
+from dojoc.report.text import printable, quantity
 
 _SCRIPTS = ("common.js", "model.js", "floor.js", "timeline.js", "roofline.js", "table.js", "main.js")
 _MOST_DATA_BYTES = 4_000_000
@@ -27,7 +26,7 @@ _ROWS = 600  # Of the table, at a time. The first ones are in the HTML, so they 
 def page(description: Description, title: str) -> str:
     script = "\n".join(map(_text, _SCRIPTS))
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"quantity": _quantity, "printable": printable, "colour": colour_of}
+    environment.filters |= {"quantity": quantity, "printable": printable, "colour": colour_of}
     columns = layer_columns(description)
     slowest = sorted(range(len(description.layers)), key=lambda layer: -columns["seconds"][layer])[:_ROWS]
     return environment.from_string(_text("page.html")).render(
@@ -36,6 +35,10 @@ def page(description: Description, title: str) -> str:
         topics=description.topics,
         speedups=sentences.speedups(description.summary),
         resources=sentences.RESOURCES,
+        kinds=shares_by_kind(description.layers),
+        phases=sentences.phases(description.summary),
+        lanes=description.lanes,
+        slowest_lane=description.slowest_lane,
         roofline=description.roofline,
         captions=description.captions,
         columns=COLUMNS,
@@ -56,11 +59,6 @@ def _packed_data(description: Description) -> str:
         if len(packed) <= _MOST_DATA_BYTES:
             break
     return packed
-
-
-def _quantity(value: float, unit: str) -> str:
-    formats = {"s": format_seconds, "B": format_bytes, "%": percent}
-    return formats[unit](value) if unit in formats else format_si(value, unit)
 
 
 def _text(name: str) -> str:

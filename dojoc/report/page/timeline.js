@@ -1,10 +1,7 @@
 // The lanes' runs, one lane's tracks and its memory, on one time axis.
 
 const [LEFT, RIGHT, AXIS_HEIGHT, TRACK_HEIGHT, CURVE_HEIGHT] = [84, 8, 20, 34, 118];
-
-// Greys, so that no run looks like one of the limits
-const RUN_COLOURS = ["#4a5873", "#7f90b0", "#2f3a4f", "#6d7f86", "#857a94"];
-const BUBBLE = "#f0506e22";
+const [PHASE_HEIGHT, BUBBLE] = [12, "pipeline bubble"];
 
 /** One row of pixels. Slices narrower than a pixel add up, so that no time and no gap is lost in drawing. */
 class Raster {
@@ -35,16 +32,16 @@ class Timeline {
     this.step = model.summary.step_seconds || 1e-9;
     [this.from, this.to] = [0, this.step];
     this.trackNames = [...new Set(model.details.flatMap(Object.keys))];
-    const runs = [...new Set(model.lanes.flatMap((lane) => lane.run))];
-    const colourOf = (name, at) => (Object.hasOwn(model.colours, name) ? model.colours[name] : RUN_COLOURS[at % RUN_COLOURS.length]);
-    this.runColours = new Map(runs.sort().map((name, at) => [name, colourOf(name, at)]));
     this.laneHeight = clamp(Math.floor(360 / model.lanes.length), 3, 24);
-    this.tracksTop = AXIS_HEIGHT + model.lanes.length * this.laneHeight + (model.lanes.length > 1 ? 30 : 8);
+    this.tracksTop = AXIS_HEIGHT + model.lanes.length * this.laneHeight + (model.lanes.length > 1 ? 30 : 8) + (model.hasPhases ? PHASE_HEIGHT + 6 : 0);
     const span = () => this.to - this.from;
     byId("zoom-all").onclick = () => this.zoom(0, this.step);
+    byId("zoom-in").onclick = () => this.zoom(this.from + span() / 3, this.to - span() / 3);
     byId("zoom-out").onclick = () => this.zoom(this.from - span(), this.to + span());
     byId("earlier").onclick = () => this.zoom(this.from - span() / 2, this.to - span() / 2);
     byId("later").onclick = () => this.zoom(this.from + span() / 2, this.to + span() / 2);
+    const buttons = { "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-all", ArrowLeft: "earlier", ArrowRight: "later" };
+    this.tracks.addEventListener("keydown", (event) => isPlain(event) && byId(buttons[event.key])?.click());
     explain(this.tracks, (x, y) => this.pointedAt(x, y)?.lines);
     explain(this.curves, (x, y) => this.memoryAt(x, y));
     this.zoomByDragging(this.curves, () => {});
@@ -77,6 +74,18 @@ class Timeline {
     this.draw();
   }
 
+  /** When an op starts, in each run that has it. */
+  startsOf(layer) {
+    const { layers, lanes } = this.model;
+    const { starts, detail } = lanes[layers.lane[layer]];
+    return starts.filter((_, run) => detail[run] === layers.detail[layer]).map((start) => start + layers.start[layer]);
+  }
+
+  zoomTo(layer) {
+    const [[start = 0], length] = [this.startsOf(layer), this.model.layers.length[layer] || this.step / 1000];
+    this.zoom(start - length, start + 2 * length);
+  }
+
   timeAt = (x) => this.from + ((x - LEFT) / this.width) * (this.to - this.from);
   pixelOf = (time) => ((time - this.from) / (this.to - this.from)) * this.width;
 
@@ -92,17 +101,46 @@ class Timeline {
     this.width = Math.max(this.tracks.clientWidth - LEFT - RIGHT, 1);
     const height = this.tracksTop + this.trackNames.length * (TRACK_HEIGHT + 6);
     const context = blank(this.tracks, height);
-    this.shown = new Set();
+    this.shown = new Set(model.lanes.length > 1 ? [BUBBLE] : []);
     this.drawAxis(context, height);
     model.lanes.forEach((lane, at) => this.drawRuns(context, lane, at));
     const lane = model.lanes[state.lane];
-    if (model.lanes.length > 1) write(context, `Within ${lane.name}. Select another above.`, LEFT, this.tracksTop - 11, theme("ink"));
+    const under = AXIS_HEIGHT + model.lanes.length * this.laneHeight + 19;
+    if (model.lanes.length > 1) write(context, `Within ${this.titleOf(state.lane)}. Select another above.`, LEFT, under, theme("ink"));
+    if (model.hasPhases) this.drawPhases(context, lane, this.tracksTop - PHASE_HEIGHT - 6);
     this.trackNames.forEach((name, at) => this.drawTrack(context, lane, name, this.tracksTop + at * (TRACK_HEIGHT + 6)));
-    const limits = [...this.shown].sort().map((name) => [name, model.colourOf(name)]);
-    byId("timeline-legend").replaceChildren(...legendOf(model.lanes.length > 1 ? [["pipeline bubble", BUBBLE], ...limits] : limits));
+    if (state.layer !== null && model.layers.lane[state.layer] === state.lane) this.drawSelected(context, height);
+    byId("timeline-legend").replaceChildren(...legendOf([...this.shown].sort().map((name) => [name, model.colourOf(name)])));
     const below = blank(this.curves, AXIS_HEIGHT + lane.memory.length * CURVE_HEIGHT);
     this.drawAxis(below, AXIS_HEIGHT + lane.memory.length * CURVE_HEIGHT);
     lane.memory.forEach((curve, at) => this.drawCurve(below, lane, curve, AXIS_HEIGHT + at * CURVE_HEIGHT));
+  }
+
+  titleOf = (lane) => this.model.lanes[lane].name + (this.model.lanes.length > 1 && lane === this.model.slowestLane ? ", the slowest" : "");
+
+  /** A frame from its start to its end, under a pointer that shows however short the op is. */
+  drawSelected(context, bottom) {
+    const [length, top, mark] = [this.model.layers.length[this.state.layer], this.tracksTop - 2, theme("mark")];
+    for (const start of this.startsOf(this.state.layer).filter((start) => start <= this.to && start + length >= this.from)) {
+      const [from, to] = [start, start + length].map((time) => LEFT + Math.round(clamp(this.pixelOf(time), 0, this.width)));
+      stroke(context, [[from, top], [from, bottom - 1], [to, bottom - 1], [to, top], [from, top]], mark, 2);
+      stroke(context, [[from - 6, top - 8], [from, top], [from + 6, top - 8]], mark, 2);
+      Object.assign(context, { fillStyle: mark }).fill();
+    }
+  }
+
+  drawPhases(context, lane, top) {
+    const [{ details, layers, colourOf }, raster] = [this.model, new Raster(this.width)];
+    this.visible(lane, 0, (run) => {
+      const track = details[lane.detail[run]]?.[this.trackNames[0]];
+      if (!track) return;
+      this.visible(track, lane.starts[run], (at, from, to) => {
+        this.shown.add(layers.phase[track.layer[at]]);
+        raster.add(from, to, 1, colourOf(layers.phase[track.layer[at]]));
+      });
+    });
+    raster.draw(context, top, PHASE_HEIGHT);
+    write(context, "phase", LEFT - 8, top + PHASE_HEIGHT / 2, theme("soft"), "right");
   }
 
   drawAxis(context, height) {
@@ -120,17 +158,19 @@ class Timeline {
     const [top, height] = [AXIS_HEIGHT + number * this.laneHeight, this.laneHeight - (this.laneHeight > 8 ? 3 : 1)];
     const [raster, wide] = [new Raster(this.width), []];
     this.visible(lane, 0, (at, from, to) => {
-      raster.add(from, to, 1, this.runColours.get(lane.run[at]));
+      const thing = Object.hasOwn(this.model.colours, lane.run[at]) ? lane.run[at] : this.model.hasPhases && lane.phase[at];
+      if (thing) this.shown.add(thing);
+      raster.add(from, to, 1, thing ? this.model.colourOf(thing) : GREYS[0]);
       if (to - from > 5) wide.push([at, Math.max(from, 0), Math.min(to, this.width)]);
     });
-    context.fillStyle = BUBBLE;
+    context.fillStyle = this.model.colourOf(BUBBLE);
     context.fillRect(LEFT, top, this.width, height);
     raster.draw(context, top, height);
     for (const [at, from, to] of wide) {
       context.clearRect(LEFT + Math.round(from), top, 1, height);
       const microbatch = lane.microbatch[at] < 0 ? "" : `${lane.microbatch[at]}`;
-      const labels = [[lane.run[at], microbatch].filter(Boolean).join(" · "), microbatch];
-      const label = labels.find((text) => context.measureText(text).width + 4 < to - from);
+      const labels = [lane.run[at], this.model.hasPhases ? lane.phase[at] : "", ""].map((name) => [name, microbatch].filter(Boolean).join(" · "));
+      const label = labels.find((text) => text && context.measureText(text).width + 4 < to - from);
       if (label && height > 11) write(context, label, LEFT + (from + to) / 2, top + height / 2 + 1, "#fff", "center");
     }
     const isChosen = number === this.state.lane;
@@ -158,7 +198,7 @@ class Timeline {
     for (const [layer, from, to] of wide) {
       context.clearRect(LEFT + Math.round(from), top, 1, TRACK_HEIGHT);
       const room = Math.floor((to - from - 6) / 6.6);
-      if (room > 4 && layer >= 0) write(context, shortened(model.layers.layer[layer], room), LEFT + from + 4, top + TRACK_HEIGHT / 2, "#fff");
+      if (room > 4 && layer >= 0) write(context, tailOf(model.layers.firstName[layer], room), LEFT + from + 4, top + TRACK_HEIGHT / 2, "#fff");
     }
     write(context, name, LEFT - 8, top + TRACK_HEIGHT / 2, theme("soft"), "right");
   }
@@ -192,16 +232,18 @@ class Timeline {
     if (lanes[row]) {
       const [start, end] = isRunning ? [lane.starts[run], lane.ends[run]] : [lane.ends[run] ?? 0, lane.starts[run + 1] ?? this.step];
       const microbatch = isRunning && lane.microbatch[run] >= 0 && `micro-batch ${lane.microbatch[run]}`;
-      const lines = [`${lane.name}: ${isRunning ? lane.run[run] : "pipeline bubble"}`, microbatch, `${quantity(end - start, "s")} from ${quantity(start, "s")}`];
+      const whole = lanes.length > 1 && `In all, it is busy for ${quantity(lane.busy, "s")} and has a bubble of ${quantity(Math.max(this.step - lane.busy, 0), "s")}`;
+      const lines = [`${this.titleOf(row)}: ${isRunning ? lane.run[run] : BUBBLE}`, microbatch, `${quantity(end - start, "s")} from ${quantity(start, "s")}`, whole];
       return { lines, choice: { lane: row } };
     }
-    const name = this.trackNames[Math.floor((y - this.tracksTop) / (TRACK_HEIGHT + 6))];
+    const name = this.trackNames[Math.max(Math.floor((y - this.tracksTop) / (TRACK_HEIGHT + 6)), 0)];
     const track = isRunning && details[lane.detail[run]]?.[name];
     const at = track ? lastAtMost(track.starts, time - lane.starts[run]) : -1;
     if (at < 0 || time - lane.starts[run] > track.ends[at]) return null;
     const layer = track.layer[at];
     const lines = [
       layer < 0 ? track.limit[at] : layers.layer[layer],
+      layer >= 0 && [layers.phase[layer], layers.kind[layer]].filter(Boolean).join(", "),
       track.parts[at] > 1 && `the largest of ${track.parts[at]} that are drawn as one`,
       `${quantity(track.ends[at] - track.starts[at], "s", 3)}, limited by ${track.limit[at]}`,
       track.load[at] < 1 && `${quantity(track.load[at], "%")} load`,

@@ -9,14 +9,17 @@ from heapq import nlargest
 import numpy as np
 
 from dojoc.report import description as shown
+from dojoc.report.kinds import kind_of
+from dojoc.report.layer_table import run_of_section
 from dojoc.report.layers import flops_of, work_in_a_word
 from dojoc.report.rdu.topics import rdu_topics
-from dojoc.report.rdu.words import layout, owners, seconds_by_kernel
+from dojoc.report.rdu.words import layout, seconds_by_kernel
 from dojort.dtypes import Array
 from dojort.rdu.clock import SectionTime
 from dojort.rdu.code import Configuration, Home, Kernel, RduCode, Section, Store
 from dojort.rdu.floor import Floor
 from dojort.rdu.program import RduProgram
+from dojort.rdu.summary import owners
 
 _MOST_SCENES = 48
 _BINS = 48  # Of a section, in the timeline
@@ -25,7 +28,8 @@ _CAPTIONS = shown.Captions(
     units="PCUs",
     slowest="By their time on the critical path: in a full pipeline, nearly all of it goes to the slowest kernel. "
     "Select one, here or anywhere below, to see its units and the streams into it.",
-    timeline="The top row is the sections. Below it, height is the load on all PCUs, links or memories together, so "
+    timeline="The top row is the sections, each after the reconfiguration that loads it. Below it, "
+    " height is the load on all PCUs, links or memories together, so "
     "a pipeline's fill and drain are slopes. Colour is the limit of the kernel or transfer that adds most.",
     memory="The solid part is held throughout: weights, state and inputs. The PMUs hold buffers and the store.",
 )
@@ -54,9 +58,10 @@ def describe_rdu(program: RduProgram) -> shown.Description:
         starts.append(now)
         if timing.reconfiguration_seconds:
             runs.append(shown.Run(now, timing.reconfiguration_seconds, "reconfiguration"))
-        runs.append(shown.Run(now + timing.reconfiguration_seconds, time.seconds, f"section {number}", len(details)))
+        own = view.layers(section, number, scene)
+        runs.append(run_of_section(now + timing.reconfiguration_seconds, time.seconds, number, own, len(details)))
         details.append(view.detail(len(layers)))
-        layers += view.layers(section, f"section {number}", scene)
+        layers += own
         now += timing.reconfiguration_seconds + time.seconds
     topics = {title: lines for title, lines in rdu_topics(program).items() if title != "Slowest"}
     memories = " and ".join(space.upper() for space in code.machine.memories)
@@ -64,7 +69,8 @@ def describe_rdu(program: RduProgram) -> shown.Description:
         _KINDS[floor.kinds],
         [shown.Block("tile", code.machine.die.columns, code.machine.die.rows)],
         [shown.Device(memories, is_east, 0, floor.height) for is_east in (False, True)],
-        "dark lines: kernels" + f"; one of {code.ranks} ranks, which all run this program" * (code.ranks > 1),
+        "dark lines: kernels, coloured by their limit"
+        + f"; one of {code.ranks} ranks, which all run this program" * (code.ranks > 1),
     )
     lane = shown.Lane("each rank" if code.ranks > 1 else "the machine", runs, _memory(code, floor, np.array(starts)))
     roofline = _roofline(code, floor)
@@ -85,8 +91,8 @@ class _View:
     def scene(self, name: str, first_layer: int) -> shown.Scene:
         kernels = self._configuration.kernels
         regions = [
-            shown.Region(names[0], self._cells[number], work_in_a_word(kernel.body))
-            for (number, kernel), names in zip(kernels.items(), self._names)
+            shown.Region(names[0], self._cells[number], self._limit(number))
+            for number, names in zip(kernels, self._names)
         ]
         streams = [(reader, buffer) for held in self._configuration.held.values() for reader, _, buffer in held]
         routes = []
@@ -97,28 +103,38 @@ class _View:
         heat = _heat(self._code, self._floor, self._configuration, self._time)
         return shown.Scene(name, regions, _heat_maps(*heat, self._time.seconds, "section"), routes)
 
-    def layers(self, section: Section, where: str, scene: int) -> list[shown.Layer]:
-        time, ranks, found = self._time, self._code.ranks, []
+    def layers(self, section: Section, launch: int, scene: int) -> list[shown.Layer]:
+        """`launch` numbers the section, and so its detail too."""
+        time, ranks, facts, found = self._time, self._code.ranks, self._code.facts, []
+        starts, ends = (each.tolist() for each in time.schedule.spans())
         dram, noc, joules = (np.bincount(self._owners, each) * ranks for each in time.by_node)
         for (number, kernel), names in zip(self._configuration.kernels.items(), section.layers):
             spent, firings = self._spent.get(number, {}), len(time.schedule.durations[number])
+            phase, accesses = facts.phase_of(launch, self._places[number]), [e.access for e in kernel.inputs]
             layer = shown.Layer(
                 names=names,
-                where=where,
+                where=f"section {launch}",
                 work=work_in_a_word(kernel.body),
                 layout=layout(kernel, firings, ranks),
                 seconds=sum(spent.values()),
-                limit=max(spent, key=spent.__getitem__, default=time.limits[number]),
-                flops=flops_of(kernel.body, [each.access for each in kernel.inputs], kernel.nest.sizes),
+                limit=self._limit(number),
+                flops=flops_of(kernel.body, accesses, kernel.nest.sizes),
                 dram_bytes=dram[number],
                 noc_bytes=noc[number],
                 energy_joules=joules[number],
                 cells=self._cells[number],
                 scene=scene,
                 span_seconds=time.seconds,
+                kind=kind_of(names, phase, kernel.body, accesses, facts.layer_kinds),
+                phase=phase,
+                place=shown.Place(launch, starts[number], ends[number] - starts[number]),
             )
             found.append(layer)
         return found
+
+    def _limit(self, kernel: int) -> str:
+        spent = self._spent.get(kernel, {})
+        return max(spent, key=spent.__getitem__, default=self._time.limits[kernel])
 
     def detail(self, first_layer: int) -> shown.Detail:
         return {

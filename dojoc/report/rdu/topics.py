@@ -31,6 +31,7 @@ def rdu_topics(program: RduProgram) -> Topics:
         "Limits": [sentences.limits(summary), _stalls(summary), sentences.traffic(summary)],
         "What would help": [*sentences.what_would_help(summary), _faster_reconfiguration(summary)],
         "Energy": sentences.energy(summary),
+        "Cost": sentences.cost(summary, code.facts.steps),
         "Slowest": _slowest(program),
         "Notes": [*summary["notes"], code.machine.caveat],
     }
@@ -132,12 +133,15 @@ def _slowest(program: RduProgram) -> list[str]:
         configuration = code.configurations[section.configuration]
         if section.configuration not in by_configuration:
             by_configuration[section.configuration] = seconds_by_kernel(configuration, time)
-        names = dict(zip(configuration.kernels, section.layers))
+        places = {node: at for at, node in enumerate(configuration.kernels)}
         for node, spent in by_configuration[section.configuration].items():
-            found.append((sum(spent.values()), number, node, names[node], max(spent, key=spent.__getitem__)))
+            found.append((sum(spent.values()), number, node, places[node], max(spent, key=spent.__getitem__)))
     rows = []
-    for seconds, number, node, layers, limit in sorted(found, key=lambda each: -each[0])[:_SHOWN]:
-        kernel = code.configurations[code.sections[number].configuration].kernels[node]
-        rows.append((format_seconds(seconds), percent(seconds / timing.seconds), f"{layer_name(layers)} ({limit})"))
+    for seconds, number, node, at, limit in sorted(found, key=lambda each: -each[0])[:_SHOWN]:
+        section = code.sections[number]
+        kernel = code.configurations[section.configuration].kernels[node]
+        phase = code.facts.phase_of(number, at) * code.facts.is_training
+        name = f"{layer_name(section.layers[at])} ({', '.join(filter(None, [phase, limit]))})"
+        rows.append((format_seconds(seconds), percent(seconds / timing.seconds), name))
         rows.append(("", "", f"  section {number}: {layout(kernel, prod(kernel.nest.trips(code.ranks)), code.ranks)}"))
     return table(rows)

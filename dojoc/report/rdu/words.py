@@ -6,7 +6,8 @@ from collections import defaultdict
 
 from dojoc.report.text import counted, dimensions
 from dojort.rdu.clock import SectionTime
-from dojort.rdu.code import Configuration, Kernel, Store
+from dojort.rdu.code import Configuration, Kernel
+from dojort.rdu.summary import owners
 
 SPACES = {"pmu": "the PMUs' store", "hbm": "HBM", "ddr": "DDR"}
 
@@ -20,18 +21,6 @@ def layout(kernel: Kernel, firings: int, ranks: int) -> str:
     words += f", cutting {', '.join(cuts)}" * bool(cuts)
     words += f"; {counted(firings, 'tile')} along {', '.join(map(factor, kernel.nest.loops))}" * (firings > 1)
     return words if kernel.nest.shard is None else f"{words}; {factor(kernel.nest.shard)} among {ranks} ranks"
-
-
-def owners(configuration: Configuration) -> list[int]:
-    """Per node, the kernel that it serves: a load's first reader, and a store's source."""
-    found = list(range(len(configuration.nodes)))
-    for number, held in reversed(configuration.held.items()):
-        for reader, _, buffer in held:
-            if isinstance(configuration.nodes[reader], Store):
-                found[reader] = number
-            elif buffer.source not in configuration.kernels:
-                found[buffer.source] = number
-    return found
 
 
 def seconds_by_kernel(configuration: Configuration, time: SectionTime) -> dict[int, dict[str, float]]:

@@ -57,12 +57,19 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
     for key, value in fields.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
+    follows_parts = "idle" in nested and "energy.core_idle" not in fields
+    if follows_parts:
+        nested.setdefault("energy", {})["core_idle"] = 0
     try:
-        return model.model_validate(nested)
+        machine = model.model_validate(nested)
     except ValidationError as error:
         is_partial = any(fault["type"] == "missing" and len(fault["loc"]) < 3 for fault in error.errors())
         hint = '. A file that begins with extends = "dojo-d1" needs only the fields that differ.' * is_partial
         raise TargetError(f"target {target}: {describe(error)}{hint}") from None
+    if follows_parts and machine.idle:
+        energy = machine.energy.model_copy(update={"core_idle": machine.idle.total(machine.parts) / machine.cores})
+        return machine.model_copy(update={"energy": energy})
+    return machine
 
 
 def doubled(machine: M, keys: Iterable[str]) -> M:

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from dojort.dtypes import DType
+from dojort.machine.costs import Area, Idle, Parts, Price
 from dojort.machine.fields import Energy, Section, Tier
 from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Replay, System
 
@@ -33,6 +34,9 @@ class Machine(Section):
     ethernet: Ethernet | None = None
     replay: Replay | None = None
     energy: Energy
+    area: Area | None = None
+    idle: Idle | None = None
+    price: Price | None = None
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -111,6 +115,23 @@ class Machine(Section):
     @property
     def dram_rate(self) -> float:
         return min(self.dram.rate, self.dram.link_rate) * self.dram_devices
+
+    @property
+    def parts(self) -> Parts:
+        core, dies = self.core, self.die_columns * self.die_rows
+        cores = dies * self.die.columns * self.die.rows
+        return Parts(
+            die=dies,
+            core=cores,
+            sram_mib=cores * core.sram / 2**20,
+            port_byte=cores * (core.load_width + core.store_width),
+            multiply_add=cores * self.matrix.units * self.matrix.multiply_adds,
+            vector_lane=cores * core.vector_lanes * core.vector_slots,
+            noc_gb_s=cores * self.noc.bandwidth / 1e9,
+            edge_gb_s=dies * 4 * self.die.edge_bandwidth / 1e9,
+            dram_gb=self.dram_bytes / 1e9,
+            dram_gb_s=self.dram_devices * self.dram.bandwidth / 1e9,
+        )
 
     def band(self, first_row: int, rows: int) -> Machine:
         """So many rows of cores, at full width, as a machine: whole rows of dies, or a part of one row.

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from dojort.dtypes import DType
 from dojort.kernel.body import Step
+from dojort.machine.costs import Area, Idle, Parts, Price
 from dojort.machine.fields import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
 
 MAX_SOCKETS = 1024
@@ -93,6 +94,9 @@ class Rdu(Section):
     dram: Memory
     hbm: Memory | None = None
     energy: Energy
+    area: Area | None = None
+    idle: Idle | None = None
+    price: Price | None = None
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -137,6 +141,23 @@ class Rdu(Section):
     @property
     def dram_rate(self) -> float:
         return self.sockets * sum(memory.bandwidth for memory in self.memories.values())
+
+    @property
+    def parts(self) -> Parts:
+        """A socket counts as a die, and a PCU with its PMU as a core."""
+        pairs = self.sockets * self.tiles[0] * self.tiles[1] * self.die.columns * self.die.rows / 2
+        return Parts(
+            die=self.sockets,
+            core=pairs,
+            sram_mib=pairs * self.core.sram / 2**20,
+            port_byte=pairs * self.pmu.bandwidth / self.core.clock,
+            multiply_add=pairs * self.pcu.lanes * self.pcu.stages,
+            vector_lane=pairs * self.pcu.tail_lanes,
+            noc_gb_s=2 * pairs * self.noc.bandwidth / 1e9,
+            edge_gb_s=self.sockets * self.socket.bandwidth / 1e9,
+            dram_gb=self.dram_bytes / 1e9,
+            dram_gb_s=self.dram_rate / 1e9,
+        )
 
     def peak_flops(self, dtype: DType) -> float:
         return 2 * self.pcu.lanes * self.pcu.stages * self.pcu.products(dtype) * self.core.clock * self.cores

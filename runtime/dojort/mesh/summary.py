@@ -13,7 +13,7 @@ from dojort.mesh.code import Code, Stage
 from dojort.mesh.instructions import Compute, Shards, buffers, walk
 from dojort.mesh.split import Side, Split
 from dojort.mesh.timing.step import Timing
-from dojort.program.figures import energy_figures, solver_figures, speed_figures
+from dojort.program.figures import cost_figures, energy_figures, phase_figures, solver_figures, speed_figures
 
 
 def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seconds: float | None) -> dict[str, Any]:
@@ -29,12 +29,14 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
         "cores": machine.cores,
         "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
         **speed_figures(timing.seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled),
+        **phase_figures(facts, timing.seconds, ((timing.stage, op, each) for (op, _), each in timing.spent.items())),
         "sram_peak_bytes": peaks["sram"],
         "sram_bytes": machine.core.sram,
         "dram_peak_bytes": peaks["dram"],
         "dram_bytes": round(timing.dram_bytes),
         "noc_bytes": round(timing.noc_bytes),
         **energy_figures(timing.seconds, facts.flops, timing.joules),
+        **cost_figures(machine, timing.seconds, sum(timing.joules.values()), facts.steps),
         "plan": {
             "replicas": code.replicas,
             "stages": len(code.stages),

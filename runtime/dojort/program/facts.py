@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dojort.dtypes import DType, Scalar
+
+PHASES = ("forward", "backward", "update")
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,10 @@ class Facts:
     solver_gap: float | None = None  # None, as is the prediction, for a pinned plan
     predicted_seconds: float | None = None
     notes: tuple[str, ...] = ()  # Fallbacks taken
+    steps: int | None = None  # The length of a whole run, if the user gave one
+    layer_kinds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Such as attention, by the layer's name
+    phases: tuple[tuple[str, ...], ...] = ()  # Of a training step's ops, by stage or section and then in order
+
+    def phase_of(self, part: int, op: int) -> str:
+        """Empty for a training step of format 1, which does not say."""
+        return self.phases[part][op] if self.phases else "" if self.is_training else "forward"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dojort.program.facts import Facts
+from dojort.machine.model import Machine
+from dojort.machine.rdu import Rdu
+from dojort.program.facts import PHASES, Facts
 
 
 def speed_figures(
@@ -38,6 +40,33 @@ def energy_figures(seconds: float, flops: int, joules_by_unit: Mapping[str, floa
         "watts": joules / seconds if seconds else 0.0,
         "flops_per_watt": flops / joules if joules else 0.0,  # FLOP/s for each watt, which is FLOPs for each joule
     }
+
+
+def phase_figures(facts: Facts, seconds: float, spent: Iterable[tuple[int, int, float]]) -> dict[str, Any]:
+    """`spent` holds (stage or section, op, seconds). Time outside ops is shared among the phases in proportion."""
+    if facts.is_training and not facts.phases:
+        return {"seconds_by_phase": None}
+    totals = dict.fromkeys(PHASES, 0.0)
+    for part, op, amount in spent if facts.is_training else ():
+        totals[facts.phase_of(part, op)] += float(amount)
+    whole = sum(totals.values())
+    shares = {phase: amount / whole if whole else float(phase == "forward") for phase, amount in totals.items()}
+    return {"seconds_by_phase": {phase: seconds * share for phase, share in shares.items()}}
+
+
+def hardware_figures(machine: Machine | Rdu) -> dict[str, float | None]:
+    """Those that need no program. None where the target gives no basis."""
+    area = machine.area.total(machine.parts) if machine.area else None
+    price = machine.price.of_machine(machine.parts, area) if machine.price else None
+    return {"area_mm2": area, "price_dollars": price}
+
+
+def cost_figures(machine: Machine | Rdu, seconds: float, joules: float, steps: int | None) -> dict[str, Any]:
+    figures = hardware_figures(machine)
+    price = figures["price_dollars"]
+    step = machine.price.of_use(price, seconds, float(joules)) if machine.price and price else None
+    run = {"run_seconds": steps * seconds, "run_dollars": None if step is None else steps * step} if steps else {}
+    return {**figures, "dollars_per_step": step, **run}
 
 
 def solver_figures(facts: Facts, seconds: float | None) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from dojort.machine.load import doubled
-from dojort.program.figures import energy_figures, solver_figures, speed_figures
+from dojort.program.figures import cost_figures, energy_figures, phase_figures, solver_figures, speed_figures
 from dojort.rdu.clock import RduTiming, time_step
-from dojort.rdu.code import RduCode, Space
+from dojort.rdu.code import Configuration, RduCode, Space, Store
 from dojort.rdu.floor import Floor
 
 DOUBLED_FIELDS = {
@@ -49,12 +50,14 @@ def summarize(
         **speed_figures(
             seconds, facts.flops, machine.peak_flops(facts.precision), facts.bound_seconds, limits, if_doubled
         ),
+        **phase_figures(facts, seconds, _spent_by_kernel(code, timing)),
         "sram_peak_bytes": max(buffers, default=0) + -(-peaks["pmu"] // Floor.of(code).sites),
         "sram_bytes": machine.core.sram,
         "dram_peak_bytes": (peaks["ddr"] + peaks["hbm"]) * code.ranks,
         "dram_bytes": round(sum(t.memory_bytes["ddr"] + t.memory_bytes["hbm"] for t in timing.times) * code.ranks),
         "noc_bytes": round(sum(time.noc_bytes for time in timing.times) * code.ranks),
         **energy_figures(seconds, facts.flops, joules),
+        **cost_figures(machine, seconds, sum(joules.values()), facts.steps),
         "plan": {
             "replicas": code.replicas,
             "stages": 1,
@@ -66,6 +69,25 @@ def summarize(
         "solver": solver_figures(facts, solver_seconds),
         "notes": list(facts.notes),
     }
+
+
+def _spent_by_kernel(code: RduCode, timing: RduTiming) -> Iterator[tuple[int, int, float]]:
+    for number, (section, time) in enumerate(zip(code.sections, timing.times)):
+        configuration = code.configurations[section.configuration]
+        places, served = {node: at for at, node in enumerate(configuration.kernels)}, owners(configuration)
+        yield from ((number, places[served[node]], seconds) for (node, _), seconds in time.spent.items())
+
+
+def owners(configuration: Configuration) -> list[int]:
+    """Per node, the kernel that it serves: a load's first reader, and a store's source."""
+    found = list(range(len(configuration.nodes)))
+    for number, held in reversed(configuration.held.items()):
+        for reader, _, buffer in held:
+            if isinstance(configuration.nodes[reader], Store):
+                found[reader] = number
+            elif buffer.source not in configuration.kernels:
+                found[buffer.source] = number
+    return found
 
 
 def peak_bytes(code: RduCode) -> dict[Space, int]:
