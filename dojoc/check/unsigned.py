@@ -16,6 +16,7 @@ _PRODUCTS = {
     "MatMulInteger": ((1, 3), (0, 2)),
     "MatMulIntegerToFloat": ((1, 5), (0, 4)),
     "DynamicQuantizeMatMul": ((1, 3), (0,)),
+    "QAttention": ((1, 7), (0, 6)),
     "ConvInteger": ((0, 2), (1, 3)),
     **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), ((3, 5), (0, 2))),
 }

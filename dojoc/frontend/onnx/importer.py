@@ -29,6 +29,7 @@ from dojoc.frontend.onnx.functions import function_schema, resolved_attributes, 
 from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names, element_names, flattened
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
+from dojoc.frontend.onnx.schemas import misuse
 from dojoc.frontend.onnx.static import LimitedBuilder
 from dojoc.frontend.onnx.structure import check_text, in_order, keeps_condition, label
 from dojoc.frontend.onnx.support import domain_of, functions_of, is_supported, opsets_of, unsupported_operators
@@ -37,6 +38,8 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.ir.limits import MAX_OPERATIONS, check_limit
 from dojort.dtypes import DType
 from dojort.errors import DojocError, ModelError
+
+_PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
 
 
 def import_onnx(
@@ -196,8 +199,7 @@ class _Importer:
                 error.args = (f"{place}: {error}",)
                 raise
             except Exception as error:  # A malformed node can break a converter's assumptions in any way.
-                seen = ", ".join(_describe(scope.values.get(name)) for name in node.input)
-                raise ModelError(f"{place}: its attributes do not fit its inputs ({seen}): {error}") from error
+                raise ModelError(f"{place}: {_fault(node, scope)}") from error
             scope.values.update(zip(node.output, results))
 
     def _convert(self, node: NodeProto, scope: _Scope, layer: str) -> Sequence[Item]:
@@ -263,6 +265,16 @@ class _Importer:
             return [scope.get(info.name) for info in graph.output]
 
         return Subgraph(run, len(graph.output), keeps_condition(graph))
+
+
+def _fault(node: NodeProto, scope: _Scope) -> str:
+    domain, attributes = domain_of(node.domain), resolved_attributes(node, scope.attributes)
+    inputs = [name if scope.values.get(name) is not None else "" for name in node.input]
+    seen = ", ".join(_describe(scope.values.get(name)) for name in node.input)
+    settings = (f"{name}={onnx.helper.get_attribute_value(a)}" for name, a in attributes.items() if a.type in _PLAIN)
+    return misuse(domain, node.op_type, scope.opsets.get(domain, 1), inputs, attributes) or (
+        f"its inputs ({seen}) do not fit each other or its attributes ({', '.join(settings) or 'none'})"
+    )
 
 
 def _describe(item: Item) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import Parameter, Signature, signature
 from typing import Any, Protocol, TypeVar
 
 from dojoc.ir.builder import Builder, Tensor
@@ -72,19 +72,25 @@ class Operator:
     family: str
     note: str
     fixed: tuple[int, ...]  # The inputs that are never trained
+    only: Mapping[str, Sequence[Any]]  # Attributes that `convert` does not see, with the values that change nothing
 
     @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.convert)
+    def signature(self) -> Signature:
+        return signature(self.convert)
+
+    def takes_attribute(self, name: str) -> bool:
+        parameters = self.signature.parameters.values()
+        return name in self.only or any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    def takes_input(self, position: int) -> bool:
+        kinds = [each.kind for name, each in self.signature.parameters.items() if name != "node"]
+        return Parameter.VAR_POSITIONAL in kinds or position < kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
 
     def __call__(self, node: Node, inputs: Sequence[Item], attributes: Mapping[str, Any]) -> tuple[Item, ...]:
-        parameters = self.signature.parameters
-        args = [node, *inputs] if "node" in parameters else inputs
-        try:
-            self.signature.bind(*args, **attributes)
-        except TypeError as error:
-            raise ModelError(f"its inputs and attributes are not supported: {error}") from None
-        result = self.convert(*args, **attributes)
+        for name, values in self.only.items():
+            one_of(name, attributes.get(name, values[0]), *values)
+        args = [node, *inputs] if "node" in self.signature.parameters else inputs
+        result = self.convert(*args, **{name: value for name, value in attributes.items() if name not in self.only})
         return result if isinstance(result, tuple) else (result,)
 
 
@@ -92,13 +98,15 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, note: str = "", fixed: tuple[int, ...] = ()) -> Callable[[Converter], Converter]:
+def operator(
+    *names: str, note: str = "", fixed: tuple[int, ...] = (), only: Mapping[str, Sequence[Any]] | None = None
+) -> Callable[[Converter], Converter]:
     """`note` tells users of any restriction, in docs/operators.md."""
 
     def register(convert: Converter) -> Converter:
         for name in names:
             assert name not in OPERATORS
-            OPERATORS[name] = Operator(convert, convert.__module__.rpartition(".")[2], note, fixed)
+            OPERATORS[name] = Operator(convert, convert.__module__.rpartition(".")[2], note, fixed, only or {})
         return convert
 
     return register

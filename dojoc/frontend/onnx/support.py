@@ -50,5 +50,11 @@ def unsupported_operators(model: onnx.ModelProto) -> ModelError:
             if not is_supported(node, opsets, functions):
                 found[qualified(node.domain, node.op_type)].append(label(node))
     lines = [f"  {name}: {abridged(labels)}" for name, labels in sorted(found.items())]
-    lines += [f"Is one your own? {HOW_TO_REGISTER}."] * any("." in name for name in found)
+    if any(name.startswith("com.microsoft.nchwc.") for name in found):
+        lines.append(
+            "onnxruntime's last level of optimisation laid these out for one CPU, in blocks whose size it does not "
+            "record. Use the original model, or save it at the level ORT_ENABLE_EXTENDED."
+        )
+    elif any("." in name for name in found):
+        lines.append(f"Is one your own? {HOW_TO_REGISTER}.")
     return ModelError("\n".join(["these operators are not supported (see docs/operators.md):", *lines]))

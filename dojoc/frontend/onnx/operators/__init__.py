@@ -13,6 +13,7 @@ from dojoc.frontend.onnx.operators import (  # noqa: F401
     normalization,
     pooling,
     quantization,
+    quantized_weights,
     random,
     recurrent,
     reduction,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 
 from dojoc.frontend.onnx.registry import Node, choose, operator
@@ -80,6 +82,33 @@ def softsign(x: Tensor) -> Tensor:
 @operator("Mish")
 def mish(x: Tensor) -> Tensor:
     return x * ops.apply("tanh", nn.softplus(x))
+
+
+# Those that recurrent and fused layers name. Each takes its `alpha`, `beta` and `gamma` by keyword.
+_NAMED: dict[str, Callable[..., Tensor]] = {
+    "relu": relu,
+    "tanh": lambda x: ops.apply("tanh", x),
+    "sigmoid": lambda x: ops.apply("sigmoid", x),
+    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
+    "leakyrelu": leaky_relu,
+    "thresholdedrelu": thresholded_relu,
+    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: ops.apply("tanh", x * beta) * alpha,
+    "hardsigmoid": hard_sigmoid,
+    "hardswish": hard_swish,
+    "elu": elu,
+    "selu": selu,
+    "celu": celu,
+    "softsign": softsign,
+    "softplus": softplus,
+    "parametricsoftplus": lambda x, *, alpha=1.0, beta=1.0: softplus(x * beta) * alpha,
+}
+
+
+def named(name: str, **settings: Iterator[float]) -> Callable[[Tensor], Tensor]:
+    """It takes the next value of each setting that it has, and its default where none is left."""
+    function = choose("activation", name.lower(), _NAMED)
+    defaults = function.__kwdefaults__ or {}
+    return partial(function, **{key: next(settings.get(key, iter(())), value) for key, value in defaults.items()})
 
 
 def _softmax_axes(node: Node, x: Tensor, axis: int | None) -> range:

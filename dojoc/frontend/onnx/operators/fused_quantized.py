@@ -8,9 +8,9 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from dojoc.frontend.onnx.operators import activation, pooling
+from dojoc.frontend.onnx.operators import activation, pooling, quantization
 from dojoc.frontend.onnx.operators.quantization import dequantize_linear, matmul_integer, quantize_linear, requantized
-from dojoc.frontend.onnx.registry import Node, one_of, operator
+from dojoc.frontend.onnx.registry import Node, operator
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.dtypes import DType
@@ -18,6 +18,12 @@ from dojort.dtypes import DType
 
 def _like(x: Tensor, real: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     return quantize_linear(real, scale, zero or x.builder.constant(0, x.dtype))
+
+
+def _channels_first(compute: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+    if not channels_last:
+        return compute(x)
+    return ops.transpose(compute(ops.transpose(x, (0, -1, *range(1, x.rank - 1)))), (0, *range(2, x.rank), 1))
 
 
 def _unary(
@@ -31,8 +37,8 @@ def _unary(
     channels_last: int = 0,
     **attributes: Any,
 ) -> Tensor:
-    one_of("channels_last", channels_last, 0)
-    return _like(x, compute(dequantize_linear(x, x_scale, x_zero), **attributes), y_scale, y_zero)
+    real = _channels_first(partial(compute, **attributes), dequantize_linear(x, x_scale, x_zero), channels_last)
+    return _like(x, real, y_scale, y_zero)
 
 
 def _binary(
@@ -75,14 +81,30 @@ def qlinear_softmax(node: Node, *inputs: Any, opset: int, axis: int = -1) -> Ten
     return _unary(partial(activation.softmax, replace(node, opset=opset)), *inputs, axis=axis)
 
 
-@operator("com.microsoft.QLinearAveragePool", note="Channels first", fixed=(1, 3))
+@operator("com.microsoft.QLinearAveragePool", fixed=(1, 3))
 def qlinear_average_pool(*inputs: Any, **attributes: Any) -> Tensor:
     return _unary(pooling.average_pool, *inputs, **attributes)
 
 
-@operator("com.microsoft.QLinearGlobalAveragePool", note="Channels first", fixed=(1, 3))
+@operator("com.microsoft.QLinearGlobalAveragePool", fixed=(1, 3))
 def qlinear_global_average_pool(*inputs: Any, channels_last: int = 0) -> Tensor:
     return _unary(pooling.global_average_pool, *inputs, channels_last=channels_last)
+
+
+@operator("com.microsoft.QLinearConv", fixed=(1, 4, 6))
+def qlinear_conv(x: Tensor, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
+    return _channels_first(lambda x: quantization.qlinear_conv(x, *inputs, **attributes), x, channels_last)
+
+
+@operator("com.microsoft.NhwcMaxPool")
+def nhwc_max_pool(node: Node, x: Tensor, **attributes: Any) -> Tensor:
+    return _channels_first(lambda x: pooling.max_pool(node, x, **attributes)[0], x, 1)
+
+
+@operator("com.microsoft.QLinearWhere", fixed=(2, 5, 7))
+def qlinear_where(condition: Tensor, *inputs: Any) -> Tensor:
+    real = ops.where(condition, dequantize_linear(*inputs[:3]), dequantize_linear(*inputs[3:6]))
+    return _like(inputs[0], real, *inputs[6:])
 
 
 @operator("com.microsoft.QLinearConcat", fixed=(0,))

@@ -80,11 +80,20 @@ def layer_normalization(
     return affine(y, scale, bias), *(ops.cast(moment, dtype_of(stash_type)) for moment in saved)
 
 
-@operator("RMSNormalization", "SimplifiedLayerNormalization")
+@operator("RMSNormalization")
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     return ops.cast(nn.rms_normalize(x, range(x.axis(axis), x.rank), epsilon), scale.dtype) * scale
+
+
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    wide = nn.widen(x)
+    inverse = nn.inverse_deviation(ops.mean(wide * wide, range(x.axis(axis), x.rank), keepdims=True), epsilon)
+    return rms_normalization(x, scale, axis=axis, epsilon=epsilon), ops.cast(inverse, dtype_of(stash_type))
 
 
 @operator("MeanVarianceNormalization")

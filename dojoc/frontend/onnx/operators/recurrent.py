@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,21 +17,6 @@ from dojoc.ir.ops import nn
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
-
-# Each function with the defaults of the alpha and beta that it takes
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
-    "relu": (nn.relu, {}),
-    "tanh": (partial(ops.apply, "tanh"), {}),
-    "sigmoid": (partial(ops.apply, "sigmoid"), {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "leakyrelu": (activation.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (activation.thresholded_relu, {"alpha": 1.0}),
-    "scaledtanh": (lambda x, alpha, beta: ops.apply("tanh", x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
-    "hardsigmoid": (activation.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "elu": (activation.elu, {"alpha": 1.0}),
-    "softsign": (activation.softsign, {}),
-    "softplus": (nn.softplus, {}),
-}
 
 
 @dataclass(frozen=True)
@@ -57,8 +41,7 @@ class _Direction:
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     given = {"alpha": iter(alphas), "beta": iter(betas)}
-    chosen = [choose("activation", name.lower(), _ACTIVATIONS) for name in names]
-    return [partial(fn, **{key: next(given[key], value) for key, value in defaults.items()}) for fn, defaults in chosen]
+    return [activation.named(name, **given) for name in names]
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
