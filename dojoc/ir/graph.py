@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 from math import prod
 
+from dojoc.ir.repeat import Repeat
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access, operand_factors
 from dojort.kernel.body import Body, step_factors
@@ -112,6 +113,7 @@ class Constant:
     value: Value
     read: Callable[[], Array]
     trainable: bool = False
+    repeat: int | None = None  # The number of the repeat, if each of its turns has its own
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,8 @@ class Graph:
     sections: tuple[int, ...] = ()
     # The ring size of a value that is used outside the section run that made it: slot = microbatch % copies. Default 1.
     copies: Mapping[Value, int] = field(default_factory=dict)
+    # Loops, whose boundaries are among the inputs and the outputs. Only the passes meet them.
+    repeats: tuple[Repeat, ...] = ()
 
     @property
     def section_ops(self) -> list[tuple[Op, ...]]:
