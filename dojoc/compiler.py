@@ -27,7 +27,7 @@ from dojoc.passes.precision import to_bf16, to_fp32
 from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
-from dojoc.plan.file import Fusion, MeshPlanFile, blaming, read_plan
+from dojoc.plan.file import Fusion, MeshPlanFile, RduPlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
@@ -75,17 +75,17 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) 
 
 
 def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> RduProgram:
-    from dojoc.rdu.mapper import map_rdu, map_rdu_pinned, rdu_fusion
-    from dojoc.rdu.plan_file import RduPlan
+    from dojoc.rdu.mapper import map_rdu, rdu_fusion
+    from dojoc.rdu.pinned import map_pinned as map_rdu_pinned
 
     with blaming(options.plan):
-        pinned = None if options.plan is None else read_plan(options.plan, RduPlan)
+        pinned = None if options.plan is None else read_plan(options.plan, RduPlanFile)
     fusion = pinned.fusion if pinned else rdu_fusion(machine)
     unfused, graph = passes(model, fusion, options)
     ports, facts, started = _ports(unfused), _facts(model, unfused, graph, machine, options), time.perf_counter()
     if pinned:
         with blaming(options.plan):
-            code = map_rdu_pinned(graph, machine, pinned, ports, facts)
+            code = map_rdu_pinned(graph, machine, pinned, ports, facts, options)
     else:
         code = map_rdu(graph, machine, fusion, ports, facts, options)
     solver_seconds = time.perf_counter() - started

@@ -17,7 +17,7 @@ from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import band_starts
 from dojoc.options import Options
 from dojoc.plan.file import VERSION, Fusion, MeshEntry, MeshPlanFile, StageEntry
-from dojoc.plan.matching import Traits, form_of, matches, mismatch_notes
+from dojoc.plan.matching import described, in_other_layers, matches, mismatch_notes, named_ops
 from dojoc.plan.mesh import OpPlan, Plan, Tiling
 from dojoc.plan.names import Names
 from dojort.errors import OptionError
@@ -79,7 +79,8 @@ def _partition(
     if cuts or redone or (file.partition.redone is not None and options.train):
         split = split_batch(graph, shape[0], shape[2]).graph
         entries = {name: entry.traits(name) for stage in file.stages for name, entry in (stage.ops or {}).items()}
-        found = _named_results([*cuts, *redone], entries, split, names)
+        ops = named_ops([*cuts, *redone], entries, split.ops, names, weights_of(split))
+        found = {name: names.of(op.result) for name, op in ops.items()}
         if cuts and (lost := [name for name in cuts if name not in found]):
             notes.append(f"No op matches the plan's cut at {abridged(lost, 4)}, so the search chose the cuts.")
             del decisions["cuts"]
@@ -89,24 +90,14 @@ def _partition(
             notes.append(f"No op matches {len(lost):,} of the plan's 'redone' values: {abridged(lost, 4)}.")
         if redone:
             decisions["redone"] = [found[name] for name in redone if name in found]
-        if all(stage.ops for stage in file.stages):  # Then the plan says nothing of a layer that it does not list.
-            layers = {traits.layer for traits in entries.values()}
-            undecided = {op.result for op in split.ops if op.layers and op.label not in layers and None not in layers}
+        if all(stage.ops for stage in file.stages):
+            undecided = in_other_layers(split.ops, entries.values())
         if options.recompute != "auto" and (lost or undecided):  # For another model, the flag means other values.
             decisions.pop("redone", None)
     parts = partition(
         graph, machine, *shape, options.recompute, decisions, rows=file.band_rows, name_of=names.of, undecided=undecided
     )
     return parts, notes
-
-
-def _named_results(wanted: Sequence[str], entries: Mapping[str, Traits], graph: Graph, names: Names) -> dict[str, str]:
-    """Today's name for each. A value goes with its op's entry, or by its name alone if that entry matches nothing."""
-    uncut = {name: traits._replace(is_output=None) for name, traits in entries.items()}
-    found = matches(uncut, graph.ops, names, weights_of(graph))
-    rest = {name: Traits(entries.get(name, Traits()).layer) for name in wanted if name not in found}
-    found |= matches(rest, graph.ops, names) if rest else {}
-    return {name: names.of(found[name].result) for name in wanted if name in found}
 
 
 def _stage_plan(stage: StageEntry, found: Mapping[str, Op], graph: Graph, band: Machine, is_whole: bool) -> Plan | None:
@@ -178,8 +169,7 @@ def plan_file(
         if (fields := shared.get(decided)) is None:
             cuts = {key: list(counts) for key, counts in vars(decided.tiling).items()}
             fields = shared[decided] = {**cuts, "home": decided.home, "weights": list(decided.weights)}
-        described = {"layer": op.layers[0] if op.layers else "", "form": form_of(op, decided.weights)}
-        return {**described, "sizes": list(op.sizes), **({"output": True} if is_output else {}), **fields}
+        return described(op, decided.weights) | ({"output": True} if is_output else {}) | fields
 
     def stage(graph: Graph, rows: Sequence[int], plan: Plan) -> dict[str, Any]:
         outputs = set(graph.outputs.values())

@@ -17,12 +17,13 @@ from dojoc.plan.names import parts_of
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing, require_content
 from dojort.messages import describe
+from dojort.rdu.code import Space
 
 VERSION = 2
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Number = Annotated[int, Field(ge=0, strict=True)]
-P = TypeVar("P", bound=BaseModel)
+P = TypeVar("P", bound="PlanFile")
 
 
 class _Table(BaseModel):
@@ -92,6 +93,30 @@ class MeshPlanFile(PlanFile):
     band_rows: Count
     partition: PartitionEntry
     stages: tuple[StageEntry, ...] = Field(min_length=1)
+
+
+class KernelEntry(OpEntry):
+    shard: Number | None = None
+    tile: tuple[Count, ...]
+    loops: tuple[Number, ...]
+    parts: tuple[Count, ...]
+    first_site: Number
+    sites: Count
+
+
+class SectionEntry(_Table):
+    ops: dict[str, KernelEntry]
+
+
+class RduPlanFile(PlanFile):
+    kind: Literal["rdu"] = "rdu"
+    sockets: Count
+    copies: Count
+    store_bytes: Number
+    separated: tuple[str, ...]  # The ops whose reduction is a kernel of its own
+    sharded: dict[str, Number]  # The dimension along which the ranks divide a tensor
+    homes: dict[str, Space]  # DDR, for a tensor that is not listed
+    sections: tuple[SectionEntry, ...]
 
 
 @contextmanager

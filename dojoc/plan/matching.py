@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dojoc.ir.graph import Op, Value
 from dojoc.plan.names import Names, parts_of
@@ -27,11 +27,16 @@ class Traits(NamedTuple):
     is_output: bool | None = None
 
 
-def form_of(op: Op, weights: Sequence[object]) -> str:
+def _form(op: Op, weights: Sequence[object]) -> str:
     """Its reductions and operands, such as `dot(x,w)`. `weights` is true for each operand that is one."""
     reductions = "+".join([step.fn for step in op.body if step.factors and step.fn != "index"])
     letters = ["t" if o.access.lookups else "w" if is_weight else "x" for o, is_weight in zip(op.operands, weights)]
     return f"{reductions or 'map'}({','.join(letters)})"
+
+
+def described(op: Op, weights: Sequence[object]) -> dict[str, Any]:
+    """The keys of an entry that say which op it is for."""
+    return {"layer": op.layers[0] if op.layers else "", "form": _form(op, weights), "sizes": list(op.sizes)}
 
 
 def matches(
@@ -46,7 +51,7 @@ def matches(
     for op in ops:
         name, is_weight = names.of(op.result), tuple(operand.value in weights for operand in op.operands)
         layer, role, _ = parts_of(name) or (op.label, None, None)
-        left[name] = op, Traits(layer, role, op.sizes, form_of(op, is_weight), is_weight, op.result in outputs)
+        left[name] = op, Traits(layer, role, op.sizes, _form(op, is_weight), is_weight, op.result in outputs)
     found = _paired(entries, left)
     rest = {name: _without_serial(traits) for name, traits in entries.items() if name not in found}
     if rest:
@@ -54,6 +59,22 @@ def matches(
         left = {name: (op, _without_serial(traits)) for name, (op, traits) in left.items() if op.result not in taken}
         found |= _paired(rest, left)
     return found
+
+
+def named_ops(
+    wanted: Collection[str], entries: Mapping[str, Traits], ops: Sequence[Op], names: Names, weights: Collection[Value]
+) -> dict[str, Op]:
+    """For the names in a plan's lists. Each goes with its entry, or by itself if it has none that matches."""
+    found = matches({name: traits._replace(is_output=None) for name, traits in entries.items()}, ops, names, weights)
+    if rest := {name: Traits(entries.get(name, Traits()).layer) for name in wanted if name not in found}:
+        found |= matches(rest, ops, names)
+    return {name: found[name] for name in wanted if name in found}
+
+
+def in_other_layers(ops: Iterable[Op], entries: Iterable[Traits]) -> set[Value]:
+    """The results of the layers that a plan says nothing of."""
+    layers = {traits.layer for traits in entries}
+    return {op.result for op in ops if op.layers and op.label not in layers} if any(layers) else set()
 
 
 def _without_serial(traits: Traits) -> Traits:
@@ -86,7 +107,7 @@ def mismatch_notes(entries: Collection[str], stale: Sequence[str], unpinned: Seq
     if entries and len(stale) == len(entries):
         raise OptionError(
             f"none of its ops, such as {stale[0]!r}, is in this model with the same sizes. It is for another model or "
-            "other shapes. To keep the rest of a mesh's plan, delete the stages' 'ops'"
+            "other shapes. To keep its other decisions, leave out its 'ops'"
         )
     notes = []
     if stale:

@@ -5,30 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate
 
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojoc.plan.file import Fusion
+from dojoc.plan.names import Names
 from dojoc.progress import progress
-from dojoc.rdu.axes import axes_of
-from dojoc.rdu.codegen.configure import Sections, configured
-from dojoc.rdu.codegen.emit import Prepared, emit
-from dojoc.rdu.codegen.homes import Homes, lifetimes
+from dojoc.rdu.codegen.emit import Ports, emit
 from dojoc.rdu.codegen.kernels import Catalog
-from dojoc.rdu.codegen.netlist import Seat
-from dojoc.rdu.plan_file import RduPlan
-from dojoc.rdu.prepare import reading_masters, separable, separated, worth_separating
+from dojoc.rdu.prepare import Prepared, prepare, reading_masters, separable, worth_separating
 from dojoc.rdu.ranks import Sharding, shard
 from dojoc.rdu.sections.search import Mapped, Search
-from dojort.errors import DoesNotFitError, OptionError, ProgramError
+from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.rdu import Rdu
-from dojort.program.facts import Facts, Port
+from dojort.program.facts import Facts
 from dojort.rdu.code import RduCode
 from dojort.rdu.floor import Floor
-from dojort.rdu.rules import check_code
-
-Ports = tuple[dict[str, Port], dict[str, Port]]
 
 _SRAM_SHARE_OF_ONE_OP = 1 / 16
 _MOST_OPS_FOR_RIVALS = 2000
@@ -42,10 +34,10 @@ def rdu_fusion(machine: Rdu) -> Fusion:
 
 def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Facts, options: Options) -> RduCode:
     _refuse_mesh_options(options)
-    graph, floor = reading_masters(graph), _floor(machine, options.replicas)
+    names, graph, floor = Names(graph), reading_masters(graph), _floor(machine, options.replicas)
     tried: list[tuple[Prepared, Mapped]] = []
     refusals = []
-    for prepared in _shardings(graph, floor, fusion, options):
+    for prepared in _shardings(graph, floor, fusion, names, options):
         catalog = Catalog(prepared.graph, prepared.axes, prepared.sharding, prepared.floor, fusion.sram_bytes)
         search = Search(catalog, {catalog.position[value] for value in prepared.totals}, options.time_limit)
         try:
@@ -71,40 +63,6 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
     return emit(prepared, sections, mapped.homes, mapped.store_bytes, ports, facts)
 
 
-def map_rdu_pinned(graph: Graph, machine: Rdu, plan: RduPlan, ports: Ports, facts: Facts) -> RduCode:
-    if plan.sockets > machine.sockets:
-        raise OptionError(f"it uses {plan.sockets} sockets, but {machine.name} has {machine.sockets}")
-    if unknown := set(plan.homes.values()) - {"pmu", *machine.memories}:
-        raise OptionError(f"it keeps tensors in {unknown.pop()}, which {machine.name} lacks")
-    if plan.store_bytes >= machine.core.sram:
-        raise OptionError(f"its 'store_bytes' leave nothing of a PMU's {machine.core.sram:,} bytes")
-    floor = Floor(machine, plan.sockets, plan.copies)
-    prepared = _prepared(reading_masters(graph), floor, plan.fusion, frozenset(plan.separated))
-    graph = prepared.graph
-    prepared = replace(prepared, sharding=plan.sharding(graph))
-    catalog = Catalog(graph, prepared.axes, prepared.sharding, floor, plan.fusion.sram_bytes)
-    cuts = [0, *accumulate(len(section.ops) for section in plan.sections)]
-    spans = lifetimes(graph, cuts)
-    spaces = {value: plan.homes.get(value.name, "ddr") for value in spans}
-    homes = Homes(graph, prepared.sharding.dims, floor).pinned(spans, spaces, plan.store_bytes)
-    builder, sections = Sections(catalog, 0), []
-    for start, section in zip(cuts, plan.sections):
-        entries = section.ops.values()
-        tilings = [catalog.tiled(catalog.forms[form], e.nest) for form, e in zip(catalog.form_of[start:], entries)]
-        draft, values = builder.draft(start, tilings)
-        seats = [Seat(entry.parts, entry.first_site, entry.sites) for entry in entries]
-        tensors = tuple(homes[value].tensor for value in values)
-        sections.append((configured(draft, seats, tensors, builder.kept(draft, values)), values))
-    shared = {configuration: configuration for configuration, _ in sections}
-    facts = replace(facts, solver_status="pinned")
-    code = emit(prepared, [(shared[each], values) for each, values in sections], homes, plan.store_bytes, ports, facts)
-    try:
-        check_code(code, floor)
-    except ProgramError as error:
-        raise OptionError(str(error)) from None
-    return replace(code, configurations=tuple(builder.with_routes(each).configuration for each in code.configurations))
-
-
 def _refuse_mesh_options(options: Options) -> None:
     asked = {"--stages": (options.stages or 1) > 1, "--microbatches": (options.microbatches or 1) > 1}
     for flag, is_asked in (asked | {"--recompute all": options.recompute == "all"}).items():
@@ -124,30 +82,25 @@ def _floor(machine: Rdu, replicas: int | None) -> Floor:
     return Floor(machine, min(replicas, machine.sockets), -(-replicas // machine.sockets))
 
 
-def _shardings(graph: Graph, floor: Floor, fusion: Fusion, options: Options) -> Iterator[Prepared]:
+def _shardings(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options: Options) -> Iterator[Prepared]:
     """The ILP's costs are rough, so `auto` also tries the baselines that come close."""
-    prepare = cache(partial(_prepared, graph, floor, fusion))
-    names = frozenset(worth_separating(graph, prepare(frozenset()).axes, floor.sites * floor.machine.core.sram))
+    separating = cache(partial(prepare, graph, floor, fusion, names))
+    apart = frozenset(worth_separating(graph, separating(frozenset()).axes, floor.sites * floor.machine.core.sram))
     if floor.ranks == 1:
-        yield prepare(names)
+        yield separating(apart)
         return
     strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
     has_rivals = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
-    everything = prepare(frozenset(value.name for value in separable(graph)))
+    everything = separating(frozenset(value.name for value in separable(graph)))
     seen: list[Sharding] = []
     for each in ["auto", "data", "tensor"] if has_rivals else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
         factors = shard(everything.graph, everything.axes, floor, each).factors
         cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
-        prepared = prepare(names.union(cut))
+        prepared = separating(apart.union(cut))
         sharding = shard(prepared.graph, prepared.axes, floor, each)
         if not seen or (sharding not in seen and sharding.factors and sharding.seconds < _CLOSE * seen[0].seconds):
             seen.append(sharding)
             is_idle = not sharding.factors and options.replicas is None
             yield replace(prepared, sharding=sharding, floor=Floor(floor.machine, 1, 1) if is_idle else floor)
-
-
-def _prepared(graph: Graph, floor: Floor, fusion: Fusion, names: frozenset[str]) -> Prepared:
-    graph, totals = separated(graph, names)
-    return Prepared(graph, axes_of(graph), totals, Sharding(), floor, fusion)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 from dojoc.analysis.profile import Profile
@@ -12,11 +12,34 @@ from dojoc.mesh.pipeline.batch import extract_reduction
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
 from dojoc.passes.rewrite import Namer
-from dojoc.rdu.axes import Axes
+from dojoc.plan.file import Fusion
+from dojoc.plan.names import Names
+from dojoc.rdu.axes import Axes, axes_of
+from dojoc.rdu.ranks import Sharding
+from dojort.rdu.floor import Floor
 
 # While one operand is less than this share of the SRAM, it can stay whole as the others stream past it.
 _LARGE_SHARE = 1 / 8
 _SHORT_REDUCTION = 64
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A graph that is ready to be cut into sections."""
+
+    graph: Graph
+    axes: Mapping[Value, Axes]
+    totals: Mapping[Value, Value]  # The reduction that was taken out of each op
+    sharding: Sharding
+    floor: Floor
+    fusion: Fusion
+    names: Names
+
+
+def prepare(graph: Graph, floor: Floor, fusion: Fusion, names: Names, apart: frozenset[str]) -> Prepared:
+    """With the reductions of the results named in `apart` as ops of their own, and nothing sharded yet."""
+    graph, totals = separated(graph, apart)
+    return Prepared(graph, axes_of(graph), totals, Sharding(), floor, fusion, names)
 
 
 def reading_masters(graph: Graph) -> Graph:
