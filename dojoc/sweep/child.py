@@ -21,10 +21,9 @@ def load(*arguments: Any) -> Outcome:
 
 
 def time(options: Any, workload: bytes) -> Outcome:
-    from dojoc.compiler import compile_graph
-    from dojoc.sweep.workload import unpack
+    from dojoc.sweep.reuse import compiled
 
-    program = compile_graph(unpack(workload), options)
+    program = compiled(workload, options)
     summary = program.summary()
     summary.pop("solver", None)  # Its seconds differ from run to run.
     return {"summary": summary, "plan": program.code.plan}
