@@ -25,11 +25,11 @@ MISSING = object()
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, range, slice)
 _LARGEST_ARRAY_BYTES = 2**26  # A larger one is taken for a data set, and not watched.
+_CACHED = type(functools.cache(len))
 _SEQUENCES = (list, tuple, deque, set, frozenset)
-# Export follows a module's tensors itself, and a recurrent layer rebuilds its list of them.
-_BOOKKEEPING = {
-    name for name in vars(torch.nn.Module()) if name not in ("training", "_modules") and "forward" not in name
-}
+_TABLES = ("_modules", "_parameters", "_buffers")
+# PyTorch's own records, and the list of weights that a recurrent layer rebuilds
+_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "forward" not in name} - {"training", *_TABLES}
 _BOOKKEEPING |= {"_flat_weights", "_flat_weight_refs"}
 
 
@@ -64,25 +64,25 @@ def variables_of(module: torch.nn.Module) -> dict[Hashable, Variable]:
     """Each under a key that is the same in a later call."""
     found: dict[Hashable, Variable] = {}
     seen: dict[int, Any] = {}
+    homes = {type(part).__module__ for part in module.modules()}
     pending = deque([("self", module)])
     while pending:
         name, value = pending.popleft()
         if isinstance(value, _PLAIN) or id(value) in seen:
             continue
         seen[id(value)] = value
-        for part in _parts(name, value):
+        for part in _parts(name, value, homes):
             if isinstance(part, Variable):
                 found.setdefault((id(part.holder), part.key), part)
             pending.append((part.name, part.get()) if isinstance(part, Variable) else (name, part))
     return found
 
 
-def _parts(name: str, value: Any) -> Iterator[Any]:
-    """The variables in `value`, and the objects that it holds in other ways. The code of libraries is not followed."""
+def _parts(name: str, value: Any, homes: set[str]) -> Iterator[Any]:
+    """The variables in `value`, and the objects that it holds in other ways."""
     if isinstance(value, dict):
-        is_modules = name.endswith("._modules")
-        for key in list(value):
-            yield Variable(f"{name.removesuffix('._modules')}.{key}" if is_modules else f"{name}[{key!r}]", value, key)
+        owner, _, last = name.rpartition(".")
+        yield from (Variable(f"{owner}.{k}" if last in _TABLES else f"{name}[{k!r}]", value, k) for k in list(value))
     elif isinstance(value, _SEQUENCES):
         yield from (item for item in value if not isinstance(item, _PLAIN))
     elif isinstance(value, functools.partial):
@@ -91,16 +91,18 @@ def _parts(name: str, value: Any) -> Iterator[Any]:
         yield from (value.__self__, value.__func__)
     elif isinstance(value, staticmethod | classmethod | property):
         yield value.fget if isinstance(value, property) else value.__func__
+    elif isinstance(value, _CACHED):
+        yield value.__wrapped__
     elif isinstance(value, FunctionType):
-        yield from _function_parts(value)
+        yield from _function_parts(value, homes)
     elif isinstance(value, type):
-        if value.__module__ not in sys.modules or _is_own(vars(sys.modules[value.__module__])):
+        if value.__module__ not in sys.modules or _is_own(vars(sys.modules[value.__module__]), homes):
             yield from (
                 Variable(f"{value.__name__}.{key}", value, key) for key in vars(value) if key != "__slotnames__"
             )
             yield from value.__bases__
     elif isinstance(value, ModuleType):
-        if _is_own(vars(value)):
+        if _is_own(vars(value), homes):
             yield from (Variable(f"{name}.{key}", vars(value), key) for key in list(vars(value)) if key[:2] != "__")
     elif _has_own_attributes(value):
         attributes = getattr(value, "__dict__", {})
@@ -111,8 +113,8 @@ def _parts(name: str, value: Any) -> Iterator[Any]:
         yield type(value)
 
 
-def _function_parts(function: FunctionType) -> Iterator[Any]:
-    if not _is_own(function.__globals__):
+def _function_parts(function: FunctionType, homes: set[str]) -> Iterator[Any]:
+    if not _is_own(function.__globals__, homes):
         yield getattr(function, "__wrapped__", None)
         return
     cells: tuple[CellType, ...] = function.__closure__ or ()
@@ -129,11 +131,12 @@ def _global_names(code: CodeType) -> Iterator[str]:
         yield from _global_names(inner)
 
 
-def _is_own(module_globals: dict[str, Any]) -> bool:
-    """Whether a module is the user's. One without a file is a notebook or the like, unless it is built in."""
-    if str(module_globals.get("__name__")).partition(".")[0] in (*sys.builtin_module_names, "dojoc", "dojort", "torch"):
+def _is_own(module_globals: dict[str, Any], homes: set[str]) -> bool:
+    """Whether a Python module's code is followed: the user's, and of libraries the `homes` of the model's layers."""
+    name = str(module_globals.get("__name__"))
+    if name.partition(".")[0] in (*sys.builtin_module_names, "dojoc", "dojort", "torch"):
         return False
-    return not str(module_globals.get("__file__")).startswith(_LIBRARIES)
+    return name in homes or not str(module_globals.get("__file__")).startswith(_LIBRARIES)
 
 
 def _has_own_attributes(value: Any) -> bool:
@@ -167,6 +170,9 @@ def restorer(value: Any) -> Callable[[], object]:
         return functools.partial(np.copyto, value, value.copy())
     if state := _generator_state(value):
         return functools.partial(state[1], state[0]())
+    if isinstance(value, _CACHED):  # A traced tensor that stayed in it would break the model.
+        misses = value.cache_info().misses
+        return lambda: value.cache_info().misses != misses and value.cache_clear()
     return lambda: None
 
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dojoc.frontend.torch.attributes import Variable, variables_of
+from dojoc.frontend.torch.attributes import variables_of
 from dojoc.passes.statics import is_looked_at
 
 aten = torch.ops.aten
@@ -35,9 +35,7 @@ def build_without_weights(build: Callable[[], T]) -> T:
 
 
 def _fill_small_tensors(module: torch.nn.Module, recorder: _Recorder) -> None:
-    variables = list(variables_of(module).values())
-    for part in module.modules():
-        variables += [Variable(key, table, key) for table in (part._buffers, part._parameters) for key in table]
+    variables = variables_of(module).values()
     held = [(each, x) for each in variables if isinstance(x := each.get(), torch.Tensor) and _is_deferred(x)]
     storages = {}
     for key in {x.untyped_storage() for _, x in held if is_looked_at(x.numel(), x.requires_grad)}:

@@ -47,6 +47,7 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
         replacing(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
+        replacing(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),
         # Export cannot follow a read of `.data`, and ignores an assignment.
         mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
         meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -39,6 +41,8 @@ def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
         replacing(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks),
         replacing(torch.inference_mode, "__enter__", _enter_as_grad_mode),
         replacing(torch.inference_mode, "__exit__", _exit_as_grad_mode),
+        replacing(torch.autograd, "grad", partial(_gradient, torch.autograd.grad)),
+        replacing(torch.autograd, "backward", _refuse_backward),
         _Watch(),
     ):
         yield
@@ -123,6 +127,18 @@ class _Watch(TorchFunctionMode):
         if was_trained and not x.requires_grad:
             raise ModelError("forward turns requires_grad off, which torch.export ignores: do that before compiling")
         return result
+
+
+def _gradient(grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Export records the operations of an inner gradient, but not whether they are differentiated in turn."""
+    result = grad(*args, **kwargs)
+    if inspect.signature(grad).bind(*args, **kwargs).arguments.get("create_graph"):
+        return result
+    return pytree.tree_map_only(torch.Tensor, torch.detach, result)
+
+
+def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
+    raise ModelError("forward calls backward(), whose gradients a compiled step would drop: return the loss instead")
 
 
 def _without_checkpoint(run: Any, _preserves_random_state: bool, *args: Any) -> Any:

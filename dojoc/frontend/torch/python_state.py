@@ -6,11 +6,15 @@ changes some variable is traced again, to tell which it has.
 
 from __future__ import annotations
 
+import datetime
+import time
+import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
@@ -20,11 +24,12 @@ from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.attributes import MISSING, Variable, fingerprint, restorer, variables_of
 from dojoc.frontend.torch.decompose import mutates
-from dojoc.frontend.torch.unknowns import Unknown
+from dojoc.frontend.torch.unknowns import Unknown, refuse_chance
 from dojort.errors import ModelError
 from dojort.messages import abridged
 
 _NAMES_SHOWN = 3
+_RESTLESS = (datetime, datetime.datetime, uuid, uuid.uuid4, time.time, time.monotonic, time.perf_counter)
 
 
 @dataclass
@@ -39,7 +44,13 @@ class _Call:
 
 def trace_steadily(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool) -> ExportedProgram:
     """`trace()`, if every later call would give the same. The model's variables are left as they were."""
+    numpy_state = fingerprint(np.random.random)
     first = _observe(module, trace, is_trained, [])
+    # These cannot be replaced by stand-ins, but show in a second trace. SciPy holds on to NumPy's generator.
+    suspects = [each.name for each in variables_of(module).values() if any(each.get() is x for x in _RESTLESS)]
+    suspects += ["NumPy's random numbers"] * (fingerprint(np.random.random) != numpy_state)
+    if suspects and _work(_observe(module, trace, is_trained, []).program) != _work(first.program):
+        refuse_chance(" or ".join(suspects))
     if not first.changed:
         return first.program
     uses: list[str] = []
@@ -65,7 +76,7 @@ def _is_cached(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is
     uses: list[str] = []
     if unsettled := second.changed.keys() | first.varying:  # These may still be only written.
         variables = first.changed | second.changed
-        values = first.left | {key: Unknown(variables[key].name, uses) for key in unsettled}
+        values = first.left | {key: _blinded(variables[key].name, key, first, second, uses) for key in unsettled}
         second = _observe(module, trace, is_trained, [(variables[key], value) for key, value in values.items()])
     if uses or not second.changed.keys() <= unsettled:
         return False
@@ -76,11 +87,21 @@ def _is_cached(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is
     return all(operation in earlier for operation in _operations(second.program))
 
 
+def _blinded(name: str, key: Hashable, first: _Call, second: _Call, uses: list[str]) -> Any:
+    """Of a list that each call leaves equally long, as when it is emptied and filled, only the items are unknown."""
+    old, new = first.left.get(key), second.left.get(key)
+    if type(old) is list and type(new) is list and len(old) == len(new):
+        return [Unknown(name, uses) for _ in old]
+    return Unknown(name, uses)
+
+
 def _observe(
     module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool, given: list[tuple[Variable, Any]]
 ) -> _Call:
     """Traces with the `given` values. It looks from within the call, since export puts some things back after it."""
-    call, before, inputs = _Call(), {}, []
+    call = _Call()
+    before: dict[Hashable, tuple[Variable, Any, Any]] = {}
+    inputs: list[fx.Node] = []
 
     def enter(_module: torch.nn.Module, args: Any) -> None:
         for variable, value in given:
@@ -93,6 +114,7 @@ def _observe(
         added = {key: each for key, each in variables_of(module).items() if key not in before}
         call.changed = {key: each for key, (each, _, was) in before.items() if fingerprint(each.get()) != was}
         call.changed |= {key: each for key, each in added.items() if id(each.holder) in holders | empty}
+        call.changed = _without_buffers(module, call.changed, before)
         call.left = {key: _real(each.get()) for key, each in call.changed.items()}
         call.varying = {key for key, each in call.changed.items() if _varies(_nodes(each.get()), inputs)}
 
@@ -103,6 +125,21 @@ def _observe(
     ):
         call.program = trace()
     return call
+
+
+def _without_buffers(
+    module: torch.nn.Module, changed: dict[Hashable, Variable], before: dict[Hashable, Any]
+) -> dict[Hashable, Variable]:
+    """Export follows a new value of a buffer, but neither a new buffer nor a new parameter."""
+    buffers, parameters = ({id(vars(part)[name]) for part in module.modules()} for name in ("_buffers", "_parameters"))
+    for key, each in changed.items():
+        is_new = key not in before or before[key][1] is None
+        if id(each.holder) in parameters or (id(each.holder) in buffers and is_new):
+            raise ModelError(
+                f"forward creates {each.name}, but a program's parameters and buffers are fixed: "
+                "create it in __init__, or call the model once first"
+            )
+    return {key: each for key, each in changed.items() if id(each.holder) not in buffers}
 
 
 @contextmanager

@@ -123,10 +123,14 @@ def refusing_chance() -> Iterator[None]:
                 raise
             uses += drawn
     if uses:
-        raise ModelError(
-            f"forward depends on {uses[0]}, which a trace would fix at one value for every run. Draw with PyTorch "
-            'and select with torch.where, pass the value as an input, or use torch.compile(backend="dojoc")'
-        )
+        refuse_chance(uses[0])
+
+
+def refuse_chance(source: str) -> NoReturn:
+    raise ModelError(
+        f"forward depends on {source}, which a trace would fix at one value for every run. Draw with PyTorch "
+        'and select with torch.where, pass the value as an input, or use torch.compile(backend="dojoc")'
+    )
 
 
 def _sources_of_chance() -> Iterator[tuple[Any, str]]:

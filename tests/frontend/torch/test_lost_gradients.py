@@ -68,6 +68,19 @@ def test_pytorchs_own_hooks_on_saved_tensors_are_harmless(call):
     check_import(Around(call), (X,))
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_inner_gradient_is_differentiated_only_if_asked(create_graph):
+    def penalty(_, x):
+        return torch.autograd.grad(x.square().sum(), x, retain_graph=True, create_graph=create_graph)[0]
+
+    check_import(Around(penalty), (X,))
+
+
+def test_backward_within_forward_is_refused():
+    with pytest.raises(ModelError, match=r"calls backward\(\)"):
+        import_torch(Around(lambda _, x: x.sum().backward(retain_graph=True) or x), (X,), for_training=True)
+
+
 def clamps(x, low):
     return x.clamp(0, 1), x.clamp(max=1), x.clamp_min(0), x.clamp_max(1), x.clamp(low), x.clip(low, low + 1)
 

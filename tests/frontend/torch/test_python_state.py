@@ -1,12 +1,15 @@
 """What `forward` keeps in Python, or draws there, is compiled rightly or refused by name."""
 
+import functools
 import itertools
 import random
 import time
+from datetime import datetime
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from torch import nn
 
@@ -146,7 +149,38 @@ def swallowing_errors(_, x):
         return x
 
 
+def with_a_late_buffer(self, x):
+    if not hasattr(self, "origin"):
+        self.register_buffer("origin", x.clone())
+    return x - self.origin
+
+
+def replacing_a_parameter(self, x):
+    self.gain = nn.Parameter(self.gain + 1)
+    return x * self.gain
+
+
+def replacing_a_buffer(self, x):
+    self.total = self.total + x
+    return self.total * 2
+
+
+def refilling_a_list(self, x):
+    self.parts.clear()
+    self.parts.extend([x, x * x])
+    return torch.stack(self.parts)
+
+
+@functools.cache
+def ramp(length):
+    return torch.arange(length)
+
+
 REFUSED = {
+    "late buffer": (lambda: Keeping(with_a_late_buffer), "creates self.origin"),
+    "new parameter": (lambda: Keeping(replacing_a_parameter, gain=nn.Parameter(X.clone())), "creates self.gain"),
+    "SciPy": (lambda: Keeping(lambda _, x: x * float(scipy.stats.norm.rvs())), "NumPy's random numbers"),
+    "date": (lambda: Keeping(lambda _, x: x * datetime.now().timestamp()), "datetime"),
     "a factor": (lambda: Keeping(scaled_by_count, n=0), "self.n"),
     "a late branch": (lambda: Keeping(warming_up, n=0), "self.n"),
     "in a layer": (lambda: nn.Sequential(Keeping(scaled_by_count, n=0)), r"self\.0\.n"),
@@ -179,6 +213,9 @@ REFUSED = {
     ),
 }
 ACCEPTED = {
+    "buffer": lambda: Keeping(replacing_a_buffer, total=nn.Buffer(torch.zeros(3))),
+    "refilled list": lambda: Keeping(refilling_a_list, parts=[]),
+    "cached function": lambda: Keeping(lambda _, x: x * ramp(3)),
     "counts": lambda: Keeping(only_counting, n=0, stats={"calls": 0}),
     "logs": lambda: Keeping(logging, history=[]),
     "table": lambda: Keeping(caching_a_table, length=0, table=None, scale=nn.Buffer(torch.tensor(2.0))),
