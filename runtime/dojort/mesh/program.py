@@ -9,6 +9,7 @@ from typing import Any
 from dojort.dtypes import Array
 from dojort.mesh.code import Code
 from dojort.mesh.execute.footprint import host_bytes
+from dojort.mesh.execute.rehearsal import rehearse
 from dojort.mesh.execute.system import System, has_weight_inputs
 from dojort.mesh.summary import summarize
 from dojort.mesh.timing.doubling import seconds_if_doubled
@@ -29,6 +30,7 @@ class MeshProgram(Program[Code, System]):
 
     @cached_property
     def timing(self) -> Timing:
+        rehearse(self.code)
         return self.timer.step(self.code)
 
     def _summary(self) -> dict[str, Any]:

@@ -69,6 +69,11 @@ class Memory:
             start, stop = own_box(home.tensor, self._rank, self._ranks)
             self._replace(home, Piece(start, Piece([0] * whole.ndim, whole).view(start, stop)))
 
+    def reserve(self, home: Home) -> None:
+        """As `put`, for a run without values."""
+        if 0 not in home.tensor.shape:
+            self._replace(home, Piece((), np.empty(0)))
+
     def own(self, home: Home) -> Piece:
         extent = self._extents.get((home.tensor.space, home.address))
         if extent is None or extent.tensor != home.tensor or extent.missing > 0:

@@ -11,13 +11,16 @@ from dojort.program.program import Program
 from dojort.rdu.clock import RduTiming, time_step
 from dojort.rdu.code import RduCode
 from dojort.rdu.execute import RduSystem, host_bytes
+from dojort.rdu.rehearsal import rehearse
 from dojort.rdu.summary import seconds_if_doubled, summarize
 
 
 class RduProgram(Program[RduCode, RduSystem]):
     @cached_property
     def timing(self) -> RduTiming:
-        return time_step(self.code)
+        timing = time_step(self.code)
+        rehearse(self.code)
+        return timing
 
     def _summary(self) -> dict[str, Any]:
         return summarize(self.code, self.timing, self._doubled, self._solver_seconds)

@@ -1,0 +1,158 @@
+"""The executor's checks without its data, so that no program with a missing transfer or wait is given a time.
+
+It follows one replica of each stage through one run of each section, with every loop cut to a few trips.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from dojort.errors import DojocError, ProgramError
+from dojort.mesh.code import Code, Stage
+from dojort.mesh.execute.blocks import block_layout
+from dojort.mesh.execute.memory import Extent, Memory
+from dojort.mesh.execute.tape import Value, in_layer
+from dojort.mesh.instructions import (
+    Buffer,
+    Compute,
+    Fetch,
+    Instruction,
+    Loop,
+    Semaphore,
+    Shards,
+    Store,
+    Wait,
+    semaphore,
+)
+from dojort.mesh.split import Split
+
+_TRIPS = 3  # Enough to use both slots of a buffer, and the first again
+_NO_DATA = Value()
+
+Counters = tuple[int, ...]
+
+
+def rehearse(code: Code) -> None:
+    alike = {tuple(map(id, stage.sections)): number for number, stage in reversed(list(enumerate(code.stages)))}
+    for number in sorted(alike.values()):
+        stage, band = code.stages[number], _Band(code, code.stages[number])
+        arriving = [link for link in code.links if link.target == number]
+        leaving = [link for link in code.links if link.source == number]
+        fed = [home for name, home in stage.inputs.items() if name in code.inputs]
+        band.put([*fed, *stage.images.values(), *stage.zeroed])
+        band.run(stage.setup)
+        band.put(fed)
+        for section in dict.fromkeys(section for section, _ in stage.schedule):
+            band.put(stage.inputs[link.name] for link in arriving if link.before == section)
+            band.run(stage.sections[section])
+            band.get(total.home for total in stage.totals if total.section == section)
+            band.get(stage.outputs[link.name] for link in leaving if link.after == section)
+        band.get([*stage.state.values(), *(home for name, home in stage.outputs.items() if name in code.outputs)])
+
+
+class _Band:
+    def __init__(self, code: Code, stage: Stage) -> None:
+        machine, self._layers = code.machine_of(stage.bands[0]), stage.layers
+        self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
+        self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
+        self._filling: list[Extent] = []  # Tile by tile, in the running loop
+
+    def put(self, homes: Iterable[Shards]) -> None:
+        for home in homes:
+            if 0 not in home.layout.sizes:
+                self._memories[home.buffer.space].write(home.buffer, 0, home.layout.grid, _NO_DATA)
+
+    def get(self, homes: Iterable[Shards]) -> None:
+        for home in homes:
+            if 0 not in home.layout.sizes:
+                self._read(home.buffer, home.layout)
+
+    def run(self, instructions: Sequence[Instruction]) -> None:
+        for instruction in instructions:
+            try:
+                self._follow(instruction, ())
+            except DojocError as error:
+                raise in_layer(error, self._layers[instruction.origin][0]) from None
+            while self._filling:
+                self._filling.pop().canvas = None
+        if tags := sorted({tag for tag, _ in self._in_flight}):
+            raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
+
+    def _follow(self, each: Instruction, counters: Counters) -> None:
+        match each:
+            case Loop():
+                for counter in range(min(each.trips, _TRIPS)):
+                    for inner in each.body:
+                        self._follow(inner, (*counters, counter))
+            case Wait():
+                for parity in [_iteration(each.trips, counters)] if each.trips else (0, 1):
+                    for extent in self._in_flight.pop(awaited := semaphore(each.tag, parity), ()):
+                        extent.arriving.discard(awaited)
+                        extent.leaving.discard(awaited)
+            case Fetch():
+                loops = _loops(each.buffer, each.split)
+                trip = _iteration(loops, counters) + each.ahead
+                if trip < prod(min(trips, _TRIPS) for trips in loops):
+                    for view in each.indices:
+                        self._read(view.buffer, each.split, counters)
+                    source = self._read(each.source.buffer, each.source.layout)
+                    self._start(semaphore(each.tag, trip), source, self._write(each.buffer, each.split, trip))
+            case Store():
+                source = self._read(each.buffer, each.split, counters)
+                trip = _iteration(_loops(each.buffer, each.split), counters)
+                self._start(semaphore(each.tag, trip), source, self._fill(each.target, each.split))
+            case Compute():
+                self._compute(each, counters)
+
+    def _compute(self, compute: Compute, counters: Counters) -> None:
+        split, result = compute.split, compute.result.buffer
+        for view in compute.operands:
+            self._read(view.buffer, split, counters)
+        if compute.scratch:
+            self._write(compute.scratch, split, 0)
+        if compute.accumulate and any(counters[result.depth :]):
+            self._read(result, split, counters)
+        if compute.result.whole:
+            self._fill(Shards(result, block_layout(split, len(result.shape))), split)
+        else:
+            self._write(result, split, _iteration(_loops(result, split), counters))
+
+    def _read(self, buffer: Buffer, split: Split, counters: Counters = ()) -> Extent:
+        trip = _iteration(_loops(buffer, split), counters) if buffer.depth else 0
+        extent = self._memories[buffer.space].read(buffer, trip, split.grid)
+        if buffer.depth and extent.trip != (trip,):
+            raise ProgramError(f"it reads a slot of the buffer at {buffer.address:#x} that holds another trip's tile")
+        return extent
+
+    def _write(self, buffer: Buffer, split: Split, trip: int) -> Extent:
+        return self._memories[buffer.space].write(buffer, trip, split.grid, _NO_DATA, (trip,))
+
+    def _fill(self, home: Shards, split: Split) -> Extent:
+        """A loop writes a tensor tile by tile, and meanwhile may read the tiles that it has yet to write."""
+        if all(factor >= len(home.buffer.shape) for factor, _ in split.loops):
+            return self._write(home.buffer, home.layout, 0)
+        extent = self._memories[home.buffer.space].find(home.buffer, 0, home.layout.grid)
+        extent = extent or self._write(home.buffer, home.layout, 0)
+        extent.canvas = _NO_DATA
+        self._filling.append(extent)
+        return extent
+
+    def _start(self, signalled: Semaphore, source: Extent, target: Extent) -> None:
+        source.leaving.add(signalled)
+        target.arriving.add(signalled)
+        self._in_flight[signalled] += [source, target]
+
+
+def _loops(buffer: Buffer, split: Split) -> list[int]:
+    """The trips of those with which its contents change."""
+    return [trips for _, trips in split.loops[: buffer.depth]]
+
+
+def _iteration(loops: Sequence[int], counters: Counters) -> int:
+    """Among those that are followed. A loop that has not begun counts as at its start."""
+    number = 0
+    for level, trips in enumerate(loops):
+        number = number * min(trips, _TRIPS) + (counters[level] if level < len(counters) else 0)
+    return number
