@@ -106,7 +106,7 @@ def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, G
     run = _PassRunner(options)
     graph = run("simplify", simplify, model if options.train else _without_constant_keys(model))
     if options.train:
-        settings = options.model_dump(include={"lr", "momentum", "weight_decay", "loss"})
+        settings = options.model_dump(include={"lr", "momentum", "weight_decay", "loss", "class_axis"})
         graph = run("differentiate", partial(training_step, optimizer=options.train, **settings), graph)
         graph = run("simplify", simplify, graph)
     unfused = graph
@@ -150,7 +150,18 @@ def _facts(
     precision = max(types, key=machine.peak_flops)
     bound = bound_seconds(graph, flops, precision, machine, in_sram)
     is_training, kinds = options.train is not None, layer_kinds(model)
-    return Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
+    facts = Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
+    return replace(facts, notes=_randomness_notes(unfused))
+
+
+def _randomness_notes(graph: Graph) -> tuple[str, ...]:
+    """A new PyTorch module is in training mode, which is easily overlooked."""
+    if not (layers := [op.label for op in graph.ops if any(step.fn == "uniform" for step in op.body)]):
+        return ()
+    return (
+        f"The model's dropout or other sampling is on (first in the layer {layers[0]!r}), so results differ from run "
+        "to run and the time includes it. In PyTorch, module.eval() turns dropout off.",
+    )
 
 
 def _without_constant_keys(graph: Graph) -> Graph:

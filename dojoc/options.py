@@ -33,6 +33,7 @@ class Options(BaseModel):
     momentum: NotNegative | None = None
     weight_decay: NotNegative | None = None
     loss: Literal["cross-entropy", "mse"] | None = None
+    class_axis: int | None = None
     steps: Annotated[int, Field(ge=1, le=10**18)] | None = None
     strategy: Literal["auto", "data", "tensor", "greedy"] = "auto"
     replicas: Count | None = None
@@ -63,4 +64,6 @@ class Options(BaseModel):
         for name in ("lr", "momentum", "weight_decay", "loss"):
             if getattr(self, name) is not None and not self.train:
                 raise ValueError(f"--{name.replace('_', '-')} applies to training only; add --train sgd or adamw")
+        if self.class_axis is not None and self.loss != "cross-entropy":
+            raise ValueError("--class-axis applies only to --loss cross-entropy")
         return self

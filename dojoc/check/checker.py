@@ -108,7 +108,8 @@ class Checker:
             v.name: examples[v.name] for v in graph.inputs if v.name in examples and examples[v.name].shape == v.shape
         }
         kind = "example" if kept and len(kept) == len(graph.inputs) else "seeded"
-        candidates = seeded_inputs(training_step(graph, "sgd", loss=options.loss) if options.loss else graph)
+        fed = training_step(graph, "sgd", loss=options.loss, class_axis=options.class_axis) if options.loss else graph
+        candidates = seeded_inputs(fed)
         if kind == "example":
             return kind, next(candidates) | kept
         accepted, refusals = [], []

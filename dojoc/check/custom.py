@@ -46,7 +46,7 @@ class _KernelReference(OnnxReference):
             nodes = {(node.domain, node.op_type): user_operator(node) for node in all_nodes(model.graph.node)}
             kernels = [_as_onnx(*name, operator) for name, operator in nodes.items() if operator]
             self._evaluator = ReferenceEvaluator(model, new_ops=kernels)
-        self._loss, self._first_output = options.loss, first_output
+        self._options, self._first_output = options, first_output
 
     def outputs(self, feeds: Arrays) -> Arrays:
         evaluator = self._evaluator

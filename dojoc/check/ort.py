@@ -13,8 +13,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from dojoc.check.compare import Comparison, Tolerance, compare
-from dojoc.check.reference import Arrays, class_axis
+from dojoc.check.reference import Arrays
 from dojoc.options import Options
+from dojoc.passes.losses import class_axis_of
 from dojort.dtypes import Array
 from dojort.errors import ModelError
 
@@ -62,7 +63,7 @@ class OnnxReference:
         if options.train:
             refuse_training_modes(Path(path))
         self._session = Session(open_model(path), is_edited=False)
-        self._loss, self._first_output = options.loss, first_output
+        self._options, self._first_output = options, first_output
 
     def examples(self) -> Arrays:
         return {}
@@ -74,10 +75,10 @@ class OnnxReference:
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance
     ) -> tuple[list[Comparison], list[str]]:
         first: Any = self.outputs(feeds)[self._first_output].astype(np.float64)
-        if self._loss == "mse":
+        if self._options.loss == "mse":
             first = np.mean((first - feeds["labels"].astype(np.float64)) ** 2)
-        elif self._loss:
-            axis, counted = class_axis(first.ndim), feeds["labels"] != _IGNORED_LABEL
+        elif self._options.loss:
+            axis, counted = class_axis_of(first.shape, self._options.class_axis), feeds["labels"] != _IGNORED_LABEL
             labels = np.expand_dims(feeds["labels"] * counted, axis)
             first = -np.take_along_axis(log_softmax(first, axis), labels, axis).squeeze(axis)[counted].mean()
         comparison = compare("loss", loss.astype(np.float64), np.asarray(first).reshape(()), tolerance.outputs)

@@ -11,11 +11,12 @@ from torch.nn import functional
 
 from dojoc.api import Source
 from dojoc.check.compare import Comparison, Tolerance, compare, largest, worst_of
-from dojoc.check.reference import Arrays, class_axis
+from dojoc.check.reference import Arrays
 from dojoc.frontend.torch.eager import Eager
 from dojoc.frontend.torch.naming import named_outputs
 from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
 from dojoc.options import Options
+from dojoc.passes.losses import class_axis_of
 from dojort.dtypes import Array
 from dojort.errors import ModelError
 
@@ -57,7 +58,7 @@ class TorchReference(Eager):
         if self._options.loss == "mse":
             return functional.mse_loss(first, _widened(from_numpy(feeds["labels"])))
         if self._options.loss:
-            logits = first.movedim(class_axis(first.dim()), -1)
+            logits = first.movedim(class_axis_of(tuple(first.shape), self._options.class_axis), -1)
             return functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), from_numpy(feeds["labels"]).ravel())
         return first.reshape(())
 

@@ -24,8 +24,3 @@ class Reference(Protocol):
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance
     ) -> tuple[list[Comparison], list[str]]:
         """Takes the training step that gave the program `loss` and `state`. Notes say what was not compared."""
-
-
-def class_axis(rank: int) -> int:
-    """Of the logits, for `--loss cross-entropy`."""
-    return 1 if rank >= 4 else rank - 1

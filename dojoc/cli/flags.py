@@ -158,6 +158,7 @@ _COMPILE_OPTIONS = [
         type=click.Choice(["cross-entropy", "mse"]),
         help="Add a loss and an input `labels`. Without it the first output is the loss.",
     ),
+    click.option("--class-axis", type=int, help="Of cross-entropy's logits. [default: the last, or 1 from rank 4]"),
     click.option("--steps", type=int, metavar="N", help="The length of a run, whose time and cost the summary adds."),
     click.option(
         "--strategy",

@@ -186,7 +186,7 @@ def _code(
         solver_gap=worst.gap,
         phases=phases_by_part(job.graph, (graph.ops for graph in parts.stages)),
         predicted_seconds=_predicted_seconds(solved, parts.microbatches, job.machine),
-        notes=tuple(dict.fromkeys([*parts.notes, *(note for each in solved for note in each.notes)])),
+        notes=tuple(dict.fromkeys([*job.facts.notes, *parts.notes, *(note for each in solved for note in each.notes)])),
     )
     return Code(
         job.machine,

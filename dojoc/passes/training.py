@@ -31,6 +31,7 @@ def training_step(
     momentum: float | None = None,
     weight_decay: float | None = None,
     loss: str | None = None,
+    class_axis: int | None = None,
 ) -> Graph:
     """A graph whose one output is `loss`, and whose state holds the weights and the optimizer's moments.
 
@@ -38,8 +39,7 @@ def training_step(
 
     Without `loss`, the first output is the loss. "mse" and "cross-entropy" compare it with a new input `labels` and
     take the mean. For cross-entropy these are int64 class numbers, of which -100 is ignored, shaped like the logits
-    without the class axis. That is the last axis up to rank 3, as in (batch, token, class), and axis 1 from rank 4,
-    as in (batch, class, row, column).
+    without the class axis.
     """
     if optimizer != "sgd" and momentum is not None:
         raise OptionError("--momentum applies only to --train sgd")
@@ -55,7 +55,7 @@ def training_step(
         else:
             update = adamw(rate) if weight_decay is None else adamw(rate, weight_decay)
     with builder.layer("loss"):
-        objective = objective_of(builder, graph, loss)
+        objective = objective_of(builder, graph, loss, class_axis)
         gradients = vjp([objective], [ops.full(builder, (), 1, objective.dtype)], weights)
     if all(gradient is None for gradient in gradients):
         raise ModelError("there is nothing to train: the loss depends on no trainable weight")

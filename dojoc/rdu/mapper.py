@@ -48,7 +48,7 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
         raise refusals[0]
     prepared, mapped = min(tried, key=lambda each: each[1].seconds)
     gap = max(prepared.sharding.gap, sum(each.gap * each.seconds for each in mapped.timed) / (mapped.seconds or 1))
-    notes = []
+    notes = list(facts.notes)
     if options.strategy in ("data", "tensor") and floor.ranks == 1:
         notes.append(f"--strategy {options.strategy} says how to divide ops among sockets, and there is only one.")
     if prepared.floor.sockets < machine.sockets:

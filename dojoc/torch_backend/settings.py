@@ -9,7 +9,7 @@ from dojoc.options import Options
 from dojort.errors import OptionError
 
 # PyTorch supplies the shapes, weights, loss and optimizer here.
-_WHOLE_MODEL_ONLY = ("dims", "shapes", "weights", "train", "loss", "lr", "momentum", "weight_decay")
+_WHOLE_MODEL_ONLY = ("dims", "shapes", "weights", "train", "loss", "class_axis", "lr", "momentum", "weight_decay")
 
 
 def parse(keywords: Mapping[str, Any]) -> tuple[Options, bool]:

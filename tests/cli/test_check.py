@@ -104,6 +104,29 @@ def test_onnx_training_compares_the_loss(loss):
     assert result["passed"] and list(result["errors"]) == ["loss"]
 
 
+def test_the_class_axis_reaches_the_program_and_the_reference():
+    Path("tagger.py").write_text("import torch\ndef make(): return torch.nn.Conv1d(2, 4, 1), torch.randn(2, 2, 4)")
+    command = ("check", "tagger.py:make", *SMALL, "--train", "sgd")
+    assert "ambiguous" in refusal(*command, "--loss", "cross-entropy")
+    dojoc(*command, "--loss", "mse", "--class-axis", "1", status=2)
+    assert fields(*command, "--loss", "cross-entropy", "--class-axis", "1")["passed"]
+
+
+def test_an_exported_graph_is_not_called_eager(network):
+    import torch
+
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), "relu.pt2")
+    assert fields("check", "relu.pt2", *SMALL)["reference"] == "the exported graph in PyTorch"
+    assert fields("check", network, *SMALL)["reference"] == "eager PyTorch"
+
+
+@pytest.mark.parametrize("machine", [SMALL, ("-t", "sn10")])
+def test_the_summary_says_when_dropout_is_on(network, machine):
+    for rate, is_noted in ((0.5, True), (0.0, False)):
+        notes = fields("compile", network, *machine, "--arg", f"dropout={rate}", "--no-weights")["notes"]
+        assert any("dropout" in note for note in notes) == is_noted
+
+
 def test_pytorch_uses_its_examples_and_prints_elsewhere(network):
     result = fields("check", network, *SMALL, "--arg", "width=4")
     assert (result["passed"], result["inputs"], result["flops"]) == (True, "example", 2 * 5 * (6 * 4 + 4 * 3))

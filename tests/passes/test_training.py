@@ -87,6 +87,17 @@ def test_cross_entropy(shape, axis):
     follow_eager(step, torch.optim.SGD, lambda y, to: F.cross_entropy(y.movedim(axis, 1), to), normal(*shape), labels)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((2, 4, 4), 1), ((2, 4, 4), -1), ((2, 4, 4, 4), 3)])
+def test_an_ambiguous_class_axis_must_be_given(shape, axis):
+    with pytest.raises(OptionError, match="ambiguous: give --class-axis"):
+        training_step(model(shape), "sgd", loss="cross-entropy")
+    with pytest.raises(OptionError, match="--class-axis 4 is no axis"):
+        training_step(model(shape), "sgd", loss="cross-entropy", class_axis=4)
+    labels = np.random.default_rng(0).integers(0, 4, shape[:-1])
+    step = training_step(model(shape), "sgd", loss="cross-entropy", class_axis=axis)
+    follow_eager(step, torch.optim.SGD, lambda y, to: F.cross_entropy(y.movedim(axis, 1), to), normal(*shape), labels)
+
+
 @pytest.mark.parametrize("label", [4, -1])
 def test_a_label_that_names_no_class_is_refused(label):
     step = simplify(training_step(model((2, 4)), "sgd", loss="cross-entropy"))
