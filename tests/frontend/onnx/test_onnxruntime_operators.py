@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+from packaging.version import Version
 
 from dojoc.frontend.onnx import import_onnx
 from dojoc.frontend.onnx.registry import OPERATORS
@@ -32,6 +33,8 @@ def node(op, inputs, outputs=1, **attributes):
         pytest.skip("this onnxruntime lacks the operator or an input")
     if not attributes.keys() <= SCHEMAS[op].attributes.keys():
         pytest.skip("this onnxruntime lacks an attribute")
+    if outputs > 3 and op != "MultiHeadAttention" and Version(onnxruntime.__version__) < Version("1.32"):
+        pytest.skip("this onnxruntime leaves scores and statistics partly unwritten")
     given = [inputs.get(each.name) for each in SCHEMAS[op].inputs]
     return single(f"com.microsoft.{op}", 21, given, outputs, **attributes)
 
