@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dojoc.sweep.hardware import changed, fields_of
+from dojoc.report.machine_fields import fields_of
+from dojoc.sweep.hardware import changed
 from dojort.machine.model import Machine
-from dojort.program.figures import energy_figures
+from dojort.program.figures import cost_figures, energy_figures
 
 Plan = dict[str, Any]
 
@@ -52,7 +53,9 @@ def offers(plan: Plan, lender: Any, machine: Any) -> Iterator[tuple[Plan, Any]]:
                 yield plan, part
 
 
-def for_whole(summary: dict[str, Any], part: Any, machine: Any, bound_seconds: float | None) -> dict[str, Any]:
+def for_whole(
+    summary: dict[str, Any], part: Any, machine: Any, bound_seconds: float | None, steps: int | None
+) -> dict[str, Any]:
     """The summary of a program for `part` as it runs on `machine`, whose other cores idle."""
     growth, joules = machine.cores / part.cores, dict(summary["joules_by_unit"])
     joules["idle"] = joules.get("idle", 0) * growth
@@ -64,6 +67,7 @@ def for_whole(summary: dict[str, Any], part: Any, machine: Any, bound_seconds: f
         "bound_seconds": bound_seconds,
         "sram_bytes": summary["sram_bytes"] * sram[1] // sram[0],
         **energy_figures(summary["step_seconds"], summary["flops"], joules),
+        **cost_figures(machine, summary["step_seconds"], sum(joules.values()), steps),
     }
 
 

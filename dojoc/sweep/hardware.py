@@ -7,20 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_IGNORED = re.compile(r"name|description|caveat|(energy|replay)\..*|.*\.dead")
+from dojoc.report.machine_fields import fields_of
+
+_IGNORED = re.compile(r"name|description|caveat|(energy|replay|area|idle|price)\..*|.*\.dead")
 _LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration)")
 
 Amounts = Mapping[str, Any]
-
-
-def fields_of(machine: Any) -> dict[str, Any]:
-    def flat(table: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in table.items():
-            found |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-        return found
-
-    return flat(machine.model_dump(), "")
 
 
 def changed(machine: Any, changes: Mapping[str, Any]) -> Any:

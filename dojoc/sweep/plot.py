@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dojoc.file_kinds import PLOT_TITLE
+from dojoc.report.machine_fields import fields_of
 from dojoc.report.text import printable
-from dojoc.sweep.hardware import direction, fields_of
+from dojoc.sweep.hardware import direction
 from dojoc.sweep.points import Axis
 from dojoc.sweep.run import Row
 from dojort.dtypes import DType

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dojoc.report.cells import inert
+from dojoc.report.machine_fields import fields_of
 from dojoc.report.text import percent, table
-from dojoc.sweep.hardware import fields_of
 from dojoc.sweep.run import Row
 from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si

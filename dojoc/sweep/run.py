@@ -127,7 +127,9 @@ class Sweep:
             timed = await self._timed(loaded, options.model_copy(update={"plan": plan, "resolved": part}))
             if "error" in timed:
                 continue
-            summary = timed["summary"] if part == row.machine else for_whole(timed["summary"], part, row.machine, bound)
+            summary = timed["summary"]
+            if part != row.machine:
+                summary = for_whole(summary, part, row.machine, bound, options.steps)
             bound = summary["bound_seconds"]
             if summary["step_seconds"] < row.seconds:
                 row = replace(row, summary=summary, error="", plan=timed["plan"], part=part, borrowed_from=origin)

@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
+
+MARK = [0xD6, 0x33, 0x6C]  # The colour of what is selected
 
 
 def is_installed():
@@ -38,3 +41,34 @@ def show(browser, path):
 
 def errors(browser):
     return [entry["message"] for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
+
+
+def find(browser, selector):
+    return browser.find_element("css selector", selector)
+
+
+def texts(browser, selector):
+    return browser.execute_script(
+        "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
+    )
+
+
+def pixels(browser, canvas, colour=None):
+    """How many are of that colour, or of any."""
+    script = """const [canvas, colour] = arguments;
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        let found = 0;
+        for (let at = 0; at < data.length; at += 4)
+            found += data[at + 3] > 0 && colour.every((c, k) => c === data[at + k]);
+        return found"""
+    return browser.execute_script(script, canvas, colour or [])
+
+
+def click(browser, selector):
+    browser.execute_script("arguments[0].click()", find(browser, selector))
+
+
+def point_at(browser, selector, x=0, y=0):
+    """Gives the pointer, that far from the element's middle."""
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found := find(browser, selector))
+    return ActionChains(browser, duration=0).move_to_element_with_offset(found, x, y)

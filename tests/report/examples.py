@@ -32,6 +32,23 @@ def chain(names, batch=8, width=24):
     return model
 
 
+def transformer(layers=2, **options):
+    """A training step. No name says what its node is."""
+    blocks = "".join(
+        f"""["/encoder/layer.{n}/first"] n{n} = LayerNormalization(x{n}, g{n})
+        ["/encoder/layer.{n}/attention_norm/scale"] m{n} = LayerNormalization(n{n}, h{n})
+        ["/encoder/layer.{n}/mix/in"] q{n} = MatMul(m{n}, u{n}) t{n} = Transpose<perm=[0, 2, 1]>(q{n})
+        ["/encoder/layer.{n}/mix/a"] s{n} = MatMul(q{n}, t{n}) ["/encoder/layer.{n}/mix/b"] p{n} = Softmax(s{n})
+        ["/encoder/layer.{n}/mix/c"] a{n} = MatMul(p{n}, q{n}) ["/encoder/layer.{n}/mix/out"] o{n} = MatMul(a{n}, v{n})
+        r{n} = Tanh(o{n}) ["/encoder/layer.{n}/dense"] x{n + 1} = MatMul(r{n}, w{n}) """
+        for n in range(layers)
+    )
+    weights = {f"{name}{n}": normal(8, 8) + n for name in "uvw" for n in range(layers)}
+    weights |= {f"{name}{n}": normal(8) + n for name in "gh" for n in range(layers)}
+    model = parse(f"g (float[4, 6, 8] x0) => (float[4, 6, 8] x{layers}) {{ {blocks} }}", **weights)
+    return dojoc.compile(model, train="sgd", loss="mse", strategy="greedy", weights=False, **options)
+
+
 _PROGRAMS = {name: lambda name=name: compiled(name)[0] for name in EXAMPLES} | {
     "training": lambda: dojort.load(TRAINING),
     "torus": lambda: dojoc.compile(chain("ab", 512, 512), target="tpu-v2", slice=(16, 1), precision="bf16"),
@@ -47,11 +64,18 @@ _RDU_PROGRAMS = {
     "rdu empty": lambda: dojoc.compile(parse("g (float[4] x) => (float[4] x) { }"), **small()),
 }
 RDU_NAMES = list(_RDU_PROGRAMS)
+_TRANSFORMERS = {
+    "transformer": lambda: transformer(overrides={"die.columns": 3, "die.rows": 3}, stages=1, replicas=1),
+    "three stages": lambda: transformer(
+        3, overrides={"die.columns": 2, "die.rows": 3}, stages=3, replicas=1, microbatches=2
+    ),
+    "rdu transformer": lambda: transformer(1, **small()),
+}
 
 
 @cache
 def described(name):
-    program = (_PROGRAMS | _RDU_PROGRAMS)[name]()
+    program = (_PROGRAMS | _RDU_PROGRAMS | _TRANSFORMERS)[name]()
     return program, describe(program)
 
 

@@ -2,77 +2,20 @@
 
 import csv
 import io
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from dojoc.report import description as d
 from dojoc.report.layer_table import layers_csv
 from dojoc.report.mesh.floor import grid_of
-from dojoc.report.page.render import page
 from dojoc.report.text import printable
 from dojort.machine.load import load_machine
 from dojort.machine.units import format_seconds
-from tests.report.browser import chromium, errors, is_installed, show
+from tests.report.browser import MARK, click, find, pixels, point_at, texts
 from tests.report.examples import HOSTILE_NAMES, checkerboard, described
-
-MARK = [0xD6, 0x33, 0x6C]  # The colour of what is selected
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not is_installed():
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("needs Debian's packages chromium and chromium-driver")
-    with chromium() as driver:
-        yield driver
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    def open_page(description, title="model.dojo"):
-        path = tmp_path / "report.html"
-        path.write_text(page(description, title), "utf-8")
-        show(browser, path)
-        return path
-
-    yield open_page
-    assert errors(browser) == []
-
-
-def find(browser, selector):
-    return browser.find_element("css selector", selector)
-
-
-def texts(browser, selector):
-    return browser.execute_script(
-        "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
-    )
-
-
-def pixels(browser, canvas, colour=None):
-    """How many are of that colour, or of any."""
-    script = """const [canvas, colour] = arguments;
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        let found = 0;
-        for (let at = 0; at < data.length; at += 4)
-            found += data[at + 3] > 0 && colour.every((c, k) => c === data[at + k]);
-        return found"""
-    return browser.execute_script(script, canvas, colour or [])
-
-
-def click(browser, selector):
-    browser.execute_script("arguments[0].click()", find(browser, selector))
-
-
-def point_at(browser, selector, x=0, y=0):
-    """Gives the pointer, that far from the element's middle."""
-    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found := find(browser, selector))
-    return ActionChains(browser, duration=0).move_to_element_with_offset(found, x, y)
 
 
 @pytest.mark.parametrize("name", ["training", "torus", "empty", "rdu training", "rdu empty"])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from math import prod
 
+from dojoc.analysis.roles import phases_by_part
 from dojoc.ir.graph import Value
 from dojoc.rdu.plan_file import plan_file
 from dojoc.rdu.prepare import Prepared
@@ -34,6 +36,8 @@ def emit(
     by_batch = [op for op in graph.ops if factors.get(op.result, -1) == prepared.axes[op.result].batch]
     is_replicated = sum(prod(op.sizes) for op in by_batch) > sum(prod(op.sizes) for op in graph.ops) / 2
     stored = (*graph.constants, *(state.initial for state in graph.state))
+    ends = list(accumulate((len(launch.layers) for launch in launches), initial=0))
+    phases = phases_by_part(graph, (graph.ops[start:end] for start, end in pairwise(ends)))
     return RduCode(
         floor.machine,
         floor.sockets,
@@ -48,6 +52,6 @@ def emit(
         state=tuple(state.value.name for state in graph.state if state.update != state.value),
         state_dict={key: value.name for key, value in graph.state_dict.items()},
         replicas=floor.ranks if is_replicated else 1,
-        facts=replace(facts, recomputed_flops=max(graph.flops - facts.flops, 0)),
+        facts=replace(facts, recomputed_flops=max(graph.flops - facts.flops, 0), phases=phases),
         plan=plan_file(prepared, [configuration for configuration, _ in sections], homes, store_bytes),
     )

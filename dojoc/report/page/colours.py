@@ -17,7 +17,7 @@ _COLOURS = {
     "#e58a2e": ("DRAM", "dram"),
     "#c4621d": ("HBM",),
     "#c2ab5b": ("latency",),
-    "#f3c1cb": ("pipeline bubble",),
+    "#f6d3da": ("pipeline bubble",),
     "#c9ced6": ("idle",),
     "#7a2e8e": ("launch", "reconfiguration"),
     "#7d8a26": ("forward",),

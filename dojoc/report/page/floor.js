@@ -154,7 +154,7 @@ class Placement {
     this.drawRoutes(context, scene.routes);
     if (scene.regions.length > 1 && scene.regions.length <= 40) scene.regions.forEach((region, at) => this.drawLabel(context, region.name, cells[at]));
     const groups = [...new Map(scene.regions.map((region) => [region.group, colourOf(region)]))];
-    byId("floor-legend").replaceChildren(...legendOf(groups.length > GREYS.length ? [] : groups), ...this.key());
+    byId("floor-legend").replaceChildren(...legendOf(groups.length > GREYS.length ? [] : groups), ...this.key(groups.map(([name]) => name)));
   }
 
   /** Between neighbouring regions, which may have one colour. */
@@ -191,7 +191,7 @@ class Placement {
     write(context, name, left + width / 2, top + height / 2, theme("ink"), "center");
   }
 
-  key() {
+  key(listed) {
     const { kinds, kindNames, devices, cell, blocks, width, height, note } = this.model.grid;
     const shapes = { [PCU]: "■", [PMU]: "●", [MEMORY_PORT]: "◆", [ROUTER]: "▪", [DEAD]: this.floor.cellWidth >= 5 ? "×" : "▪" };
     const drawn = blocks.filter((block) => block.columns < width * cell[0] || block.rows < height * cell[1]);
@@ -203,7 +203,7 @@ class Placement {
       note,
     ];
     const selected = this.state.layer === null ? [] : [["the selected op", theme("mark")]];
-    const entries = [...selected, ["unused", theme("idle")], ...(devices.length ? [["DRAM", this.model.colourOf("DRAM")]] : [])];
+    const entries = [...selected, ["unused", theme("idle")], ...(devices.length && !listed.includes("DRAM") ? [["DRAM", this.model.colourOf("DRAM")]] : [])];
     return [...legendOf(entries), ...notes.filter(Boolean).map((note) => element("span", {}, note))];
   }
 }

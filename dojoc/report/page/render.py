@@ -25,11 +25,10 @@ _ROWS = 600  # Of the table, at a time. The first ones are in the HTML, so they 
 
 def page(description: Description, title: str) -> str:
     script = "\n".join(map(_text, _SCRIPTS))
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"quantity": quantity, "printable": printable, "colour": colour_of}
     columns = layer_columns(description)
     slowest = sorted(range(len(description.layers)), key=lambda layer: -columns["seconds"][layer])[:_ROWS]
-    return environment.from_string(_text("page.html")).render(
+    return filled(
+        "page.html",
         title=title,
         summary=description.summary,
         topics=description.topics,
@@ -44,11 +43,16 @@ def page(description: Description, title: str) -> str:
         columns=COLUMNS,
         rows=[[columns[column.key][layer] for column in COLUMNS] for layer in slowest],
         rows_at_a_time=_ROWS,
-        style=_text("page.css"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         data=_packed_data(description),
     )
+
+
+def filled(template: str, **values: object) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"quantity": quantity, "printable": printable, "colour": colour_of}
+    return environment.from_string(_text(template)).render(style=_text("page.css"), **values)
 
 
 def _packed_data(description: Description) -> str:

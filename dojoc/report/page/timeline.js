@@ -169,7 +169,7 @@ class Timeline {
     for (const [at, from, to] of wide) {
       context.clearRect(LEFT + Math.round(from), top, 1, height);
       const microbatch = lane.microbatch[at] < 0 ? "" : `${lane.microbatch[at]}`;
-      const labels = [lane.run[at], this.model.hasPhases ? lane.phase[at] : "", ""].map((name) => [name, microbatch].filter(Boolean).join(" · "));
+      const labels = [lane.run[at], lane.run[at].split(": ").at(-1), this.model.hasPhases ? lane.phase[at] : "", ""].map((name) => [name, microbatch].filter(Boolean).join(" · "));
       const label = labels.find((text) => text && context.measureText(text).width + 4 < to - from);
       if (label && height > 11) write(context, label, LEFT + (from + to) / 2, top + height / 2 + 1, "#fff", "center");
     }
