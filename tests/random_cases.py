@@ -15,8 +15,9 @@ from dojoc.rdu.mapper import rdu_fusion
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu
-from dojort.mesh.instructions import Compute, Fetch, Loop, Store, walk
+from dojort.mesh.instructions import Compute, Fetch, Loop, Repeat, Store, walk
 from dojort.rdu.code import RduCode
+from tests.deep_networks import deep_network
 from tests.machines import FAMILIES
 from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network
 
@@ -32,7 +33,7 @@ class Case:
     options: dict
 
 
-def random_case(seed):
+def random_case(seed, is_deep=False):
     rng = np.random.default_rng([seed, 1])
 
     def pick(*choices):
@@ -43,11 +44,12 @@ def random_case(seed):
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
+    is_network |= is_deep
     least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
     least //= 2 if family == "RDU" else 1  # Its ops are also cut in time, so each costs more to check.
     for attempt in count():
         if is_network:
-            graph, feeds = random_network([seed, attempt])
+            graph, feeds = (deep_network if is_deep else random_network)([seed, attempt])
         else:
             lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
             graph, feeds = random_graph([seed, attempt], steps=pick(2, 3, 4, 5), lengths=lengths, trainable=is_trained)
@@ -105,9 +107,9 @@ def compiled(case):
             options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss")}
 
 
-def check_case(seed):
+def check_case(seed, is_deep=False):
     """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
-    case = random_case(seed)
+    case = random_case(seed, is_deep)
     program, options = compiled(case)
     feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
     is_rdu = isinstance(program.code, RduCode)
@@ -189,6 +191,7 @@ def _mechanisms(code):
         "multicast": any(a.factor not in f.access.factors for f in fetches if not f.indices for a in f.split.axes),
         "combining stores": any(store.combine for store in stores),
         "loops": any(isinstance(each, Loop) for each in found),
+        "repeats": any(isinstance(each, Repeat) for stage in code.stages for each in stage.statements),
         "spills to DRAM": any(s.target.buffer.space == "dram" and s.target.buffer not in lasting for s in stores),
         "lookups": any(fetch.indices for fetch in fetches),
         "stages": len(code.stages) > 1,

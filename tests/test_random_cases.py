@@ -24,6 +24,10 @@ def test_the_three_interpreters_agree_on_values_and_mostly_on_time():
         assert figures["share_using"][mechanism] >= 0.05
 
 
+def test_the_three_interpreters_agree_on_repeated_blocks():
+    assert sum("repeats" in check_case(seed, is_deep=True)["uses"] for seed in range(8)) >= 2
+
+
 def test_the_figures_count_failures_and_misses():
     times = {"family": "torus", "uses": ["loops"], "checked_seconds": 1.0, "predicted_seconds": None}
     results = [times | {"executor_seconds": seconds} for seconds in (1.0, 1.05, 0.8, 1.5)] + [{"failure": "wrong"}]

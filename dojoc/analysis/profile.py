@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from math import prod
 
+from dojoc.analysis.caching import per_graph
 from dojoc.analysis.probes import Probes
-from dojoc.ir.graph import Op
+from dojoc.ir.graph import Graph, Op, Operand
 from dojort.dtypes import DType
+from dojort.kernel.access import Access
+from dojort.kernel.body import Body, Step
 from dojort.kernel.order import Transposes, transposes_of
 from dojort.kernel.work import Work, work_of
 
@@ -104,3 +108,35 @@ class Profile:
         op = self.op
         accesses = [operand.access for operand in op.operands]
         return transposes_of(op.body, self.work, accesses, op.operand_factors, op.rank, op.sizes)
+
+
+@per_graph
+def profiles_of(graph: Graph) -> list[Profile]:
+    """Per op. Those that cost the same share one, here and in other graphs, so whatever follows is worked out once."""
+    bodies: dict[int, Body] = {}
+    known: dict[Hashable, Profile] = {}
+    found = []
+    for op in graph.ops:
+        operands = [(o.value.shape, o.value.dtype, o.access) for o in op.operands]
+        if (key := (id(op.body), op.sizes, op.rank, op.result.dtype, *operands)) not in known:
+            body = bodies.get(id(op.body)) or bodies.setdefault(id(op.body), _without_numbers(op.body))
+            nameless = tuple(
+                Operand(replace(o.value, name=f"${at}"), _at_first_row(o)) for at, o in enumerate(op.operands)
+            )
+            known[key] = _profile(Op(replace(op.result, name=""), op.sizes, nameless, body))
+        found.append(known[key])
+    return found
+
+
+_profile = lru_cache(maxsize=4096)(Profile)
+
+
+def _without_numbers(body: Body) -> Body:
+    return tuple(Step("const", step.dtype, value=0) if step.fn == "const" else step for step in body)
+
+
+def _at_first_row(operand: Operand) -> Access:
+    """Any one row costs as much to read as the first, so the steps of a recurrence are alike."""
+    access, shape = operand.access, operand.value.shape
+    indexes = (i if i.terms or i.overhangs(shape, ()) else replace(i, offset=0) for i in access.indexes)
+    return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access

@@ -72,5 +72,5 @@ def edited(program, edit):
         return tuple(each for part in parts for each in part)
 
     (stage,) = program.code.stages
-    stage = replace(stage, setup=block(stage.setup), sections=tuple(map(block, stage.sections)))
+    stage = replace(stage, setup=block(stage.setup), sections=tuple(map(block, stage.unrolled)))
     return MeshProgram(replace(program.code, stages=(stage,)), program._arrays)

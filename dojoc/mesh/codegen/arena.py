@@ -2,85 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
-from dojoc.mesh.codegen.allocate import Lifetimes
+from dojoc.analysis.allocation import Lifetime
 from dojort.dtypes import Array
-from dojort.mesh.instructions import Buffer
+
+_NEVER = 2**40  # A shortfall that no extension can make up
 
 
 class Arena:
-    """Buffers in DRAM only have their lifetimes kept here. They are given addresses afterwards."""
+    """Buffers are known by their serial numbers. Those in one of the `ties` always share their address.
 
-    def __init__(self, lifetimes: Lifetimes, addresses: Mapping[Buffer, int], capacity: int) -> None:
-        self.lifetimes, self.addresses, self._capacity = dict(lifetimes), dict(addresses), capacity
+    Buffers in DRAM only have their lifetimes kept here. They are given addresses afterwards.
+    """
+
+    def __init__(
+        self,
+        lifetimes: Mapping[int, Lifetime],
+        sizes: Mapping[int, int],
+        addresses: Mapping[int, int],
+        capacity: int,
+        ties: Iterable[Sequence[int]] = (),
+    ) -> None:
+        self.lifetimes, self.addresses = dict(lifetimes), dict(addresses)
+        self._sizes, self._capacity = sizes, capacity
+        self._ties = {member: tuple(tie) for tie in ties for member in tie}
         passing = [buffer for buffer in addresses if lifetimes[buffer][0] >= 0]
-        self._base = sum(buffer.bytes for buffer in addresses if lifetimes[buffer][0] < 0)
+        self._base = sum(sizes[buffer] for buffer in addresses if lifetimes[buffer][0] < 0)
         self._row = {buffer: row for row, buffer in enumerate(passing)}
-        rows = [(*lifetimes[buffer], addresses[buffer], addresses[buffer] + buffer.bytes) for buffer in passing]
+        rows = [(*lifetimes[buffer], addresses[buffer], addresses[buffer] + sizes[buffer]) for buffer in passing]
         self._table = np.array(rows, np.int64).reshape(-1, 4).T.copy()
 
-    def start_early(self, buffer: Buffer, earliest: int) -> int:
-        """The block from which it now lives: `earliest`, or as near to that as there is room."""
-        first, last = self.lifetimes[buffer]
-        if earliest < first:
-            self._settle(buffer, *self._roomiest(buffer, earliest, last))
-        return self.lifetimes[buffer][0]
+    def extend(self, wanted: Mapping[int, Lifetime]) -> int:
+        """Lets those buffers live so long, as nearly as there is room. Gives the blocks by which they fall short."""
+        shortfall = 0
+        for tie in dict.fromkeys(map(self._tie, wanted)):
+            lifetimes = self._spanning(tie, wanted)
+            if any(lifetimes[buffer] != self.lifetimes[buffer] for buffer in tie):
+                address, short = self._roomiest(lifetimes)
+                self._settle(lifetimes, address, short)
+                shortfall = max(shortfall, short)
+        return shortfall
 
-    def end_late(self, buffer: Buffer, latest: int) -> int:
-        """The block until which it now lives."""
-        first, last = self.lifetimes[buffer]
-        if latest > last:
-            self._settle(buffer, *self._roomiest(buffer, first, latest))
-        return self.lifetimes[buffer][1]
-
-    def merge(self, held: Buffer, twin: Buffer) -> bool:
-        """Keeps `held` in the place of `twin`, which is needed later, if there is room."""
-        row, (first, last) = self._row[twin], self.lifetimes[held]
-        wanted, self._table[:2, row] = max(last, self.lifetimes[twin][1]), -1
-        address = self._free_address(held, first, wanted)
-        if address is None:
-            self._table[:2, row] = self.lifetimes[twin]
+    def merge(self, held: Mapping[int, int]) -> bool:
+        """Keeps, for each of those buffers, an earlier one in its place, if there is room. They must be a whole tie."""
+        twins, holders = tuple(held), self._tie(next(iter(held.values())))
+        if self._tie(twins[0]) != twins or not set(held.values()).issubset(holders):
             return False
-        self._settle(held, address, first, wanted)
-        del self.lifetimes[twin], self.addresses[twin]
+        lifetimes = self._spanning(holders, {holder: self.lifetimes[twin] for twin, holder in held.items()})
+        rows = [self._row[twin] for twin in twins]
+        before, self._table[:2, rows] = self._table[:2, rows], -1
+        address, short = self._roomiest(lifetimes, is_all_or_nothing=True)
+        if short:
+            self._table[:2, rows] = before
+            return False
+        self._settle(lifetimes, address, 0)
+        for twin in twins:
+            del self.lifetimes[twin], self.addresses[twin]
         return True
 
-    def _beside(self, buffer: Buffer, earliest: int, latest: int) -> Array:
-        """The others that are alive in any of those blocks."""
-        beside = (self._table[0] <= latest) & (self._table[1] >= earliest)
-        beside[self._row[buffer]] = False
-        return self._table[:, beside]
+    def _tie(self, buffer: int) -> tuple[int, ...]:
+        return self._ties.get(buffer, (buffer,))
 
-    def _free_address(self, buffer: Buffer, earliest: int, latest: int) -> int | None:
-        """Its own if that is free for all of those blocks, and otherwise the lowest that is."""
-        starts, ends = self._beside(buffer, earliest, latest)[2:]
-        address = self.addresses[buffer]
-        if not ((starts < address + buffer.bytes) & (ends > address)).any():
-            return address
-        order = starts.argsort()
-        gaps = np.maximum.accumulate(np.append(self._base, ends[order]))
-        return next(map(int, gaps[np.append(starts[order], self._capacity) - gaps >= buffer.bytes]), None)
+    def _spanning(self, tie: Sequence[int], wanted: Mapping[int, Lifetime]) -> dict[int, Lifetime]:
+        both = {buffer: (self.lifetimes[buffer], wanted.get(buffer, self.lifetimes[buffer])) for buffer in tie}
+        return {buffer: (min(old[0], new[0]), max(old[1], new[1])) for buffer, (old, new) in both.items()}
 
-    def _roomiest(self, buffer: Buffer, earliest: int, latest: int) -> tuple[int | None, int, int]:
-        """The address at which it can live for most of those blocks, and from which to which."""
-        if buffer not in self._row:
-            return None, earliest, latest
-        if (free := self._free_address(buffer, earliest, latest)) is not None:
-            return free, earliest, latest
-        (first, last), size = self.lifetimes[buffer], buffer.bytes
-        firsts, lasts, starts, ends = self._beside(buffer, earliest, latest)
-        places = np.unique([self._base, self.addresses[buffer], *ends[ends + size <= self._capacity].tolist()])
-        clashes = (starts < places[:, None] + size) & (ends > places[:, None])
-        since = np.where(clashes & (firsts <= last), lasts + 1, earliest).max(axis=1)
-        until = np.where(clashes & (lasts >= first), firsts - 1, latest).min(axis=1)
-        best = np.where((since <= first) & (until >= last), until - since, -1).argmax()
-        return int(places[best]), int(since[best]), int(until[best])
+    def _roomiest(self, wanted: Mapping[int, Lifetime], is_all_or_nothing: bool = False) -> tuple[int | None, int]:
+        """The address at which a tie falls short by the fewest blocks, and by how many."""
+        leader, spans = next(iter(wanted)), list(wanted.values())
+        least = max([0, *(early[1] + 1 - late[0] for early, late in pairwise(spans))])
+        if leader not in self._row:
+            return None, least
+        costs, starts, ends = self._obstacles(wanted, least)
+        size, address = self._sizes[leader], self.addresses[leader]
+        own = costs[(starts < address + size) & (ends > address)].max(initial=least)
+        if own == least:
+            return address, least
+        is_hard = costs >= (0 if is_all_or_nothing else own)
+        places = np.append(self._base, ends)
+        places = np.sort(places[_is_free(places, size, starts[is_hard], ends[is_hard], self._capacity)])
+        if not places.size:
+            return address, int(own)
+        clashes = (starts[~is_hard] < places[:, None] + size) & (ends[~is_hard] > places[:, None])
+        shortfalls = (clashes * costs[~is_hard]).max(axis=1, initial=least)
+        return int(places[shortfalls.argmin()]), int(shortfalls.min())
 
-    def _settle(self, buffer: Buffer, address: int | None, first: int, last: int) -> None:
-        self.lifetimes[buffer] = (first, last)
-        if address is not None:
-            self.addresses[buffer] = address
-            self._table[:, self._row[buffer]] = first, last, address, address + buffer.bytes
+    def _obstacles(self, wanted: Mapping[int, Lifetime], least: int) -> tuple[Array, Array, Array]:
+        """The others in the way: the blocks that sharing an address with each would cost, and where it lies."""
+        spans = wanted.values()
+        is_near = (self._table[0] <= max(last for _, last in spans)) & (self._table[1] >= min(spans)[0])
+        is_near[[self._row[buffer] for buffer in wanted]] = False
+        firsts, lasts, starts, ends = self._table[:, is_near]
+        costs = np.zeros_like(firsts)
+        for buffer, (earliest, latest) in wanted.items():
+            first, last = self.lifetimes[buffer]
+            after = np.where(firsts > last, latest + 1 - firsts, _NEVER)
+            costs = np.maximum(costs, np.where(lasts < first, lasts + 1 - earliest, after))
+        matters = costs > least
+        return costs[matters], starts[matters], ends[matters]
+
+    def _settle(self, wanted: Mapping[int, Lifetime], address: int | None, shortfall: int) -> None:
+        for buffer, (earliest, latest) in wanted.items():
+            first, last = self.lifetimes[buffer]
+            self.lifetimes[buffer] = min(first, earliest + shortfall), max(last, latest - shortfall)
+            if address is not None:
+                self.addresses[buffer] = address
+                self._table[:, self._row[buffer]] = *self.lifetimes[buffer], address, address + self._sizes[buffer]
+
+
+def _is_free(places: Array, size: int, starts: Array, ends: Array, capacity: int) -> Array:
+    order = starts.argsort()
+    reached = np.maximum.accumulate(np.append(0, ends[order]))
+    return np.asarray((reached[starts[order].searchsorted(places + size)] <= places) & (places + size <= capacity))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate, chain
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
+from dojoc.analysis.allocation import Lifetime, allocate
 from dojoc.analysis.op_classes import lasting_results
+from dojoc.analysis.roofline import Pace
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.codegen.allocate import Lifetimes, allocate, lifetimes_of, relocate
 from dojoc.mesh.codegen.arena import Arena
-from dojoc.mesh.codegen.blocks import lower_graph
+from dojoc.mesh.codegen.listing import Listing
 from dojoc.mesh.codegen.schedule import schedule
 from dojoc.mesh.codegen.storage import Storage
+from dojoc.mesh.codegen.tasks import tasks_of
 from dojoc.mesh.sharding.dram import dram_layouts
 from dojoc.plan.mesh import Plan
 from dojort.errors import DoesNotFitError
@@ -20,6 +21,7 @@ from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Stage, Total
 from dojort.mesh.instructions import Fetch, Shards, Space
+from dojort.mesh.turns import Substitution
 
 
 class SramOverflowError(DoesNotFitError):
@@ -47,74 +49,76 @@ def emit(
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
-    by_op = lower_graph(graph, plan, machine, storage)
-    blocks, firsts = list(chain(*by_op)), list(accumulate(map(len, by_op), initial=0))
-    labels = [op.label for op, own in zip(graph.ops, by_op) for _ in own]
+    tasks, homes = tasks_of(graph, plan, machine, storage), storage.homes
 
-    homes = storage.homes
-    outliving = lasting_results(graph).union(value for _, value, _ in totals)
-    kept = [value for value in graph.producers if value in outliving]
-    lasting = [homes[value].buffer for value in (*graph.inputs, *graph.outputs.values(), *kept)]
-    lasting += [image.buffer for image in images.values()]
-    lasting += [fetch.buffer for fetch in storage.setup if isinstance(fetch, Fetch)]
-    fetched = {fetch.buffer for block in blocks for fetch in block.first}
-    needed_in = lifetimes_of(blocks, lasting)
-    sram, sram_bytes = allocate(_within("sram", needed_in), machine.core.sram, fetched)
+    kept = lasting_results(graph).union(value for _, value, _ in totals)
+    given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))
+    lasting = [home.buffer.address for home in (*(homes[value] for value in given), *images.values())]
+    lasting += [fetch.buffer.address for fetch in storage.setup if isinstance(fetch, Fetch)]
+    listing = Listing(tasks, graph.sections, storage, lasting, Pace(machine))
+    sizes = {buffer: storage.buffers[buffer].bytes for buffer in listing.lifetimes}
+
+    def within(space: Space, lifetimes: Mapping[int, Lifetime]) -> dict[int, Lifetime]:
+        return {buffer: lifetime for buffer, lifetime in lifetimes.items() if storage.buffers[buffer].space == space}
+
+    fetched = {fetch.buffer.address for block in listing.blocks for fetch in block.first}
+    in_sram = within("sram", listing.lifetimes)
+    sram, sram_bytes = allocate(in_sram, sizes, machine.core.sram, fetched, listing.ties)
     if sram_bytes > machine.core.sram:
-        message = _shortfall(labels, storage, _within("sram", needed_in), sram_bytes, machine.core.sram, "core.sram", 1)
+        message = _shortfall(listing.labels, storage, in_sram, sram_bytes, machine.core.sram, "core.sram", 1)
         raise SramOverflowError(message, sram_bytes - machine.core.sram)
-    arena = Arena(needed_in, sram, machine.core.sram)
-    scheduled = schedule(blocks, [firsts[at] for at in graph.sections], arena, machine)
-    lifetimes = _within("dram", arena.lifetimes)
-    dram, dram_bytes = allocate(lifetimes, machine.dram_addresses)
+    arena = Arena(listing.lifetimes, sizes, sram, machine.core.sram, listing.ties)
+    scheduled = schedule(listing.blocks, listing.cuts, listing.bodies, listing.written_like, arena, machine)
+
+    in_dram = within("dram", arena.lifetimes)
+    dram, dram_bytes = allocate(in_dram, sizes, machine.dram_addresses, ties=listing.ties)
     if dram_bytes > machine.dram_addresses:
         # The cores of a die each address a share of its one device.
         shares, devices = (machine.die.live, 1) if machine.dram.is_local else (1, machine.dram_devices)
         needed = -(-dram_bytes * shares * dram_size // max(machine.dram.size, 1))
-        raise DoesNotFitError(_shortfall(labels, storage, lifetimes, needed, dram_size, "dram.size", devices))
-    placed = {buffer: replace(buffer, address=address) for buffer, address in (arena.addresses | dram).items()}
-    placed |= {twin: placed[held] for twin, held in scheduled.aliases.items()}
+        raise DoesNotFitError(_shortfall(listing.labels, storage, in_dram, needed, dram_size, "dram.size", devices))
+    addresses = arena.addresses | dram
+    addresses |= {twin: addresses[held] for twin, held in (scheduled.aliases | listing.aliases).items()}
+    placed = {serial: storage.buffers[serial].at(address) for serial, address in addresses.items()}
+    relocation = Substitution(lambda buffer: placed[buffer.address])
 
     def home(value: Value) -> Shards:
-        return relocate(homes[value], placed)
+        return relocation.shards(homes[value])
 
     changed = [state.value for state in graph.state if state.update != state.value]
     zeroed = {state.value for state in graph.state if not state.persistent}
     return Stage(
         bands=(),
-        setup=relocate(tuple(storage.setup), placed),
-        sections=relocate(scheduled.sections, placed),
+        setup=tuple(map(relocation.instruction, storage.setup)),
+        sections=listing.sections(scheduled, relocation, addresses),
         schedule=tuple(runs),
         inputs={value.name: home(value) for value in graph.inputs},
         outputs={name: home(value) for name, value in graph.outputs.items()},
-        images={value.name: relocate(image, placed) for value, image in images.items() if value not in zeroed},
-        zeroed=tuple(relocate(image, placed) for value, image in images.items() if value in zeroed),
+        images={value.name: relocation.shards(image) for value, image in images.items() if value not in zeroed},
+        zeroed=tuple(relocation.shards(image) for value, image in images.items() if value in zeroed),
         state={value.name: home(value) for value in changed if value not in zeroed},
         totals=tuple(Total(section, home(value), combine) for section, value, combine in totals),
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
     )
 
 
-def _within(space: Space, lifetimes: Lifetimes) -> Lifetimes:
-    return {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.space == space}
-
-
 def _shortfall(
     labels: Sequence[str],
     storage: Storage,
-    lifetimes: Lifetimes,
+    lifetimes: Mapping[int, Lifetime],
     needed: int,
     size: int,
     field: str,
     devices: int,
 ) -> str:
     changes = [0] * (len(labels) + 3)
-    for buffer, (first, last) in lifetimes.items():
+    for serial, (first, last) in lifetimes.items():
+        buffer = storage.buffers[serial]
         changes[max(first, 0)] += buffer.bytes
         changes[last + 1] -= buffer.bytes
     in_use = list(accumulate(changes))
     peak = in_use.index(max(in_use))
-    alive = [buffer for buffer, (first, last) in lifetimes.items() if first <= peak <= last]
+    alive = [storage.buffers[serial] for serial, (first, last) in lifetimes.items() if first <= peak <= last]
     largest = sorted(alive, key=lambda buffer: -buffer.bytes)[:3]
     listed = ", ".join(
         f"{storage.names[b.address]} {b.dtype}{list(b.shape)} ({format_bytes(b.bytes)})" for b in largest

@@ -1,4 +1,4 @@
-"""One op as instructions: a nest of double-buffered loops that fetch, compute and store.
+"""One task as instructions. An op is a nest of double-buffered loops that fetch, compute and store.
 
 fetch A[0]
 loop:  fetch A[next];  wait A[this];  wait C[the one before last]
@@ -9,17 +9,16 @@ wait C
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from dojoc.analysis.profile import Profile
 from dojoc.mesh.codegen.storage import Storage
-from dojoc.mesh.sharding.layout import local_access, own_windows, sharded_layout, split_of
-from dojoc.plan.mesh import OpPlan
+from dojoc.mesh.codegen.tasks import Task
+from dojoc.mesh.sharding.layout import local_access, own_windows, split_of
 from dojort.dtypes import DType
-from dojort.kernel.access import Access, Index
+from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step, prune
 from dojort.mesh.instructions import (
     Buffer,
@@ -28,7 +27,6 @@ from dojort.mesh.instructions import (
     Instruction,
     Loop,
     Queue,
-    Shards,
     Store,
     View,
     Wait,
@@ -44,22 +42,31 @@ class Block:
 
     first: tuple[Fetch, ...]
     main: tuple[Instruction, ...]
-    seconds: float = 0.0  # Roughly
+    seconds: float  # Roughly
+    own: range  # The serial numbers of the buffers that only it uses
 
     @cached_property
-    def touched(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer for each in walk((*self.first, *self.main)) for buffer in buffers(each)))
+    def touched(self) -> list[int]:
+        return list({buffer.address for each in walk((*self.first, *self.main)) for buffer in buffers(each)})
 
 
-def lower_op(profile: Profile, plan: OpPlan, storage: Storage, origin: int) -> Block:
-    """The homes of the op's operands and of its result must be in `storage`."""
-    return _Lowering(profile, plan, storage, origin).block()
+def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float) -> Block:
+    """`seconds` is roughly what its op takes."""
+    if task.kind == "op":
+        return _Lowering(task, storage, tags).block(seconds)
+    (source, target), tag = task.homes, next(tags)
+    if task.kind == "offload":
+        return Block((), (Store(source.buffer, source.layout, target, None, "park", tag, task.origin),), 0, range(0))
+    access = Access.plain(range(len(target.buffer.shape)))
+    fetch = Fetch(source, target.layout, access, target.buffer, "park", tag, origin=task.origin)
+    return Block((fetch,), (Wait(tag, task.origin),), 0, range(0))
 
 
 class _Lowering:
-    def __init__(self, profile: Profile, plan: OpPlan, storage: Storage, origin: int) -> None:
-        self._profile, self._op, self._plan, self._storage, self._origin = profile, profile.op, plan, storage, origin
-        self._split = split_of(profile, plan.tiling)
+    def __init__(self, task: Task, storage: Storage, tags: Iterator[int]) -> None:
+        self._profile, self._op, self._plan, self._origin = task.profile, task.op, task.decided, task.origin
+        self._homes, self._storage, self._tags = task.homes, storage, tags
+        self._split = split_of(task.profile, task.decided.tiling)
         self._first: list[Fetch] = []
         # Per loop depth, what comes before the next loop in and what comes after it
         self._before: list[list[Instruction]] = [[] for _ in range(len(self._split.loops) + 1)]
@@ -67,7 +74,8 @@ class _Lowering:
         self._ahead: list[list[Instruction]] = [[] for _ in self._before]
         self._views: list[View] = []
 
-    def block(self) -> Block:
+    def block(self, seconds: float) -> Block:
+        first_buffer = len(self._storage.buffers)
         for number in range(len(self._op.operands)):
             self._views.append(self._operand(number))
         self._result()
@@ -76,29 +84,22 @@ class _Lowering:
             nest = [*self._ahead[depth], *self._before[depth], *nest, *self._after[depth]]
             if depth:
                 nest = [Loop(self._split.loops[depth - 1][1], tuple(nest), self._origin)]
-        return Block(tuple(self._first), tuple(nest))
+        return Block(tuple(self._first), tuple(nest), seconds, range(first_buffer, len(self._storage.buffers)))
 
     def _operand(self, number: int) -> View:
         operand, split, storage = self._op.operands[number], self._split, self._storage
-        value, access, home = operand.value, operand.access, storage.homes[operand.value]
+        value, access, home = operand.value, operand.access, self._homes[number]
         if self._plan.weights[number] == "resident":
-            buffer = storage.preload(home, split.unlooped, access, self._origin)
-            return View(buffer, window(access, split.block).access, whole=True)
-        if self._plan.weights[number] == "sharded":
-            home = storage.preload_shards(home, sharded_layout(operand, split), self._origin)
+            return View(home.buffer, window(access, split.block).access, whole=True)
         if home.buffer.space == "sram" and (local := local_access(home.layout, split, access)):
             return View(home.buffer, local, whole=True)
         if self._plan.weights[number] == "replicated":
-            places = (Index(()),) * len(split.axes)
-            leading = replace(access, indexes=places + access.indexes)
-            replicas = storage.preload(home, split.unlooped, leading, self._origin, "dram")
-            layout, split, access = own_windows(split, access)
-            home = Shards(replicas, layout)
+            _, split, access = own_windows(split, access)
 
-        factors = self._op.operand_factors[number]
+        factors = self._profile.op.operand_factors[number]
         depth = max((level for level, (factor, _) in enumerate(split.loops, 1) if factor in factors), default=0)
         queue: Queue = "load" if home.buffer.space == "dram" else "fetch"
-        tag = storage.tag()
+        tag = next(self._tags)
         if access.lookups:  # It cannot start before its indices are there, so it does not run ahead.
             shape = [length if factor in factors else 1 for factor, length in enumerate(split.tile)]
             buffer = storage.buffer(value.name, "sram", shape, value.dtype, depth=depth)
@@ -118,7 +119,7 @@ class _Lowering:
 
     def _result(self) -> None:
         op, split, profile = self._op, self._split, self._profile
-        home = self._storage.homes[op.result]
+        home = self._homes[-1]
         depth = sum(factor < op.rank for factor, _ in split.loops)
         is_partial = any(axis.factor >= op.rank for axis in split.axes)
         is_stored = is_partial or home.buffer.space == "dram"
@@ -130,7 +131,7 @@ class _Lowering:
 
         stored_dtype = profile.partial_dtype if is_partial else op.result.dtype
         target = tile(stored_dtype, 2 if depth else 1) if is_stored else View(home.buffer, plain, whole=True)
-        tag = self._storage.tag()
+        tag = next(self._tags)
         self._before[depth] += [self._wait(tag, depth)] if is_stored and depth else []
         if depth == len(split.loops):
             self._before[depth].append(self._compute(op.body, self._views, target))
@@ -152,7 +153,8 @@ class _Lowering:
 
     def _compute(self, body: Body, views: Sequence[View], result: View, accumulate: str | None = None) -> Compute:
         used = sorted({step.number for step in body if step.fn == "load"})
-        body = tuple(replace(s, value=used.index(s.number)) if s.fn == "load" else s for s in body)
+        if len(used) < len(views):
+            body = tuple(replace(s, value=used.index(s.number)) if s.fn == "load" else s for s in body)
         operands = tuple(views[number] for number in used)
         needs_scratch = self._profile.work.kept and any(step.factors and step.fn != "index" for step in body)
         scratch = self._scratch if needs_scratch else None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from math import inf
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,8 +27,10 @@ _DRAM_HORIZON = 0.25
 
 @dataclass(frozen=True)
 class Schedule:
-    sections: tuple[tuple[Instruction, ...], ...]
-    aliases: dict[Buffer, Buffer]  # Buffers that were never fetched, since the other one already held the same
+    blocks: list[list[Instruction]]
+    # By its identity, each fetch of a loop's second turn that also stands in that turn, for the next one
+    ahead: set[int]
+    aliases: dict[int, int]  # Buffers that were never fetched, since the other one already held the same
 
 
 @dataclass(eq=False)
@@ -48,119 +53,205 @@ class _Incoming:
     start: int
     earliest: int
     after: _Outgoing | None  # What writes its source
+    contents: Hashable
     twin: _Incoming | None  # The latest fetch before it of the same contents
     queue: Queue
     is_stuck: bool = False
 
 
-def schedule(blocks: Sequence[Block], cuts: Sequence[int], memory: Arena, machine: Machine) -> Schedule:
-    """Nothing moves across the `cuts` between sections. Lifetimes in `memory` grow to match."""
-    sections = list(pairwise([0, *cuts, len(blocks)]))
-    overlap = _Overlap(blocks, sections, memory, machine)
+T = TypeVar("T", _Incoming, _Outgoing)
+
+
+def schedule(
+    blocks: Sequence[Block],
+    cuts: Sequence[int],
+    bodies: Sequence[range],
+    written_like: Mapping[int, int],
+    memory: Arena,
+    machine: Machine,
+) -> Schedule:
+    """Nothing moves across the `cuts` between sections. Lifetimes in `memory` grow to match.
+
+    `bodies` are the blocks of each loop's second turn. What crosses into one must cross out of it in the same way, so
+    its fetches move together with those of the turn after it, and its stores with those of the turn before. A buffer
+    that is `written_like` another is written by a turn that is not among the blocks.
+    """
+    overlap = _Overlap(blocks, list(pairwise([0, *cuts, len(blocks)])), bodies, written_like, memory, machine)
     overlap.reuse(patience=4)
     for share in _ROUNDS:
         overlap.stretch(share)
     overlap.reuse(patience=inf)
 
-    starts: list[list[Instruction]] = [[] for _ in blocks]
-    early: list[list[Instruction]] = [[] for _ in blocks]
-    ends: list[list[Instruction]] = [[] for _ in blocks]
-    for each in overlap.incoming:
-        if each.start < each.at:
-            early[each.start].append(replace(each.fetch, queue=each.queue))
-        else:
-            starts[each.at].append(each.fetch)
-    for sent in overlap.outgoing:
+    starts, early, ends = ([list[Instruction]() for _ in blocks] for _ in range(3))
+    ahead = set()
+    for group in sorted(overlap.incoming, key=lambda group: group[0].at):
+        for each in group:
+            if each.start == each.at:
+                starts[each.at].append(each.fetch)
+            elif each is not group[0] and overlap.is_in_body[each.start]:
+                early[each.start].append(replace(group[0].fetch, queue=group[0].queue))
+                ahead.add(id(early[each.start][-1]))
+            else:
+                early[each.start].append(replace(each.fetch, queue=group[0].queue))
+    for sent in sorted(chain(*overlap.outgoing), key=lambda sent: sent.at):
         ends[sent.end].append(Wait(sent.store.tag, sent.store.origin))
-    ordered = [(*starts[at], *early[at], *block.main, *ends[at]) for at, block in enumerate(blocks)]
-    instructions = tuple(tuple(chain(*ordered[first:end])) for first, end in sections)
-    return Schedule(instructions, {twin: overlap.holder(twin) for twin in overlap.aliases})
+    needed_first = [sorted(each, key=lambda fetch: id(fetch) in ahead) for each in early]
+    ordered = [[*starts[at], *needed_first[at], *block.main, *ends[at]] for at, block in enumerate(blocks)]
+    return Schedule(ordered, ahead, {twin: overlap.holder(twin) for twin in overlap.aliases})
 
 
 class _Overlap:
-    """The transfers that can run beside other blocks."""
+    """The transfers that can run beside other blocks, in groups that move together."""
 
     def __init__(
-        self, blocks: Sequence[Block], sections: Sequence[tuple[int, int]], memory: Arena, machine: Machine
+        self,
+        blocks: Sequence[Block],
+        sections: Sequence[tuple[int, int]],
+        bodies: Sequence[range],
+        written_like: Mapping[int, int],
+        memory: Arena,
+        machine: Machine,
     ) -> None:
-        self._memory = memory
-        self._starts = np.cumsum([0.0, *(block.seconds for block in blocks)])
+        self._memory, self._written_like = memory, written_like
+        self._starts = [0.0, *accumulate(block.seconds for block in blocks)]
         self._port_rate = machine.noc.port_rate
         self._latency = machine.noc.setup_cycles / machine.core.clock
         self._latency += (machine.die_rows + machine.die_columns - 2) * machine.die.edge_latency / 4
         self._horizon = _DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
-        self.incoming: list[_Incoming] = []
-        self.outgoing: list[_Outgoing] = []
-        self.aliases: dict[Buffer, Buffer] = {}
+        self.aliases: dict[int, int] = {}
+        self.is_in_body = np.zeros(len(blocks), bool)
+        fetches: list[list[_Incoming]] = [[] for _ in blocks]
+        stores: list[list[_Outgoing]] = [[] for _ in blocks]
         for first, end in sections:
-            self._add_section(blocks, first, end)
+            self._add_section(blocks, first, end, fetches, stores)
+        for body in bodies:
+            self.is_in_body[body.start : body.stop] = True
+            for each in chain(*fetches[body.stop + len(body) :]):
+                each.earliest = max(each.earliest, body.stop)
+            for sent in chain(*stores[: body.start - len(body)]):
+                sent.limit = min(sent.limit, body.start)
+        self.incoming = _grouped(fetches, {at: at + len(body) for body in bodies for at in body})
+        self.outgoing = _grouped(stores, {at - len(body): at for body in bodies for at in body})
 
-    def _add_section(self, blocks: Sequence[Block], first: int, end: int) -> None:
-        written: dict[Buffer, tuple[int, _Outgoing | None]] = {}  # The block after its writer, and the writer's store
+    def _add_section(
+        self,
+        blocks: Sequence[Block],
+        first: int,
+        end: int,
+        fetches: list[list[_Incoming]],
+        stores: list[list[_Outgoing]],
+    ) -> None:
+        written: dict[int, tuple[int, _Outgoing | None]] = {}  # The block after its writer, and the writer's store
         fetched: dict[Hashable, _Incoming] = {}
+
+        def writer(buffer: int) -> tuple[int, _Outgoing | None]:
+            return written.get(self._written_like.get(buffer, buffer), (first, None))
+
         for at, block in enumerate(blocks[first:end], first):
-            for buffer in block.touched:
-                if buffer in written and (sent := written[buffer][1]):
+            for _, sent in map(writer, block.touched):
+                if sent:
                     sent.limit = min(sent.limit, at)
             for fetch in block.first:
-                earliest, after = written.get(fetch.source.buffer, (first, None))
-                contents = (_contents(fetch), earliest) if not fetch.buffer.depth else fetch.tag
+                earliest, after = writer(fetch.source.buffer.address)
+                contents = (_contents(fetch), earliest) if not fetch.buffer.depth else object()
                 queue = _early_queue(fetch, self._starts[at] - self._starts[earliest] < self._horizon and bool(after))
-                fetched[contents] = _Incoming(fetch, at, at, earliest, after, fetched.get(contents), queue)
-                self.incoming.append(fetched[contents])
-                written[fetch.buffer] = (at + 1, None)
+                fetched[contents] = _Incoming(fetch, at, at, earliest, after, contents, fetched.get(contents), queue)
+                fetches[at].append(fetched[contents])
+                written[fetch.buffer.address] = (at + 1, None)
             for each in walk(block.main):
                 if isinstance(each, Compute):
-                    written[each.result.buffer] = (at + 1, None)
+                    written[each.result.buffer.address] = (at + 1, None)
                 elif isinstance(each, Store):
-                    self.outgoing.append(_Outgoing(each, at, at, end))
-                    written[each.target.buffer] = (at + 1, self.outgoing[-1])
+                    stores[at].append(_Outgoing(each, at, at, end))
+                    written[each.target.buffer.address] = (at + 1, stores[at][-1])
 
-    def holder(self, buffer: Buffer) -> Buffer:
+    def holder(self, buffer: int) -> int:
         while buffer in self.aliases:
             buffer = self.aliases[buffer]
         return buffer
 
     def reuse(self, patience: float) -> None:
         """Keeps a fetched copy for the next fetch of the same, if that comes within `patience` times its own time."""
-        for each in self.incoming:
-            if each.twin and self._starts[each.at] - self._starts[each.twin.at + 1] <= patience * self._own(each.fetch):
-                held = self.holder(each.twin.fetch.buffer)
-                if self._memory.merge(held, each.fetch.buffer):
-                    self.aliases[each.fetch.buffer] = held
-        self.incoming = [each for each in self.incoming if each.fetch.buffer not in self.aliases]
+        for group in self.incoming:
+            each, twins = group[0], self._twins(group)
+            if twins and self._starts[each.at] - self._starts[twins[0].at + 1] <= patience * self._own(each.fetch):
+                held = {e.fetch.buffer.address: self.holder(t.fetch.buffer.address) for e, t in zip(group, twins)}
+                if self._memory.merge(held):
+                    self.aliases |= held
+        self.incoming = [group for group in self.incoming if group[0].fetch.buffer.address not in self.aliases]
+
+    def _twins(self, group: Sequence[_Incoming]) -> list[_Incoming]:
+        """Whose copies they could use. A body's serve only their own turn, and others only if no turn differs."""
+        each, twin, mirror = group[0], group[0].twin, group[-1]
+        if twin is None:
+            return []
+        if not self.is_in_body[twin.at]:
+            return [twin] * len(group) if each.contents == mirror.contents else []
+        is_same_turn = mirror is not each and self.is_in_body[twin.at : each.at].all()
+        return [twin, mirror.twin] if is_same_turn and mirror.twin and mirror.twin.at > each.at else []
 
     def stretch(self, share: float) -> None:
         """Ends stores later and starts fetches earlier, until each has that share of the time that it wants."""
-        starts, memory = self._starts, self._memory
-        for sent in self.outgoing:
-            wanted = starts[sent.at + 1] + share * self._wanted(sent.store, sent.store.target.buffer)
-            # Half of the way to its reader is left for the reader's fetch.
-            wanted = min(wanted, (starts[sent.at + 1] + starts[sent.limit]) / 2)
-            latest = min(max(int(starts.searchsorted(wanted)) - 1, sent.at + 1), sent.limit - 1)
-            if latest > sent.end and not sent.is_stuck:
-                for buffer in (sent.store.buffer, sent.store.target.buffer):
-                    reached = memory.end_late(buffer, latest)
-                    latest, sent.is_stuck = min(latest, reached), sent.is_stuck or reached < latest
-                sent.end = max(sent.end, latest)
+        for stores in self.outgoing:
+            if not stores[0].is_stuck:
+                self._end_later(stores, share)
         ahead: dict[Queue, int] = {}  # A queue is in order, so what is needed first must start first.
-        for each in self.incoming:
-            wanted = starts[each.at] - share * self._wanted(each.fetch, each.fetch.source.buffer)
-            earliest = max(int(starts.searchsorted(wanted, "right")) - 1, each.earliest, ahead.get(each.queue, 0))
-            earliest = max(earliest, each.after.end + 1 if each.after else 0)
-            if earliest < each.start and not each.is_stuck:
-                each.start = memory.start_early(each.fetch.buffer, earliest)
-                each.is_stuck = each.start > earliest
-            if each.after:
-                each.after.limit = min(each.after.limit, each.start)
+        members = [(each, group) for group in self.incoming for each in group]
+        for each, group in sorted(members, key=lambda member: member[0].at):
+            if each is group[0] and not each.is_stuck:
+                self._start_earlier(group, share, ahead.get(each.queue, 0))
             if each.start < each.at:
-                ahead[each.queue] = each.start
+                ahead[group[0].queue] = each.start
+
+    def _end_later(self, group: Sequence[_Outgoing], share: float) -> None:
+        starts, sent = self._starts, group[0]
+        limit = sent.at + min(_period(group), *(each.limit - each.at for each in group))
+        wanted = starts[sent.at + 1] + share * self._wanted(sent.store, sent.store.target.buffer)
+        # Half of the way to its reader is left for the reader's fetch.
+        wanted = min(wanted, (starts[sent.at + 1] + starts[limit]) / 2)
+        delay = min(max(bisect_left(starts, wanted) - 1, sent.at + 1), limit - 1) - sent.at
+        if delay > sent.end - sent.at:
+            for side in (lambda store: store.buffer, lambda store: store.target.buffer):
+                short = self._memory.extend({side(e.store).address: (e.at, e.at + delay) for e in group})
+                delay, sent.is_stuck = delay - short, sent.is_stuck or short > 0
+            for each in group:
+                each.end = max(each.end, each.at + delay)
+
+    def _start_earlier(self, group: Sequence[_Incoming], share: float, earliest: int) -> None:
+        first = group[0]
+        wanted = self._starts[first.at] - share * self._wanted(first.fetch, first.fetch.source.buffer)
+        lead = first.at - max(bisect_right(self._starts, wanted) - 1, earliest)
+        lead = min(
+            lead, _period(group) - 1, *(e.at - max(e.earliest, e.after.end + 1 if e.after else 0) for e in group)
+        )
+        if lead > first.at - first.start:
+            short = self._memory.extend({each.fetch.buffer.address: (each.at - lead, each.at) for each in group})
+            first.is_stuck = short > 0
+            for each in group:
+                each.start = min(each.start, each.at - lead + short)
+                if each.after:
+                    each.after.limit = min(each.after.limit, each.start)
 
     def _own(self, transfer: Fetch | Store) -> float:
         return _PATIENCE * (transfer.buffer.slot_bytes / self._port_rate + self._latency)
 
     def _wanted(self, transfer: Fetch | Store, far_end: Buffer) -> float:
         return self._own(transfer) + self._horizon * (far_end.space == "dram")
+
+
+def _period(group: Sequence[T]) -> int:
+    """A transfer must be over before its like in the next turn starts, since they share a tag."""
+    return group[-1].at - group[0].at or sys.maxsize
+
+
+def _grouped(by_block: Sequence[list[T]], mirrors: Mapping[int, int]) -> list[list[T]]:
+    mirrored = set(mirrors.values())
+    return [
+        [each, by_block[mirrors[at]][number]] if at in mirrors else [each]
+        for at, own in enumerate(by_block)
+        if at not in mirrored
+        for number, each in enumerate(own)
+    ]
 
 
 def _early_queue(fetch: Fetch, is_fresh: bool) -> Queue:
@@ -176,4 +267,4 @@ def _contents(fetch: Fetch) -> Hashable:
         return split.tile[factor], tuple((axis.side, axis.stride) for axis in split.axes_of(factor))
 
     indexes = tuple((i.dims, i.offset, tuple((c, part(f)) for f, c in i.terms)) for i in fetch.access.indexes)
-    return fetch.source, split.grid, indexes, fetch.access.fill
+    return fetch.source.buffer.address, split.grid, indexes, fetch.access.fill

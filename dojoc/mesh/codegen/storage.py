@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import count
 
 from dojoc.ir.graph import Value
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
+from dojort.mesh.execute.blocks import plain_access, window_shape
 from dojort.mesh.instructions import Buffer, Fetch, Instruction, Shards, Space, Wait
-from dojort.mesh.split import Split, window
+from dojort.mesh.split import Split
 
 
 class Storage:
@@ -18,20 +17,25 @@ class Storage:
 
     def __init__(self, copies: Mapping[Value, int], dram_layouts: Mapping[Value, Split]) -> None:
         self._copies, self._dram_layouts = copies, dram_layouts
-        self.names: list[str] = []  # Per serial number, for messages
+        self.buffers: list[Buffer] = []  # By serial number
+        self.names: list[str] = []  # Likewise, for messages
         self.homes: dict[Value, Shards] = {}
         self.setup: list[Instruction] = []
-        self._preloaded: dict[tuple[Shards, Split, Access, Space], Buffer] = {}
-        self._tags = count()
-
-    def tag(self) -> int:
-        return next(self._tags)
+        self._preloaded: dict[tuple[int, Split, Access, Space], Buffer] = {}
 
     def buffer(
-        self, name: str, space: Space, shape: Sequence[int], dtype: DType, slots: int = 1, depth: int = 0
+        self,
+        name: str,
+        space: Space,
+        shape: Sequence[int],
+        dtype: DType,
+        slots: int = 1,
+        depth: int = 0,
+        copies: int = 1,
     ) -> Buffer:
         self.names.append(name)
-        return Buffer(space, len(self.names) - 1, tuple(shape), dtype, slots, depth)
+        self.buffers.append(Buffer(space, len(self.buffers), tuple(shape), dtype, slots, depth, copies))
+        return self.buffers[-1]
 
     def in_dram(self, value: Value) -> Shards:
         return self._home(value, "dram", self._dram_layouts.get(value) or Split.whole(value.shape))
@@ -44,18 +48,18 @@ class Storage:
         return Shards(self.buffer(value.name, "sram", layout.tile, value.dtype), layout)
 
     def _home(self, value: Value, space: Space, layout: Split) -> Shards:
-        buffer = self.buffer(value.name, space, layout.tile, value.dtype)
-        return Shards(replace(buffer, copies=self._copies.get(value, 1)), layout)
+        return Shards(
+            self.buffer(value.name, space, layout.tile, value.dtype, copies=self._copies.get(value, 1)), layout
+        )
 
     def preload(self, source: Shards, split: Split, access: Access, origin: int, space: Space = "sram") -> Buffer:
         """A window of a tensor in DRAM, fetched once before the first step."""
-        if (source, split, access, space) not in self._preloaded:
-            shape = window(access, split.tile).shape
-            buffer = self.buffer(self.names[source.buffer.address], space, shape, source.buffer.dtype)
-            fetch = Fetch(source, split, access, buffer, "load", self.tag(), origin=origin)
+        if (key := (source.buffer.address, split, access, space)) not in self._preloaded:
+            shape = window_shape(split, access)
+            buffer = self._preloaded[key] = self.buffer(self.names[key[0]], space, shape, source.buffer.dtype)
+            fetch = Fetch(source, split, access, buffer, "load", len(self.setup), origin=origin)
             self.setup += [fetch, Wait(fetch.tag, origin)]
-            self._preloaded[source, split, access, space] = buffer
-        return self._preloaded[source, split, access, space]
+        return self._preloaded[key]
 
     def preload_shards(self, source: Shards, layout: Split, origin: int) -> Shards:
-        return Shards(self.preload(source, layout, Access.plain(range(len(layout.sizes))), origin), layout)
+        return Shards(self.preload(source, layout, plain_access(len(layout.sizes)), origin), layout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from dojoc.analysis.profile import Profile
+from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Operand, Value
 from dojoc.mesh.sharding.layout import result_layout, sharded_layout, split_of, spread_layout
 from dojoc.plan.mesh import Plan
@@ -48,8 +48,10 @@ def dram_layouts(graph: Graph, plan: Plan, machine: Machine) -> dict[Value, Spli
     budget = DramBudget(graph, machine, plan.mesh)
     given = (*graph.inputs, *(each.value for each in graph.constants), *(each.value for each in graph.state))
     layouts = {value: budget.spread(value) for value in given}
-    for op in sorted(graph.ops, key=lambda op: prod(op.sizes)):
-        split = split_of(Profile(op), plan.ops[op.result.name].tiling)
+    for op, profile in sorted(zip(graph.ops, profiles_of(graph)), key=lambda each: prod(each[0].sizes)):
+        split = split_of(profile, plan.ops[op.result.name].tiling)
         layouts[op.result] = result_layout(op.result.shape, split)
-        layouts |= {o.value: budget.layout(o, split) for o in op.operands if o.value not in graph.producers}
+        for operand, alike in zip(op.operands, profile.op.operands):
+            if operand.value not in graph.producers:
+                layouts[operand.value] = budget.layout(alike, split)
     return layouts | {state.value: layouts[state.update] for state in graph.state}

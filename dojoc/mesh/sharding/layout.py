@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 from dojoc.analysis.profile import Profile
@@ -13,7 +14,11 @@ from dojort.mesh.split import Axis, Side, Split, window
 
 _SLIGHT_SHIFT = 0.25  # Of a block
 
+# Layers, the rounds of a search and the points of a sweep all ask for the same ones.
+_remembered = lru_cache(maxsize=2**16)
 
+
+@_remembered
 def split_of(profile: Profile, tiling: Tiling) -> Split:
     sizes, order = profile.op.sizes, sorted(profile.mesh_order, key=lambda factor: factor not in tiling.outer)
     sides: tuple[tuple[Side, Shape], ...] = (("y", tiling.y), ("x", tiling.x))
@@ -28,12 +33,14 @@ def split_of(profile: Profile, tiling: Tiling) -> Split:
     return Split(sizes, tile, axes, loops)
 
 
+@_remembered
 def result_layout(shape: Shape, split: Split) -> Split:
     """The result stays where it is computed. Partial results are reduced and scattered among their makers."""
     axes = [axis for axis in split.axes if axis.factor < len(shape)]
     return _scattered(shape, list(split.block[: len(shape)]), axes, split)
 
 
+@_remembered
 def sharded_layout(operand: Operand, split: Split) -> Split:
     """One copy of a weight over the cores of `split`, each part close to those that read it."""
     shape = operand.value.shape
@@ -43,6 +50,7 @@ def sharded_layout(operand: Operand, split: Split) -> Split:
     return _scattered(shape, block, axes, split)
 
 
+@_remembered
 def spread_layout(shape: Shape, rows: int, columns: int) -> Split:
     """One copy over the whole mesh."""
     axes = (Axis("y", 1, rows, 0), Axis("x", 1, columns, 0))

@@ -9,12 +9,10 @@ from math import prod
 
 import numpy as np
 
+from dojoc.analysis.allocation import allocate
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.codegen.allocate import allocate
-from dojort.dtypes import DType
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.units import format_bytes
-from dojort.mesh.instructions import Buffer
 from dojort.rdu.code import Home, Space, Tensor
 from dojort.rdu.floor import Floor
 
@@ -114,8 +112,8 @@ class Homes:
             capacity = self._floor.capacity(space, store_bytes)
             values, moved = [value for value in spans if spaces[value] == space or value in moved], set()
             while True:
-                blocks = {v: Buffer("dram", at, (self.bytes(v),), DType.U8) for at, v in enumerate(values)}
-                addresses, end = allocate({blocks[v]: (spans[v].first, spans[v].last) for v in values}, capacity)
+                sizes = {value: self.bytes(value) for value in values}
+                addresses, end = allocate({v: (spans[v].first, spans[v].last) for v in values}, sizes, capacity)
                 if end <= capacity:
                     break
                 if space == "ddr" or not may_move:
@@ -124,7 +122,7 @@ class Homes:
                         f"rank, which has {format_bytes(capacity)}. Use more sockets (--set sockets=N), a narrower "
                         "--precision or a smaller batch"
                     )
-                moved |= {value for value, block in blocks.items() if addresses[block] + block.bytes > capacity}
+                moved |= {value for value in values if addresses[value] + sizes[value] > capacity}
                 values = [value for value in values if value not in moved]
-            homes |= {value: Home(self.tensor(value, space), addresses[block]) for value, block in blocks.items()}
+            homes |= {value: Home(self.tensor(value, space), addresses[value]) for value in values}
         return homes

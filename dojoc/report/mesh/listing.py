@@ -14,7 +14,7 @@ from dojort.errors import ProgramError
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Store, Wait
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Repeat, Statement, Store, Wait
 from dojort.mesh.split import Split, window
 
 
@@ -82,14 +82,29 @@ class _Lister:
         # What each buffer holds at this point of the program
         self._names = {home.buffer: "<accumulator>" for home in stage.zeroed} | self._lasting
 
-    def section(self, instructions: Iterable[Instruction]) -> Iterator[str]:
+    def section(self, instructions: Iterable[Statement]) -> Iterator[str]:
         origin = None
         for instruction in instructions:
+            if isinstance(instruction, Repeat):
+                yield from self._repeat(instruction)
+                origin = None
+                continue
             lines = self._lines(instruction, 0)
             if lines and instruction.origin != origin:
                 origin = instruction.origin
                 yield f"# {', '.join(self._stage.layers[origin])}"
             yield from lines
+
+    def _repeat(self, repeat: Repeat) -> list[str]:
+        last = self._stage.layers[repeat.origin + (repeat.turns - 1) * repeat.stride][0]
+        body = list(self.section(repeat.body))
+        tables = [
+            f"table    {buffer.space.upper()} {' '.join(f'{address:#x}' for address in addresses)}"
+            for buffer, addresses in repeat.addresses
+        ]
+        tables += ["table    the rows that each turn reads"] * bool(repeat.accesses)
+        tables += ["table    the constants of each turn"] * bool(repeat.constants)
+        return [f"repeat   {repeat.turns} turns, of which the last starts with {last}", *_indented([*tables, *body])]
 
     def _lines(self, instruction: Instruction, depth: int) -> list[str]:
         match instruction:

@@ -29,7 +29,7 @@ class _Life:
 
 class Occupancy:
     def __init__(self, stage: Stage, space: Space) -> None:
-        self._edges = np.cumsum([0, *map(len, stage.sections)])
+        self._edges = np.cumsum([0, *map(len, stage.unrolled)])
         self._order = np.array([section for section, _ in stage.schedule], int)
         lasting, passing = _lives(stage)
         table = []

@@ -53,7 +53,7 @@ class Decoder:
                 if (link.target, link.before) == (self._number, section):
                     last = code.stages[link.source].runs[link.after] - 1
                     orders.append(Await(link, max(last if is_last else min(microbatch, last), 0)))
-            orders += [*self._orders(stage.sections[section], (), microbatch), End()]
+            orders += [*self._orders(stage.unrolled[section], (), microbatch), End()]
             totals = [TotalOrder(total, ways) for total in stage.totals if total.section == section and is_last]
             sent = [link for link in code.links if (link.source, link.after) == (self._number, section)]
             for together in (totals, [LinkOrder(code, link, microbatch, run, ways) for link in sent]):

@@ -60,7 +60,7 @@ def estimated_events(code: Code) -> float:
     total = 0.0
     for stage in code.stages:
         shape = mesh_shape(stage.bands[0], code.machine)
-        sections = [(stage.setup, 1), *((section, stage.runs[at]) for at, section in enumerate(stage.sections))]
+        sections = [(stage.setup, 1), *((section, stage.runs[at]) for at, section in enumerate(stage.unrolled))]
         for section, runs in sections:
             for instruction, trips in _with_trips(section, runs):
                 total += trips * (prod(shape) + _events(instruction, code.machine, shape))

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from pydantic import ConfigDict, with_config
 
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Instruction, Shards
+from dojort.mesh.instructions import Instruction, Shards, Statement
+from dojort.mesh.turns import unrolled
 from dojort.program.facts import Facts, Port
 
 
@@ -39,7 +41,7 @@ class Stage:
 
     bands: tuple[Band, ...]
     setup: tuple[Instruction, ...]  # Loads what stays in SRAM; not part of a step's time
-    sections: tuple[tuple[Instruction, ...], ...]
+    sections: tuple[tuple[Statement, ...], ...]
     schedule: tuple[tuple[int, int], ...]  # One step: (section, micro-batch) in order
     inputs: dict[str, Shards]  # In DRAM, from the host or over a link
     outputs: dict[str, Shards]
@@ -55,8 +57,17 @@ class Stage:
         return Counter(section for section, _ in self.schedule)
 
     @cached_property
+    def statements(self) -> tuple[Statement, ...]:
+        return tuple(chain(*self.sections))
+
+    @cached_property
+    def unrolled(self) -> tuple[tuple[Instruction, ...], ...]:
+        """The sections, with every turn of their repeats written out."""
+        return tuple(map(unrolled, self.sections))
+
+    @cached_property
     def instructions(self) -> tuple[Instruction, ...]:
-        return tuple(instruction for section in self.sections for instruction in section)
+        return tuple(chain(*self.unrolled))
 
 
 @dataclass(frozen=True)

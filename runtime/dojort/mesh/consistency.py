@@ -9,8 +9,9 @@ from math import prod
 from dojort.kernel.body import COMBINES
 from dojort.machine.model import Machine
 from dojort.mesh.code import Band, Code, Stage
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Shards, Store, walk
+from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Repeat, Shards, Store, walk
 from dojort.mesh.split import Split
+from dojort.mesh.turns import all_buffers, turn_of
 from dojort.program.consistency import (
     LARGEST,
     InconsistentError,
@@ -93,7 +94,26 @@ class _StageCheck:
         named = (stage.inputs, stage.outputs, stage.images, stage.state)
         for home in (*(h for homes in named for h in homes.values()), *stage.zeroed, *(t.home for t in stage.totals)):
             self._shards(home)
-        self._instructions((*stage.setup, *stage.instructions), 0)
+        self._instructions(stage.setup, 0)
+        for each in stage.statements:
+            if isinstance(each, Repeat):
+                self._repeat(each)
+            else:
+                self._instructions([each], 0)
+
+    def _repeat(self, repeat: Repeat) -> None:
+        tables = [table for _, table in (*repeat.addresses, *repeat.accesses, *repeat.constants)]
+        is_sound = min(repeat.turns, repeat.stride) > 0 and all(len(table) == repeat.turns for table in tables)
+        require(is_sound, "a repeat's tables are not those of {} turns", repeat.turns)
+        last = repeat.origin + (repeat.turns - 1) * repeat.stride
+        require(0 <= repeat.origin <= last < len(self._stage.layers), "a repeat is of unknown layers")
+        require(all(step.fn == "const" for _, table in repeat.constants for step in table), "a constant is none")
+        for _, accesses in repeat.accesses:
+            forms = {tuple((i.dims, i.terms, i.lookup) for i in access.indexes) for access in accesses}
+            require(len(forms) == 1, "the turns of a repeat differ in more than their offsets")
+        for buffer in all_buffers([repeat]):
+            self._buffer(buffer)
+        self._instructions((*repeat.body, *turn_of(repeat, repeat.turns - 1)), 0)
 
     def _instructions(self, instructions: Sequence[Instruction], depth: int) -> None:
         for each in instructions:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
-from dojort.kernel.body import Body
+from dojort.kernel.body import Body, Step
 from dojort.mesh.split import Split
 
 Space = Literal["sram", "dram"]
@@ -45,6 +45,9 @@ class Buffer:
 
     def __hash__(self) -> int:
         return hash((self.address, self.shape))  # The backend keys many tables by buffer.
+
+    def at(self, address: int) -> Buffer:
+        return Buffer(self.space, address, self.shape, self.dtype, self.slots, self.depth, self.copies)
 
     @property
     def slot_bytes(self) -> int:
@@ -160,11 +163,35 @@ class Loop:
 Instruction = Annotated[Fetch | Store | Compute | Wait | Loop, Field(discriminator="kind")]
 
 
-def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
-    for instruction in instructions:
-        yield instruction
-        if isinstance(instruction, Loop):
-            yield from walk(instruction.body)
+@dataclass(frozen=True)
+class Repeat:
+    """A loop over layers, or over the steps of a recurrence. `body` is its first turn.
+
+    Each later turn has origins that are `stride` further on, and reads from tables what differs in it. A table has an
+    entry for each turn, and stands for every use of its first.
+    """
+
+    turns: int
+    body: tuple[Instruction, ...]
+    stride: int
+    addresses: tuple[tuple[Buffer, tuple[int, ...]], ...] = ()
+    accesses: tuple[tuple[int, tuple[Access, ...]], ...] = ()  # These two hold for one origin each.
+    constants: tuple[tuple[int, tuple[Step, ...]], ...] = ()
+    origin: int = 0
+    kind: Literal["repeat"] = "repeat"
+
+
+# What a section is made of
+Statement = Annotated[Fetch | Store | Compute | Wait | Loop | Repeat, Field(discriminator="kind")]
+
+
+def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
+    """Each instruction once, as it is stored. Of a repeat, that is the first turn."""
+    for each in statements:
+        if not isinstance(each, Repeat):
+            yield each
+        if isinstance(each, Loop | Repeat):
+            yield from walk(each.body)
 
 
 def buffers(instruction: Instruction) -> list[Buffer]:

@@ -10,9 +10,10 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Compute, Shards, buffers, walk
+from dojort.mesh.instructions import Compute, Shards, walk
 from dojort.mesh.split import Side, Split
 from dojort.mesh.timing.step import Timing
+from dojort.mesh.turns import all_buffers
 from dojort.program.figures import cost_figures, energy_figures, phase_figures, solver_figures, speed_figures
 
 
@@ -20,8 +21,7 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
     machine, facts = code.machine, code.facts
     peak_flops = machine.peak_flops(facts.precision)
     limits = dict(timing.by_limit())
-    instructions = (each for stage in code.stages for each in walk((*stage.setup, *stage.instructions)))
-    touched = {buffer for instruction in instructions for buffer in buffers(instruction)}
+    touched = {buffer for stage in code.stages for buffer in all_buffers((*stage.setup, *stage.statements))}
     touched |= {home.buffer for stage in code.stages for home in lasting_homes(stage)}  # Even those that nothing reads
     peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
     return {
@@ -63,7 +63,7 @@ def _feed(code: Code, seconds: float) -> dict[str, int | None]:
 
 
 def _cores_used(stage: Stage) -> int:
-    splits = {instruction.split for instruction in walk(stage.instructions) if isinstance(instruction, Compute)}
+    splits = {instruction.split for instruction in walk(stage.statements) if isinstance(instruction, Compute)}
     used = np.zeros([max((split.extent(side) for split in splits), default=0) for side in ("y", "x")], bool)
     for split in splits:
         used[: split.extent("y"), : split.extent("x")] |= working_cores(split)

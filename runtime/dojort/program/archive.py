@@ -27,7 +27,7 @@ from dojort.messages import describe
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 1
+VERSION = 2  # It adds repeats. Format 1 is a part of it.
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
 

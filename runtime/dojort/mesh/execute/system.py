@@ -51,7 +51,7 @@ class System:
         for run in run_order(code):
             stage, replicas = code.stages[run.stage], system._executors[run.stage]
             for executor in replicas:
-                executor.run(stage.sections[run.section], run.microbatch)
+                executor.run(stage.unrolled[run.section], run.microbatch)
             for total in run.totals:
                 merged = reduce(UFUNCS[total.combine], (executor.get(total.home) for executor in replicas))
                 for executor in replicas:

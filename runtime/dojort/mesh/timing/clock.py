@@ -7,18 +7,32 @@ slowest core) serves them all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, pairwise, product
 from math import isclose
 
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Wait, iteration_number, semaphore
+from dojort.mesh.instructions import (
+    Compute,
+    Fetch,
+    Instruction,
+    Loop,
+    Repeat,
+    Semaphore,
+    Statement,
+    Wait,
+    iteration_number,
+    semaphore,
+)
 from dojort.mesh.timing.compute import ComputeCost
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.network import Demand, Network
+from dojort.mesh.turns import turn_of
 
 # A loop that has not settled by now is extrapolated from its latest round.
 _MOST_ROUNDS = 12
+# Where a repeat reads another row in each turn, it is timed in so many stretches, each by its middle turn.
+_ROWS_TIMED = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,22 @@ def seconds_of(tally: Tally) -> float:
     return sum(amount for key, amount in tally.items() if isinstance(key, str))
 
 
+def _alike_turns(repeat: Repeat) -> list[range]:
+    """Addresses and constants cost nothing, but another row of a tensor may lie further away."""
+    count = min(_ROWS_TIMED, repeat.turns) if repeat.accesses else 1
+    return [range(*ends) for ends in pairwise(part * repeat.turns // count for part in range(count + 1))]
+
+
+def as_timed(section: Sequence[Statement]) -> Iterator[Instruction]:
+    """Unrolled, with each turn reading the rows by which the clock prices it."""
+    for each in section:
+        if isinstance(each, Repeat):
+            for turns in _alike_turns(each):
+                yield from chain(*(turn_of(each, turn, turns[len(turns) // 2]) for turn in turns))
+        else:
+            yield each
+
+
 class Clock:
     """Of one band."""
 
@@ -50,21 +80,43 @@ class Clock:
         self.costs = costs
         self.network = Network[Semaphore]()
 
-    def time(self, section: Sequence[Instruction]) -> SectionTime:
+    def time(self, section: Sequence[Statement]) -> SectionTime:
         spent: dict[tuple[int, str], float] = defaultdict(float)
+        paid: dict[ComputeCost | Demand, float] = defaultdict(float)
+        for statement in section:
+            for tally, origins in self._tallies(statement):
+                for key, amount in tally.items():
+                    if not isinstance(key, str):
+                        paid[key] += amount * len(origins)
+                    elif amount:
+                        for origin in origins:
+                            spent[origin, key] += float(amount)
         joules: dict[str, float] = defaultdict(float)
-        dram_bytes = noc_bytes = 0.0
-        for instruction in section:
-            for key, amount in self.run(instruction).items():
-                if isinstance(key, str):
-                    spent[instruction.origin, key] += float(amount)
-                    continue
-                for unit, each in key.joules.items():
-                    joules[unit] += float(each) * amount
-                if isinstance(key, Demand):
-                    dram_bytes += float(key.dram_bytes) * amount
-                    noc_bytes += float(key.noc_bytes) * amount
+        for cost, times in paid.items():
+            for unit, each in cost.joules.items():
+                joules[unit] += float(each) * times
+        demands = [(cost, times) for cost, times in paid.items() if isinstance(cost, Demand)]
+        dram_bytes = sum(float(demand.dram_bytes) * times for demand, times in demands)
+        noc_bytes = sum(float(demand.noc_bytes) * times for demand, times in demands)
         return SectionTime(sum(spent.values()), dram_bytes, noc_bytes, dict(joules), dict(spent))
+
+    def _tallies(self, statement: Statement) -> Iterator[tuple[Tally, Sequence[int]]]:
+        """Each with the origins that it holds for. A repeat's turns are run until one is like the one before."""
+        if not isinstance(statement, Repeat):
+            yield self.run(statement), (statement.origin,)
+            return
+        stride = statement.stride
+        for turns in _alike_turns(statement):
+            body, before = self.costs.body(statement, turns[len(turns) // 2]), -1.0
+            for walked, turn in enumerate(turns):
+                tallies = [self.run(instruction) for instruction in body]
+                seconds = sum(map(seconds_of, tallies))
+                is_steady = isclose(seconds, before, rel_tol=1e-9) or walked > _MOST_ROUNDS
+                stop, before = turns.stop if is_steady else turn + 1, seconds
+                for instruction, tally in zip(body, tallies):
+                    yield tally, range(instruction.origin + turn * stride, instruction.origin + stop * stride, stride)
+                if is_steady:
+                    break
 
     def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
         match instruction:

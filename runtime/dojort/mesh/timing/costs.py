@@ -9,9 +9,10 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
-from dojort.mesh.instructions import Compute, Fetch, Store
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store
 from dojort.mesh.timing.compute import ComputeCost, compute_cost
 from dojort.mesh.timing.network import Demand, demand_of, drain, rates_of
+from dojort.mesh.turns import turn_of
 
 
 class Costs:
@@ -20,6 +21,8 @@ class Costs:
         # By id, since hashing an instruction is slow. Holding the instruction keeps its id from being reused.
         self._computes: dict[int, tuple[Compute, ComputeCost]] = {}
         self._transfers: dict[int, tuple[Fetch | Store, Demand]] = {}
+        self._bodies: dict[tuple[int, int], tuple[Repeat, tuple[Instruction, ...]]] = {}
+        self._costs: dict[Hashable, ComputeCost] = {}
         self._demands: dict[Hashable, Demand] = {}
 
     def compute(self, compute: Compute) -> ComputeCost:
@@ -32,13 +35,23 @@ class Costs:
             self._transfers[id(transfer)] = transfer, self._demand(transfer)
         return self._transfers[id(transfer)][1]
 
+    def body(self, repeat: Repeat, turn: int) -> tuple[Instruction, ...]:
+        """Its first turn, but reading the rows of that one."""
+        if not repeat.accesses:
+            return repeat.body
+        if (id(repeat), turn) not in self._bodies:
+            self._bodies[id(repeat), turn] = repeat, turn_of(repeat, 0, reading_as=turn)
+        return self._bodies[id(repeat), turn][1]
+
     def by_kind(self, transfer: Fetch | Store, figures: Array) -> dict[str, Array]:
         """Cuts an array that is ordered like a demand's `usage`."""
         rates = rates_of(transfer, self.fabric)
         return dict(zip(rates, np.split(figures, np.cumsum([len(each) for each in rates.values()])[:-1])))
 
     def _compute(self, compute: Compute) -> ComputeCost:
-        return compute_cost(compute, self.fabric.machine)
+        views = [(v.access, v.buffer.shape, v.buffer.dtype) for v in (*compute.operands, compute.result)]
+        key = (compute.split, compute.body, compute.accumulate, compute.scratch and compute.scratch.bytes, *views)
+        return self._costs.get(key) or self._costs.setdefault(key, compute_cost(compute, self.fabric.machine))
 
     def _demand(self, transfer: Fetch | Store) -> Demand:
         """Identical layers differ only in addresses, so they share one."""
@@ -57,7 +70,7 @@ class RescaledCosts(Costs):
 
     def __init__(self, fabric: Fabric, known: Costs) -> None:
         super().__init__(fabric)
-        self._known = known
+        self._known, self._bodies = known, known._bodies
 
     def _compute(self, compute: Compute) -> ComputeCost:
         cost = self._known.compute(compute)

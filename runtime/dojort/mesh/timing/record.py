@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Store, walk
-from dojort.mesh.timing.clock import Clock, Tally, seconds_of
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Statement, Store
+from dojort.mesh.timing.clock import Clock, Tally, as_timed, seconds_of
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.network import Demand
 
@@ -44,8 +44,9 @@ class Recording:
     busy_seconds: dict[str, Array]  # Of each link, port and DRAM device, by kind. Empty if nothing moves.
 
 
-def record(section: Sequence[Instruction], costs: Costs) -> Recording:
-    recorder = _Recorder(section, costs)
+def record(statements: Sequence[Statement], costs: Costs) -> Recording:
+    section = list(as_timed(statements))
+    recorder = _Recorder(costs)
     moments = [0.0]
     ops: dict[int, OpCounts] = defaultdict(OpCounts)
     transfers: dict[Demand, float] = defaultdict(float)
@@ -70,11 +71,11 @@ def record(section: Sequence[Instruction], costs: Costs) -> Recording:
 
 
 class _Recorder(Clock):
-    def __init__(self, section: Sequence[Instruction], costs: Costs) -> None:
+    def __init__(self, costs: Costs) -> None:
         super().__init__(costs)
         self.network.watch = self._moved
         self.spans: dict[str, list[Span]] = {"ops": [], "compute": [], "network": [], "DRAM": []}
-        self._transfers = {each.tag: each for each in walk(section) if isinstance(each, Fetch | Store)}
+        self._transfers: dict[int, Fetch | Store] = {}
         self._loads: dict[tuple[Demand, ...], dict[str, tuple[float, int]]] = {}
         self._now = 0.0
         self._rounds: list[tuple[float, dict[str, int]]] = []  # Where each open one began, in time and in spans
@@ -82,6 +83,8 @@ class _Recorder(Clock):
 
     def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
         start = self._now
+        if isinstance(instruction, Fetch | Store):  # The turns of a repeat share their tags.
+            self._transfers[instruction.tag] = instruction
         tally = super().run(instruction, counters)
         seconds = seconds_of(tally)
         if isinstance(instruction, Compute):

@@ -44,12 +44,16 @@ class Timer:
 
     def __init__(self) -> None:
         self._clocks: dict[Hashable, Clock] = {}
-        self._times: dict[tuple[Hashable, Clock], list[SectionTime]] = {}
+        self._times: dict[Hashable, dict[Clock, list[SectionTime]]] = {}
+        self._known: dict[int, tuple[Hashable, dict[Clock, list[SectionTime]]]] = {}
 
     def sections(self, machine: Machine, stage: Stage) -> list[SectionTime]:
         """On the slowest of its replicas' bands, since the others wait for that one."""
-        keys = [(stage.sections, clock) for clock in dict.fromkeys(self.clock(machine, b) for b in stage.bands)]
-        found = [self._times.get(k) or self._times.setdefault(k, list(map(k[1].time, stage.sections))) for k in keys]
+        clocks = dict.fromkeys(self.clock(machine, band) for band in stage.bands)
+        if id(stage.sections) not in self._known:  # Hashing instructions is slow, so it is done once.
+            self._known[id(stage.sections)] = stage.sections, self._times.setdefault(stage.sections, {})
+        times = self._known[id(stage.sections)][1]
+        found = [times.get(clock) or times.setdefault(clock, list(map(clock.time, stage.sections))) for clock in clocks]
         return max(found, key=lambda times: _busy_seconds(stage, times))
 
     def busy_seconds(self, machine: Machine, stage: Stage) -> float:

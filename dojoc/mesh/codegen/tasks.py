@@ -1,0 +1,100 @@
+"""A stage's ops, offloads and reloads as tasks, each with the places of all that it reads and writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from math import prod
+from typing import Literal, NamedTuple
+
+from dojoc.analysis.profile import Profile, profiles_of
+from dojoc.ir.graph import Graph, Op, Value
+from dojoc.mesh.codegen.storage import Storage
+from dojoc.mesh.sharding.layout import own_windows, result_layout, sharded_layout, split_of
+from dojoc.mesh.sharding.offload import visits_of
+from dojoc.plan.mesh import OpPlan, Plan
+from dojort.kernel.access import Index
+from dojort.machine.model import Machine
+from dojort.mesh.instructions import Shards
+
+
+class Task(NamedTuple):
+    """An op, the offload of its result, or a reload that comes before it."""
+
+    kind: Literal["op", "offload", "reload"]
+    origin: int
+    op: Op
+    profile: Profile
+    decided: OpPlan
+    homes: tuple[Shards, ...]  # Those that it reads, and last the one that it writes
+
+
+def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
+    """In running order. Afterwards an offloaded result's home in `storage` is the one in DRAM."""
+    ops = [
+        Task("op", origin, op, profile, plan.ops[op.result.name], ())
+        for origin, (op, profile) in enumerate(zip(graph.ops, profiles_of(graph)))
+    ]
+    for task in sorted(ops, key=lambda task: prod(task.op.sizes)) if plan.sram_inputs else ():
+        _place_sram_inputs(task, plan, storage)
+    changed = {state.update: state.value for state in graph.state if state.update != state.value}
+    offloaded = {task.op.result for task in ops if task.decided.home == "parked"}
+    visits = {v: each for v, each in visits_of(graph, machine).items() if v in offloaded} if offloaded else {}
+    arrivals: dict[int, list[Value]] = defaultdict(list)
+    for value, (_, *later) in visits.items():
+        for visit in later:
+            arrivals[visit.arrival].append(value)
+    in_dram = {value: storage.in_dram(value) for value in visits}
+    for task in ops:
+        _place_result(task, storage, changed, visits)
+
+    tasks, homes = [], storage.homes
+    for task in ops:
+        result = task.op.result
+        for value in arrivals.get(task.origin, ()):
+            homes[value] = storage.visiting(value, homes[value].layout)
+            tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value])))
+        sources = (_source(task, number, storage) for number in range(len(task.op.operands)))
+        tasks.append(task._replace(homes=(*sources, homes[result])))
+        if result in visits:
+            tasks.append(task._replace(kind="offload", homes=(homes[result], in_dram[result])))
+    homes |= in_dram
+    return tasks
+
+
+def _source(task: Task, number: int, storage: Storage) -> Shards:
+    """Where an op finds that operand. A weight may have been moved there before the first step."""
+    operand, residence = task.op.operands[number], task.decided.weights[number]
+    home = storage.homes[operand.value]
+    if residence in (None, "streamed"):
+        return home
+    access, split = operand.access, split_of(task.profile, task.decided.tiling)
+    if residence == "sharded":
+        return storage.preload_shards(home, sharded_layout(task.profile.op.operands[number], split), task.origin)
+    if residence == "resident":
+        return Shards(storage.preload(home, split.unlooped, access, task.origin), split.unlooped)
+    leading = replace(access, indexes=(Index(()),) * len(split.axes) + access.indexes)
+    return Shards(storage.preload(home, split.unlooped, leading, task.origin, "dram"), own_windows(split, access)[0])
+
+
+def _place_sram_inputs(task: Task, plan: Plan, storage: Storage) -> None:
+    """Once, among the op's cores. The heaviest reader comes last, and so decides."""
+    split = split_of(task.profile, task.decided.tiling)
+    for operand in task.op.operands:
+        if operand.value.name in plan.sram_inputs:
+            storage.homes[operand.value] = storage.in_sram(operand.value, sharded_layout(operand, split))
+
+
+def _place_result(task: Task, storage: Storage, changed: Mapping[Value, Value], offloaded: Container[Value]) -> None:
+    """An update shares the home of the state that it has `changed`."""
+    result, homes = task.op.result, storage.homes
+    replaced = changed.get(result)
+    if task.decided.home == "dram":
+        homes[result] = homes[replaced] if replaced else storage.in_dram(result)
+        return
+    layout = result_layout(result.shape, split_of(task.profile, task.decided.tiling))
+    if replaced:
+        homes[result] = homes[replaced] = storage.preload_shards(homes[replaced], layout, task.origin)
+    else:
+        homes[result] = (storage.visiting if result in offloaded else storage.in_sram)(result, layout)
