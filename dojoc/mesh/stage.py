@@ -47,7 +47,8 @@ class StageMapper:
             graph, runs = self._graphs[first], Counter(section for section, _ in self._parts.schedule[first])
             pins = self._pinned.get(first)
             pinned = {value: pins.ops[value.name] for value in graph.producers if pins and value.name in pins.ops}
-            planner = Planner(graph, runs, self.band, self._effort.options.time_limit, pinned, pins and pins.mesh)
+            mesh = pins.mesh if pins else None
+            planner = Planner(graph, runs, self.band, self._effort.options.time_limit, pinned, mesh)
             where = f" stage {first + 1} of {stages}" * (stages > 1)
             title = f"{where}: {len(graph.ops):,} ops on {self.band.cores:,} cores"
             self._trials[first] = Trials(planner, partial(self.emit, first), self._machine, self._effort, title)

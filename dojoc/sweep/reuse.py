@@ -29,7 +29,7 @@ class _Model:
 
     def passes(self, graph: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
         key = fusion, repr(options.model_dump(exclude=_FOR_THE_MAPPER))
-        self._passed[key] = self._passed.pop(key, None) or run_passes(graph, fusion, options)
+        self._passed[key] = self._passed.pop(key) if key in self._passed else run_passes(graph, fusion, options)
         if len(self._passed) > _GRAPHS_KEPT:
             del self._passed[next(iter(self._passed))]
         return self._passed[key]

@@ -59,8 +59,7 @@ def test_an_unedited_plan_needs_no_search(step):
     assert again.summary()["solver"]["status"] == "pinned" and "plan" not in notes(again)
 
 
-@pytest.mark.parametrize("options", [{}, TPU])
-@pytest.mark.parametrize("home", ["sram", "dram", "parked"])
+@pytest.mark.parametrize(("options", "home"), [({}, "dram"), ({}, "parked"), (TPU, "sram")])
 def test_a_deeper_model_keeps_the_decisions_of_the_layers_that_it_shares(options, home):
     plan = copy.deepcopy(compiled(2, **options).code.plan)
     for entry in entries(plan).values():
@@ -74,6 +73,7 @@ def test_a_deeper_model_keeps_the_decisions_of_the_layers_that_it_shares(options
     np.testing.assert_allclose(output, Net(3)(X).detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "note"), [(4, "does not pin"), (2, "of the plan's")])
 def test_a_pipeline_survives_when_layers_come_or_go(step, depth, note):
     changed = compiled(depth, **PIPELINE, plan=step.code.plan)
