@@ -16,7 +16,7 @@ from dojoc.report.rdu.topics import rdu_topics
 from dojoc.report.rdu.words import layout, seconds_by_kernel
 from dojort.dtypes import Array
 from dojort.rdu.clock import SectionTime
-from dojort.rdu.code import Configuration, Home, Kernel, RduCode, Section, Store
+from dojort.rdu.code import Configuration, Home, Kernel, RduCode, Section
 from dojort.rdu.floor import Floor
 from dojort.rdu.program import RduProgram
 from dojort.rdu.summary import owners
@@ -234,7 +234,7 @@ def _memory(code: RduCode, floor: Floor, starts: Array) -> list[shown.Curve]:
         homes = list(map(Home, configuration.tensors, section.addresses))
         for home in homes:
             last_read.setdefault(home, number)
-        for home in {homes[node.tensor] for node in configuration.nodes if isinstance(node, Store)} - lasting:
+        for home in {homes[tensor] for tensor in configuration.written} - lasting:
             changes[home.tensor.space][[number, last_read.pop(home) + 1]] += np.array([1, -1]) * home.tensor.bytes(
                 code.ranks
             )
@@ -245,7 +245,7 @@ def _memory(code: RduCode, floor: Floor, starts: Array) -> list[shown.Curve]:
     curves = []
     for space, change in changes.items():
         held = sum(home.tensor.bytes(code.ranks) for home in lasting if home.tensor.space == space)
-        used, size = held + change.cumsum()[:-1], floor.capacity(space, code.machine.core.sram)
+        used, size = held + change.cumsum()[:-1], floor.stages * floor.capacity(space, code.machine.core.sram)
         if space == "pmu":
             used = used + np.take(buffers, [section.configuration for section in code.sections])
         if space == "pmu" or used.any():

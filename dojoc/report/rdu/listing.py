@@ -19,7 +19,7 @@ from dojort.rdu.wiring import Wiring
 def rdu_listing(code: RduCode, x: int, y: int) -> list[str]:
     """For the unit at column `x` and row `y` of every socket in use. Column -1 holds the address units."""
     machine, floor = code.machine, Floor.of(code)
-    width, height = machine.tiles[0] * machine.die.columns, machine.tiles[1] * machine.die.rows
+    width, height = code.stages * machine.tiles[0] * machine.die.columns, machine.tiles[1] * machine.die.rows
     if not (-1 <= x < width and 0 <= y < height):
         raise ProgramError(
             f"the unit ({x},{y}) is out of range: on {machine.name}, X runs from 0 to {width - 1} and Y from 0 to "
@@ -98,7 +98,12 @@ class _Lister:
                 readers = ", ".join(f"{s.reader}.{s.input}" for s in self._wiring.streams if s.source == number)
                 when = "before the first step" if node.once else self._counters(node.nest)
                 source = f"{self._tensor(node.tensor)} at {_access(node.access)}"
-                yield f"load      {number}: {source} to buffer {readers}; {when}"
+                if node.staging is not None:
+                    rows = self._configuration.tensors[node.staging].shape[0]
+                    staged = f"{counted(rows, 'tile')} {'to' if node.prefetch else 'from'} {self._tensor(node.staging)}"
+                    source += f", {staged}" + "," * (not node.prefetch)
+                kind, target = ("prefetch", "") if node.prefetch else ("load", f" to buffer {readers}")
+                yield f"{kind:9} {number}: {source}{target}; {when}"
             elif isinstance(node, Store):
                 after = f", after {', '.join(map(self._node, node.after))}" * bool(node.after)
                 yield f"store     {number}: buffer {number}.0 to {self._tensor(node.tensor)}{after}"
@@ -117,7 +122,10 @@ class _Lister:
 
     def _tensor(self, number: int) -> str:
         tensor = self._configuration.tensors[number]
-        return f"{tensor.space} {self._section.addresses[number]:#x} {tensor.dtype}[{dimensions(tensor.shape)}]"
+        words = f"{tensor.space} {self._section.addresses[number]:#x} {tensor.dtype}[{dimensions(tensor.shape)}]"
+        origin = dict(self._section.origins).get(number)
+        words += f" of stage {tensor.stage}" * (self._code.stages > 1)
+        return f"{words} from {list(origin)}" if origin else words
 
     def _node(self, number: int) -> str:
         return f"{self._configuration.nodes[number].kind} {number}"

@@ -23,6 +23,7 @@ def rdu_topics(program: RduProgram) -> Topics:
         "Fit": [_memory(code, summary), _weights(code), _between_sections(code)],
         "Mapping": [
             _sections(code, summary),
+            _stages(program),
             _ranks(program),
             sentences.recomputation(summary),
             sentences.solver_outcome(summary, code.facts.strategy),
@@ -86,11 +87,19 @@ def _sections(code: RduCode, summary: Summary) -> str:
     return f"{words}; {summary['cores_used']:,} of {counted(summary['cores'], 'PCU')} compute."
 
 
+def _stages(program: RduProgram) -> str:
+    if program.code.stages == 1:
+        return ""
+    passed = format_bytes(sum(time.stage_bytes for time in program.timing.times))
+    return f"Each section is a pipeline over {program.code.stages} sockets, between which {passed} pass."
+
+
 def _ranks(program: RduProgram) -> str:
     code = program.code
     if code.ranks == 1:
         return ""
     ranks = counted(code.sockets, "socket") + f" with {code.copies} groups of tiles in each" * (code.copies > 1)
+    ranks = ranks if code.stages == 1 else f"{code.ranks} such pipelines"
     exchanged = sum(time.peer_bytes for time in program.timing.times)
     traffic = f"each receives {format_bytes(exchanged)} from the others" if exchanged else "they exchange nothing"
     return f"{ranks[0].upper()}{ranks[1:]} mostly {_sharing(code)}; {traffic}."

@@ -36,6 +36,7 @@ class Pcu(Section):
     tail_lanes: Count
     formats: tuple[DType, ...]  # Those that a unit multiplies two at a time
     issue_cycles: Cycles
+    configuration: int = Field(0, ge=0)  # Bytes for each unit, with its share of a PMU's and of their switches'
 
     def products(self, dtype: DType) -> float:
         """That one unit adds up in a cycle."""

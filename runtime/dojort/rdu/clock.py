@@ -36,6 +36,7 @@ class SectionTime:
     memory_bytes: dict[Space, float]
     noc_bytes: float
     peer_bytes: float
+    stage_bytes: float  # From the socket of one stage to that of another
     link_bytes: Array
     joules: dict[str, float]
     by_node: tuple[Array, Array, Array]  # DRAM bytes, network bytes and joules
@@ -50,6 +51,12 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     least = [costs[at].seconds if at in costs else np.full(firings, cycle) for at, firings in enumerate(wiring.firings)]
     waits, name = _waits(wiring, traffic), partial(node_name, configuration, layers)
     leaving = _leaving(wiring, least)
+    for number, load in enumerate(nodes):
+        if isinstance(load, Load) and load.staging is not None:  # Only some of its tiles wait for the memory.
+            elements, is_staged = wiring.loaded(load)[0].elements.max(axis=0), wiring.staged(load)
+            least[number] = np.maximum(cycle, elements * is_staged * traffic.staged_seconds.get(number, 0))
+            if (fetched := elements * (is_staged == load.prefetch)).any():
+                leaving[number] = fetched / fetched.sum()
 
     def scheduled(sending: Sending) -> Schedule:
         durations = []
@@ -83,7 +90,8 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     resource, busy = traffic.resource(int(contention.totals.argmax())), float(contention.totals.max())
     if busy > schedule.seconds:
         spent[max(spent, key=spent.__getitem__)[0], resource] += busy - schedule.seconds
-    counts = traffic.memory_bytes, float(traffic.noc_bytes.sum()), traffic.peer_bytes, traffic.link_bytes
+    noc_bytes = float(traffic.noc_bytes.sum())
+    counts = traffic.memory_bytes, noc_bytes, traffic.peer_bytes, traffic.stage_bytes, traffic.link_bytes
     joules = _joules(traffic, costs, floor.machine)
     by_unit = {unit: float(each.sum()) for unit, each in joules.items()}
     by_node = (traffic.dram_bytes, traffic.noc_bytes, np.sum(list(joules.values()), axis=0))

@@ -1,16 +1,18 @@
 """The program format. A step is a series of sections, each of which configures the chip as one pipeline and runs it.
 
-Every rank (a socket, or a group of its tiles) runs the same sections, on its own part of the tensors.
+Every rank (a socket, a group of its tiles, or a socket for each pipeline stage) runs the same sections, on its own part
+of the tensors.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from math import prod
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import AliasChoices, ConfigDict, Field, with_config
 
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
@@ -19,7 +21,7 @@ from dojort.machine.rdu import Rdu
 from dojort.mesh.instructions import aligned
 from dojort.program.facts import Facts, Port
 
-# The PMUs' store is the top of every PMU of a rank, over which tensors are striped. It outlives sections.
+# The PMUs' store is the top of every PMU of a stage, over which tensors are striped. It outlives sections.
 Space = Literal["pmu", "hbm", "ddr"]
 
 
@@ -35,6 +37,12 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: DType
     shard: int | None = None
+    stage: int = 0  # In whose socket it lies
+
+    @property
+    def memory(self) -> tuple[Space, int]:
+        """Each has addresses of its own."""
+        return self.space, self.stage
 
     def bytes(self, ranks: int) -> int:
         return aligned(prod(block_of(self.shape, self.shard, ranks)) * self.dtype.bytes)
@@ -67,6 +75,7 @@ class Buffer:
     source: int
     bytes: int
     y_first: bool = False  # The route to it
+    dtype: DType | None = None  # To which a load converts its tiles for this buffer alone
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,10 @@ class Load:
     Where the windows of all ranks slide forward along one dimension (the one in which they do so most often), it leaves
     out what the window before has brought. Loads of one tile take each link and memory in the order of the nodes. One
     that runs `once` does so before the first step.
+
+    The tensor `staging` has a row for each of some tiles. They are spread evenly: of n tiles and r rows, the tile t is
+    in the row t * r // n if t * r % n < r. A load takes those from there. A `prefetch`, in an earlier section, brings
+    only those, and puts them there instead of in buffers.
     """
 
     tensor: int
@@ -96,6 +109,8 @@ class Load:
     access: Access
     dtype: DType
     once: bool = False
+    staging: int | None = None
+    prefetch: bool = False
     kind: Literal["load"] = "load"
 
 
@@ -168,11 +183,34 @@ class Configuration:
                 found[buffer.source if isinstance(node, Store) else number].append((number, at, buffer))
         return found
 
+    @cached_property
+    def read(self) -> set[int]:
+        """The numbers of tensors, as are those that are `written`."""
+        loads = [node for node in self.nodes if isinstance(node, Load)]
+        feeds = [each.feed for kernel in self.kernels.values() for each in kernel.inputs]
+        staged = {load.staging for load in loads if load.staging is not None and not load.prefetch}
+        return staged.union(each.tensor for each in (*loads, *feeds) if not isinstance(each, Buffer))
+
+    @cached_property
+    def written(self) -> set[int]:
+        loads = (node for node in self.nodes if isinstance(node, Load) and node.prefetch)
+        stored = {node.tensor for node in self.nodes if isinstance(node, Store)}
+        return stored.union(load.staging for load in loads if load.staging is not None)
+
+    def bytes(self, machine: Rdu) -> int:
+        """That it takes at the top of the DDR of each socket."""
+        pcu = machine.pcu
+        return sum(kernel.sites for kernel in self.kernels.values()) * pcu.lanes * pcu.stages * pcu.configuration
+
     def stripes(self, number: int, row_bytes: int) -> list[int]:
         """What each buffer of a kernel, and last its scratch, takes in each of its PMUs."""
         kernel = self.kernels[number]
         sizes = [*(buffer.bytes for _, _, buffer in self.held[number]), kernel.scratch_bytes]
         return [-(-size // (kernel.sites * row_bytes)) * row_bytes for size in sizes]
+
+
+# Where the loads of some tensors count from, as (tensor, corner). The steps of a recurrence differ in these.
+Origins = tuple[tuple[int, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -182,6 +220,19 @@ class Section:
     configuration: int
     addresses: tuple[int, ...]  # Per tensor
     layers: tuple[tuple[str, ...], ...]  # Per kernel, the user's names for what it computes
+    origins: Origins = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Launches the configurations of its `body` in order, again and again, until its table has no more rows."""
+
+    body: tuple[int, ...]
+    table: tuple[tuple[tuple[int, ...], tuple[tuple[str, ...], ...], Origins], ...]  # The rest of each `Section`
+
+    @property
+    def sections(self) -> list[Section]:
+        return [Section(configuration, *row) for configuration, row in zip(cycle(self.body), self.table)]
 
 
 @with_config(ConfigDict(ser_json_inf_nan="constants", extra="forbid"))
@@ -192,7 +243,7 @@ class RduCode:
     copies: int  # Ranks in each of them
     store_bytes: int  # The part of each PMU that belongs to the store
     configurations: tuple[Configuration, ...]
-    sections: tuple[Section, ...]
+    schedule: Annotated[tuple[Section | Loop, ...], Field(validation_alias=AliasChoices("schedule", "sections"))]
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     input_homes: dict[str, Home]
@@ -203,10 +254,16 @@ class RduCode:
     replicas: int  # The ranks, if they mostly divide the batch, and else 1
     facts: Facts
     plan: dict[str, Any]
+    stages: int = 1  # Sockets in each rank. Their sites are numbered on, so that one section is a pipeline over all.
 
     @property
     def ranks(self) -> int:
-        return self.sockets * self.copies
+        return self.sockets * self.copies // self.stages
+
+    @cached_property
+    def sections(self) -> tuple[Section, ...]:
+        """All launches, in order."""
+        return tuple(each for item in self.schedule for each in (item.sections if isinstance(item, Loop) else [item]))
 
     def homes(self) -> set[Home]:
         homes = {*self.input_homes.values(), *self.output_homes.values(), *self.images.values()}

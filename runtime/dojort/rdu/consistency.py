@@ -6,7 +6,7 @@ from math import prod
 
 from dojort.kernel.access import Access
 from dojort.program.consistency import check_access, check_body, check_facts, is_shape, require
-from dojort.rdu.code import Configuration, Kernel, Load, Nest, RduCode, Store, Table, Tensor, buffers_of
+from dojort.rdu.code import Configuration, Kernel, Load, Loop, Nest, RduCode, Store, Table, Tensor, buffers_of
 
 _MOST_FIRINGS = 2**24
 
@@ -14,6 +14,10 @@ _MOST_FIRINGS = 2**24
 def check_rdu_consistency(code: RduCode) -> None:
     check_facts(code.facts)
     require(1 <= code.sockets <= code.machine.sockets and code.copies >= 1, "it runs on sockets that it lacks")
+    is_even = code.stages == 1 or (code.stages > 1 and code.sockets % code.stages == 0 and code.copies == 1)
+    require(is_even, "its sockets do not divide into its stages")
+    loops = (each for each in code.schedule if isinstance(each, Loop))
+    require(all(each.body and len(each.table) % len(each.body) == 0 for each in loops), "a loop ends within a turn")
     require(0 <= code.store_bytes < code.machine.core.sram, "its store is larger than a PMU")
     for configuration in code.configurations:
         _check_configuration(configuration, code.ranks)
@@ -22,6 +26,9 @@ def check_rdu_consistency(code: RduCode) -> None:
         own = code.configurations[section.configuration]
         is_whole = (len(section.addresses), len(section.layers)) == (len(own.tensors), len(own.kernels))
         require(is_whole and all(section.layers), "section {} lacks addresses or names", number)
+        for tensor, origin in section.origins:
+            is_sound = tensor in own.read - own.written and len(origin) == len(own.tensors[tensor].shape)
+            require(is_sound, "section {} has an origin that is not possible", number)
     for ports, homes in [(code.inputs, code.input_homes), (code.outputs, code.output_homes)]:
         require(homes.keys() <= ports.keys(), "a home belongs to no input or output")
         for name, home in homes.items():
@@ -30,6 +37,7 @@ def check_rdu_consistency(code: RduCode) -> None:
     require({*code.state, *code.state_dict.values()} <= code.images.keys(), "some state has no array to start from")
     for home in code.homes():
         _check_tensor(home.tensor)
+        require(home.tensor.stage in range(code.stages), "a tensor lies in a stage that the program lacks")
 
 
 def _check_tensor(tensor: Tensor) -> None:
@@ -53,6 +61,9 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
             kinds = Kernel if isinstance(node, Store) else Kernel | Load
             is_fed = buffer.source in range(number) and isinstance(nodes[buffer.source], kinds)
             require(is_fed and buffer.bytes >= 0, "the node {} reads from one that sends it nothing", number)
+            source = nodes[buffer.source]
+            is_sound = not source.prefetch if isinstance(source, Load) else buffer.dtype is None
+            require(is_sound, "the node {} reads a prefetch, or a kernel in another type", number)
         if isinstance(node, Store):
             is_sound = shape(node.buffer.source) == shape(number) and all(0 <= each < number for each in node.after)
             is_sound = is_sound and configuration.kernels[node.buffer.source].dtype == tensor(node.tensor).dtype
@@ -62,6 +73,11 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
         reads: list[tuple[Access, tuple[int, ...]]] = []
         if isinstance(node, Load):
             reads.append((node.access, shape(number)))
+            is_sound = not node.prefetch
+            if node.staging is not None:
+                rows = tensor(node.staging)
+                is_sound = (rows.space, rows.dtype, rows.shard, len(rows.shape)) == ("pmu", node.dtype, None, 2)
+            require(is_sound, "the load {} has no staging tensor that suits it", number)
         else:
             factors = len(node.nest.sizes)
             is_sound = 0 <= node.rank <= factors == len(node.parts) and min(node.parts, default=1) >= 1

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from math import prod
+from operator import add
 
 import numpy as np
 
@@ -84,6 +86,7 @@ class _SectionRun:
     def __init__(self, section: Section, wiring: Wiring, memories: Sequence[Memory]) -> None:
         self._section, self._wiring, self._memories = section, wiring, memories
         self._homes = list(map(Home, wiring.configuration.tensors, section.addresses))
+        self._origins = dict(section.origins)
         self._rings = {s: [Ring(s.buffer.bytes, s.element_bytes) for _ in memories] for s in wiring.streams}
         self._inputs: dict[int, dict[int, Stream]] = defaultdict(dict)
         self._outputs: dict[int, list[Stream]] = defaultdict(list)
@@ -102,11 +105,9 @@ class _SectionRun:
     def run(self, schedule: Schedule) -> None:
         configuration = self._wiring.configuration
         nodes = configuration.nodes
-        read = {node.tensor for node in nodes if isinstance(node, Load)}
-        read |= {i.feed.tensor for k in configuration.kernels.values() for i in k.inputs if isinstance(i.feed, Table)}
-        written = [(memory, node.tensor) for node in nodes if isinstance(node, Store) for memory in self._memories]
+        written = [(memory, tensor) for tensor in configuration.written for memory in self._memories]
         for memory, tensor in written:
-            memory.begin_writing(self._homes[tensor], tensor in read)
+            memory.begin_writing(self._homes[tensor], tensor in configuration.read)
         numbers = np.repeat(np.arange(len(nodes)), self._wiring.firings)
         firings = np.concatenate([np.arange(count) for count in self._wiring.firings])
         order = np.concatenate([schedule.starts(number) for number in range(len(nodes))]).argsort(kind="stable")
@@ -125,13 +126,30 @@ class _SectionRun:
             memory.end_writing(self._homes[tensor])
 
     def _load(self, number: int, load: Load, firing: int) -> None:
-        boxes, _ = self._wiring.loaded(load)
-        for rank, memory in enumerate(self._memories):
+        boxes, home, row = self._wiring.loaded(load)[0], self._homes[load.tensor], self._staging_row(load, firing)
+        origin = self._origins.get(load.tensor, (0,) * len(home.tensor.shape))
+        for rank, memory in enumerate(self._memories if row or not load.prefetch else ()):
             start, stop = boxes.of(rank, firing)
-            if _is_filled(start, stop):
-                data = memory.read(self._homes[load.tensor], start, stop)
-                is_converted = load.dtype != self._homes[load.tensor].tensor.dtype
-                self._send(number, rank, firing, Piece(start, convert(data, load.dtype) if is_converted else data))
+            shape = [max(b - a, 0) for a, b in zip(start, stop)]
+            if not all(shape):
+                data = np.zeros(shape, load.dtype.carrier)
+            elif row and not load.prefetch:
+                data = memory.read(row[0], [row[1], 0], [row[1] + 1, prod(shape)]).reshape(shape)
+            else:
+                data = memory.read(home, *(list(map(add, corner, origin)) for corner in (start, stop)))
+                data = data if load.dtype == home.tensor.dtype else convert(data, load.dtype)
+            if row and load.prefetch:
+                padded = np.pad(data.ravel(), (0, row[0].tensor.shape[1] - data.size))
+                memory.write(row[0], Piece([row[1], 0], padded[None]))
+            elif all(shape):
+                self._send(number, rank, firing, Piece(start, data))
+
+    def _staging_row(self, load: Load, tile: int) -> tuple[Home, int] | None:
+        if load.staging is None:
+            return None
+        rows = (home := self._homes[load.staging]).tensor.shape[0]
+        row, rest = divmod(tile * rows, prod(load.nest.trips(self._wiring.ranks)))
+        return (home, row) if rest < rows else None
 
     def _store(self, number: int, store: Store, firing: int) -> None:
         for memory, ring in zip(self._memories, self._rings[self._inputs[number][0]]):
@@ -192,7 +210,8 @@ class _SectionRun:
 
     def _send(self, number: int, rank: int, tile: int, piece: Piece) -> None:
         for stream in self._outputs[number]:
-            self._rings[stream][rank].push(tile, piece)
+            dtype = stream.buffer.dtype
+            self._rings[stream][rank].push(tile, Piece(piece.start, convert(piece.data, dtype)) if dtype else piece)
 
     def _release(self, stream: Stream, firing: int) -> None:
         for ring in self._rings[stream]:

@@ -8,20 +8,20 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.machine.rdu import Rdu
-from dojort.rdu.code import Kernel, RduCode, Space
+from dojort.rdu.code import Kernel, RduCode, Space, Tensor
 from dojort.rdu.sites import Sites
 
 
 class Floor(Sites):
     """Sets of units are given as shares that add up to 1 over the grid."""
 
-    def __init__(self, machine: Rdu, sockets: int, copies: int) -> None:
-        super().__init__(machine, copies)
-        self.machine, self.sockets, self.copies, self.ranks = machine, sockets, copies, sockets * copies
+    def __init__(self, machine: Rdu, sockets: int, copies: int, stages: int = 1) -> None:
+        super().__init__(machine, copies, stages)
+        self.machine, self.sockets, self.copies, self.ranks = machine, sockets, copies, sockets * copies // stages
 
     @staticmethod
     def of(code: RduCode) -> Floor:
-        return Floor(code.machine, code.sockets, code.copies)
+        return Floor(code.machine, code.sockets, code.copies, code.stages)
 
     @property
     def spaces(self) -> list[Space]:
@@ -29,7 +29,8 @@ class Floor(Sites):
         return ["pmu", *self.machine.memories]
 
     def capacity(self, space: Space, store_bytes: int) -> int:
-        return store_bytes * self.sites if space == "pmu" else self.machine.memories[space].size // self.copies
+        """In one stage."""
+        return store_bytes * self.stage_sites if space == "pmu" else self.machine.memories[space].size // self.copies
 
     def memory_rate(self, space: Space) -> float:
         """The store is limited only by the links."""
@@ -72,10 +73,28 @@ class Floor(Sites):
         rows, columns = np.divmod(np.concatenate([self.pcus[sites], self.pmus[sites]]), self.width)
         return max(2 * kernel.sites / (1 + int(max(np.ptp(rows), np.ptp(columns)))), 1)
 
-    def entrances(self, space: Space, patch: Array) -> Array:
-        """Where a patch meets a memory. Each tile has address units along its west and its east edge."""
-        if space == "pmu":
-            return self._evenly(self.pmus)
+    def stage_of(self, units: Array) -> int:
+        return int(units.argmax()) % self.width // self.stage_width if self.stages > 1 else 0
+
+    def entrances(self, tensor: Tensor, patch: Array | None = None) -> Array:
+        """Where a tensor's memory is reached from a patch, or from anywhere."""
+        pmus = self._stores[tensor.stage]
+        if tensor.space == "pmu":
+            return pmus
+        return self.address_units(patch if patch is not None and self.stage_of(patch) == tensor.stage else pmus)
+
+    @cached_property
+    def _stores(self) -> list[Array]:
+        return list(map(self._evenly, self.pmus.reshape(self.stages, -1)))
+
+    def legs(self, source: Array, target: Array) -> list[tuple[Array, Array]]:
+        """Between stages, a stream leaves one socket by its address units and enters the other by its own."""
+        if self.stage_of(source) == self.stage_of(target):
+            return [(source, target)]
+        return [(source, self.address_units(source)), (self.address_units(target), target)]
+
+    def address_units(self, patch: Array) -> Array:
+        """Those that serve it. Each tile has them along its west and its east edge."""
         die = self.machine.die
         by_tile = patch.reshape(-1, die.rows, self.width // die.columns, die.columns).sum(axis=(1, 3))
         return (by_tile[:, None, :, None] * self._address_units[:, None]).reshape(patch.shape)

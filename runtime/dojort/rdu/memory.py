@@ -53,8 +53,8 @@ class Memory:
 
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
-        self._extents: dict[tuple[str, int], _Extent] = {}
-        self._keys: list[tuple[str, int]] = []
+        self._extents: dict[tuple[tuple[str, int], int], _Extent] = {}
+        self._keys: list[tuple[tuple[str, int], int]] = []
 
     def copy(self) -> Memory:
         """Cheap, since data is shared until it is written."""
@@ -75,7 +75,7 @@ class Memory:
             self._replace(home, Piece((), np.empty(0)))
 
     def own(self, home: Home) -> Piece:
-        extent = self._extents.get((home.tensor.space, home.address))
+        extent = self._extents.get((home.tensor.memory, home.address))
         if extent is None or extent.tensor != home.tensor or extent.missing > 0:
             raise ProgramError(f"it reads {_named(home)}, which was not all written or has been overwritten")
         return extent.piece
@@ -84,7 +84,7 @@ class Memory:
         if not (piece := self.own(home)).holds(start, stop):
             raise ProgramError(f"rank {self._rank} reads a part of {_named(home)} that another rank holds")
         data = piece.view(start, stop)
-        return data.copy() if self._extents[home.tensor.space, home.address].is_private else data
+        return data.copy() if self._extents[home.tensor.memory, home.address].is_private else data
 
     def begin_writing(self, home: Home, is_read: bool) -> None:
         """A tensor that the section also reads keeps its old elements until each is overwritten."""
@@ -95,7 +95,7 @@ class Memory:
         extent.missing, extent.is_private = 0 if is_read else data.size, True
 
     def write(self, home: Home, piece: Piece) -> None:
-        extent = self._extents.get((home.tensor.space, home.address))
+        extent = self._extents.get((home.tensor.memory, home.address))
         if extent is None or extent.tensor != home.tensor:
             raise ProgramError(f"it writes {_named(home)}, which another tensor of the section overlaps")
         if not extent.piece.holds(piece.start, piece.stop):
@@ -104,14 +104,14 @@ class Memory:
         extent.missing -= piece.data.size
 
     def end_writing(self, home: Home) -> None:
-        if extent := self._extents.get((home.tensor.space, home.address)):
+        if extent := self._extents.get((home.tensor.memory, home.address)):
             extent.is_private = False
 
     def _replace(self, home: Home, piece: Piece) -> _Extent:
-        space, start = key = home.tensor.space, home.address
+        memory, start = key = home.tensor.memory, home.address
         end = start + home.tensor.bytes(self._ranks)
-        first = last = bisect_left(self._keys, (space, end))
-        while first and self._keys[first - 1][0] == space and self._extents[self._keys[first - 1]].end > start:
+        first = last = bisect_left(self._keys, (memory, end))
+        while first and self._keys[first - 1][0] == memory and self._extents[self._keys[first - 1]].end > start:
             first -= 1
             del self._extents[self._keys[first]]
         del self._keys[first:last]

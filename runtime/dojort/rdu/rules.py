@@ -8,9 +8,10 @@ from math import prod
 
 from dojort.errors import ProgramError
 from dojort.kernel.body import needed_whole
-from dojort.rdu.code import Configuration, Kernel, Load, Nest, RduCode, Store, block_of
+from dojort.rdu.code import Configuration, Kernel, Load, Nest, RduCode, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import scratch_bytes
+from dojort.rdu.tiles import loaded
 from dojort.rdu.wiring import task_of
 
 
@@ -27,16 +28,24 @@ def check_code(code: RduCode, floor: Floor) -> None:
         if section.configuration not in checked and (fault := _fault(configuration, code, floor)):
             raise ProgramError(f"in section {number}: {node_name(configuration, section.layers, fault[0])} {fault[1]}")
         checked.add(section.configuration)
+    taken = {"ddr": sum(each.bytes(code.machine) for each in code.configurations)}
     for home in code.homes():
         space, end = home.tensor.space, home.address + home.tensor.bytes(code.ranks)
-        size = floor.capacity(space, code.store_bytes) if space in floor.spaces else 0
+        size = floor.capacity(space, code.store_bytes) - taken.get(space, 0) if space in floor.spaces else 0
         if home.address < 0 or end > size:
             raise ProgramError(f"a tensor lies at {home.address:#x} to {end:#x}, outside the {size} bytes of {space}")
 
 
 def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[int, str] | None:
-    stored = {node.tensor for node in configuration.nodes if isinstance(node, Store)}
+    stored = configuration.written
     for number, node in enumerate(configuration.nodes):
+        if isinstance(node, Load) and node.staging is not None:
+            rows, length = configuration.tensors[node.staging].shape
+            boxes, _ = loaded(node.nest, node.access, configuration.tensors[node.tensor].shape, code.ranks)
+            if rows > boxes.count or length < boxes.elements.max():
+                return number, "has tiles that do not match the rows of its staging tensor"
+            if node.prefetch and node.tensor in stored:
+                return number, "fetches a tensor ahead while the section changes it"
         if isinstance(node, Load) and node.once:
             if len(code.sections) > 1:
                 return number, "runs only once, but other sections overwrite its buffers"
@@ -50,6 +59,8 @@ def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[i
     for number, kernel in kernels:
         if kernel.first_site < 0 or kernel.first_site + kernel.sites > floor.sites:
             return number, f"lies outside the {floor.sites} sites"
+        if kernel.first_site % floor.stage_sites + kernel.sites > floor.stage_sites:
+            return number, "lies on two sockets"
         if not 1 <= kernel.pcus <= kernel.sites:
             return number, f"cuts its tile for {kernel.pcus} PCUs, but has {kernel.sites}"
         if not _covers(kernel.nest, code.ranks):

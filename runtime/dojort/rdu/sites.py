@@ -13,10 +13,10 @@ _STRIP_ROWS = 8
 class Sites:
     """Sites are pairs of a PCU and a PMU, numbered along a curve that fills strips of the grid in turn.
 
-    Any run of sites is therefore a compact patch.
+    Any run of sites is therefore a compact patch. The sockets of several stages are drawn side by side.
     """
 
-    def __init__(self, machine: Rdu, copies: int) -> None:
+    def __init__(self, machine: Rdu, copies: int, stages: int = 1) -> None:
         columns, rows = machine.tiles
         ways = [(copies // down, down) for down in range(1, rows + 1) if copies % down == 0 == rows % down]
         if not (ways := [(across, down) for across, down in ways if columns % across == 0]):
@@ -33,5 +33,7 @@ class Sites:
         pair = np.where(strip % 2, -(x // 2), x // 2)
         order = np.lexsort((x, np.where(pair % 2, -y, y), pair, strip))
         pcus, pmus = (order[self.kinds.ravel()[order] == kind] for kind in (1, 2))
-        self.sites = min(len(pcus), len(pmus))
-        self.pcus, self.pmus = pcus[: self.sites], pmus[: self.sites]  # As y * width + x
+        self.stages, self.stage_width, self.stage_sites = stages, self.width, min(len(pcus), len(pmus))
+        self.kinds, self.width, self.sites = np.tile(self.kinds, stages), stages * self.width, stages * self.stage_sites
+        cells = (y * self.width + x)[np.array([pcus[: self.stage_sites], pmus[: self.stage_sites]])]
+        self.pcus, self.pmus = np.hstack([cells + stage * self.stage_width for stage in range(stages)])  # y * width + x

@@ -40,6 +40,7 @@ def summarize(
         for site in range(k.first_site, k.first_site + k.pcus)
     }
     peaks, limits = peak_bytes(code), dict(timing.by_limit())
+    configurations = sum(each.bytes(machine) for each in code.configurations)
     buffers = (
         sum(each.stripes(number, machine.pmu.row_bytes)) for each in code.configurations for number in each.kernels
     )
@@ -51,16 +52,16 @@ def summarize(
             seconds, facts.flops, machine.peak_flops(facts.precision), facts.bound_seconds, limits, if_doubled
         ),
         **phase_figures(facts, seconds, _spent_by_kernel(code, timing)),
-        "sram_peak_bytes": max(buffers, default=0) + -(-peaks["pmu"] // Floor.of(code).sites),
+        "sram_peak_bytes": max(buffers, default=0) + -(-max(peaks["pmu"]) // Floor.of(code).stage_sites),
         "sram_bytes": machine.core.sram,
-        "dram_peak_bytes": (peaks["ddr"] + peaks["hbm"]) * code.ranks,
+        "dram_peak_bytes": sum(peaks["ddr"] + peaks["hbm"]) * code.ranks + configurations * code.sockets,
         "dram_bytes": round(sum(t.memory_bytes["ddr"] + t.memory_bytes["hbm"] for t in timing.times) * code.ranks),
         "noc_bytes": round(sum(time.noc_bytes for time in timing.times) * code.ranks),
         **energy_figures(seconds, facts.flops, joules),
         **cost_figures(machine, seconds, sum(joules.values()), facts.steps),
         "plan": {
             "replicas": code.replicas,
-            "stages": 1,
+            "stages": code.stages,
             "microbatches": 1,
             "recomputed_flops": facts.recomputed_flops,
             "sections": len(code.sections),
@@ -79,8 +80,9 @@ def _spent_by_kernel(code: RduCode, timing: RduTiming) -> Iterator[tuple[int, in
 
 
 def owners(configuration: Configuration) -> list[int]:
-    """Per node, the kernel that it serves: a load's first reader, and a store's source."""
-    found = list(range(len(configuration.nodes)))
+    """Per node, the kernel that it serves: a load's first reader, a store's source, and for a prefetch the last."""
+    last = max(configuration.kernels)
+    found = [number if number in configuration.kernels else last for number in range(len(configuration.nodes))]
     for number, held in reversed(configuration.held.items()):
         for reader, _, buffer in held:
             if isinstance(configuration.nodes[reader], Store):
@@ -90,9 +92,10 @@ def owners(configuration: Configuration) -> list[int]:
     return found
 
 
-def peak_bytes(code: RduCode) -> dict[Space, int]:
-    """The highest address in use in each of a rank's memories."""
-    peaks: dict[Space, int] = {"pmu": 0, "hbm": 0, "ddr": 0}
+def peak_bytes(code: RduCode) -> dict[Space, list[int]]:
+    """The highest address in use in each of a rank's memories, per stage."""
+    peaks: dict[Space, list[int]] = {space: [0] * code.stages for space in ("pmu", "hbm", "ddr")}
     for home in code.homes():
-        peaks[home.tensor.space] = max(peaks[home.tensor.space], home.address + home.tensor.bytes(code.ranks))
+        space, stage = home.tensor.memory
+        peaks[space][stage] = max(peaks[space][stage], home.address + home.tensor.bytes(code.ranks))
     return peaks

@@ -154,6 +154,11 @@ def loaded(nest: Nest, access: Access, shape: tuple[int, ...], ranks: int) -> tu
     return Boxes(new, stop), np.minimum(first, firings)
 
 
+def staged(tiles: int, rows: int) -> Array:
+    """Whether each tile of a load lies in a staging tensor of so many rows."""
+    return np.arange(tiles) * rows % tiles < rows
+
+
 def needs_of_load(tiles: Boxes, first: Array, firings: int) -> Needs:
     turn = np.arange(firings) * tiles.count // firings
     return Needs.of(first[turn], turn, tiles.elements.max(axis=0))

@@ -13,9 +13,9 @@ from dojort.rdu.code import Kernel, Load, Space, Store, Table, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.wiring import Stream, Wiring
 
-_DEVICES = ("DRAM", "HBM", "socket links")
+_DEVICES = ("DRAM", "HBM", "socket links", "socket links")  # Of each stage
 _COLUMN = {"ddr": 0, "hbm": 1}
-_PEERS = 2
+_OUT, _IN = 2, 3
 PORTS = "SRAM ports"
 
 
@@ -25,9 +25,9 @@ def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Ar
     source, reader = configuration.nodes[stream.source], configuration.nodes[stream.reader]
     holders = floor.holders(configuration.kernels[stream.source if isinstance(reader, Store) else stream.reader])
     if not isinstance(source, Kernel):
-        return floor.entrances(configuration.tensors[source.tensor].space, holders), holders
+        return floor.entrances(configuration.tensors[source.tensor], holders), holders
     if not isinstance(reader, Kernel):
-        return holders, floor.entrances(configuration.tensors[reader.tensor].space, holders)
+        return holders, floor.entrances(configuration.tensors[reader.tensor], holders)
     return floor.senders(source), holders
 
 
@@ -38,20 +38,22 @@ class Traffic:
         """`sram_bytes` is what each kernel's PCUs read and write."""
         self._wiring, self._floor = wiring, floor
         nodes = wiring.configuration.nodes
-        self._devices = np.zeros((len(nodes), len(_DEVICES)))  # Seconds
+        self._devices = np.zeros((len(nodes), floor.stages, len(_DEVICES)))  # Seconds
         self._links = np.zeros((len(nodes), 4, floor.height, floor.width), np.float32)  # Bytes
         kernels = wiring.configuration.kernels
         self._sites = np.array([kernel.sites for kernel in kernels.values()])
+        self._stages = np.array([kernel.first_site // floor.stage_sites for kernel in kernels.values()])
         self._patches = {number: at for at, number in enumerate(kernels)}
         self._ports = np.zeros((len(nodes), len(kernels)))  # Bytes through the PMUs of each kernel
         self.memory_bytes: dict[Space, float] = {"pmu": 0.0, "hbm": 0.0, "ddr": 0.0}
         self.dram_bytes, self.noc_bytes = np.zeros((2, len(nodes)))
-        self.peer_bytes = 0.0
+        self.peer_bytes = self.stage_bytes = 0.0
         self.delays = np.zeros(len(nodes))  # From each node's firing until its effect, apart from the route
         self.latencies: dict[Stream, float] = {}
         self.credit_latencies: dict[Stream, float] = {}  # Until its source learns that its reader has made room
         self._to_peers = np.zeros(len(nodes))  # One way, between a kernel's PCUs and those of its twins
-        self.tails = np.zeros(len(nodes))  # From a store's last firing until the memory has it
+        self.tails = np.zeros(len(nodes))  # From a store's or a prefetch's last firing until the memory has it
+        self.staged_seconds: dict[int, float] = {}  # By load, for an element that it takes from staging
         for number, node in enumerate(nodes):
             if isinstance(node, Kernel):
                 self._add_lookups(number, node)
@@ -60,8 +62,7 @@ class Traffic:
                 results = prod(block_of(node.nest.sizes, node.nest.shard, floor.ranks)[: node.rank]) * node.dtype.bytes
                 self._ports[number, self._patches[number]] += max(sram_bytes[number] - results, 0)
             elif isinstance(node, Load) and not node.once:
-                elements = wiring.loaded(node)[0].elements.max(axis=0).sum()
-                self.delays[number] = self._add_memory(number, node.tensor, float(elements))
+                self._add_load(number, node)
         for stream in wiring.streams:
             source, reader = nodes[stream.source], nodes[stream.reader]
             if isinstance(source, Load) and source.once:
@@ -74,7 +75,7 @@ class Traffic:
                 (stream.reader, stream.source) if isinstance(reader, Store) else (stream.source, stream.reader)
             )
             self._ports[list({stream.source, owner}), self._patches[holder]] += stream.bytes
-            route = self._add_route(owner, *stream_ends(wiring, stream, floor), stream.bytes, stream.buffer.y_first)
+            route = self._add_stream(owner, stream)
             if isinstance(reader, Store):  # Its buffer lies beside the source, so the way to memory comes after it.
                 self.tails[owner], route = route + self.delays[owner], 0.0
             self.latencies[stream] = route + self.delays[stream.source]
@@ -82,33 +83,66 @@ class Traffic:
         self.link_bytes = self._links.sum(axis=0, dtype=float)
         self.hop_bytes = self._links.sum(axis=(1, 2, 3))  # Per node
         # Seconds, by node and resource
+        devices = self._devices.reshape(len(nodes), -1)
         ports = self._ports / (self._sites * floor.machine.pmu.bandwidth)
-        self.usage = np.hstack([self._devices, ports, (self._links / floor.link_rates).reshape(len(nodes), -1)])
+        self.usage = np.hstack([devices, ports, (self._links / floor.link_rates).reshape(len(nodes), -1)])
         del self._links
 
     def resource(self, column: int) -> str:
-        is_port = column < len(_DEVICES) + len(self._sites)
-        return _DEVICES[column] if column < len(_DEVICES) else PORTS if is_port else "links"
+        if column < (devices := self._devices[0].size):
+            return _DEVICES[column % len(_DEVICES)]
+        return PORTS if column < devices + len(self._sites) else "links"
+
+    def _add_load(self, number: int, load: Load) -> None:
+        elements, floor = self._wiring.loaded(load)[0].elements.max(axis=0), self._floor
+        staged = float(elements[self._wiring.staged(load)].sum())
+        fetched = staged if load.prefetch else elements.sum() - staged
+        self.delays[number] = self._add_memory(number, load.tensor, fetched)
+        if load.staging is not None:
+            self._add_memory(number, load.staging, staged)
+        if load.staging is not None and load.prefetch:
+            ends = (floor.entrances(self._wiring.configuration.tensors[each]) for each in (load.tensor, load.staging))
+            self.tails[number] = self.delays[number] + self._add_route(number, *ends, size=staged * load.dtype.bytes)
+
+    def _add_stream(self, number: int, stream: Stream) -> float:
+        """Gives its route's latency."""
+        wiring, floor, size = self._wiring, self._floor, stream.bytes
+        (source, target), load = stream_ends(wiring, stream, floor), wiring.configuration.nodes[stream.source]
+        if isinstance(load, Load) and load.staging is not None:
+            store = floor.entrances(wiring.configuration.tensors[load.staging])
+            size -= (staged := int(stream.needs.elements[wiring.staged(load)].sum()) * stream.element_bytes)
+            self._add_route(number, store, target, staged, stream.buffer.y_first)
+            link = (floor.link_shares(store, target, stream.buffer.y_first) / floor.link_rates).max()
+            seconds = max(link, target.max() / floor.machine.pmu.bandwidth) * stream.element_bytes
+            self.staged_seconds[number] = max(self.staged_seconds.get(number, 0), seconds)
+        return self._add_route(number, source, target, size, stream.buffer.y_first)
 
     def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> float:
         """Gives the memory's latency."""
         stored = self._wiring.configuration.tensors[tensor]
-        self.memory_bytes[stored.space] += (size := elements * stored.dtype.bytes)
+        self.memory_bytes[stored.space] += (size := float(elements) * stored.dtype.bytes)
         if stored.space == "pmu":
-            self._ports[number] += size * self._sites / self._floor.sites
+            self._ports[number] += size * self._sites * (self._stages == stored.stage) / self._floor.stage_sites
             return 0.0
         self.dram_bytes[number] += size
         memory = self._floor.machine.memories[stored.space]
         rate = self._floor.memory_rate(stored.space) * (memory.random_share if is_random else 1)
-        self._devices[number, _COLUMN[stored.space]] += size / rate
+        self._devices[number, stored.stage, _COLUMN[stored.space]] += size / rate
         return memory.latency
 
     def _add_route(self, number: int, source: Array, target: Array, size: float, y_first: bool = False) -> float:
         """Gives the route's latency."""
-        shares = self._floor.link_shares(source, target, y_first)
-        self._links[number] += shares * np.float32(size)
+        floor, latency = self._floor, 0.0
+        for leg in (legs := floor.legs(source, target)):
+            self._links[number] += floor.link_shares(*leg, y_first) * np.float32(size)
+            latency += floor.latency(*leg)
         self.noc_bytes[number] += size
-        return self._floor.latency(source, target)
+        if len(legs) > 1:
+            stages = [floor.stage_of(source), floor.stage_of(target)]
+            self._devices[number, stages, [_OUT, _IN]] += size / floor.machine.socket.bandwidth
+            self.stage_bytes += size
+            latency += floor.machine.socket.latency
+        return latency
 
     def _add_lookups(self, number: int, kernel: Kernel) -> None:
         nest, floor = kernel.nest, self._floor
@@ -119,7 +153,7 @@ class Traffic:
                 again = prod(count for factor, count in zip(nest.loops, trips) if factor not in factors)
                 elements = again * prod(block[factor] for factor in factors)
                 latency = self._add_memory(number, each.feed.tensor, elements, is_random=True)
-                entrances = floor.entrances(table.space, floor.holders(kernel))
+                entrances = floor.entrances(table, floor.holders(kernel))
                 latency += self._add_route(number, entrances, floor.senders(kernel), elements * table.dtype.bytes)
                 self.delays[number] = max(self.delays[number], latency)
 
@@ -131,8 +165,8 @@ class Traffic:
             width = kernel.dtype.bytes + combines * kernel.dtype.wide.bytes
             whole, dim = ((prod(kernel.shape),), 0) if combines else (kernel.shape, shard)
             self.peer_bytes += (size := prod(block_of(whole, dim, floor.ranks)) * width * (floor.ranks - 1))
-            self._devices[number, _PEERS] += size / floor.peer_rate
-            pcus, edges = floor.senders(kernel), floor.entrances("ddr", floor.holders(kernel))
+            self._devices[number, kernel.first_site // floor.stage_sites, _OUT:] += size / floor.peer_rate
+            pcus, edges = floor.senders(kernel), floor.address_units(floor.holders(kernel))
             routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)
             self._to_peers[number] = floor.peer_latency + routes
             self.delays[number] += (1 + combines) * self._to_peers[number]

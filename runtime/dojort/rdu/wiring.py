@@ -65,10 +65,15 @@ class Wiring:
             return tensors[feed.tensor].shape, tensors[feed.tensor].dtype
         node = self.configuration.nodes[feed.source]
         assert not isinstance(node, Store)
-        return tensors[node.tensor].shape if isinstance(node, Load) else node.shape, node.dtype
+        return tensors[node.tensor].shape if isinstance(node, Load) else node.shape, feed.dtype or node.dtype
 
     def loaded(self, load: Load) -> tuple[tiles.Boxes, Array]:
         return tiles.loaded(load.nest, load.access, self.configuration.tensors[load.tensor].shape, self.ranks)
+
+    def staged(self, load: Load) -> Array:
+        """Per tile."""
+        rows = 0 if load.staging is None else self.configuration.tensors[load.staging].shape[0]
+        return tiles.staged(prod(load.nest.trips(self.ranks)), rows)
 
     def _stream(self, number: int, at: int, buffer: Buffer) -> Stream:
         source, reader = self.configuration.nodes[buffer.source], self.configuration.nodes[number]
@@ -81,7 +86,7 @@ class Wiring:
                 needs = tiles.needs_of_result(result, source.shares, reader.nest, reader.inputs[at].access, self.ranks)
             else:
                 needs = tiles.Needs.in_turn(tiles.result_elements(result, source.shares, self.ranks))
-        return Stream(number, at, buffer, needs, source.dtype.bytes)
+        return Stream(number, at, buffer, needs, (buffer.dtype or source.dtype).bytes)
 
 
 def task_of(kernel: Kernel) -> Task:

@@ -114,7 +114,7 @@ def test_a_result_stored_over_another_tensor_is_a_race(pipeline):
     (section,), (_, store), (_, load) = program.code.sections, find(program, Store), find(program, Load)
     addresses = list(section.addresses)
     addresses[store.tensor] = addresses[load.tensor] + 64
-    broken = with_code(program, sections=(replace(section, addresses=tuple(addresses)),))
+    broken = with_code(program, schedule=(replace(section, addresses=tuple(addresses)),))
     assert_refused(broken, feeds, "overwritten", "race in section 0, store .* over the ddr")
 
 
@@ -127,9 +127,9 @@ def test_a_load_of_what_its_own_section_stores_reads_in_flight_memory(pipeline):
 
 def test_a_dropped_section_leaves_memory_unwritten(sections):
     program, feeds = sections
-    first = with_code(program, sections=program.code.sections[1:])
+    first = with_code(program, schedule=program.code.sections[1:])
     assert_refused(first, feeds, "not all written", "read of unwritten memory in section 0, load")
-    last = with_code(program, sections=program.code.sections[:-1], output_homes=moved_far(program.code.output_homes))
+    last = with_code(program, schedule=program.code.sections[:-1], output_homes=moved_far(program.code.output_homes))
     assert_refused(last, feeds, "not all written", "read of unwritten memory after the step, as the host reads 'y'")
 
 

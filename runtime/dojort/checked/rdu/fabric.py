@@ -10,7 +10,7 @@ import numpy as np
 
 from dojort.checked.rdu.sharing import Job
 from dojort.dtypes import Array
-from dojort.rdu.code import Kernel, RduCode, Space
+from dojort.rdu.code import Kernel, RduCode, Tensor
 from dojort.rdu.sites import Sites
 
 
@@ -55,7 +55,7 @@ class Fabric:
 
     def __init__(self, code: RduCode) -> None:
         self._machine, self._copies, self._ranks = code.machine, code.copies, code.ranks
-        self.sites = Sites(code.machine, code.copies)
+        self.sites = Sites(code.machine, code.copies, code.stages)
         self._cells = self.sites.height * self.sites.width
         self._devices: dict[tuple[str, int], int] = {}
         self._route = cache(self._find_route)
@@ -68,7 +68,14 @@ class Fabric:
         down, across = divmod(rank % self._copies, sites.copies_across)
         return f"the {kind.upper()} at ({across * sites.width + x},{down * sites.height + y})"
 
+    def socket(self, rank: int, units: Units) -> int:
+        return rank // self._copies * self.sites.stages + units.first // self.sites.stage_sites
+
     def route(self, rank: int, source: Units, target: Units, y_first: bool = False) -> Path:
+        if (here := self.socket(rank, source)) != (there := self.socket(rank, target)):
+            out, into = source._replace(kind="address"), target._replace(kind="address")
+            link = self._link("socket", here, there, self._machine.socket.bandwidth, self._machine.socket.latency)
+            return joined(self.route(rank, source, out, y_first), link, self.route(rank, into, target, y_first))
         path = self._route(source, target, y_first)
         return path._replace(resources=path.resources + rank * 5 * self._cells)
 
@@ -76,25 +83,28 @@ class Fabric:
         cells, shares = self._spread(pmus)
         return Path(cells + (rank * 5 + 4) * self._cells, shares / self._machine.pmu.bandwidth, 0.0)
 
-    def memory(self, rank: int, space: Space, is_random: bool = False) -> Path:
-        if space == "pmu":
-            return self.ports(rank, Units("pmu", 0, self.sites.sites))
-        memory = self._machine.memories[space]
+    def memory(self, rank: int, tensor: Tensor, is_random: bool = False) -> Path:
+        if tensor.space == "pmu":
+            return self.ports(rank, self.doors(tensor))
+        memory = self._machine.memories[tensor.space]
         rate = memory.bandwidth * (memory.random_share if is_random else 1)
-        return self._device(space, rank // self._copies, rate, memory.latency)
+        return self._device(tensor.space, self.socket(rank, self.doors(tensor)), rate, memory.latency)
 
-    def doors(self, space: Space, kernel: Kernel) -> Units:
-        """Where a kernel's data enters or leaves a memory."""
-        return Units("pmu", 0, self.sites.sites) if space == "pmu" else pmus_of(kernel)._replace(kind="address")
+    def doors(self, tensor: Tensor, kernel: Kernel | None = None) -> Units:
+        """Where data enters or leaves a tensor's memory. A kernel on the same socket uses those of its own tiles."""
+        each = self.sites.stage_sites
+        is_near = kernel is not None and tensor.space != "pmu" and kernel.first_site // each == tensor.stage
+        units = pmus_of(kernel) if kernel and is_near else Units("pmu", tensor.stage * each, each)
+        return units if tensor.space == "pmu" else units._replace(kind="address")
 
-    def between(self, source: int, target: int) -> Path:
-        """From the address units of one rank to those of another."""
-        machine, copies = self._machine, self._copies
-        if source // copies == target // copies:
-            name, rate, latency = "edge", machine.die.edge_bandwidth, machine.die.edge_latency
-        else:
-            name, rate, latency = "socket", machine.socket.bandwidth, machine.socket.latency
-            source, target = source // copies, target // copies
+    def between(self, source: int, target: int, doors: Units) -> Path:
+        """From these address units of one rank to those of another."""
+        machine, here, there = self._machine, self.socket(source, doors), self.socket(target, doors)
+        if here == there:
+            return self._link("edge", source, target, machine.die.edge_bandwidth, machine.die.edge_latency)
+        return self._link("socket", here, there, machine.socket.bandwidth, machine.socket.latency)
+
+    def _link(self, name: str, source: int, target: int, rate: float, latency: float) -> Path:
         return joined(self._device(f"{name} out", source, rate, latency), self._device(f"{name} in", target, rate, 0))
 
     def breadth(self, kernel: Kernel) -> float:

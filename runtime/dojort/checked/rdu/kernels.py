@@ -45,12 +45,13 @@ class Computing(Running):
         for at, each in enumerate(kernel.inputs):
             if isinstance(each.feed, Table):
                 table = launch.configuration.tensors[each.feed.tensor]
-                route = fabric.route(rank, fabric.doors(table.space, kernel), pcus_of(kernel))
-                self._tables.append((at, table.dtype.bytes, joined(fabric.memory(rank, table.space, True), route)))
+                route = fabric.route(rank, fabric.doors(table, kernel), pcus_of(kernel))
+                self._tables.append((at, table.dtype.bytes, joined(fabric.memory(rank, table, True), route)))
         self._lookup_latency = max((path.latency for _, _, path in self._tables), default=0.0)
-        doors, pcus = fabric.doors("ddr", kernel), pcus_of(kernel)
+        doors, pcus = pmus_of(kernel)._replace(kind="address"), pcus_of(kernel)
+        leaving = fabric.route(rank, pcus, doors)
         self._peers = {
-            peer: joined(fabric.route(rank, pcus, doors), fabric.between(rank, peer), fabric.route(peer, doors, pcus))
+            peer: joined(leaving, fabric.between(rank, peer, doors), fabric.route(peer, doors, pcus))
             for peer in self._ranks
             if peer != rank
         }

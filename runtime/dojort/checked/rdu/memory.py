@@ -23,10 +23,10 @@ def named(home: Home) -> str:
     return f"{home.tensor.space} {home.address:#x} {home.tensor.dtype}{list(home.tensor.shape)}"
 
 
-def used_bytes(homes: Collection[Home], ranks: int) -> dict[Space, int]:
-    used: dict[Space, int] = {}
+def used_bytes(homes: Collection[Home], ranks: int) -> dict[tuple[Space, int], int]:
+    used: dict[tuple[Space, int], int] = {}
     for home in homes:
-        used[home.tensor.space] = max(used.get(home.tensor.space, 0), span(home, ranks).stop)
+        used[home.tensor.memory] = max(used.get(home.tensor.memory, 0), span(home, ranks).stop)
     return used
 
 
@@ -51,8 +51,8 @@ class Memories:
             self._placed[home] = _Placed(
                 block(tensor.shape, tensor.shard, rank, ranks),
                 mark,
-                writers[tensor.space][where].reshape(*shape, tensor.dtype.bytes),
-                contents[tensor.space][where].view(tensor.dtype.numpy).reshape(shape) if has_values else None,
+                writers[tensor.memory][where].reshape(*shape, tensor.dtype.bytes),
+                contents[tensor.memory][where].view(tensor.dtype.numpy).reshape(shape) if has_values else None,
             )
 
     def own(self, home: Home) -> Box:

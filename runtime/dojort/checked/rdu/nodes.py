@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
 from dojort.checked.memory import FaultError
-from dojort.checked.rdu.boxes import volume
+from dojort.checked.rdu.boxes import Box, lengths, volume
 from dojort.checked.rdu.events import Process, Signal
 from dojort.checked.rdu.fabric import Path, job_of, joined, pmus_of
 from dojort.checked.rdu.ring import Known, Ring, learn
@@ -15,7 +17,7 @@ from dojort.checked.rdu.section import Launch
 from dojort.checked.rdu.sharing import Job
 from dojort.dtypes import Array, convert
 from dojort.errors import InputError
-from dojort.rdu.code import Load, Store
+from dojort.rdu.code import Home, Load, Store, Tensor
 
 Legs = Iterable[tuple[Path, float]]
 
@@ -102,25 +104,73 @@ class Loading(Running):
         load = launch.configuration.nodes[self._number]
         assert isinstance(load, Load)
         tensor, tiles = launch.configuration.tensors[load.tensor], launch.streams.made[self._number][rank]
-        memory, ways = fabric.memory(rank, tensor.space), []
-        for reader, at, buffer in launch.outputs[self._number]:
-            kernel = launch.holder(reader)
-            route = fabric.route(rank, fabric.doors(tensor.space, kernel), pmus_of(kernel), buffer.y_first)
-            ways.append((launch.rings[reader, at][rank], joined(route, fabric.ports(rank, pmus_of(kernel)))))
+        sources = [tensor, launch.homes[load.staging].tensor if load.staging is not None else tensor]
+        memories, ways = [fabric.memory(rank, each) for each in sources], list(map(self._ways_from, sources))
 
-        def work(count: int) -> tuple[Legs, float]:
-            return [(memory, count * tensor.dtype.bytes), *((path, count * load.dtype.bytes) for _, path in ways)], 0
+        def work(count: int, source: int) -> tuple[Legs, float]:
+            legs = [(path, count * ring.stream.dtype.bytes) for ring, path in ways[source]]
+            return [(memories[source], count * sources[source].dtype.bytes), *legs], 0
 
         for tile, box in enumerate(tiles):
-            yield from self._await_room(rank, tile, ways)
-            data, count = None if box is None else launch.read(rank, load.tensor, box), volume(box)
+            count, row = volume(box), staging_row(launch, load, tile, len(tiles), volume(box))
+            source = int(row is not None)
+            yield from self._await_room(rank, tile, ways[source])
+            if box is None:
+                data = None
+            elif row:
+                data = self._world.memories[rank].read(*row)
+                data = None if data is None else data.reshape(lengths(box))
+            else:
+                data = launch.read(rank, load.tensor, box)
             data = None if data is None else convert(data, load.dtype).copy()
             if not load.once:
-                yield self._job(count, partial(work, count), is_queued=len(tiles) == 1)
+                yield self._job((count, source), partial(work, count, source), is_queued=len(tiles) == 1)
             self._has_read(tile + 1)
-            for ring, path in ways:
-                latency = 0.0 if load.once else memory.latency + path.latency
-                self._send(latency, partial(self._put, ring, tile, 0, count, data, dict(self._known)))
+            for ring, path in ways[source]:
+                latency = 0.0 if load.once else memories[source].latency + path.latency
+                own = None if data is None else convert(data, ring.stream.dtype)
+                self._send(latency, partial(self._put, ring, tile, 0, count, own, dict(self._known)))
+
+    def _ways_from(self, tensor: Tensor) -> list[tuple[Ring, Path]]:
+        launch, fabric, rank, ways = self._launch, self._fabric, self._rank, []
+        for reader, at, buffer in launch.outputs[self._number]:
+            kernel = launch.holder(reader)
+            route = fabric.route(rank, fabric.doors(tensor, kernel), pmus_of(kernel), buffer.y_first)
+            ways.append((launch.rings[reader, at][rank], joined(route, fabric.ports(rank, pmus_of(kernel)))))
+        return ways
+
+
+class Prefetching(Running):
+    """Copies some tiles of a later section's load into the store."""
+
+    def _fire(self) -> Process:
+        launch, fabric, rank = self._launch, self._fabric, self._rank
+        load = launch.configuration.nodes[self._number]
+        assert isinstance(load, Load)
+        assert load.staging is not None
+        tensor, staging = (launch.configuration.tensors[each] for each in (load.tensor, load.staging))
+        memory, tiles = fabric.memory(rank, tensor), launch.streams.made[self._number][rank]
+        path = joined(fabric.route(rank, fabric.doors(tensor), fabric.doors(staging)), fabric.memory(rank, staging))
+
+        def work(count: int) -> tuple[Legs, float]:
+            return [(memory, count * tensor.dtype.bytes), (path, count * load.dtype.bytes)], 0
+
+        launch.require_alone(self._number)
+        for tile, box in enumerate(tiles):
+            if box is not None and (row := staging_row(launch, load, tile, len(tiles), count := volume(box))):
+                data = launch.read(rank, load.tensor, box)
+                self._world.memories[rank].write(*row, None if data is None else np.ravel(convert(data, load.dtype)))
+                yield self._job(count, partial(work, count), is_queued=len(tiles) == 1)
+                self._send(memory.latency + path.latency, lambda: None)
+
+
+def staging_row(launch: Launch, load: Load, tile: int, tiles: int, count: int) -> tuple[Home, Box] | None:
+    """Where that tile, of so many elements, is staged, if it is. A row goes to the first tile that reaches it."""
+    if load.staging is None:
+        return None
+    home = launch.homes[load.staging]
+    before, row = ((each * home.tensor.shape[0]) // tiles for each in (tile - 1, tile))
+    return (home, (range(row, row + 1), range(count))) if row > before else None
 
 
 class Storing(Running):
@@ -135,8 +185,8 @@ class Storing(Running):
             launch.holder(self._number),
             launch.rings[self._number, 0][rank],
         )
-        route = fabric.route(rank, pmus_of(kernel), fabric.doors(home.tensor.space, kernel), store.buffer.y_first)
-        path, memory = joined(fabric.ports(rank, pmus_of(kernel)), route), fabric.memory(rank, home.tensor.space)
+        route = fabric.route(rank, pmus_of(kernel), fabric.doors(home.tensor, kernel), store.buffer.y_first)
+        path, memory = joined(fabric.ports(rank, pmus_of(kernel)), route), fabric.memory(rank, home.tensor)
 
         def work(count: int) -> tuple[Legs, float]:
             return [(path, count * kernel.dtype.bytes), (memory, count * home.tensor.dtype.bytes)], 0

@@ -44,6 +44,8 @@ def _events(configuration: Configuration, ranks: int, has_values: bool) -> float
 
 def require_room(code: RduCode, sites: int) -> None:
     sizes = {"pmu": code.store_bytes * sites} | {k: m.size // code.copies for k, m in code.machine.memories.items()}
+    pcu, kernels = code.machine.pcu, (kernel for each in code.configurations for kernel in each.kernels.values())
+    sizes["ddr"] -= sum(kernel.sites * pcu.lanes * pcu.stages for kernel in kernels) * pcu.configuration
     for home in code.homes():
         if home.address < 0 or span(home, code.ranks).stop > (size := sizes.get(home.tensor.space, 0)):
             raise ProgramError(f"access out of range: {named(home)} lies outside the {size:,} B of that memory")
@@ -65,6 +67,9 @@ def _faults(launch: Launch, number: int, kernel: Kernel, taken: dict[int, int]) 
     code, nest, sites = launch.world.code, kernel.nest, launch.world.fabric.sites.sites
     if not 0 <= kernel.first_site <= sites - kernel.sites or kernel.pcus > kernel.sites:
         yield f"its {kernel.pcus} PCUs, or its {kernel.sites} sites from {kernel.first_site} on, do not exist"
+    each = launch.world.fabric.sites.stage_sites
+    if kernel.first_site // each != (kernel.first_site + kernel.sites - 1) // each:
+        yield "it lies on two sockets"
     for site in range(kernel.first_site, kernel.first_site + kernel.sites):
         if taken.setdefault(site, number) != number:
             yield f"{launch.name(taken[site])} has its site {site} too"

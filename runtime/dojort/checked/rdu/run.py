@@ -14,7 +14,7 @@ from dojort.checked.rdu.events import Events, Process
 from dojort.checked.rdu.fabric import Fabric
 from dojort.checked.rdu.kernels import Computing
 from dojort.checked.rdu.memory import Memories
-from dojort.checked.rdu.nodes import Loading, Running, Storing
+from dojort.checked.rdu.nodes import Loading, Prefetching, Running, Storing
 from dojort.checked.rdu.rules import require_configurable, require_room
 from dojort.checked.rdu.section import Launch, World
 from dojort.checked.rdu.streams import Streams
@@ -28,7 +28,7 @@ class Rdus:
 
     def __init__(self, code: RduCode, array: Callable[[str], Array] | None) -> None:
         self._code, fabric, homes = code, Fabric(code), code.homes()
-        require_room(code, fabric.sites.sites)
+        require_room(code, fabric.sites.stage_sites)
         memories = [Memories(homes, rank, code.ranks, array is not None) for rank in range(code.ranks)]
         self._world = World(code, fabric, memories, array is not None)
         self._streams = cache(lambda number: Streams(code.configurations[number], code.ranks))
@@ -88,7 +88,8 @@ class Rdus:
                 twins += [Computing(launch, at, rank, twins) for rank in ranks]
                 nodes.append([*twins])
             else:
-                nodes.append([(Loading if isinstance(node, Load) else Storing)(launch, at, rank) for rank in ranks])
+                kind = (Prefetching if node.prefetch else Loading) if isinstance(node, Load) else Storing
+                nodes.append([kind(launch, at, rank) for rank in ranks])
         return launch, nodes
 
     def _put(self, home: Home, whole: Array | None) -> None:

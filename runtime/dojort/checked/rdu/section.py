@@ -41,6 +41,7 @@ class Launch:
         self._corners: dict[tuple[Home, int, int], Array] = {}  # Of what a node reads of a tensor on a rank
         self._readers: dict[Home, dict[int, list[list[Tile]]]] = defaultdict(dict)
         self._stores = {at: self.homes[n.tensor] for at, n in enumerate(configuration.nodes) if isinstance(n, Store)}
+        self._origins = dict(section.origins)
         for reader, node in enumerate(configuration.nodes):
             for at, buffer in buffers_of(node).items():
                 self.rings[reader, at] = [
@@ -90,6 +91,8 @@ class Launch:
 
     def read(self, rank: int, tensor: int, box: Box) -> Array | None:
         home = self.homes[tensor]
+        if origin := self._origins.get(tensor):
+            box = tuple(range(each.start + first, each.stop + first) for each, first in zip(box, origin))
         try:
             return self.world.memories[rank].read(home, box)
         except FaultError as fault:
@@ -104,8 +107,10 @@ class Launch:
         """Nothing orders two stores, nor a store and the readers of another tensor at its address."""
         home, ranks = self._stores[store], self.world.code.ranks
         users = [(node, other) for other, nodes in self._readers.items() for node in nodes if other != home]
+        if isinstance(self.configuration.nodes[store], Load):  # A prefetch waits for no reader at all.
+            users += [(node, home) for node in self._readers[home]]
         for node, other in [*users, *self._stores.items()]:
-            if node != store and other.tensor.space == home.tensor.space:  # noqa: SIM102
+            if node != store and other.tensor.memory == home.tensor.memory:  # noqa: SIM102
                 if common((span(home, ranks),), (span(other, ranks),)):
                     raise FaultError("race", f"it writes {named(home)}, over the {named(other)} of {self.name(node)}")
 
@@ -121,6 +126,12 @@ class Launch:
     def _note_reads(self, number: int, node: Load | Kernel | Store) -> None:
         if isinstance(node, Load):
             self._readers[self.homes[node.tensor]][number] = self.streams.made[number]
+            if node.staging is not None and node.prefetch:
+                self._stores[number] = self.homes[node.staging]
+            elif node.staging is not None:
+                staging = self.homes[node.staging]
+                whole: Tile = tuple(map(range, staging.tensor.shape))
+                self._readers[staging][number] = [[whole] * len(own) for own in self.streams.made[number]]
         for each in node.inputs if isinstance(node, Kernel) else ():
             if isinstance(each.feed, Table):
                 home = self.homes[each.feed.tensor]

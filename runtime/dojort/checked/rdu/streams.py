@@ -71,7 +71,7 @@ class Streams:
         turns = [firing * prod(source.nest.trips(len(made))) // len(windows) for firing in range(len(windows))]
         fresh = self._fresh[buffer.source]
         wanted = [_reaching_back(made[rank], box, turn, fresh[turn]) for box, turn in zip(windows, turns)]
-        return Stream(source.dtype, tiles, windows, wanted)
+        return Stream(buffer.dtype or source.dtype, tiles, windows, wanted)
 
 
 def _reaching_back(tiles: Sequence[Tile], box: Tile, turn: int, fresh: int) -> range:
