@@ -1,6 +1,7 @@
 """A program that lacks a transfer or a wait gets no time, though it has no values to show the fault."""
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,13 @@ import dojort
 from dojort.errors import ProgramError
 from dojort.mesh.execute.memory import Memory
 from dojort.mesh.execute.rehearsal import rehearse
-from dojort.mesh.instructions import Fetch, Loop, Store, Wait
+from dojort.mesh.instructions import Fetch, Loop, Repeat, Store, Wait
 from dojort.mesh.program import MeshProgram
 from dojort.rdu.code import Store as RduStore
 from dojort.rdu.program import RduProgram
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, edited, instructions
 from tests.frontend.onnx.models import parse
+from tests.mesh.codegen.test_repeats import stack
 from tests.rdu.support import residual_mlp, small
 
 PIPELINE = Path(__file__).parents[1] / "formats" / "version_1" / "step.dojo"
@@ -79,6 +81,21 @@ def test_a_long_loop_is_not_walked(monkeypatch):
     monkeypatch.setattr(Memory, "write", lambda *arguments: writes.append(1) or write(*arguments))
     rehearse(program.code)
     assert 0 < len(writes) < 50
+
+
+@pytest.mark.parametrize("options", [{}, {"train": "sgd", "loss": "mse"}])
+def test_a_repeat_that_lacks_its_waits_is_refused(options):
+    code = stack(20, **options)[0].code
+    (stage,), broken = code.stages, 0
+    (section,) = stage.sections
+    assert is_timed(MeshProgram(code, None))
+    for (at, repeat), kind in product(enumerate(section), [Wait]):
+        if isinstance(repeat, Repeat) and any(isinstance(each, Fetch) for each in repeat.body):
+            lacking = replace(repeat, body=tuple(each for each in repeat.body if not isinstance(each, kind)))
+            changed = replace(stage, sections=((*section[:at], lacking, *section[at + 1 :]),))
+            assert not is_timed(MeshProgram(replace(code, stages=(changed,)), None))
+            broken += 1
+    assert broken
 
 
 def test_an_rdu_program_without_one_of_its_sections_is_refused():

@@ -1,6 +1,7 @@
 """The executor's checks without its data, so that no program with a missing transfer or wait is given a time.
 
-It follows one replica of each stage through one run of each section, with every loop cut to a few trips.
+It follows one replica of each stage through one run of each section, with every loop cut to a few trips, and every
+repeat to its first two turns and its last.
 """
 
 from __future__ import annotations
@@ -20,18 +21,22 @@ from dojort.mesh.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Repeat,
     Semaphore,
     Shards,
+    Statement,
     Store,
     Wait,
     semaphore,
 )
-from dojort.mesh.split import Split
+from dojort.mesh.split import Grid, Split
+from dojort.mesh.turns import turn_of
 
 _TRIPS = 3  # Enough to use both slots of a buffer, and the first again
 _NO_DATA = Value()
 
 Counters = tuple[int, ...]
+_Write = tuple[Buffer, Grid, int]  # With the trip whose slot it takes
 
 
 def rehearse(code: Code) -> None:
@@ -58,6 +63,7 @@ class _Band:
         self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
         self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
         self._filling: list[Extent] = []  # Tile by tile, in the running loop
+        self._written: list[_Write] = []
 
     def put(self, homes: Iterable[Shards]) -> None:
         for home in homes:
@@ -69,7 +75,37 @@ class _Band:
             if 0 not in home.layout.sizes:
                 self._read(home.buffer, home.layout)
 
-    def run(self, instructions: Sequence[Instruction]) -> None:
+    def run(self, statements: Sequence[Statement]) -> None:
+        for each in statements:
+            if isinstance(each, Repeat):
+                self._repeat(each)
+            else:
+                self._instructions([each])
+        if tags := sorted({tag for tag, _ in self._in_flight}):
+            raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
+
+    def _repeat(self, repeat: Repeat) -> None:
+        self._written.clear()
+        self._instructions(repeat.body)
+        written, last = list(dict.fromkeys(self._written[::-1]))[::-1], repeat.turns - 1
+        for turn in range(1, repeat.turns) if last < _TRIPS else (1, last):
+            if turn == last >= _TRIPS:
+                self._skip(repeat, written)
+            self._instructions(turn_of(repeat, turn))
+
+    def _skip(self, repeat: Repeat, written: Sequence[_Write]) -> None:
+        """Leaves in memory what the turns between the second and the last do, given what the first has `written`."""
+        for awaited in list(self._in_flight):
+            self._wait(awaited)
+        tables = dict(repeat.addresses)
+        every = [(buffer, tables.get(buffer), grid, trip) for buffer, grid, trip in written]
+        moving = [write for write in every if write[1]]
+        for turn in range(2, repeat.turns - 1):
+            for buffer, table, grid, trip in every if turn == repeat.turns - 2 else moving:
+                moved = buffer.at(table[turn]) if table else buffer
+                self._memories[buffer.space].write(moved, trip, grid, _NO_DATA, (trip,))
+
+    def _instructions(self, instructions: Sequence[Instruction]) -> None:
         for instruction in instructions:
             try:
                 self._follow(instruction, ())
@@ -77,8 +113,6 @@ class _Band:
                 raise in_layer(error, self._layers[instruction.origin][0]) from None
             while self._filling:
                 self._filling.pop().canvas = None
-        if tags := sorted({tag for tag, _ in self._in_flight}):
-            raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
 
     def _follow(self, each: Instruction, counters: Counters) -> None:
         match each:
@@ -88,9 +122,7 @@ class _Band:
                         self._follow(inner, (*counters, counter))
             case Wait():
                 for parity in [_iteration(each.trips, counters)] if each.trips else (0, 1):
-                    for extent in self._in_flight.pop(awaited := semaphore(each.tag, parity), ()):
-                        extent.arriving.discard(awaited)
-                        extent.leaving.discard(awaited)
+                    self._wait(semaphore(each.tag, parity))
             case Fetch():
                 loops = _loops(each.buffer, each.split)
                 trip = _iteration(loops, counters) + each.ahead
@@ -127,6 +159,7 @@ class _Band:
         return extent
 
     def _write(self, buffer: Buffer, split: Split, trip: int) -> Extent:
+        self._written.append((buffer, split.grid, trip))
         return self._memories[buffer.space].write(buffer, trip, split.grid, _NO_DATA, (trip,))
 
     def _fill(self, home: Shards, split: Split) -> Extent:
@@ -135,9 +168,15 @@ class _Band:
             return self._write(home.buffer, home.layout, 0)
         extent = self._memories[home.buffer.space].find(home.buffer, 0, home.layout.grid)
         extent = extent or self._write(home.buffer, home.layout, 0)
+        self._written.append((home.buffer, home.layout.grid, 0))
         extent.canvas = _NO_DATA
         self._filling.append(extent)
         return extent
+
+    def _wait(self, awaited: Semaphore) -> None:
+        for extent in self._in_flight.pop(awaited, ()):
+            extent.arriving.discard(awaited)
+            extent.leaving.discard(awaited)
 
     def _start(self, signalled: Semaphore, source: Extent, target: Extent) -> None:
         source.leaving.add(signalled)
