@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import Kind, data_inputs, profiles_of
+from dojoc.ir.graph import Graph, Value
+
+K = TypeVar("K", bound=Hashable)
 
 
 def colours_of(kinds: Sequence[Kind]) -> dict[Kind, tuple[int, ...]]:
     """A number for each factor, shared with the dimensions that it reads. Those that appear first have the lowest."""
-    *firsts, count = accumulate((len(kind.profile.op.sizes) for kind in kinds), initial=0)
-    first = dict(zip(kinds, firsts))
-    links = [
-        (first[kind] + factor, first[source] + dim)
+    links = (
+        (kind, factor, source, dim)
         for kind in kinds
         for at, source in kind.sources
         for dim, factor in enumerate(kind.profile.probes[at].major)
         if factor >= 0 and source.profile.op.sizes[dim] > 1
-    ]
-    graph = sparse.coo_array((np.ones(len(links)), np.array(links, int).reshape(-1, 2).T), shape=(count, count))
-    colours = connected_components(graph, directed=False)[1].tolist()
-    return {kind: tuple(colours[at : at + len(kind.profile.op.sizes)]) for kind, at in first.items()}
+    )
+    return _grouped({kind: len(kind.profile.op.sizes) for kind in kinds}, links)
+
+
+def dimension_groups(graph: Graph) -> dict[Value, tuple[int, ...]]:
+    """The same for each op, by its result, and for the dimensions of what is given. The data's are the lowest."""
+    profiles = profiles_of(graph)
+    majors = {profile: [each.major.tolist() for each in profile.probes] for profile in set(profiles.values())}
+    links = (
+        (op.result, factor, operand.value, dim)
+        for op in graph.ops
+        for operand, major in zip(op.operands, majors[profiles[op.result]])
+        for dim, factor in enumerate(major)
+        if factor >= 0 and operand.value.shape[dim] > 1
+    )
+    counts = {value: len(value.shape) for value in data_inputs(graph)} | {op.result: len(op.sizes) for op in graph.ops}
+    return _grouped(counts | {value: len(value.shape) for value in (*graph.inputs, *graph.stored)}, links)
+
+
+def _grouped(counts: Mapping[K, int], links: Iterable[tuple[K, int, K, int]]) -> dict[K, tuple[int, ...]]:
+    *firsts, count = accumulate(counts.values(), initial=0)
+    first = dict(zip(counts, firsts))
+    pairs = np.array([(first[a] + factor, first[b] + dim) for a, factor, b, dim in links], int).reshape(-1, 2)
+    graph = sparse.coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count))
+    groups = connected_components(graph, directed=False)[1].tolist()
+    return {key: tuple(groups[at : at + counts[key]]) for key, at in first.items()}

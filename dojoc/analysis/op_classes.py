@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
+from dojoc.analysis.caching import per_graph
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojort.kernel.access import Access
@@ -31,6 +32,10 @@ def weights_of(graph: Graph) -> set[Value]:
     return {*(constant.value for constant in graph.constants), *graph.weight_inputs, *unchanged}
 
 
+def data_inputs(graph: Graph) -> list[Value]:
+    return [value for value in graph.inputs if value not in graph.weight_inputs and value.name not in graph.defaults]
+
+
 def makers_of(graph: Graph) -> dict[Value, Op]:
     """The op that decides where each value lies. State lies where its update is put."""
     changed = (state for state in graph.state if state.update != state.value)
@@ -51,6 +56,13 @@ def _at_first_row(operand: Operand) -> Access:
     return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access
 
 
+@per_graph
+def profiles_of(graph: Graph) -> dict[Value, Profile]:
+    """By each op's result. Ops of one shape share that of the first."""
+    weights, profiles = weights_of(graph), dict[Hashable, Profile]()
+    return {op.result: profiles.setdefault(shape_of(op, weights), Profile(op)) for op in graph.ops}
+
+
 def lasting_results(graph: Graph) -> set[Value]:
     """The state's updates, and the results that another section reads."""
     section = graph.section_of
@@ -66,11 +78,7 @@ def lasting_results(graph: Graph) -> set[Value]:
 def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None) -> dict[Value, Kind]:
     """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no kind."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
-    lasting = lasting_results(graph)
-    profiles: dict[Hashable, Profile] = {}
-    profile: dict[Value, Profile] = {}
-    for op in graph.ops:
-        profile[op.result] = profiles.setdefault(shape_of(op, weights), Profile(op))
+    lasting, profile = lasting_results(graph), profiles_of(graph)
     readers: dict[Value, set[Profile]] = defaultdict(set)
     for op in graph.ops:
         for operand in op.operands:

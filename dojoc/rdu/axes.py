@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from dojoc.analysis.op_classes import data_inputs
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.mesh.pipeline.batch import data_inputs
 
 Dimension = tuple[Value, int]  # Past the value's rank, a factor that its op reduces
 

@@ -8,9 +8,9 @@ from math import prod
 
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.mesh.pipeline.batch import extract_reduction
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
+from dojoc.passes.reductions import extract_reduction
 from dojoc.passes.rewrite import Namer
 from dojoc.plan.file import Fusion
 from dojoc.plan.names import Names

@@ -36,7 +36,7 @@ class Solution:
 
 
 def solve(problem: Problem, start: Picks, effort: float, good_gap: float = GOOD_GAP) -> Solution:
-    """`start` must fit. `effort` is roughly in seconds."""
+    """`start` must fit, and take nothing that is forbidden. `effort` is roughly in seconds."""
     best = greedy(problem, start, foresight=True)
     unit = problem.seconds(best) / 1000 or 1.0
     everything = [np.arange(count) for count in problem.options]
@@ -90,7 +90,10 @@ def _model(problem: Problem, kept: Sequence[Array], unit: float, integral: bool)
                 marginals = lp.constraints(used[side].size, low=0, high=0)
                 lp.add(np.expand_dims(marginals, 1 - side), variables, 1.0)
                 lp.add(marginals[position], chosen[node], -1.0)
-        lp.cost(variables, table.seconds[entries] / unit)
+        seconds = table.seconds[entries]
+        if (is_forbidden := np.isinf(seconds)).any():
+            lp.add(lp.constraints(high=0), variables[is_forbidden])
+        lp.cost(variables, np.where(is_forbidden, 0, seconds) / unit)
         lp.add(passing, variables, table.passing[entries] / problem.capacity)
         lp.add(sums[-1], variables, table.lasting[entries] / problem.capacity)
     # Within the solver's tolerance of full is still not over.

@@ -21,7 +21,7 @@ class Table:
 
     nodes: tuple[int, ...]  # The reader comes last
     keys: tuple[Array, ...]  # Per node, each option's position in the arrays
-    seconds: Array
+    seconds: Array  # Infinite for what is forbidden
     passing: Array  # Bytes of SRAM, which count in the rows that name this table
     lasting: Array  # Bytes of SRAM, which count in every row
 

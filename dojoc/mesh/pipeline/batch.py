@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from dojoc.analysis.op_classes import data_inputs
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
-from dojoc.passes.accesses import at_factor, identity_access, normalize, pinned_factors
-from dojoc.passes.draft import Draft
+from dojoc.passes.accesses import identity_access, normalize, pinned_factors
 from dojoc.passes.legalize import legalize
+from dojoc.passes.reductions import extract_reduction
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojort.dtypes import DType
 from dojort.errors import OptionError
@@ -29,10 +30,6 @@ class Split:
 
     def per_part(self, value: Value) -> bool:
         return value in self.dims or value in self.totals
-
-
-def data_inputs(graph: Graph) -> list[Value]:
-    return [value for value in graph.inputs if value not in graph.weight_inputs and value.name not in graph.defaults]
 
 
 def batch_size(graph: Graph) -> int:
@@ -210,29 +207,3 @@ def _mixes(op: Op) -> OptionError:
         f"the batch cannot be split: the op {op.label!r} mixes its samples, or does not keep them in order along one "
         f"dimension. {_REMEDY}"
     )
-
-
-def extract_reduction(op: Op, at: int, namer: Namer, keep_rest: bool) -> tuple[Op, Op | None]:
-    """An op that ends in step `at` and stores it unrounded, and one that does the rest, if anything remains."""
-    step = op.body[at]
-    kept = [f for f, size in enumerate(op.sizes) if f in op.step_factors[at] or (f < op.rank and size == 1)]
-    dtype = step.dtype.wide if step.dtype.is_float else step.dtype
-    if at == len(op.body) - 1 and len(kept) == op.rank and dtype == op.result.dtype and not keep_rest:
-        return op, None
-    total = namer.value(f"{op.result.name}.total", tuple(op.sizes[f] for f in kept), dtype)
-    order = kept + [f for f in range(len(op.sizes)) if f not in kept]
-    first = Draft([op.sizes[f] for f in order])
-    last = first.copy(replace(op, body=op.body[: at + 1]), {old: at_factor(new) for new, old in enumerate(order)})
-    reduction = first.finish(last, total, op.layers, op.useful)
-
-    rest = Draft(op.sizes)
-    is_multiplied = any(later.fn == "dot" and at in later.args for later in op.body)
-
-    def load(operand: Operand) -> int:
-        loaded = rest.load(operand)
-        return rest.apply("cast", step.dtype, loaded) if is_multiplied and operand.value == total else loaded
-
-    operands = (*op.operands, Operand(total, Access.plain([f if op.sizes[f] > 1 else None for f in kept])))
-    body = (*op.body[:at], Step("load", dtype, value=len(op.operands)), *op.body[at + 1 :])
-    last = rest.copy(replace(op, operands=operands, body=body), load=load)
-    return reduction, rest.finish(last, op.result, op.layers, op.useful)

@@ -9,9 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
+from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roles import is_training_step
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.mesh.pipeline.batch import Split, data_inputs
+from dojoc.mesh.pipeline.batch import Split
 from dojort.dtypes import Array
 
 
