@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import dis
 import functools
 import inspect
 import io
+import operator
 import random
 import site
 import sys
@@ -54,10 +56,11 @@ class Variable:
     def set(self, value: Any) -> None:
         if value is self.get():
             return
-        if isinstance(self.holder, MutableMapping):
-            self.holder.pop(self.key) if value is MISSING else self.holder.update({self.key: value})
+        is_mapping = isinstance(self.holder, MutableMapping)
+        if value is MISSING:
+            (operator.delitem if is_mapping else delattr)(self.holder, self.key)
         else:
-            delattr(self.holder, self.key) if value is MISSING else setattr(self.holder, self.key, value)
+            (operator.setitem if is_mapping else setattr)(self.holder, self.key, value)
 
 
 def variables_of(module: torch.nn.Module) -> dict[Hashable, Variable]:
@@ -125,10 +128,10 @@ def _function_parts(function: FunctionType, homes: set[str]) -> Iterator[Any]:
     yield function.__kwdefaults__
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _global_names(inner)
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    return (*names, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _global_names(inner)))
 
 
 def _is_own(module_globals: dict[str, Any], homes: set[str]) -> bool:
@@ -165,14 +168,14 @@ def restorer(value: Any) -> Callable[[], object]:
     """Undoes later changes in place."""
     if isinstance(value, list | deque | set):
         items, fill = list(value), value.update if isinstance(value, set) else value.extend
-        return lambda: (value.clear(), fill(items))  # type: ignore[func-returns-value]
+        return lambda: list(map(id, value)) != list(map(id, items)) and (value.clear(), fill(items))
     if _is_small_array(value):
         return functools.partial(np.copyto, value, value.copy())
     if state := _generator_state(value):
         return functools.partial(state[1], state[0]())
     if isinstance(value, _CACHED):  # A traced tensor that stayed in it would break the model.
         misses = value.cache_info().misses
-        return lambda: value.cache_info().misses != misses and value.cache_clear()
+        return lambda: value.cache_clear() if value.cache_info().misses != misses else None
     return lambda: None
 
 

@@ -69,5 +69,5 @@ def replacing(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 def holding_stderr() -> Iterator[io.StringIO]:
     """Collects what this thread prints."""
     held = io.StringIO()
-    with _OnThisThread(held, sys.stderr) as stream, redirect_stderr(stream):  # type: ignore[type-var]
+    with _OnThisThread(held, sys.stderr) as stream, redirect_stderr(stream):
         yield held

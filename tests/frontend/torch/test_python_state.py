@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import time
+from collections import Counter
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -216,7 +217,7 @@ ACCEPTED = {
     "buffer": lambda: Keeping(replacing_a_buffer, total=nn.Buffer(torch.zeros(3))),
     "refilled list": lambda: Keeping(refilling_a_list, parts=[]),
     "cached function": lambda: Keeping(lambda _, x: x * ramp(3)),
-    "counts": lambda: Keeping(only_counting, n=0, stats={"calls": 0}),
+    "counts": lambda: Keeping(only_counting, n=0, stats=Counter(calls=2)),
     "logs": lambda: Keeping(logging, history=[]),
     "table": lambda: Keeping(caching_a_table, length=0, table=None, scale=nn.Buffer(torch.tensor(2.0))),
     "seeded": lambda: Keeping(seeded),
@@ -248,6 +249,8 @@ def test_compiling_leaves_the_models_variables_alone():
     assert module.history is history
     assert not history
     assert not hasattr(module, "last")
+    import_torch(module := ACCEPTED["counts"](), (X,))
+    assert (module.n, module.stats) == (0, {"calls": 2})
     with pytest.raises(ModelError):
         import_torch(Keeping(lambda _, x: x * advance() * random.random()), (X,))
     assert (STEP, random.getstate()) == (0, before)

@@ -58,7 +58,7 @@ def test_other_threads_work_as_usual_during_a_trace(pool, capsys):
             is_inference = (X + 1).is_inference()
         with dojoc.capture() as programs:
             doubled(X)
-        return is_inference, type(random.random()), len(programs)
+        return is_inference, type(random.random()), len(programs), nn.Linear(4, 3)(X).detach().numpy().shape
 
     def waiting(x):
         seen.put(pool.submit(elsewhere).result(60))
@@ -67,7 +67,7 @@ def test_other_threads_work_as_usual_during_a_trace(pool, capsys):
     seen = SimpleQueue()
     with pytest.raises(ModelError):
         import_torch(Function(waiting), (X,), for_training=True)
-    assert seen.get_nowait() == (True, float, 1)
+    assert seen.get_nowait() == (True, float, 1, (2, 3))
     assert "from another thread" in capsys.readouterr().err
 
 
