@@ -29,6 +29,7 @@ _LARGEST_HELD = 0.6
 # Ops may keep to a corner of a band, with sides of these shares. Only some of them wait for its far end.
 _CORNERS = 0.5 ** np.arange(6)
 _WAITING_SHARE = 0.5
+_MOST_MICROBATCHES = 2**12  # That are chosen, not pinned. Each is scheduled and timed on its own.
 
 
 class Candidate(NamedTuple):
@@ -58,10 +59,10 @@ def ranked(
 
     most_bands = len(machine.whole_die_rows) * machine.die.rows
     found: list[tuple[float, Candidate]] = []
-    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1)):
+    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1), most_bands):
         for depth in [stages] if stages else range(1, min(step.layers, most_bands // copies) + 1):
             if copies * depth <= most_bands:
-                counts = [microbatches] if microbatches else _divisors(batch // copies)
+                counts = [microbatches] if microbatches else _divisors(batch // copies, _MOST_MICROBATCHES)
                 found += step.estimates(copies, depth, counts)
 
     plainest = (replicas or 1, stages or 1, microbatches or 1)
@@ -86,9 +87,8 @@ def rivals_of(best: Candidate, others: Sequence[Candidate], time_limit: float) -
     return [plainest] * (plainest in close) + further
 
 
-def _divisors(number: int) -> list[int]:
-    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*small, *(number // divisor for divisor in small)})
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
 
 
 class _Step:

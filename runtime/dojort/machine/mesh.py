@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 
 import numpy as np
 from scipy import sparse
 
 from dojort.dtypes import Array
+from dojort.machine.fields import Grid
 from dojort.machine.model import Machine
 
 EAST, WEST, SOUTH, NORTH = range(4)
@@ -25,14 +27,26 @@ class Mesh:
     @staticmethod
     def fit(machine: Machine, die_rows: int, die_columns: int) -> Mesh:
         """Keeps neighbours close. Lines that fit the die's own just skip their dead cores; longer ones wrap."""
-        cores = machine.die.live_cores()
-        if (table := _by_lines(cores, 1, die_rows, die_columns)) is None:
-            table = _by_lines(cores, 0, die_columns, die_rows)
-            table = None if table is None else table.swapaxes(0, 1)
-        if table is None:
-            bands = cores[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
-            table = np.take_along_axis(bands, np.argsort(bands[..., :1], axis=1, kind="stable"), axis=1)
-        return Mesh(die_rows, die_columns, tuple(map(tuple, table.reshape(-1, 2).tolist())))
+        return _fitted(machine.die, die_rows, die_columns)
+
+    @cached_property
+    def positions(self) -> Array:
+        """The table as (row, column, coordinate)."""
+        flat = np.fromiter(chain.from_iterable(self.table), int, 2 * len(self.table))
+        return flat.reshape(self.die_rows, self.die_columns, 2)
+
+
+@lru_cache(maxsize=4)  # Every plan that is tried asks again, and a table may have a million cores.
+def _fitted(die: Grid, die_rows: int, die_columns: int) -> Mesh:
+    cores = die.live_cores()
+    if (table := _by_lines(cores, 1, die_rows, die_columns)) is None:
+        table = _by_lines(cores, 0, die_columns, die_rows)
+        table = None if table is None else table.swapaxes(0, 1)
+    if table is None:
+        bands = cores[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
+        table = np.take_along_axis(bands, np.argsort(bands[..., :1], axis=1, kind="stable"), axis=1)
+    numbers = np.arange(max(die.rows, die.columns), dtype=object)  # Shared, so that each core costs only its pair
+    return Mesh(die_rows, die_columns, tuple(zip(*numbers[table.reshape(-1, 2).T].tolist())))
 
 
 def _by_lines(cores: Array, coordinate: int, lines: int, length: int) -> Array | None:
@@ -56,9 +70,8 @@ class Fabric:
         self.machine = machine
         self.rows, self.columns = mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns
         self.height, self.width = machine.die.rows * machine.die_rows, machine.die.columns * machine.die_columns
-        table = np.array(mesh.table).reshape(mesh.die_rows, mesh.die_columns, 2)
-        row, column = np.indices((self.rows, self.columns))
-        within = table[row % mesh.die_rows, column % mesh.die_columns]
+        row, column = np.indices((self.rows, self.columns), sparse=True)
+        within = np.tile(mesh.positions, (machine.die_rows, machine.die_columns, 1))
         self.x = within[..., 0] + column // mesh.die_columns * machine.die.columns
         self.y = within[..., 1] + row // mesh.die_rows * machine.die.rows
         # Columns that share every link down the mesh need only one copy of a multicast between them.
