@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojort.dtypes import DType
 from dojort.kernel.body import ARITIES, Step
-from dojort.kernel.scalar import CFLOAT8_FUNCTIONS, FUNCTIONS
+from dojort.kernel.scalar import BIT_FUNCTIONS, CFLOAT8_FUNCTIONS, FUNCTIONS
 
 
 class InvalidGraphError(Exception):
@@ -133,6 +133,8 @@ def _has_right_types(step: Step, args: list[DType]) -> bool:
         return True
     if step.fn in CFLOAT8_FUNCTIONS:
         return step.dtype == FUNCTIONS[step.fn].result
+    if step.fn in BIT_FUNCTIONS:
+        return step.dtype.is_float != args[0].is_float
     if step.fn in ("microbatch", "replica"):
         return step.dtype is DType.I64
     if step.fn in ("index", "argsort"):

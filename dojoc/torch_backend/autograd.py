@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.utils.checkpoint import CheckpointPolicy
 
-from dojoc.torch_backend.compiled import CompiledGraph
-from dojoc.torch_backend.products import keep_batch_dimensions
+from dojoc.frontend.torch.storage import Layout, empty
+from dojoc.torch_backend.aliases import AliasedGraph
+from dojoc.torch_backend.compiled import CompiledGraph, reads_by_address
+from dojoc.torch_backend.partition import partition
 from dojoc.torch_backend.specialized import input_views
+from dojoc.torch_backend.substitutes import substitute
 
 # Otherwise Dynamo leaves recurrent layers to eager PyTorch without a word. It decides before it calls any backend.
 torch._dynamo.config.allow_rnn = True
@@ -30,27 +32,51 @@ def backend(
 ) -> Callable[..., Any]:
     """Nothing is compiled until a graph is called, so refusals reach the user as they are, not wrapped by Dynamo."""
     keywords = {**(options or {}), **({"mode": mode} if mode else {})}
+    substitute(module)
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), example_inputs):
+        is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        node.meta["is_weight"] = bool(is_static) or isinstance(example, torch.nn.Parameter)
+    return AliasedGraph(module, example_inputs, partial(_trace, keywords)).run
+
+
+def _trace(
+    keywords: Mapping[str, Any], module: fx.GraphModule, inputs: Sequence[Any]
+) -> tuple[Callable[..., Any], bool]:
     weights: set[str] = set()  # Placeholders keep their names from the forward graph to the backward one.
+    forwards: list[fx.GraphModule] = []
 
     def compile_backward(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         return make_boxed_func(CompiledGraph(graph, frozenset(weights), keywords).run)
 
-    def compile_forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def compile_forward(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        forwards.append(graph)
+        marked = [at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if node.meta.get("is_weight")]
         placeholders = graph.graph.find_nodes(op="placeholder")
-        weights.update(placeholders[at].name for at in TracingContext.get().fw_metadata.static_input_indices)
+        weights.update(placeholders[at].name for at in TracingContext.get().fw_metadata.static_input_indices or marked)
         weights.update(view.name for view, base in input_views(graph.graph).items() if base.name in weights)
-        return compile_backward(graph, inputs)
+        run, returned = CompiledGraph(graph, frozenset(weights), keywords).run, graph.graph.output_node().args[0]
+        results = graph.meta.get("results", len(returned))
+        saved = [at for at, node in enumerate(returned[results:], results) if node.name not in weights]
+        return make_boxed_func(partial(_run_forward, run, results, saved))
 
-    keep_batch_dimensions(module)
-    trace = aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=_partition)
+    trace = aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # oneDNN's operators are opaque.
-        return trace(module, example_inputs)
+        return trace(module, inputs), any(map(reads_by_address, forwards))
 
 
-def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Saves as few bytes as it cheaply can. Random numbers are always saved: a checkpoint would draw others."""
-    for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
-            for saved in (node, *(node.users if isinstance(node.meta["val"], Sequence) else ())):
-                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+def _run_forward(run: Callable[..., Any], results: int, saved: Sequence[int], *args: Any) -> list[Any]:
+    """The backward program may save what eager PyTorch would not, so it gets copies of what the caller can change."""
+    outputs = list(run(*args))
+    shown = {x.untyped_storage() for x in (*args, *outputs[:results]) if isinstance(x, torch.Tensor)}
+    for at in saved:
+        if isinstance(x := outputs[at], torch.Tensor) and x.untyped_storage() in shown:
+            outputs[at] = _copy(x)
+    return outputs
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides and offset."""
+    layout = Layout.of(x)
+    copy, memory = empty(layout), Layout((layout.span,), (1,), layout.offset, x.dtype)
+    empty(memory, copy).copy_(empty(memory, x))
+    return copy

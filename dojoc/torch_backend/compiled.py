@@ -23,6 +23,11 @@ class HostFallbackWarning(UserWarning):
     """Some operators run in PyTorch, so the programs' modelled times leave them out."""
 
 
+def reads_by_address(module: fx.GraphModule) -> bool:
+    """Whether it matters where in their storages its inputs start."""
+    return any("as_strided" in op_name(node) for node in module.graph.nodes if node.op == "call_function")
+
+
 class CompiledGraph:
     def __init__(self, module: fx.GraphModule, weights: frozenset[str], keywords: Mapping[str, Any]) -> None:
         self._module, self._weights, self._keywords = module, weights, keywords

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from string import ascii_uppercase
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 
 @torch.library.custom_op("dojoc::einsum", mutates_args=())
@@ -47,6 +46,9 @@ def _autocast(x: Tensor) -> Tensor:
 
 
 def _is_plain(*tensors: Any) -> bool:
+    """A custom operator has no rules for the transforms of `torch.func` or for forward-mode autograd."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False
     return all(x.layout == torch.strided and not x.is_nested and x.is_floating_point() for x in tensors)
 
 
@@ -67,18 +69,3 @@ def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
         a, b = a.expand(*shape, -1, -1), b.expand(*shape, -1, -1)
     batch = ascii_uppercase[: a.dim() - 2]
     return _einsum(f"{batch}mk,{batch[: b.dim() - 2]}kn->{batch}mn", [a, b])
-
-
-def keep_batch_dimensions(root: fx.GraphModule) -> None:
-    """Rewrites one of Dynamo's graphs in place."""
-    for module in root.modules():
-        if not isinstance(module, fx.GraphModule):
-            continue
-        for node in module.graph.nodes:
-            if node.op not in ("call_function", "call_method"):
-                continue
-            if node.target is torch.nn.functional.linear:
-                node.target = batched_linear
-            elif node.target in (torch.matmul, operator.matmul, "matmul") and not node.kwargs:
-                node.op, node.target = "call_function", batched_matmul
-        module.recompile()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from dojoc.compiler import compile_graph
 from dojoc.frontend.torch.lowering import lower, unpacked
 from dojoc.frontend.torch.registry import Context
 from dojoc.frontend.torch.rules.complex_numbers import Complex
-from dojoc.frontend.torch.specialize import empty_like, trace_values
+from dojoc.frontend.torch.specialize import trace_values
+from dojoc.frontend.torch.storage import Layout, contains, empty
 from dojoc.frontend.torch.tensors import from_numpy, ir_dtype, packed, to_numpy
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.options import Options
@@ -35,7 +37,7 @@ def input_views(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 class Specialized:
-    """Outputs that are inputs, views of them or sizes involve no computing, and bypass the program."""
+    """Outputs that are inputs, sizes, or views of inputs or of other outputs bypass the program."""
 
     def __init__(self, module: fx.GraphModule, args: Sequence[Any], weights: frozenset[str], options: Options) -> None:
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -49,10 +51,16 @@ class Specialized:
         ]
         context = Context(builder, lambda: builder.input(_SEED, (), DType.I64))
         built = lower(context, module, self._traced, inputs)
-        outputs = {
-            node.name: x.pack() if isinstance(x := built[node], Complex) else x
+        computed = [
+            node
             for node in module.graph.output_node().all_input_nodes
             if isinstance(built[node], Tensor | Complex) and self._traced[node].numel() and node not in self._views
+        ]
+        self._storages = _by_storage({node: self._traced[node] for node in computed})
+        outputs = {
+            node.name: x.pack() if isinstance(x := built[node], Complex) else x
+            for storage in self._storages
+            for node in storage.filled
         }
         graph = builder.finish(outputs)
         graph = replace(graph, weight_inputs=frozenset(value for value in graph.inputs if value.name in weights))
@@ -61,13 +69,14 @@ class Specialized:
 
     def run(self, args: Sequence[Any]) -> Any:
         known = dict(zip(self._placeholders, args))
-        arrays: dict[str, Array] = {}
         if self._program is not None:
             feeds = {node.name: to_numpy(packed(x)) for node, x in known.items() if isinstance(x, torch.Tensor)}
             if self._is_random:
                 feeds[_SEED] = np.asarray(torch.empty((), dtype=torch.int64).random_().item(), np.int64)
             record(self._program)
             arrays = self._program.run(feeds)
+            for storage in self._storages:
+                known |= storage.tensors(arrays)
 
         def result(node: fx.Node) -> Any:
             if node in known:
@@ -75,7 +84,7 @@ class Specialized:
             if node in self._views:
                 known[node] = node.target(*fx.node.map_arg(node.args, result), **fx.node.map_arg(node.kwargs, result))
             elif isinstance(traced := self._traced[node], torch.Tensor):
-                known[node] = _laid_out(arrays[node.name], traced) if traced.numel() else empty_like(traced)
+                known[node] = empty(Layout.of(traced))  # It has no elements.
             else:
                 known[node] = traced
             return known[node]
@@ -87,9 +96,33 @@ def _input(builder: Builder, name: str, x: torch.Tensor) -> Tensor | Complex:
     return unpacked(builder.input(name, packed(x).shape, ir_dtype(packed(x).dtype)), x)
 
 
-def _laid_out(array: Array, traced: torch.Tensor) -> torch.Tensor:
-    """With the strides that were traced, on which the code after a graph break and the backward graph rely."""
-    tensor = empty_like(traced)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    packed(tensor)[distinct] = from_numpy(array)[distinct]
-    return tensor
+@dataclass(frozen=True)
+class _Storage:
+    """Outputs in one piece of memory. Code after a graph break and the backward graph rely on their layouts."""
+
+    layouts: dict[fx.Node, Layout]
+    filled: list[fx.Node]  # Those that the program writes. The others lie within one of them.
+
+    def tensors(self, arrays: Mapping[str, Array]) -> dict[fx.Node, torch.Tensor]:
+        size = max((layout.offset + layout.span) * layout.dtype.itemsize for layout in self.layouts.values())
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        tensors = {node: empty(layout, memory) for node, layout in self.layouts.items()}
+        for node in self.filled:
+            tensor, values = tensors[node], from_numpy(arrays[node.name])
+            distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+            tensor[distinct] = (torch.view_as_complex(values) if tensor.is_complex() else values)[distinct]
+        return tensors
+
+
+def _by_storage(outputs: Mapping[fx.Node, torch.Tensor]) -> list[_Storage]:
+    groups: dict[torch.UntypedStorage, dict[fx.Node, Layout]] = defaultdict(dict)
+    for node, traced in outputs.items():
+        groups[traced.untyped_storage()][node] = Layout.of(traced)
+    storages = []
+    for layouts in groups.values():
+        filled: list[fx.Node] = []
+        for node, layout in sorted(layouts.items(), key=lambda item: -item[1].span * item[1].dtype.itemsize):
+            if not any(contains(layouts[other], layout) for other in filled):
+                filled.append(node)
+        storages.append(_Storage(layouts, filled))
+    return storages

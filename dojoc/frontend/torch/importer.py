@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.export import export, functionalize
-from dojoc.frontend.torch.lowering import lower, returned, unpacked
+from dojoc.frontend.torch.export import export
+from dojoc.frontend.torch.functional import Functional
+from dojoc.frontend.torch.lowering import lower, unpacked
 from dojoc.frontend.torch.naming import named_outputs, program_input_names
 from dojoc.frontend.torch.registry import Context
 from dojoc.frontend.torch.rules.complex_numbers import Complex
-from dojoc.frontend.torch.shapes import concrete_inputs
-from dojoc.frontend.torch.specialize import trace_values
-from dojoc.frontend.torch.tensors import ir_dtype, memory_key, packed, to_numpy
-from dojoc.ir import ops
+from dojoc.frontend.torch.shapes import concrete_inputs, example_leaves
+from dojoc.frontend.torch.sharing import Shared, is_trainable, overlapping, shared_memory
+from dojoc.frontend.torch.specialize import is_symbolic
+from dojoc.frontend.torch.storage import Layout
+from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
 
 def import_torch(
@@ -51,14 +54,23 @@ def import_torch(
         example_inputs = tuple(example_inputs)
         program = export(model, example_inputs, for_training)
         if shapes:
-            program = export(model, _resized(program, example_inputs, shapes), for_training)
-        example_inputs, state_dict = None, model.state_dict(keep_vars=True)
+            example_inputs = _resized(program, example_inputs, shapes)
+            program = export(model, example_inputs, for_training)
+        given, example_inputs, state_dict = pytree.tree_leaves(example_inputs), None, model.state_dict(keep_vars=True)
     elif isinstance(model, ExportedProgram):
-        program, state_dict = model, model.state_dict
+        program, given, state_dict = model, example_leaves(model, example_inputs) or [], model.state_dict
     else:
         raise ModelError(f"expected a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     examples = concrete_inputs(program, example_inputs, dims or {}, shapes or {})
-    return _import(functionalize(program), program_input_names(program), examples, state_dict, for_training)
+    keyed = {name: x for name, x in state_dict.items() if isinstance(x, torch.Tensor)}
+    held = _held_tensors(program, keyed)
+    stored = shared_memory(held)
+    if for_training:
+        _require_trainable(held, stored, keyed, is_module=program is not model)
+    names = program_input_names(program)
+    flat = _flatten(program, dict(zip(names, examples)), held, stored, keyed, for_training)
+    _require_own_memory([name for name in names if name in flat.new_inputs], dict(zip(names, given)), held)
+    return _build(program, flat, held, stored, keyed, for_training)
 
 
 def _resized(program: ExportedProgram, examples: tuple[Any, ...], shapes: Mapping[str, Sequence[int]]) -> Any:
@@ -70,49 +82,157 @@ def _resized(program: ExportedProgram, examples: tuple[Any, ...], shapes: Mappin
     )
 
 
-def _import(
-    program: ExportedProgram, names: list[str], examples: list[Any], state_dict: Mapping[str, Any], for_training: bool
+def _held_tensors(program: ExportedProgram, keyed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The state dict, and whatever else the graph reads that is no input."""
+    held, others = dict(keyed), {**program.constants, **program.state_dict}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is not InputKind.USER_INPUT and spec.target not in held:
+            if not isinstance(others.get(spec.target), torch.Tensor):
+                kind = spec.kind.name.lower()
+                raise ModelError(f"the exported program holds {spec.arg.name}, a {kind} and not a tensor")
+            held[spec.target] = others[spec.target]
+    if sparse := [name for name, x in held.items() if x.layout != torch.strided]:
+        raise ModelError(f"{sparse[0]} is a sparse tensor: store it with to_dense()")
+    return held
+
+
+def _require_trainable(
+    held: Mapping[str, torch.Tensor], stored: Sequence[Shared], keyed: Mapping[str, torch.Tensor], is_module: bool
+) -> None:
+    """An optimizer steps each Parameter apart. A saved program has lost which ones were the same object."""
+    if any(x.is_complex() and is_trainable(x) for x in held.values()):
+        raise ModelError("a compiled step cannot train complex parameters: store their real and imaginary parts")
+    for shared in stored:
+        trained = [name for name in shared.views if is_trainable(held[name])]
+        for name in shared.views if trained else ():
+            is_same = shared.views[name] == Layout.of(shared.base)
+            if name in trained:
+                is_followed = held[name] is shared.base or (is_same and not is_module)
+            else:
+                is_followed = is_same or name not in keyed
+            if not is_followed:
+                other = next(other for other in (*trained, *shared.views) if other != name)
+                raise ModelError(
+                    f"{name} and {other} are different tensors in the same memory, which a compiled step cannot train: "
+                    "keep one Parameter and take its views in forward, as in F.linear(x, self.weight.t())"
+                )
+
+
+def _require_own_memory(written: Sequence[str], given: Mapping[str, Any], held: Mapping[str, torch.Tensor]) -> None:
+    """A program is fed each input apart, so it cannot tell whether two are meant to be one."""
+    if not written:
+        return
+    tensors = {f"the input {name}": x for name, x in given.items() if isinstance(x, torch.Tensor)} | dict(held)
+    for group in overlapping(tensors):
+        if len(group) > 1 and (found := [name for name in written if f"the input {name}" in group]):
+            raise ModelError(
+                f"forward writes into {found[0]}, and in the example {group[0]} shares memory with {group[1]}. "
+                "If that is meant, pass one tensor and take its views in forward; if not, clone one of them"
+            )
+
+
+@dataclass(frozen=True)
+class _Flat:
+    """A graph without writes. Its placeholders are the `inputs` and then the base of each `Shared`."""
+
+    module: torch.nn.Module
+    inputs: dict[str, Layout]
+    outputs: list[Any]
+    new_inputs: dict[str, fx.Node]
+    new_state: dict[str, fx.Node]  # Of bases, and of the views of them that the state dict lists
+
+
+def _flatten(
+    program: ExportedProgram,
+    examples: Mapping[str, Any],
+    held: Mapping[str, torch.Tensor],
+    stored: Sequence[Shared],
+    keyed: Mapping[str, torch.Tensor],
+    for_training: bool,
+) -> _Flat:
+    signature, functional = program.graph_signature, Functional(for_training)
+    placeholders = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    fed = dict(zip((node for node, spec in placeholders.items() if spec.kind is InputKind.USER_INPUT), examples))
+    layouts = {
+        name: _input_layout(examples[name], node.meta.get("val"))
+        for node, name in fed.items()
+        if isinstance(examples[name], torch.Tensor)
+    }
+    bases = {shared.name: Layout.of(shared.base) for shared in stored}
+    with functional.tracing():
+        inputs = {name: functional.placeholder(layout) for name, layout in layouts.items()}
+        fakes: dict[str, torch.Tensor] = {}
+        for shared in stored:
+            base = functional.placeholder(bases[shared.name], for_training and is_trainable(shared.base))
+            for name, view in shared.views.items():
+                if name != shared.name:
+                    fakes[name] = functional.alias(
+                        base, view, is_trainable(shared.base) and not held[name].requires_grad
+                    )
+            fakes[shared.name] = base
+        arguments = {node.name: inputs.get(name, examples[name]) for node, name in fed.items()}
+        ordered = [arguments[node.name] if node in fed else fakes[spec.target] for node, spec in placeholders.items()]
+        results = functional.run(program.graph_module, ordered)
+        pairs = list(zip(signature.output_specs, results, strict=True))
+        # A program that is functional already lists its writes among its outputs.
+        outputs = [functional.node(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        for spec, new in [(spec, functional.node(x)) for spec, x in pairs if spec.kind in _MUTATIONS]:
+            functional.write((arguments if spec.kind is OutputKind.USER_INPUT_MUTATION else fakes)[spec.target], new)
+        new_inputs = {name: new for name, fake in inputs.items() if (new := functional.written(fake))}
+        new_state = {}
+        for shared in stored:
+            if reshaped := [name for name, view in shared.views.items() if Layout.of(fakes[name]) != view]:
+                raise ModelError(f"forward changes the shape or strides of {reshaped[0]} in place, but both are fixed")
+            if new := functional.written(fakes[shared.name]):
+                listed = (name for name, view in shared.views.items() if name in keyed and view != bases[shared.name])
+                new_state |= {shared.name: new} | {name: functional.node(fakes[name]) for name in listed}
+    functional.finish([outputs, list(new_inputs.values()), list(new_state.values())])
+    return _Flat(functional.module, layouts, outputs, new_inputs, new_state)
+
+
+def _input_layout(example: torch.Tensor, traced: torch.Tensor) -> Layout:
+    """Strides decide whether `reshape` and the like copy, so they are those that the model was traced with."""
+    if not is_symbolic(traced):
+        return Layout.of(traced)
+    hints = [(stride.node.hint or 0) if isinstance(stride, torch.SymInt) else stride for stride in traced.stride()]
+    order = sorted(range(traced.dim()), key=lambda dim: -hints[dim])
+    return Layout.of(torch.empty_permuted(example.shape, order, dtype=example.dtype, device="meta"))
+
+
+def _build(
+    program: ExportedProgram,
+    flat: _Flat,
+    held: Mapping[str, torch.Tensor],
+    stored: Sequence[Shared],
+    keyed: Mapping[str, torch.Tensor],
+    for_training: bool,
 ) -> Graph:
     builder = Builder()
-    signature = program.graph_signature
-    feeds = [
-        builder.input(name, x.shape, ir_dtype(x.dtype)) if isinstance(x, torch.Tensor) else x
-        for name, x in zip(names, examples)
-    ]
-    tensors = {**program.constants, **program.state_dict, **state_dict}
-    mutated = [spec.target for spec in signature.output_specs if spec.kind in _MUTATIONS]
-    if for_training and (trained := [name for name in mutated if tensors[name].requires_grad]):
-        raise ModelError(f"the model changes its parameter {trained[0]} in place, so a compiled step cannot train it")
-    if for_training and any(x.is_complex() and x.requires_grad for x in program.state_dict.values()):
-        raise ModelError("a compiled step cannot train complex parameters: store their real and imaginary parts")
-    weights = _Weights(builder, {memory_key(tensors[name]) for name in mutated})
-    kept = {name: weights.add(name, x).value for name, x in state_dict.items() if isinstance(x, torch.Tensor)}
+    feeds = [builder.input(name, layout.shape, ir_dtype(layout.dtype)) for name, layout in flat.inputs.items()]
+    weights: dict[str, Tensor] = {}
+    for shared in stored:
+        is_state = shared.name in flat.new_state
+        if for_training and is_state and is_trainable(shared.base):
+            raise ModelError(
+                f"the model changes its parameter {shared.name} in place, so a compiled step cannot train it"
+            )
+        base = weights[shared.name] = _weight(builder, shared.name, shared.base, is_state)
+        feeds.append(unpacked(base, shared.base))
+        for name, view in shared.views.items():
+            if name in keyed and name != shared.name:
+                is_same = view == Layout.of(shared.base)
+                weights[name] = base if is_same else _weight(builder, name, held[name].detach(), is_state)
+    traced = {node: node.meta.get("val") for node in flat.module.graph.nodes}
+    built = lower(Context(builder, lambda: _step_counter(builder), for_training), flat.module, traced, feeds)
 
-    user_inputs = iter(zip(feeds, examples))
-    pairs = []
-    for spec in signature.input_specs:
-        if spec.kind is InputKind.USER_INPUT:
-            pairs.append(next(user_inputs))
-        elif isinstance(tensors.get(spec.target), torch.Tensor):
-            tensor = tensors[spec.target]
-            pairs.append((unpacked(weights.add(spec.target, tensor), tensor), tensor))
-        else:
-            raise ModelError(f"the exported program holds {spec.arg.name}, a {spec.kind.name.lower()} and not a tensor")
-    traced = trace_values(program.graph_module, [example for _, example in pairs])
-    context = Context(builder, lambda: _step_counter(builder), for_training)
-    built = lower(context, program.graph_module, traced, [value for value, _ in pairs])
-
-    results = []
-    for spec, result in zip(signature.output_specs, returned(program.graph_module, built), strict=True):
-        if isinstance(result, Complex):
-            raise ModelError("the model returns or stores a complex tensor: pass it through torch.view_as_real")
-        if spec.kind in _MUTATIONS:
-            state = weights.add(spec.target, tensors[spec.target])
-            builder.update(state, ops.broadcast_to(ops.cast(result, state.dtype), state.shape))
-        elif spec.kind is OutputKind.USER_OUTPUT:
-            results.append(result)
-    outputs = named_outputs(program.call_spec.out_spec.unflatten(results), Tensor)
-    return replace(builder.finish(outputs), state_dict=kept)
+    for name, node in flat.new_state.items():
+        builder.update(weights[name], new.pack() if isinstance(new := built[node], Complex) else new)
+    results = [built[x] if isinstance(x, fx.Node) else x for x in flat.outputs]
+    if any(isinstance(result, Complex) for result in results):
+        raise ModelError("the model returns a complex tensor: pass it through torch.view_as_real")
+    updated = {name: built[node] for name, node in flat.new_inputs.items()}
+    outputs = named_outputs(program.call_spec.out_spec.unflatten(results), Tensor, updated)
+    return replace(builder.finish(outputs), state_dict={key: weights[key].value for key in keyed})
 
 
 def _step_counter(builder: Builder) -> Tensor:
@@ -121,27 +241,13 @@ def _step_counter(builder: Builder) -> Tensor:
     return counter
 
 
-class _Weights:
-    """One value for each distinct tensor, however many names it has."""
+def _weight(builder: Builder, name: str, tensor: torch.Tensor, is_state: bool) -> Tensor:
+    def read() -> Array:
+        if tensor.is_meta:
+            raise ModelError(f"{name} is on the meta device and has no values: compile with --no-weights")
+        return to_numpy(packed(tensor))
 
-    def __init__(self, builder: Builder, mutated: set[Hashable]) -> None:
-        self._builder, self._mutated = builder, mutated
-        self._built: dict[Hashable, Tensor] = {}
-
-    def add(self, name: str, tensor: torch.Tensor) -> Tensor:
-        def read() -> Array:
-            if tensor.is_meta:
-                raise ModelError(f"{name} is on the meta device and has no values: compile with --no-weights")
-            return to_numpy(packed(tensor))
-
-        if tensor.layout != torch.strided:
-            raise ModelError(f"{name} is a sparse tensor: store it with to_dense()")
-        key = memory_key(tensor)
-        if key not in self._built:
-            shape, dtype = packed(tensor).shape, ir_dtype(packed(tensor).dtype)
-            if key in self._mutated:
-                self._built[key] = self._builder.state(name, shape, dtype, read)
-            else:
-                trainable = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-                self._built[key] = self._builder.weight(name, shape, dtype, read, trainable)
-        return self._built[key]
+    shape, dtype = packed(tensor).shape, ir_dtype(packed(tensor).dtype)
+    if is_state:
+        return builder.state(name, shape, dtype, read)
+    return builder.weight(name, shape, dtype, read, is_trainable(tensor))

@@ -14,11 +14,11 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.custom import apply_user_operator, user_operator
-from dojoc.frontend.torch.decompose import decompose
+from dojoc.frontend.torch.decompose import decompose, mutates
 from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_arguments
 from dojoc.frontend.torch.rules.complex_numbers import Complex, apply_complex_rule
 from dojoc.frontend.torch.specialize import is_symbolic
-from dojoc.frontend.torch.storage import read_storage, write_storage
+from dojoc.frontend.torch.storage import Layout, read_storage, read_view, strided, write_view
 from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
@@ -26,6 +26,11 @@ from dojort.errors import ModelError
 from dojort.messages import abridged
 
 _PLACES_SHOWN = 4
+_AS_STRIDED = (
+    torch.ops.aten.as_strided.default,
+    torch.ops.aten.as_strided_copy.default,
+    torch.ops.prims.as_strided.default,
+)
 _DATA_DEPENDENT = "its result depends on the contents of a tensor, but shapes must be known when compiling"
 
 
@@ -114,13 +119,15 @@ class _Walk:
         traced = self.traced[node]
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise ModelError("control flow and other operators with subgraphs have no lowering")
-        if is_symbolic(traced):
+        if is_symbolic(traced) or mutates(node):  # Only such writes are left in a functional graph.
             raise ModelError(_DATA_DEPENDENT)
         if isinstance(traced, int | float):
             return traced
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.built.__getitem__)
         if node.target is operator.getitem:
             result = args[0][args[1]]
+        elif node.target in (read_view, write_view):
+            result = node.target(*args)
         elif not isinstance(node.target, torch._ops.OpOverload):
             raise ModelError("no lowering")
         else:
@@ -133,14 +140,16 @@ class _Walk:
         arguments = named_arguments(op, args, kwargs)
         involved = pytree.tree_leaves([self.traced[each] for each in (node, *node.all_input_nodes)])
         is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in involved)
-        if is_complex:
+        if op in _AS_STRIDED:
+            view = strided(self.traced[node.args[0]], *list(arguments.values())[1:])
+            result = read_storage(node.args[0], self.traced, self.built, view)
+        elif op is torch.ops.aten.as_strided_scatter.default:
+            (x, part, *place), base = arguments.values(), self.traced[node.args[0]]
+            result = write_view(x, Layout.of(base), strided(base, *place), part)
+        elif is_complex:
             result = apply_complex_rule(op, call, arguments)
         elif defined := user_operator(op):
             result = apply_user_operator(defined, arguments, call.traced)
-        elif op in (torch.ops.aten.as_strided.default, torch.ops.prims.as_strided.default):
-            result = read_storage(node.args[0], self.traced, self.built, *list(arguments.values())[1:])
-        elif op is torch.ops.aten.as_strided_scatter.default:
-            result = write_storage(self.traced[node.args[0]], *arguments.values())
         else:
             result = apply_rule(op, call, arguments)
         if result is NotImplemented:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -41,8 +41,11 @@ def program_input_names(program: ExportedProgram) -> list[str]:
     return input_names([*parameters, *kwargs], [*args, *kwargs.values()])
 
 
-def named_outputs(result: Any, kind: type) -> dict[str, Any]:
-    """The leaves of `result` that are of `kind`: by key or field, else `output`, else `output_0`, `output_1`..."""
+def named_outputs(result: Any, kind: type, written: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The leaves of `result` that are of `kind`: by key or field, else `output`, else `output_0`, `output_1`...
+
+    The new contents of the inputs that were `written` follow, each as `NAME_updated`.
+    """
     leaves = [(path, leaf) for path, leaf in pytree.tree_leaves_with_path(result) if isinstance(leaf, kind)]
     named = {}
     for at, (path, leaf) in enumerate(leaves):
@@ -53,7 +56,11 @@ def named_outputs(result: Any, kind: type) -> dict[str, Any]:
         if name in named:
             raise ModelError(f"two outputs are named {name!r}")
         named[name] = leaf
-    if not named:
+    for input_name, contents in (written or {}).items():
+        if (name := f"{input_name}_updated") in named:
+            raise ModelError(f"the model has an output {name!r}, which is also the name of what it writes to an input")
+        named[name] = contents
+    if not named and written is not None:
         raise ModelError("the model returns no tensor")
     return named
 

@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from dojoc.frontend.torch.storage import Layout, empty
 from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
 
@@ -40,7 +41,8 @@ def trace_values(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node,
     if not any(is_symbolic(values[node]) for node in placeholders):
         return values
     with FakeTensorMode(allow_non_fake_inputs=True), enable_python_dispatcher(), torch.no_grad():
-        values.update(zip(placeholders, pytree.tree_map_only(torch.Tensor, empty_like, list(inputs)), strict=True))
+        fakes = [empty(Layout.of(x)) if isinstance(x, torch.Tensor) else x for x in inputs]
+        values.update(zip(placeholders, fakes, strict=True))
         for node in module.graph.nodes:
             if node.op == "call_function":
                 values[node] = _trace_node(node, values)
@@ -61,10 +63,3 @@ def _trace_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         return values[node]
     except Exception as error:
         raise ModelError(f"{node.target} at {node.name} does not accept these shapes: {cause(error)}") from error
-
-
-def empty_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A new CPU tensor with the very same strides and storage offset, gaps and overlaps included."""
-    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride())) + 1
-    storage = torch.empty(tensor.storage_offset() + (reach if tensor.numel() else 0), dtype=tensor.dtype, device="cpu")
-    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -117,6 +117,21 @@ def _cfloat8(fmt: str) -> dict[str, ScalarFunction]:
 
 CFLOAT8_FUNCTIONS = {**_cfloat8("1_4_3"), **_cfloat8("1_5_2")}
 
+
+def _reinterpreting(source: str, target: str, result: DType) -> ScalarFunction:
+    return ScalarFunction(1, lambda x: x.astype(source, copy=False).view(target), result=result)
+
+
+# A float's bits as a signed integer, and back. The name fixes the format, whatever type a pass stores the float in.
+BIT_FUNCTIONS = {
+    name: function
+    for number, bits in ((DType.F16, DType.I16), (DType.F32, DType.I32), (DType.F64, DType.I64))
+    for name, function in (
+        (f"bits_of_{number}", _reinterpreting(number.value, bits.value, bits)),
+        (f"{number}_of_bits", _reinterpreting(bits.value, number.value, number)),
+    )
+}
+
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": ScalarFunction(2, np.add),
     "sub": ScalarFunction(2, np.subtract),
@@ -169,4 +184,5 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "detach": ScalarFunction(1, lambda x: x, 0),  # Stops gradients
     "uniform": ScalarFunction(2, _uniform, 10, DType.F32),
     **CFLOAT8_FUNCTIONS,
+    **BIT_FUNCTIONS,
 }

@@ -10,6 +10,7 @@ from dojoc.frontend.torch.registry import Call, Operand, rule
 from dojoc.frontend.torch.tensors import ir_dtype
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.ops.bits import bitcast
 from dojort.dtypes import DType, Scalar
 
 
@@ -66,9 +67,11 @@ def copy(call: Call, _old: Tensor, new: Operand, _non_blocking: bool) -> Tensor:
     return ops.broadcast_to(ops.reshape(new, new.shape[max(new.rank - len(call.shape), 0) :]), call.shape)
 
 
-@rule("view.dtype")
+@rule("view.dtype", "view_copy.dtype")
 def reinterpret(call: Call, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if ir_dtype(dtype) == x.dtype else NotImplemented
+    if dtype.itemsize > x.dtype.bytes:
+        x = ops.reshape(x, (*call.shape, dtype.itemsize // x.dtype.bytes))
+    return ops.reshape(bitcast(x, ir_dtype(dtype)), call.shape)
 
 
 @rule("_assert_tensor_metadata", "_assert_async.*", "_assert_scalar", "sym_constrain_range_for_size")
