@@ -175,7 +175,7 @@ def _viewer(view: _View) -> Callable[[Tensor], Tensor]:
         layout = view.layout
         if layout.dtype != base.dtype:
             raise ModelError(f"the function writes into memory that inputs of {base.dtype} and {layout.dtype} share")
-        x = base if layout == Layout.of(base) else base.as_strided(layout.shape, layout.strides, layout.offset)
+        x = base.as_strided(layout.shape, layout.strides, layout.offset)  # Even of all of it: see `_pin_layouts`
         return x.detach() if view.is_detached else x
 
     return take

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
-from dojoc.frontend.torch.storage import Layout, empty
+from dojoc.frontend.torch.storage import exact_copy
 from dojoc.torch_backend.aliases import AliasedGraph
 from dojoc.torch_backend.compiled import CompiledGraph, reads_by_address
 from dojoc.torch_backend.partition import partition
@@ -70,13 +70,5 @@ def _run_forward(run: Callable[..., Any], results: int, saved: Sequence[int], *a
     shown = {x.untyped_storage() for x in (*args, *outputs[:results]) if isinstance(x, torch.Tensor)}
     for at in saved:
         if isinstance(x := outputs[at], torch.Tensor) and x.untyped_storage() in shown:
-            outputs[at] = _copy(x)
+            outputs[at] = exact_copy(x)
     return outputs
-
-
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """With the same strides and offset."""
-    layout = Layout.of(x)
-    copy, memory = empty(layout), Layout((layout.span,), (1,), layout.offset, x.dtype)
-    empty(memory, copy).copy_(empty(memory, x))
-    return copy

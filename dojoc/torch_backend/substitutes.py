@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,16 +22,25 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return functional_dropout(input, p, train)
 
 
-def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
-    """AOTAutograd can write through this view only if it is taken of no other view."""
-    base = input._base if input._base is not None and input._base.dtype == input.dtype else input
-    return base.as_strided(size, stride, input.storage_offset() if storage_offset is None else storage_offset)
+def as_strided(
+    root: Tensor, input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """AOTAutograd can write through this view only if it is taken of no other view, so it is taken of the `root`."""
+    base = root if root._base is None else root._base
+    if base.dtype != input.dtype:
+        return input.as_strided(size, stride, storage_offset)
+    view = base.as_strided(size, stride, input.storage_offset() if storage_offset is None else storage_offset)
+    return view.detach() if view.requires_grad and not input.requires_grad else view
 
 
-def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+def unfold(root: Tensor, input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """A write through PyTorch's own is traced as its gradient, which drops the elements that are in no window."""
     windows = input.unfold(dimension, size, step)
-    return as_strided(input, windows.shape, windows.stride())
+    return as_strided(root, input, windows.shape, windows.stride())
+
+
+def whole_view(root: Tensor) -> Tensor:
+    return as_strided(root, root, root.shape, root.stride())
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
@@ -38,7 +48,11 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((torch.matmul, operator.matmul, "matmul"), batched_matmul),
     torch.nn.functional.dropout: functional_dropout,
     **dict.fromkeys((torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default), dropout),
-    **dict.fromkeys((torch.as_strided, "as_strided"), as_strided),
+}
+_BY_ADDRESS: dict[Any, Callable[..., Tensor]] = {
+    torch.as_strided: as_strided,
+    "as_strided": as_strided,
+    "unfold": unfold,
 }
 
 
@@ -48,14 +62,33 @@ def substitute(root: fx.GraphModule) -> None:
         if not isinstance(module, fx.GraphModule):
             continue
         for node in module.graph.nodes:
-            if node.op in ("call_function", "call_method") and (function := _substitute(node)):
+            function = _SUBSTITUTES.get(node.target) if node.op in ("call_function", "call_method") else None
+            if function and not (function is batched_matmul and node.kwargs):
                 node.op, node.target = "call_function", function
+        _pin_layouts(module.graph)
         module.recompile()
 
 
-def _substitute(node: fx.Node) -> Callable[..., Tensor] | None:
-    if node.target == "unfold":
-        example = node.meta.get("example_value")
-        return unfold if example is None or example.is_inference() or example._version else None
-    function = _SUBSTITUTES.get(node.target)
-    return None if function is batched_matmul and node.kwargs else function
+def _pin_layouts(graph: fx.Graph) -> None:
+    """Makes all views of a storage go through `as_strided`, if one does and the storage is written.
+
+    A traced write through any other view may leave new strides behind, to which the addresses no longer apply.
+    """
+    roots: dict[torch.UntypedStorage, fx.Node] = {}
+    pinned: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(example := node.meta.get("example_value"), Tensor) and torch._C._has_storage(example):
+            root = roots.setdefault(example.untyped_storage(), node)
+            if (
+                node.op.startswith("call")
+                and node.target in _BY_ADDRESS
+                and (example.is_inference() or example._version)
+            ):
+                pinned[root].append(node)
+    for root, views in pinned.items():
+        last_input = graph.find_nodes(op="placeholder")[-1] if root.op == "placeholder" else root
+        with graph.inserting_after(last_input):
+            whole = graph.call_function(whole_view, (root,))
+        root.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole and user.op != "output")
+        for node in views:
+            node.op, node.target, node.args = "call_function", _BY_ADDRESS[node.target], (root, *node.args)

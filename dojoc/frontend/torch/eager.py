@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
 from dojoc.frontend.torch.shapes import example_leaves
+from dojoc.frontend.torch.specialize import is_symbolic
+from dojoc.frontend.torch.storage import Layout, empty
 from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
 from dojoc.frontend.torch.threads import replacing, tracing_alone
 from dojort.dtypes import Array
@@ -38,18 +40,35 @@ class Eager:
         tensors = {name: x for name, x in self._examples.items() if isinstance(x, torch.Tensor)}
         if missing := [name for name in tensors if name not in feeds]:
             raise InputError(f"no array is given for the input {missing[0]!r}")
-        given = {name: from_numpy(feeds[name]).to(x.dtype) for name, x in tensors.items()}
+        given = {name: _like(x, from_numpy(feeds[name]).to(x.dtype)) for name, x in tensors.items()}
         return self._structure.unflatten(list((self._examples | given).values()))
 
     @tracing_alone()  # It swaps the module's buffers.
     def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The model's buffers stay as they were."""
         args, kwargs = self.arguments(feeds)
-        buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+        inputs = dict(zip(self._examples, pytree.tree_leaves((args, kwargs))))
+        versions = {name: x._version for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+        buffers = dict(self.module.named_buffers())  # Not copies, which would no longer share memory
+        before = {name: buffer.clone() for name, buffer in buffers.items()}
         try:
             # The fast path of `nn.TransformerEncoder` gives zeros for padding, unlike its training and its export.
             with torch.no_grad(), replacing(torch.backends.mha, "get_fastpath_enabled", lambda: False):
-                result = torch.func.functional_call(self.module, buffers, args, kwargs)
+                result = torch.func.functional_call(self.module, dict(buffers), args, kwargs)
         except Exception as error:
             raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error
-        return {name: to_numpy(x).copy() for name, x in named_outputs(result, torch.Tensor).items()}
+        else:
+            written = {name: inputs[name] for name, version in versions.items() if inputs[name]._version != version}
+            return {name: to_numpy(x).copy() for name, x in named_outputs(result, torch.Tensor, written).items()}
+        finally:
+            for name, buffer in buffers.items():
+                if not torch.equal(buffer, before[name]) and 0 not in buffer.stride():
+                    buffer.detach().copy_(before[name])
+
+
+def _like(example: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With the example's strides where they can hold the values, since strides decide whether `reshape` copies."""
+    if is_symbolic(example) or example.shape != values.shape or 0 in example.stride():
+        return values
+    layout = Layout.of(example)
+    return values if layout.overlaps_itself else empty(layout).copy_(values)

@@ -1,8 +1,7 @@
-"""Turns a module into an exported program, and that into one without mutation or nested regions."""
+"""Turns a module into an exported program."""
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 import traceback
@@ -15,24 +14,21 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.decompose import mutates
 from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
 from dojoc.frontend.torch.python_state import trace_steadily
-from dojoc.frontend.torch.registry import named_arguments
+from dojoc.frontend.torch.storage import exact_copy
 from dojoc.frontend.torch.tensors import cause
 from dojoc.frontend.torch.threads import holding_stderr, replacing, tracing_alone
 from dojoc.frontend.torch.unknowns import refusing_chance
 from dojort.errors import ModelError
 
-_GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 _NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -42,7 +38,7 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     _refuse_scripts(module)
     parameter_names(module, example_inputs)
     # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
-    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example_inputs)
+    inputs = pytree.tree_map_only(torch.Tensor, exact_copy, example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
@@ -95,72 +91,6 @@ def _refuse_assignment(_tensor: torch.Tensor, _data: torch.Tensor) -> None:
 def _is_declared_causal(_mask: torch.Tensor | None, is_causal: bool | None = None, _size: int | None = None) -> bool:
     """`nn.Transformer` would read its mask to find a faster kernel. Applying the mask gives the same values."""
     return is_causal is True
-
-
-@tracing_alone()
-def functionalize(program: ExportedProgram) -> ExportedProgram:
-    """Keeps composite operators whole, and returns the new contents of each mutated buffer."""
-    nodes = program.graph.nodes
-    if not any(mutates(node) or _is_nested(node) or _updates_statistics(node) for node in nodes):
-        return program  # Tracing it again would take longer than all the rest.
-    # Left whole, instance norm would hide that it updates its running statistics.
-    instance_norm = torch.ops.aten.instance_norm.default
-    table = {instance_norm: partial(instance_norm._op_dk, torch.DispatchKey.CompositeImplicitAutograd)}
-    # Weights go to the device that they were traced on, which a user's own export may have left as meta.
-    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    with (
-        meta_as_cpu() if has_meta([program.state_dict, program.constants]) and not has_meta(traced) else nullcontext(),
-        _refusing("the exported program cannot be made functional"),
-    ):
-        functional = _detach_no_grad(program).run_decompositions(table)
-    functional.example_inputs = program.example_inputs
-    return functional
-
-
-def _is_nested(node: fx.Node) -> bool:
-    """A region with a subgraph, or the start of a `vmap`."""
-    return node.op == "get_attr" or getattr(node.target, "__name__", None) == "_vmap_increment_nesting"
-
-
-def _updates_statistics(node: fx.Node) -> bool:
-    """The norms do not declare that they write to their running statistics."""
-    if not isinstance(node.target, torch._ops.OpOverload) or "_functional" in node.target.name():
-        return False
-    given = named_arguments(node.target, node.args, node.kwargs)
-    return given.get("running_mean") is not None and bool(given.get("training") or given.get("use_input_stats"))
-
-
-def _detach_no_grad(program: ExportedProgram) -> ExportedProgram:
-    """Detaches what `no_grad` regions return, since they are about to be inlined without a trace."""
-    if not any(_no_grad_regions(program.graph_module)):
-        return program
-    module = copy.deepcopy(program.graph_module)
-    for original, copied in zip(program.graph.nodes, module.graph.nodes):
-        copied.name = original.name  # Copying renames those that Python has as builtins, such as `input`.
-    for region in list(_no_grad_regions(module)):
-        output = region.graph.output_node()
-        for result in output.all_input_nodes:
-            if isinstance(result.meta.get("val"), torch.Tensor) and not _is_outer_tensor(result):
-                with region.graph.inserting_before(output):
-                    detached = region.graph.call_function(torch.ops.aten.detach.default, (result,))
-                detached.meta = dict(result.meta)
-                output.replace_input_with(result, detached)
-        region.recompile()
-    return program._update(module, program.graph_signature)
-
-
-def _no_grad_regions(root: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    for module in root.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            if node.target is _GRAD_MODE and not node.args[0]:
-                yield module.get_submodule(node.args[1].target)
-
-
-def _is_outer_tensor(node: fx.Node) -> bool:
-    """Whether a region's node is a tensor from outside, at most changed in place: that keeps its gradient."""
-    while mutates(node):
-        node = node.args[0]
-    return node.op == "placeholder"
 
 
 @contextmanager

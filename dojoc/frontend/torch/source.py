@@ -13,7 +13,6 @@ import torch
 from torch.export import ExportedProgram
 
 from dojoc.frontend.torch.deferred import build_without_weights
-from dojoc.frontend.torch.export import functionalize
 from dojoc.frontend.torch.tensors import cause, memory_key
 from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.model_folders import loading_model
@@ -90,7 +89,6 @@ def _load_program(path: Path, weights: bool) -> ExportedProgram:
     finally:
         logger.disabled = was_disabled
     if not weights:
-        program = functionalize(program)  # Tracing would refuse meta weights beside inputs on the CPU.
         _release_parameters(program)
     return program
 

@@ -78,6 +78,16 @@ def empty(layout: Layout, within: torch.Tensor | None = None) -> torch.Tensor:
     return x
 
 
+def exact_copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides and offset, gaps and overlaps included, and no gradient."""
+    if x.layout != torch.strided or not (x.numel() and (x.storage_offset() or not x.is_contiguous())):
+        return x.detach().clone()
+    layout = Layout.of(x)
+    memory = torch.empty(layout.offset + layout.span, dtype=x.dtype, device=x.device)
+    memory[layout.offset :] = empty(Layout((layout.span,), (1,), layout.offset, x.dtype), x.detach())
+    return empty(layout, memory)
+
+
 def contains(base: Layout, view: Layout) -> bool:
     """Whether `read_view` can give `view` from `base`."""
     return _locate(*_in_one_type(base, view)) is not None

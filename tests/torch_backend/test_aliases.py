@@ -1,0 +1,124 @@
+"""Inputs and outputs of `torch.compile` that are views of each other, or that change after the call."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dojoc.capture import capture
+from dojort.errors import ModelError
+from tests.frontend.torch.support import assert_close
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def check(function, scenario=lambda function: function(numbers())):
+    """`scenario` calls the function and gives tensors, which must be the same whether it is compiled or not."""
+    assert_close(list(scenario(torch.compile(function, backend="dojoc"))), list(scenario(function)))
+
+
+def numbers():
+    return torch.arange(-5.0, 7.0).view(3, 4)
+
+
+def with_gradient(function):
+    y = function(x := numbers().requires_grad_())
+    return y, *torch.autograd.grad((y * numbers()).sum(), x)
+
+
+def test_outputs_share_memory_and_are_computed_once():
+    def scenario(function):
+        whole, row, left, right = function(numbers())
+        row += 10
+        left *= 3
+        return whole, row, left, right
+
+    with capture() as programs:
+        check(lambda x: ((y := x * 2), y[1], (z := x + 1)[:, :3], z[:, 1:]), scenario)
+    assert len(programs[0].graph.outputs) == 3
+
+
+@pytest.mark.parametrize("start", [torch.zeros_like, lambda x: x * 2])
+def test_a_write_after_a_graph_break_brings_its_gradient_to_the_base(start):
+    def function(x):
+        y = start(x)
+        part = y[:, 1:3]
+        torch._dynamo.graph_break()
+        part += x[:, :2].square()
+        return y
+
+    check(function, with_gradient)
+
+
+def test_the_caller_may_change_outputs_and_inputs_before_the_backward_pass():
+    def scenario(function):
+        weight = numbers().requires_grad_()
+        y = function(x := weight * 1)
+        y += 1
+        x *= 5
+        return y, *torch.autograd.grad(y.square().sum(), weight)
+
+    check(lambda x: (x + 1).sin().cos() * 2, scenario)
+
+
+def test_dropout_that_is_off_returns_its_argument():
+    check(lambda x: ((y := x + 1), F.dropout(y, 0.5, training=False).relu_()))
+
+
+def test_inputs_may_overlap_differently_in_each_call():
+    def scenario(function):
+        memory = numbers().view(-1)
+        pairs = [(memory[:4], memory[4:8]), (memory[2:6], memory[3:7]), (memory[5:9], memory[3:7].detach())]
+        return *(function(a, b) for a, b in pairs), memory
+
+    check(lambda a, b: a.mul_(2) + b, scenario)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.as_strided((2, 2), (3, 1), 4) + 1, lambda x: x.add_(1)[1:]])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_may_start_elsewhere_in_each_call(function, dynamic):
+    memories = [numbers().view(-1) for _ in range(2)]
+    ours = torch.compile(function, backend="dojoc", dynamic=dynamic)
+    for start in (3, 1, 2, 3):
+        assert_close([ours(memories[0][start : start + 8])], [function(memories[1][start : start + 8])])
+    assert_close(memories[:1], memories[1:])
+
+
+def test_slices_of_a_data_set_share_one_program():
+    with capture() as programs:
+        check(lambda x: x.mul_(2).sum(), lambda function: [function(row) for row in numbers()])
+    assert len(programs) == 1
+
+
+def test_a_write_through_windows_or_addresses_keeps_the_other_elements():
+    def function(x):
+        y = (x * 2).t()
+        y.cumsum_(1).unfold(0, 1, 3).neg_()
+        y[1:].as_strided((2,), (5,)).add_(100)
+        return [y]
+
+    check(function)
+
+
+def test_inputs_with_their_own_storages_over_one_array_are_refused():
+    array = numbers().numpy()
+    with pytest.raises(ModelError, match="overlaps another"):
+        torch.compile(lambda a, b: a.add_(1) + b, backend="dojoc")(torch.from_numpy(array), torch.from_numpy(array[0]))
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.1])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_random_numbers_are_saved_under_any_memory_budget(budget, dynamic):
+    x = torch.ones(16, 16, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        y = torch.compile(lambda x: F.dropout(x, 0.5) * torch.rand_like(x), backend="dojoc", dynamic=dynamic)(x)
+        assert_close(torch.autograd.grad(y.sum(), x), [y])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.func.jacrev, torch.func.jacfwd, torch.vmap, lambda f: torch.vmap(torch.func.grad(lambda x: f(x).sum()))],
+)
+def test_function_transforms_pass_through_batched_products(transform):
+    weight = numbers()[:, :2] / 9
+    transformed = transform(lambda x: F.linear(x @ x.mT @ x, weight).tanh())
+    check(lambda x: [transformed(x)], lambda function: function(numbers().view(2, 1, 3, 2) / 9))
