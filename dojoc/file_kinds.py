@@ -74,5 +74,5 @@ PAGE = FileKind(
 )
 TRACE = FileKind("a trace that dojoc wrote", _starting(rb'\{"traceEvents":.*\(modelled\)'))
 LAYERS = FileKind("a table of layers", _starting(rb'"layer",[^\n]*"share_of_step"'))
-RESULTS = FileKind("a sweep's results", _starting(rb"[^\n]*,own_step_seconds,borrowed,error"))
+RESULTS = FileKind("a sweep's results", _starting(rb"[^\n]*,own_step_seconds,borrowed,error\r?\n"))
 PLOT = FileKind("a sweep's plot", lambda path: PLOT_TITLE.encode() in path.read_bytes())

@@ -16,7 +16,7 @@ from dojoc.check.compare import Comparison, Tolerance, compare
 from dojoc.check.reference import Arrays
 from dojoc.options import Options
 from dojoc.passes.losses import class_axis_of
-from dojort.dtypes import Array
+from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 
 if TYPE_CHECKING:
@@ -88,8 +88,12 @@ class OnnxReference:
 def _to_ort(array: Array) -> Any:
     """By its ONNX type, since onnxruntime does not know bfloat16 and the like as NumPy types."""
     from onnx.helper import np_dtype_to_tensor_dtype
+    from onnx.numpy_helper import from_array
     from onnxruntime import OrtValue
 
+    if DType.of(array.dtype).bits < 8:  # It reads them packed, from the start of the array's memory.
+        packed = from_array(array).raw_data.ljust(array.nbytes, b"\0")
+        array = np.frombuffer(bytearray(packed), array.dtype).reshape(array.shape)
     return OrtValue.ortvalue_from_numpy_with_onnx_type(array, np_dtype_to_tensor_dtype(array.dtype))
 
 

@@ -49,11 +49,11 @@ PyTorch.
 
 ## Training
 
-ONNX does not mark parameters. Every float initializer of 16 bits or more is trained, except:
+ONNX does not tell parameters from buffers, but PyTorch's exporter does, and its marks decide. Any other float
+initializer of 16 bits or more is trained, except:
 
-- scalars, and buffers that PyTorch's exporter marked as such;
-- settings and tables: running statistics, scales, bounds, exponents, class weights, rotary tables, the choices of a
-  `Where`, and a matrix added just before a `Softmax`;
+- scalars, settings and tables: running statistics, scales, bounds, exponents, class weights, rotary tables, the choices
+  of a `Where`, and a matrix added just before a `Softmax`;
 - an operand of `Mul`, `Div` or `Sub` that is one number, or is a matrix that meets an activation.
 
 When training, `BatchNormalization` uses the batch's statistics and updates its running ones on each step.

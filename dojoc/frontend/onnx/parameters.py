@@ -20,13 +20,25 @@ _SCALING = ("Mul", "Div", "Sub")
 
 
 def trainable_names(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorProto]) -> set[str]:
-    """Float initializers, except scalars, PyTorch's buffers, and those that some use marks as a setting or table."""
+    """Those that PyTorch's exporter marked as parameters, and unmarked floats that no use shows to be a setting."""
+    marks = {
+        info.name: entry.value == "PARAMETER"
+        for info in (*graph.input, *graph.value_info)
+        for entry in info.metadata_props
+        if entry.key.endswith("InputSpec.kind")
+    }
+    settings = _settings(graph, initializers)
+    return {name for name, tensor in initializers.items() if marks.get(name, name not in settings) and _is_real(tensor)}
+
+
+def _settings(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorProto]) -> set[str]:
+    """Scalars, and what is used as a fixed input, a mask, a factor or a table."""
     nodes = list(all_nodes(graph.node))
     passed_from = {
         node.output[0]: node.input[0] for node in nodes if node.op_type in _PASSING and node.input and node.output
     }
     scores = {name for node in nodes if node.op_type == "Softmax" for name in node.input}
-    excluded = {info.name for info in graph.value_info if _is_torch_buffer(info)}
+    excluded = {name for name, tensor in initializers.items() if not tensor.dims}
     constant = {"", *initializers}
     for node in nodes:
         if on_weights_alone := constant.issuperset(node.input):
@@ -47,14 +59,9 @@ def trainable_names(graph: onnx.GraphProto, initializers: dict[str, onnx.TensorP
             factor = node.op_type in _SCALING and (long_dims == 0 or (long_dims > 1 and not on_weights_alone))
             if position in fixed or mask or factor:
                 excluded.add(name)
-    return {name for name, tensor in initializers.items() if name not in excluded and _could_train(tensor)}
+    return excluded
 
 
-def _could_train(tensor: onnx.TensorProto) -> bool:
+def _is_real(tensor: onnx.TensorProto) -> bool:
     dtype = dtype_of(tensor.data_type)
-    return dtype.is_float and dtype.bits >= 16 and len(tensor.dims) > 0 and 0 not in tensor.dims
-
-
-def _is_torch_buffer(info: onnx.ValueInfoProto) -> bool:
-    kinds = (entry.value for entry in info.metadata_props if entry.key.endswith("InputSpec.kind"))
-    return any(kind != "PARAMETER" for kind in kinds)
+    return dtype.is_float and dtype.bits >= 16 and 0 not in tensor.dims
