@@ -15,18 +15,21 @@ from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
-from dojoc.ir.verify import verify
 from dojoc.mesh.pins import pins_of
 from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
-from dojoc.passes.fuse import fuse
+from dojoc.passes.fuse import fusion_passes
 from dojoc.passes.legalize import legalize
 from dojoc.passes.precision import to_bf16, to_fp32
+from dojoc.passes.quotients import defer_quotients
+from dojoc.passes.roll import roll
+from dojoc.passes.runner import Pass, run_each
 from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
+from dojoc.passes.unroll import unroll
 from dojoc.plan.file import Fusion, MeshPlanFile, RduPlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
@@ -101,45 +104,47 @@ def _narrowing(options: Options) -> int:
     return 2 if options.precision in ("bf16", "cfp8") else 1
 
 
-def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
-    """The step as the user asked for it, and as it will be mapped."""
-    run = _PassRunner(options)
-    graph = run("simplify", simplify, model if options.train else _without_constant_keys(model))
+def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]:
+    """In order, those that make the step which the user asked for, and those that prepare it for a mapper."""
+    step = [Pass("roll", roll), Pass("simplify", simplify, takes_repeats=True)]
     if options.train:
         settings = options.model_dump(include={"lr", "momentum", "weight_decay", "loss", "class_axis"})
-        graph = run("differentiate", partial(training_step, optimizer=options.train, **settings), graph)
-        graph = run("simplify", simplify, graph)
-    unfused = graph
-    graph = run("fuse", partial(fuse, **fusion.model_dump()), graph)
-    for narrow in _PRECISION_PASSES[options.precision]:
-        graph = run(narrow.__name__, narrow, graph)
+        step += [
+            Pass("defer_quotients", defer_quotients, takes_repeats=True),
+            Pass("differentiate", partial(training_step, optimizer=options.train, **settings), takes_repeats=True),
+            Pass("simplify", simplify, takes_repeats=True),
+        ]
     sram_bytes = fusion.sram_bytes // _narrowing(options)
-    graph = run("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), graph)
-    return unfused, run("legalize", legalize, graph)
+    return step, [
+        *fusion_passes(**fusion.model_dump()),
+        *(Pass(narrow.__name__, narrow, takes_repeats=True) for narrow in _PRECISION_PASSES[options.precision]),
+        Pass("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), takes_repeats=True),
+        Pass("legalize", legalize, takes_repeats=True),
+        Pass("unroll", unroll, takes_repeats=True),
+    ]
 
 
-class _PassRunner:
-    def __init__(self, options: Options) -> None:
-        self._folder, self._count = options.dump_ir, 0
-
-    def __call__(self, name: str, rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
+def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, Graph]:
+    """The step as the user asked for it, and as it will be mapped. Neither has repeats."""
+    step, lowering = pass_list(fusion, options)
+    graph = unfused = model if options.train else _without_constant_keys(model)
+    _dump(graph, "01-import", options)
+    for count, (name, graph) in enumerate(run_each([*step, *lowering], unfused), 1):
         progress.info(f"{name}: {len(graph.ops):,} ops")
-        if not self._count:
-            self._dump("import", graph)
-        graph = rewrite(graph)
-        self._dump(name, graph)
-        verify(graph)
-        return graph
+        _dump(graph, f"{count + 1:02}-{name}", options)
+        if count == len(step):
+            unfused = graph
+    return unroll(unfused), graph
 
-    def _dump(self, name: str, graph: Graph) -> None:
-        self._count += 1
-        if self._folder:
-            with suppress(OSError):  # Writing the file names the cause.
-                self._folder.mkdir(parents=True, exist_ok=True)
-            path = self._folder / f"{self._count}-{name}.txt"
-            GRAPH_TEXT.is_at(path)
-            with replacing(path) as draft:
-                draft.write_text(to_text(graph), "utf-8")
+
+def _dump(graph: Graph, name: str, options: Options) -> None:
+    if options.dump_ir:
+        with suppress(OSError):  # Writing the file names the cause.
+            options.dump_ir.mkdir(parents=True, exist_ok=True)
+        path = options.dump_ir / f"{name}.txt"
+        GRAPH_TEXT.is_at(path)
+        with replacing(path) as draft:
+            draft.write_text(to_text(graph), "utf-8")
 
 
 def _facts(

@@ -24,7 +24,7 @@ def random_graph(seed, *, steps=None, state=True, lengths=LENGTHS, trainable=Fal
 
 def random_network(seed):
     """A stack of layers with trainable weights, whose batch can be split, and its feeds."""
-    return _NetworkGenerator(seed, WIDTHS, trainable=True).build()
+    return NetworkGenerator(seed, WIDTHS, trainable=True).build()
 
 
 def assert_same_outputs(actual, expected, tolerance=1e-4):
@@ -289,7 +289,7 @@ class _Generator:
         return ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), (batch, queries, heads * size))
 
 
-class _NetworkGenerator(_Generator):
+class NetworkGenerator(_Generator):
     """Activations are (batch, token, channel). Every function is smooth, so gradients agree to rounding too."""
 
     def build(self):

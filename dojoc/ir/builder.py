@@ -36,7 +36,7 @@ class Builder:
 
     @staticmethod
     def resume(graph: Graph) -> Builder:
-        """A builder that already holds `graph`, apart from its outputs, `weight_inputs` and `state_dict`."""
+        """A builder that already holds `graph`, apart from its outputs, `weight_inputs`, `state_dict` and `repeats`."""
         builder = Builder()
         builder._inputs = list(graph.inputs)
         builder._defaults = dict(graph.defaults)
@@ -44,7 +44,8 @@ class Builder:
         builder._state = {state.value: state for state in graph.state}
         builder._ops = dict(graph.producers)
         values = (*builder._inputs, *builder._constants, *builder._state, *builder._ops)
-        builder._names = {value.name: serial for serial, value in enumerate(values)}
+        rolled = dict.fromkeys(name for repeat in graph.repeats for names in repeat.names.values() for name in names)
+        builder._names = {name: serial for serial, name in enumerate(rolled | dict.fromkeys(v.name for v in values))}
         builder._static = set(builder._constants)
         for op in graph.ops:
             if all(operand.value in builder._static for operand in op.operands):

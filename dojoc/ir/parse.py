@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.ir.repeat import Carry, Repeat, reader_by_turn
 from dojoc.ir.text import BARE_NAME
 from dojort.dtypes import Array, DType, Scalar
 from dojort.errors import ModelError
@@ -137,6 +139,8 @@ class _Parser:
         self._stored: dict[str, list[Constant]] = {"constant": [], "state": []}
         self._bound: dict[str, dict[str, Value]] = {"update": {}, "output": {}, "key": {}}
         self._ops: list[Op] = []
+        self._repeats: list[Repeat] = []
+        self._sections: tuple[int, ...] = ()
 
     def read(self, line: _Line) -> None:
         if not line.peek():
@@ -146,7 +150,7 @@ class _Parser:
             value = self._declare(line)
             self._inputs[value] = line.skip("weight")
             if line.skip("="):
-                self._defaults[value.name] = self._array(line, value)
+                self._defaults[value.name] = self._array(line, value).reshape(value.shape)
         elif kind in self._stored:
             self._stored[kind].append(self._constant(line))
         elif kind in self._bound:
@@ -160,6 +164,12 @@ class _Parser:
             self._ops.append(Op(result, sizes, (), (), line.listed(line.name) if line.skip("from") else (), useful))
         elif kind in ("$", "%") and self._ops:
             self._ops[-1] = self._extended(self._ops[-1], kind, line)
+        elif kind == "repeat":
+            self._repeats.append(Repeat(line.integer()))
+        elif kind in ("carry", "entry", "exit", "names", "turn") and self._repeats:
+            self._repeats[-1] = _with_part(self._repeats[-1], kind, line)
+        elif kind == "sections":
+            self._sections = line.listed(line.integer, "[]")
         else:
             raise ValueError(f"a line cannot start with {kind!r} here")
         if line.peek():
@@ -174,7 +184,8 @@ class _Parser:
             raise ModelError(f"{strays[0]!r} is updated, but is not state")
         weights = frozenset(value for value, is_weight in self._inputs.items() if is_weight)
         constants, outputs, keys = tuple(self._stored["constant"]), self._bound["output"], self._bound["key"]
-        return Graph(tuple(self._inputs), constants, tuple(self._ops), outputs, state, self._defaults, weights, keys)
+        graph = Graph(tuple(self._inputs), constants, tuple(self._ops), outputs, state, self._defaults, weights, keys)
+        return replace(graph, sections=self._sections, repeats=tuple(self._repeats))
 
     def _declare(self, line: _Line) -> Value:
         name = line.name()
@@ -189,18 +200,22 @@ class _Parser:
         return self._values[name]
 
     def _array(self, line: _Line, value: Value) -> Array:
-        return np.array(line.listed(line.number, "[]"), value.dtype.numpy).reshape(value.shape)
+        return np.array(line.listed(line.number, "[]"), value.dtype.numpy)
 
     def _constant(self, line: _Line) -> Constant:
         value, trainable = self._declare(line), line.skip("trainable")
-        array = self._array(line, value) if line.skip("=") else self._data.get(value.name)
+        repeat = line.integer() if line.skip("repeat") else None
+        shape = value.shape if repeat is None else (-1, *value.shape)
+        array = self._array(line, value).reshape(shape) if line.skip("=") else self._data.get(value.name)
 
         def read() -> Array:
             if array is None and value.size:
                 raise ModelError(f"the text gives no data for {value.name!r}")
             return np.zeros(value.shape) if array is None else array
 
-        return Constant(value, read, trainable)
+        if repeat is not None and array is not None:
+            return Constant(value, reader_by_turn([partial(np.asarray, each) for each in array]), trainable, repeat)
+        return Constant(value, read, trainable, repeat)
 
     def _extended(self, op: Op, sigil: str, line: _Line) -> Op:
         line.expect(str(len(op.body if sigil == "%" else op.operands)))
@@ -211,3 +226,17 @@ class _Parser:
         indexes = tuple(replace(i, dims=i.dims or (at,)) for at, i in enumerate(line.listed(line.index, "[]")))
         access = Access(indexes, line.number() if line.skip("fill") else 0)
         return replace(op, operands=(*op.operands, Operand(value, access)))
+
+
+def _with_part(repeat: Repeat, kind: str, line: _Line) -> Repeat:
+    name = line.name()
+    if kind == "carry":
+        return replace(repeat, carries=(*repeat.carries, Carry(name, line.skip("reverse"))))
+    if kind == "entry":
+        return replace(repeat, entries=(*repeat.entries, name))
+    if kind == "exit":
+        return replace(repeat, exits=(*repeat.exits, name))
+    line.expect("=")
+    if kind == "names":
+        return replace(repeat, names={**repeat.names, name: line.listed(line.name)})
+    return replace(repeat, keys={**repeat.keys, name: line.integer()})

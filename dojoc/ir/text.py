@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
+from dojoc.ir.repeat import Repeat, read_in_turn
 from dojort.dtypes import Array
 from dojort.kernel.access import Index
 from dojort.kernel.body import FIRST_WINS, Step
@@ -22,7 +23,11 @@ def to_text(graph: Graph, data_elements: int = 0) -> str:
 
     def stored(kind: str, constant: Constant) -> str:
         line = f"{kind} {_declaration(constant.value)}" + " trainable" * constant.trainable
-        return f"{line} = {_data(constant.read())}" if 0 < constant.value.size <= data_elements else line
+        is_shown = 0 < constant.value.size <= data_elements
+        if constant.repeat is None:
+            return f"{line} = {_data(constant.read())}" if is_shown else line
+        line, turns = f"{line} repeat {constant.repeat}", range(graph.repeats[constant.repeat].turns)
+        return f"{line} = {_data(np.array([read_in_turn(constant.read, t) for t in turns]))}" if is_shown else line
 
     lines = []
     for value in graph.inputs:
@@ -34,7 +39,18 @@ def to_text(graph: Graph, data_elements: int = 0) -> str:
     lines += [f"update {_name(s.value.name)} = {_name(s.update.name)}" for s in graph.state if s.update != s.value]
     lines += [f"output {_name(name)} = {_name(value.name)}" for name, value in graph.outputs.items()]
     lines += [f"key {_name(key)} = {_name(value.name)}" for key, value in graph.state_dict.items()]
+    lines += map(_repeat, graph.repeats)
+    lines += [f"sections {list(graph.sections)}"] * bool(graph.sections)
     return "\n".join(lines) + "\n"
+
+
+def _repeat(repeat: Repeat) -> str:
+    lines = [f"carry {_name(carry.current)}" + " reverse" * carry.reverse for carry in repeat.carries]
+    lines += [f"entry {_name(name)}" for name in repeat.entries]
+    lines += [f"exit {_name(name)}" for name in repeat.exits]
+    lines += [f"names {_name(key)} = {', '.join(map(_name, names))}" for key, names in repeat.names.items()]
+    lines += [f"turn {_name(key)} = {turn}" for key, turn in repeat.keys.items()]
+    return "\n  ".join([f"repeat {repeat.turns}", *lines])
 
 
 def op_text(op: Op) -> str:

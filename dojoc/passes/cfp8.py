@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from dojoc.analysis.roles import is_training_step
 from dojoc.ir.builder import broadcast_access
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
 from dojoc.ir.interpret import run_op
+from dojoc.ir.repeat import NotALoopError
+from dojoc.ir.sweeps import links_of, with_links_as_ops
 from dojoc.passes.rewrite import with_live_ops
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access, Index
@@ -35,6 +36,10 @@ def to_cfp8(graph: Graph) -> Graph:
     for op in graph.ops:
         rewritten = _multiplying_codes(op, encoder) if op.has_dot else op
         encoder.ops.append(rewritten)
+    for link in links_of(graph).values():
+        is_entry = link.is_inside and link.reverse is None
+        if link.value in encoder.encoded and (is_entry or not encoder.encoded.keys().isdisjoint(link.sources)):
+            raise NotALoopError("one tensor would be encoded more than once")
     return with_live_ops(replace(graph, constants=tuple(encoder.constants.values())), encoder.ops)
 
 
@@ -44,11 +49,12 @@ class _Encoder:
     def __init__(self, graph: Graph) -> None:
         self.ops: list[Op] = []
         self.constants = {constant.value: constant for constant in graph.constants}
-        self._gradients = _after_the_loss(graph) if is_training_step(graph) else set()
-        self._encoded: dict[Value, _Encoded] = {}
+        flow = with_links_as_ops(graph)
+        self._gradients = _after_the_loss(flow) if is_training_step(flow) else set()
+        self.encoded: dict[Value, _Encoded] = {}
 
     def encode(self, value: Value, layers: tuple[str, ...]) -> _Encoded:
-        if value not in self._encoded:
+        if value not in self.encoded:
             fmt = _GRADIENT_FORMAT if value in self._gradients else _FORWARD_FORMAT
             maximum, bias, codes = _encoding_ops(value, fmt, layers)
             if value in self.constants:
@@ -56,8 +62,8 @@ class _Encoder:
                 self.constants.update((constant.value, constant) for constant in folded)
             else:
                 self.ops += [maximum, bias, codes]
-            self._encoded[value] = _Encoded(codes.result, bias.result, fmt)
-        return self._encoded[value]
+            self.encoded[value] = _Encoded(codes.result, bias.result, fmt)
+        return self.encoded[value]
 
     def without_fill(self, operand: Operand, op: Op) -> Operand:
         """Only zero has the same code at every bias, so any other padding is stored and encoded with the rest."""
@@ -107,11 +113,13 @@ def _fold(constant: Constant, maximum: Op, bias: Op, codes: Op) -> tuple[Constan
     def read() -> Array:
         return convert(constant.read(), constant.value.dtype)
 
-    @cache
-    def read_bias() -> Array:
-        return run_op(bias, [run_op(maximum, [read()])])
+    def bias_of(array: Array) -> Array:
+        return run_op(bias, [run_op(maximum, [array])])
 
-    return Constant(bias.result, read_bias), Constant(codes.result, lambda: run_op(codes, [read(), read_bias()]))
+    return (
+        Constant(bias.result, lambda: bias_of(read()), repeat=constant.repeat),
+        Constant(codes.result, lambda: run_op(codes, [array := read(), bias_of(array)]), repeat=constant.repeat),
+    )
 
 
 def _multiplying_codes(op: Op, encoder: _Encoder) -> Op:

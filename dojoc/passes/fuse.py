@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Container
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
@@ -16,7 +18,10 @@ from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inli
 from dojoc.passes.masks import masks_from_results
 from dojoc.passes.rewrite import with_live_ops
 from dojoc.passes.roots import invert_roots
+from dojoc.passes.runner import Pass
 from dojoc.passes.simplify import simplify
+from dojoc.passes.unroll import numbers_of, unroll_with_seams
+from dojoc.passes.views import push_views_into_producers
 from dojort.kernel.scalar import FUNCTIONS
 
 MAX_OPERANDS = 8  # Each takes a tile of SRAM and a transfer.
@@ -40,49 +45,88 @@ _CHEAP_ISSUES_IF_SPREAD = 16
 
 
 def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) -> Graph:
-    """Takes a simplified graph. The result can no longer be differentiated.
+    """Takes a simplified graph. The result can no longer be differentiated."""
+    for each in fusion_passes(cores, sram_bytes, local_dram):
+        graph = each.rewrite(graph)
+    return graph
 
-    With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay free to be split.
-    """
+
+def fusion_passes(cores: int, sram_bytes: int, local_dram: bool = False) -> list[Pass]:
+    """With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay splittable."""
+    fusion = partial(_Fusion, cores=cores, large_bytes=cores * sram_bytes * _LARGE_SHARE, local_dram=local_dram)
+    rewrites: dict[str, Callable[[Graph], Graph]] = {
+        "fold_weights": _fold_weights,
+        "fold_affines": fold_affines,
+        "masks_from_results": masks_from_results,
+        "fuse_attention": partial(_with_nameless_patterns, partial(fuse_attention, sram_bytes=sram_bytes)),
+        "sweep_blocks": partial(sweep_blocks, sram_bytes=sram_bytes),
+        "fuse": partial(_with_nameless_patterns, lambda graph: fusion(graph).run()),
+        "fuse_seams": partial(_fuse_seams, fusion),
+        "hoist_scales": partial(_each_op, hoist_scales),
+        "invert_roots": invert_roots,
+        "use_extrema": partial(_each_op, use_extrema),
+        "stride_diagonals": partial(_each_op, stride_diagonals),
+    }
+    return [Pass(name, rewrite, takes_repeats=True) for name, rewrite in rewrites.items()]
+
+
+def _fold_weights(graph: Graph) -> Graph:
     detaches = any(step.fn == "detach" for op in graph.ops for step in op.body)
-    if detaches or any(constant.trainable for constant in graph.constants):
-        graph = simplify(graph, differentiable=False)
-    graph = fold_affines(graph)
-    named = graph.producers
-    graph = sweep_blocks(fuse_attention(masks_from_results(_with_nameless_patterns(graph)), sram_bytes), sram_bytes)
-    fusion = _Fusion(graph, cores, cores * sram_bytes * _LARGE_SHARE, local_dram)
-    # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
-    for value in reversed(list(fusion.ops)):
-        fusion.move_into_only_reader(value)
-    # Forwards, so that a chain is judged by its whole cost.
-    for value in list(fusion.ops):
-        fusion.repeat_in_readers(value)
-    for value in reversed(list(fusion.ops)):
-        fusion.move_into_only_reader(value)
-    ops = (op if op.layers else replace(op, layers=named.get(value, op).layers) for value, op in fusion.ops.items())
-    return with_live_ops(graph, (stride_diagonals(use_extrema(op)) for op in invert_roots([*map(hoist_scales, ops)])))
+    has_weights = any(constant.trainable for constant in graph.constants)
+    return simplify(graph, differentiable=False) if detaches or has_weights else graph
 
 
-def _with_nameless_patterns(graph: Graph) -> Graph:
+def _each_op(rewrite: Callable[[Op], Op], graph: Graph) -> Graph:
+    return replace(graph, ops=tuple(map(rewrite, graph.ops)))
+
+
+def _with_nameless_patterns(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
     """What follows from positions alone, such as a causal mask, is shared under the name of the first layer to make it.
 
     It must not lend that name to the others that it is inlined into.
     """
-    patterns: set[Value] = set()
+    patterns: dict[Value, Op] = {}
     for op in graph.ops:
-        if is_elementwise(op) and all(operand.value in patterns for operand in op.operands):
-            patterns.add(op.result)
-    return replace(graph, ops=tuple(replace(op, layers=()) if op.result in patterns else op for op in graph.ops))
+        if all(operand.value in patterns for operand in op.operands) and is_elementwise(op):
+            patterns[op.result] = op
+    graph = rewrite(_each_op(lambda op: replace(op, layers=()) if op.result in patterns else op, graph))
+    return _each_op(lambda op: replace(op, layers=patterns[op.result].layers) if op.result in patterns else op, graph)
+
+
+def _fuse_seams(fusion: Callable[[Graph], _Fusion], graph: Graph) -> Graph:
+    """Gives up the loops if what crosses their boundaries need not be stored, as between the gradients of an MLP."""
+    if not graph.repeats:
+        return graph
+    flat, seams = unroll_with_seams(graph)
+    fused = _with_nameless_patterns(
+        lambda nameless: fusion(nameless).run(seams), push_views_into_producers(flat, seams)
+    )
+    return fused if len(fused.ops) < len(flat.ops) else graph
 
 
 class _Fusion:
     def __init__(self, graph: Graph, cores: int, large_bytes: float, local_dram: bool) -> None:
         self.ops = dict(graph.producers)
         self._cores, self._large_bytes, self._local_dram = cores, large_bytes, local_dram
-        self._results = graph.results
+        self._graph, self._results = graph, graph.results
+        self._numbers = numbers_of(graph).keys()  # They will be no operands once the turns are stamped out.
         self._readers: dict[Value, dict[Value, None]] = defaultdict(dict)
         for op in graph.ops:
             self._link(op)
+
+    def run(self, only: Container[Value] | None = None) -> Graph:
+        def values() -> list[Value]:
+            return [value for value in self.ops if only is None or value in only]
+
+        # Backwards, so that both arms of a diamond are one reader by the time that their common source comes up.
+        for value in reversed(values()):
+            self.move_into_only_reader(value)
+        # Forwards, so that a chain is judged by its whole cost.
+        for value in values():
+            self.repeat_in_readers(value)
+        for value in reversed(values()):
+            self.move_into_only_reader(value)
+        return with_live_ops(self._graph, self.ops.values())
 
     def move_into_only_reader(self, value: Value) -> None:
         """Chains, prologues and epilogues: nothing is computed more often than before."""
@@ -106,7 +150,7 @@ class _Fusion:
         producer = self.ops[value]
         if value in self._results or not is_elementwise(producer) or has_lookups(producer):
             return
-        read_bytes = sum(_bytes_read(producer, operand) for operand in producer.operands)
+        read_bytes = sum(_bytes_read(producer, operand) for operand in self._fetched(producer))
         inflates = 8 * read_bytes <= value.bytes
         cheap = _CHEAP_ISSUES_IF_INFLATING if inflates else _CHEAP_ISSUES
         cheap = _CHEAP_ISSUES_IF_LARGE if value.bytes >= self._large_bytes else cheap
@@ -138,7 +182,7 @@ class _Fusion:
         value = producer.result
         fused = [inline(reader, {value: producer}) for reader in readers]
         for old, new in zip(readers, fused):
-            too_wide = len(new.operands) > max(MAX_OPERANDS, len(old.operands))
+            too_wide = len(self._fetched(new)) > max(MAX_OPERANDS, len(self._fetched(old)))
             if too_wide or len(new.body) > _MAX_STEPS or _reads(new, value):
                 return
         for op in (producer, *readers):
@@ -148,6 +192,9 @@ class _Fusion:
         for op in fused:
             self.ops[op.result] = op
             self._link(op)
+
+    def _fetched(self, op: Op) -> list[Operand]:
+        return [operand for operand in op.operands if operand.value not in self._numbers]
 
     def _link(self, op: Op) -> None:
         for operand in op.operands:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.repeat import NotALoopError
+from dojoc.ir.sweeps import Sweep, Sweeps, links_of
 from dojoc.passes.accesses import identity_access, normalize
 from dojoc.passes.rewrite import Namer, copy_op
 
@@ -18,12 +22,42 @@ def legalize(graph: Graph) -> Graph:
     """Afterwards an update is its state's own value, or the result of an op that may overwrite that value.
 
     Such an op is no other state's update and no output, reads the old value by the identity access at most, and is the
-    last op to read it. No output is a state's old value.
+    last op to read it. No output is a state's old value. With repeats, each sweep becomes a section.
     """
+    links = links_of(graph)
+    crossing = {value for link in links.values() for value in (link.value, *_viewed(graph, link.sources))}
+    if any(item.value in crossing or item.update in crossing for item in graph.state):
+        raise NotALoopError("a state that crosses a loop's boundary would have to be copied")
     namer = Namer(graph)
     graph = _with_own_updates(graph, namer)
     graph = replace(graph, ops=_just_in_time(graph))
-    return _Schedule(graph, namer).run()
+    sweeps = _sweeps(graph) if graph.repeats else [list(graph.ops)]
+    return _Schedule(graph, sweeps, links.keys(), namer).run()
+
+
+def _viewed(graph: Graph, values: Iterable[Value]) -> Iterator[Value]:
+    """With what they are views of, which their readers will read directly once the turns are stamped out."""
+    for value in values:
+        yield value
+        if (op := graph.producers.get(value)) and op.is_view:
+            yield from _viewed(graph, [op.operands[0].value])
+
+
+def _sweeps(graph: Graph) -> list[list[Op]]:
+    """The ops of each, with no update in an earlier sweep than a reader of its old value."""
+    sweeps = [*Sweeps(graph).order, Sweep([])]
+    places = {op.result: place for place, sweep in enumerate(sweeps) for op in sweep.ops}
+    for item in graph.state:
+        if item.update == item.value:
+            continue
+        last = max(places[value] for value in (item.update, *(op.result for op in graph.consumers[item.value])))
+        fitting = [place for place in range(last, len(sweeps)) if sweeps[place].repeat == item.initial.repeat]
+        if fitting[:1] != [places[item.update]]:
+            if graph.consumers[item.update] or sweeps[places[item.update]].repeat != item.initial.repeat:
+                raise NotALoopError(f"the update of {item.value.name!r} cannot wait for the end of a loop")
+            sweeps[places[item.update]].ops.remove(graph.producers[item.update])
+            sweeps[fitting[0]].ops.append(graph.producers[item.update])
+    return [sweep.ops for sweep in sweeps if sweep.ops]
 
 
 def _copy(graph: Graph, namer: Namer, source: Value) -> Op:
@@ -72,47 +106,52 @@ def _just_in_time(graph: Graph) -> tuple[Op, ...]:
 
 
 class _Schedule:
-    """List scheduling in the graph's order, in which an op that takes no new memory runs as soon as it can."""
+    """List scheduling, sweep by sweep, in which an op that takes no new memory runs as soon as it can."""
 
-    def __init__(self, graph: Graph, namer: Namer) -> None:
+    def __init__(self, graph: Graph, sweeps: list[list[Op]], carried: Iterable[Value], namer: Namer) -> None:
         self._graph, self._namer = graph, namer
-        self._ops = list(graph.ops)
-        self._positions = {op.result: position for position, op in enumerate(graph.ops)}
+        self._ops = [op for ops in sweeps for op in ops]
+        self._sweeps = [sweep for sweep, ops in enumerate(sweeps) for _ in ops]  # By position
+        self._positions = {op.result: position for position, op in enumerate(self._ops)}
+        self._temporary = {*self._positions, *carried} - graph.results
         self._updates = {item.value: item.update for item in graph.state}
         self._overwrites = {item.update: item.value for item in graph.state if item.update != item.value}
         self._unread = {value: {op.result for op in readers} for value, readers in graph.consumers.items()}
         self._missing = Counter(op.result for value in graph.producers for op in graph.consumers[value])
         self._changing = {*graph.inputs, *self._updates}
         self._done: dict[Value, Op] = {}
-        self._ready: list[tuple[bool, int]] = []
-        self._blocked: list[int] = []  # Updates that wait only for readers of the old value
+        self._ready: list[tuple[int, bool, int]] = []
+        self._blocked: list[tuple[int, int]] = []  # Updates that wait only for readers of the old value
 
     def run(self) -> Graph:
         for op in self._graph.ops:
             self._offer(op.result)
         while len(self._done) < len(self._ops):
-            if self._ready:
-                self._run_op(self._ops[heapq.heappop(self._ready)[1]])
+            if self._ready and not (self._blocked and self._blocked[0][0] < self._ready[0][0]):
+                self._run_op(self._ops[heapq.heappop(self._ready)[-1]])
             else:
-                self._update_through_copy(self._ops[heapq.heappop(self._blocked)].result)
+                self._update_through_copy(self._ops[heapq.heappop(self._blocked)[-1]].result)
         state = tuple(replace(item, update=self._updates[item.value]) for item in self._graph.state)
-        return replace(self._graph, ops=tuple(self._done.values()), state=state)
+        starts = tuple(accumulate(Counter(self._sweeps).values()))[:-1]
+        return replace(
+            self._graph, ops=tuple(self._done.values()), state=state, sections=starts or self._graph.sections
+        )
 
     def _offer(self, result: Value) -> None:
         if result in self._done or self._missing[result]:
             return
         position = self._positions[result]
+        sweep = self._sweeps[position]
         if result not in self._overwrites:
-            heapq.heappush(self._ready, (self._takes_memory(self._ops[position]), position))
+            heapq.heappush(self._ready, (sweep, self._takes_memory(self._ops[position]), position))
         elif self._unread.get(self._overwrites[result], set()) <= {result}:
-            heapq.heappush(self._ready, (False, position))
+            heapq.heappush(self._ready, (sweep, False, position))
         else:
-            heapq.heappush(self._blocked, position)
+            heapq.heappush(self._blocked, (sweep, position))
 
     def _takes_memory(self, op: Op) -> bool:
         sources = {operand.value for operand in op.operands}
-        temporary = (v for v in sources if v in self._positions and v not in self._graph.results)
-        freed = sum(value.bytes for value in temporary if len(self._unread[value]) == 1)
+        freed = sum(value.bytes for value in sources & self._temporary if len(self._unread[value]) == 1)
         return op.result.bytes > max(freed, 0 if sources.isdisjoint(self._changing) else _NEGLIGIBLE_BYTES)
 
     def _run_op(self, op: Op) -> None:
@@ -139,6 +178,7 @@ class _Schedule:
         old = self._overwrites.pop(result)
         copy = copy_op(result, self._namer.value(f"{result.name}.copy", old.shape, old.dtype))
         self._positions[copy.result] = len(self._ops)
+        self._sweeps.append(self._sweeps[self._positions[result]])
         self._ops.append(replace(copy, layers=self._ops[self._positions[result]].layers))
         self._overwrites[copy.result], self._updates[old] = old, copy.result
         self._run_op(self._ops[self._positions[result]])

@@ -7,9 +7,12 @@ from functools import partial
 from math import prod
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.ir.repeat import NotALoopError
+from dojoc.ir.sweeps import own_outputs, with_links_as_ops
 from dojoc.passes.caches import cached_values
 from dojoc.passes.inline import has_lookups, is_collective, overhangs
 from dojoc.passes.rewrite import Namer, copy_op
+from dojoc.passes.unroll import numbers_of
 from dojort.dtypes import Array, DType, as_stored, convert, saturated
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step, prune
@@ -26,8 +29,11 @@ def to_fp32(graph: Graph) -> Graph:
 
 def to_bf16(graph: Graph) -> Graph:
     """Stores floats as bfloat16 and multiplies them so, except those whose rounding would do real harm."""
-    exact, cached = _integer_carriers(graph), cached_values(graph)
-    return _Retyping(graph, DType.BF16, (_statistics(graph, cached) | exact) - cached, exact).run()
+    if any(value.dtype.is_float for value in numbers_of(graph)):
+        raise NotALoopError("a number in a body is not rounded, but a constant would be")
+    flow = with_links_as_ops(graph)
+    exact, cached = _integer_carriers(flow), cached_values(flow)
+    return _Retyping(graph, DType.BF16, (_statistics(flow, cached) | exact) - cached, exact).run()
 
 
 def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:
@@ -116,8 +122,8 @@ class _Retyping:
         self._namer = Namer(graph)
         self._state = {item.value for item in graph.state}
         updates = {item.update for item in graph.state if item.value in wide}
-        shown = {value for name, value in graph.outputs.items() if not _is_loss(name, value)}
-        unread = {value for value in shown if value in graph.producers and not graph.consumers[value]}
+        self._shown = {name: value for name, value in own_outputs(graph).items() if not _is_loss(name, value)}
+        unread = {value for value in self._shown.values() if value in graph.producers and not graph.consumers[value]}
         self._wide = (wide - unread) | updates | {v for name, v in graph.outputs.items() if _is_loss(name, v)}
         self._ops: list[Op] = []
         self._casts: dict[Value, Value] = {}
@@ -127,7 +133,7 @@ class _Retyping:
         for op in graph.ops:
             self._ops.append(self._op(op))
         outputs = {
-            name: self._value(value) if _is_loss(name, value) else self._narrowed(value)
+            name: self._narrowed(value) if name in self._shown else self._value(value)
             for name, value in graph.outputs.items()
         }
         return replace(

@@ -6,12 +6,12 @@ that of a square is not, so a quotient that is then truncated stays too: floor(4
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from dojoc.ir.graph import Op, Value
+from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.sweeps import with_links_as_ops
 from dojoc.passes.draft import Draft
 from dojoc.passes.inline import is_collective
 from dojort.dtypes import DType
@@ -22,14 +22,13 @@ _LARGEST_SQUARE = 1 << 14
 _TRUNCATING = ("floor", "ceil", "trunc", "mod", "fmod")
 
 
-def invert_roots(ops: Sequence[Op]) -> list[Op]:
+def invert_roots(graph: Graph) -> Graph:
     truncated: set[Value] = set()
-    rewritten = []
-    for op in reversed(ops):
-        exact = _truncated_steps(op, op.result in truncated)
-        truncated.update(op.operands[op.body[at].number].value for at in exact if op.body[at].fn == "load")
-        rewritten.append(_inverted(op, exact))
-    return rewritten[::-1]
+    exact: dict[Value, set[int]] = {}
+    for op in reversed(with_links_as_ops(graph).ops):
+        steps = exact[op.result] = _truncated_steps(op, op.result in truncated)
+        truncated.update(op.operands[op.body[at].number].value for at in steps if op.body[at].fn == "load")
+    return replace(graph, ops=tuple(_inverted(op, exact[op.result]) for op in graph.ops))
 
 
 def _truncated_steps(op: Op, is_result_truncated: bool) -> set[int]:

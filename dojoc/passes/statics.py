@@ -11,6 +11,7 @@ import numpy as np
 
 from dojoc.ir.graph import Constant, Op, Value
 from dojoc.ir.interpret import run_op
+from dojoc.ir.repeat import NotALoopError
 from dojort.dtypes import Array, Scalar, convert
 from dojort.errors import DojocError
 from dojort.host_memory import require_host_memory
@@ -35,6 +36,7 @@ class Statics:
         self._ops: dict[Value, Op] = {}
         self._stored_elements = {value: value.size for value in self._constants}
         self._small = {v for v, c in self._constants.items() if is_looked_at(v.size, c.trainable)}
+        self._repeats = {v: c.repeat for v, c in self._constants.items() if c.repeat is not None}
         self._known: dict[Value, Array | None] = {}
         self._splats: dict[Value, Scalar | None] = {}
 
@@ -45,6 +47,7 @@ class Statics:
             return False
         self._ops[op.result] = op
         self._stored_elements[op.result] = min(sum(self._stored_elements[s] for s in sources), op.result.size)
+        self._repeats.update((op.result, self._repeats[s]) for s in sources if s in self._repeats)
         if sources <= self._small and prod(op.sizes) <= SMALL_ELEMENTS:
             self._small.add(op.result)
         if is_full(op):
@@ -57,14 +60,14 @@ class Statics:
 
     def fold(self, value: Value) -> Constant:
         self._stored_elements[value] = value.size
-        return Constant(value, partial(self._compute, value))
+        return Constant(value, partial(self._compute, value), repeat=self._repeats.get(value))
 
     def known(self, value: Value) -> Array | None:
-        """Its data, if that is small and at hand."""
+        """Its data, if that is small, at hand and the same in every turn."""
         if value in self._small and value not in self._known:
             try:
                 self._known[value] = self._compute(value)
-            except (OSError, DojocError):  # Whoever needs the data will meet this error; timing does not.
+            except (OSError, DojocError, NotALoopError):  # Whoever needs absent data will meet that; timing does not.
                 self._known[value] = None
         return self._known.get(value)
 

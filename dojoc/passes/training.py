@@ -9,13 +9,14 @@ from itertools import groupby
 import numpy as np
 
 from dojoc.ir import ops
-from dojoc.ir.autodiff import vjp
+from dojoc.ir.autodiff import gradients_of
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.ir.repeat import placeholder_of
+from dojoc.ir.sweeps import Sweeps, own_outputs
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.losses import objective_of
 from dojoc.passes.optimizers import adamw, sgd
-from dojoc.passes.quotients import defer_quotients
 from dojort.dtypes import DType, convert
 from dojort.errors import ModelError, OptionError
 from dojort.kernel.body import Step
@@ -44,7 +45,7 @@ def training_step(
     if optimizer != "sgd" and momentum is not None:
         raise OptionError("--momentum applies only to --train sgd")
     _check_names(graph, ["lr", "labels"] if loss else ["lr"])
-    graph, weight_values = _weights_as_state(defer_quotients(graph))
+    graph, weight_values = _weights_as_state(graph)
     builder = Builder.resume(graph)
     weights = [Tensor(builder, value) for value in weight_values]
     rate = builder.input("lr", (), DType.F32, np.asarray(_LR if lr is None else lr, np.float32))
@@ -56,18 +57,34 @@ def training_step(
             update = adamw(rate) if weight_decay is None else adamw(rate, weight_decay)
     with builder.layer("loss"):
         objective = objective_of(builder, graph, loss, class_axis)
-        gradients = vjp([objective], [ops.full(builder, (), 1, objective.dtype)], weights)
+        gradients, backward = gradients_of(objective, weights, graph)
     if all(gradient is None for gradient in gradients):
         raise ModelError("there is nothing to train: the loss depends on no trainable weight")
 
-    backward = builder.finish({})
     for weight, gradient in zip(weights, gradients):
         if gradient is not None:
             with builder.layer(weight.value.name):
                 builder.update(weight, update(weight, gradient))
     step = builder.finish({"loss": objective})
     ordered = _with_early_updates(backward, step.ops[len(backward.ops) :])
-    return replace(step, ops=ordered, weight_inputs=graph.weight_inputs, state_dict=graph.state_dict)
+    own = own_outputs(graph)
+    return replace(
+        step,
+        ops=ordered,
+        outputs={**step.outputs, **{name: value for name, value in backward.outputs.items() if name not in own}},
+        state=tuple(_in_its_repeat(item, graph) for item in step.state),
+        weight_inputs=graph.weight_inputs,
+        state_dict=graph.state_dict,
+        repeats=backward.repeats,
+    )
+
+
+def _in_its_repeat(item: State, graph: Graph) -> State:
+    """A moment is named after its weight, and each turn that has its own weight has its own moment."""
+    for number, repeat in enumerate(graph.repeats):
+        if placeholder_of(item.value.name) in repeat.names:
+            return replace(item, initial=replace(item.initial, repeat=number))
+    return item
 
 
 def _with_early_updates(backward: Graph, updates: Sequence[Op]) -> tuple[Op, ...]:
@@ -75,18 +92,21 @@ def _with_early_updates(backward: Graph, updates: Sequence[Op]) -> tuple[Op, ...
 
     Fusion moves a gradient into its update, so updates left to the end would keep every activation alive until then.
     """
-    turns = {op.result: turn for turn, op in enumerate(backward.ops)}
-    last_read: dict[Value, int] = {}
+    places: dict[Value, float] = {op.result: place for place, op in enumerate(backward.ops)}
+    sweeps = Sweeps(backward)
+    ends = {sweep.repeat: places[sweep.ops[-1].result] for sweep in sweeps.order}
+    places |= {value: ends[link.repeat] + 0.5 for value, link in sweeps.links.items() if not link.is_inside}
+    last_read: dict[Value, float] = {}
     for op in reversed(backward.ops):
-        turn = last_read.get(op.result, turns[op.result]) if op.is_view else turns[op.result]
+        place = last_read.get(op.result, places[op.result]) if op.is_view else places[op.result]
         for operand in op.operands:
-            last_read[operand.value] = max(last_read.get(operand.value, 0), turn)
-    ordered = list(enumerate(backward.ops))
+            last_read[operand.value] = max(last_read.get(operand.value, 0), place)
+    ordered: list[tuple[float, Op]] = list(enumerate(backward.ops))
     for _, group in groupby(updates, key=lambda op: op.layers):
         update = list(group)
         read = [operand.value for op in update for operand in op.operands]
-        turn = max(turns[value] if value in turns else last_read.get(value, 0) for value in read)
-        ordered += [(turn, op) for op in update]
+        place = max(places[value] if value in places else last_read.get(value, 0) for value in read)
+        ordered += [(place, op) for op in update]
     return tuple(op for _, op in sorted(ordered, key=lambda entry: entry[0]))
 
 
@@ -121,7 +141,8 @@ def _weights_as_state(graph: Graph) -> tuple[Graph, list[Value]]:
 
 def _master(weight: Constant) -> Constant:
     value = weight.value
-    return Constant(replace(value, dtype=value.dtype.wide), lambda: convert(weight.read(), value.dtype))
+    wide = replace(value, dtype=value.dtype.wide)
+    return Constant(wide, lambda: convert(weight.read(), value.dtype), repeat=weight.repeat)
 
 
 def _cast_op(master: Value, narrow: Value) -> Op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 from math import prod
 
@@ -73,11 +73,11 @@ def _split(op: Op, factor: int, inner: int) -> Op:
     return draft.finish(draft.copy(op, places), result, op.layers, op.useful)
 
 
-def push_views_into_producers(graph: Graph) -> Graph:
+def push_views_into_producers(graph: Graph, only: Container[Value] | None = None) -> Graph:
     """A view that is its producer's only reader, and repeats nothing, takes over the producer's body."""
     ops = dict(graph.producers)
     for view in graph.ops:
-        if not view.is_view:
+        if not view.is_view or (only is not None and view.operands[0].value not in only):
             continue
         operand = view.operands[0]
         source = operand.value

@@ -184,7 +184,7 @@ def disk_full_after(size):
     ("command", "file"),
     [
         ("compile model.onnx --strategy greedy", "model.dojo"),
-        ("compile model.onnx --dump-ir .", "1-import.txt"),
+        ("compile model.onnx --dump-ir .", "01-import.txt"),
         ("run model.dojo --inputs in.npz --outputs out.npz", "out.npz"),
         ("run model.dojo --inputs in.npz --save model.dojo", "model.dojo"),
     ],

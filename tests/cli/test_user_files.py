@@ -62,7 +62,7 @@ def test_no_command_replaces_a_file_of_another_kind(compiled):
     ("command", "name"),
     [
         ("report model.dojo", "model.html"),
-        ("compile model.onnx --dump-ir .", "1-import.txt"),
+        ("compile model.onnx --dump-ir .", "01-import.txt"),
         (f"{SWEEP} --save-plans .", "row-1.json"),
         (f"{SWEEP} --save-plans .", "row-1.toml"),
     ],

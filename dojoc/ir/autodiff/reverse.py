@@ -29,23 +29,33 @@ def vjp(outputs: Sequence[Tensor], cotangents: Sequence[Tensor], wrt: Sequence[T
             active.add(op.result)
             path.append((op, steps))
 
-    gradients: dict[Value, Tensor] = {}
-
-    def accumulate(value: Value, gradient: Tensor) -> None:
-        gradient = cast(gradient, value.dtype)
-        gradients[value] = gradients[value] + gradient if value in gradients else gradient
-
+    gradients = Gradients()
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if output.shape != cotangent.shape:
             raise ModelError(f"a gradient of shape {cotangent.shape} was given for a result of shape {output.shape}")
         if output.value in active:
-            accumulate(output.value, cotangent)
+            gradients.add(output.value, cotangent)
     for op, steps in reversed(path):
-        if op.result in gradients:
-            with builder.layer(*op.layers):
-                for value, gradient in operand_gradients(op, steps, gradients[op.result]):
-                    accumulate(value, gradient)
-    return [gradients.get(x.value) for x in wrt]
+        if op.result in gradients.found:
+            gradients.pull_back(op, steps)
+    return [gradients.found.get(x.value) for x in wrt]
+
+
+class Gradients:
+    """The sum so far of each value's gradient."""
+
+    def __init__(self) -> None:
+        self.found: dict[Value, Tensor] = {}
+
+    def add(self, value: Value, gradient: Tensor) -> None:
+        gradient = cast(gradient, value.dtype)
+        self.found[value] = self.found[value] + gradient if value in self.found else gradient
+
+    def pull_back(self, op: Op, active: Sequence[bool]) -> None:
+        cotangent = self.found[op.result]
+        with cotangent.builder.layer(*op.layers):
+            for value, gradient in operand_gradients(op, active, cotangent):
+                self.add(value, gradient)
 
 
 def _ancestors(outputs: Sequence[Tensor], since: int) -> list[Op]:
