@@ -57,6 +57,13 @@ def test_casts(source):
         np.testing.assert_array_equal(run(model, feeds)[0], run_onnxruntime(model, feeds)[0], target, strict=True)
 
 
+@pytest.mark.parametrize("name", ["int4", "uint4"])
+def test_casts_to_four_bits_round_to_nearest(name):
+    x = np.array([0.4, 0.49999997, 0.5, 0.6, 1.5, 2.5, 6.7, -0.6, -1.5, -7.6], np.float32)
+    model, feeds = single("Cast", 21, [x], to=code(getattr(ml_dtypes, name)))
+    assert run(model, feeds)[0].tolist() == Session(open_model(model)).run(feeds)["y0"].tolist()
+
+
 def test_check_hands_packed_integers_to_onnxruntime():
     x = np.array([[-8, 7, 1], [0, -1, 3], [2, 5, -4]], ml_dtypes.int4)
     model, feeds = single("DequantizeLinear", 21, [x, np.float32(0.5)])

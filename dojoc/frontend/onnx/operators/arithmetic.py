@@ -118,12 +118,22 @@ def clip(x: Tensor, min: Tensor | Scalar | None = None, max: Tensor | Scalar | N
 
 @operator("Cast", note="Not to or from strings")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return rounded(x, dtype_of(to), saturate, round_mode)
+    return _converted(x, dtype_of(to), saturate, round_mode)
 
 
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return rounded(x, like.dtype, saturate, round_mode)
+    return _converted(x, like.dtype, saturate, round_mode)
+
+
+def _converted(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+    """Integers of under 8 bits take the nearest value, and at a tie the one farther from zero, as in ONNX Runtime."""
+    if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
+        x = nn.widen(x)
+        nearest = ops.apply("round", x)
+        is_tie = ops.apply("eq", ops.apply("abs", x - nearest), 0.5)
+        x = ops.cast(ops.where(is_tie, x + ops.apply("sign", x) * 0.5, nearest), DType.I32)
+    return rounded(x, dtype, saturate, round_mode)
 
 
 def rounded(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
