@@ -3,7 +3,7 @@
 import numpy as np
 
 from dojoc.ir import ops
-from tests.random_graphs import WIDTHS, _NetworkGenerator
+from tests.random_graphs import WIDTHS, NetworkGenerator
 
 
 def deep_network(seed):
@@ -11,7 +11,7 @@ def deep_network(seed):
     return _DeepGenerator(seed, WIDTHS, trainable=True).build()
 
 
-class _DeepGenerator(_NetworkGenerator):
+class _DeepGenerator(NetworkGenerator):
     def build(self):
         turns, batch, width = self.between(7, 13), self.pick([2, 4, 6]), self.pick([6, 8, 12, 16])
         is_recurrent = self.chance(0.35)
