@@ -20,7 +20,8 @@ from dojoc.torch_backend.specialized import input_views
 from dojoc.torch_backend.substitutes import substitute
 
 # Otherwise Dynamo leaves recurrent layers to eager PyTorch without a word. It decides before it calls any backend.
-torch._dynamo.config.allow_rnn = True
+# Assigning to the setting would change it for this thread only.
+torch._dynamo.config._config["allow_rnn"].default = True
 
 
 def backend(

@@ -69,13 +69,6 @@ def refuse_custom_backward(name: str) -> NoReturn:
     )
 
 
-def refuse_hidden_write(name: str) -> NoReturn:
-    raise ModelError(
-        f"forward changes an activation in place with {name}, under no_grad() or through detach() "
-        "or .data, which would give other gradients than PyTorch's: write x + (new - x).detach()"
-    )
-
-
 def _accumulator(weight: torch.Tensor) -> Node | None:
     with torch.inference_mode(False):
         return None if weight.is_inference() or weight.layout != torch.strided else get_gradient_edge(weight).node
@@ -108,23 +101,12 @@ def _inspect_backward(result: Any) -> None:
 class _Watch(TorchFunctionMode):
     """Sees each call of `forward`, for changes to tensors that autograd and the exported graph take differently."""
 
-    def __init__(self) -> None:
-        self._detached: set[torch.UntypedStorage] = set()  # Of activations
-
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
             refuse_hook(f"forward sets a hook on a gradient ({function.__name__})")
-        if not (args and isinstance(x := args[0], torch.Tensor) and torch._C._has_storage(x)):
-            return function(*args, **kwargs or {})
-        is_activation = (x if x._base is None else x._base).grad_fn is not None
-        if is_activation and function in (torch.detach, torch.Tensor.detach):
-            self._detached.add(x.untyped_storage())
-        is_hidden = not torch.is_grad_enabled() if is_activation else x.untyped_storage() in self._detached
-        version, was_trained = is_hidden and x._version, x.requires_grad
+        was_trained = bool(args) and _is_differentiated(args[0])
         result = function(*args, **kwargs or {})
-        if is_hidden and x._version != version:
-            refuse_hidden_write(function.__name__)
-        if was_trained and not x.requires_grad:
+        if was_trained and not args[0].requires_grad:
             raise ModelError("forward turns requires_grad off, which torch.export ignores: do that before compiling")
         return result
 

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.export import export
+from dojoc.frontend.torch.exported_gradients import refuse_lost_gradients
 from dojoc.frontend.torch.functional import Functional
 from dojoc.frontend.torch.lowering import lower, unpacked
 from dojoc.frontend.torch.naming import named_outputs, program_input_names
@@ -24,6 +25,7 @@ from dojoc.frontend.torch.sharing import Shared, is_trainable, overlapping, shar
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout
 from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
+from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph
 from dojort.dtypes import Array, DType
@@ -32,6 +34,7 @@ from dojort.errors import ModelError
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
 
+@tracing_alone()
 def import_torch(
     model: torch.nn.Module | ExportedProgram,
     example_inputs: tuple[Any, ...] | None = None,
@@ -58,6 +61,8 @@ def import_torch(
             program = export(model, example_inputs, for_training)
         given, example_inputs, state_dict = pytree.tree_leaves(example_inputs), None, model.state_dict(keep_vars=True)
     elif isinstance(model, ExportedProgram):
+        if for_training:
+            refuse_lost_gradients(model)
         program, given, state_dict = model, example_leaves(model, example_inputs) or [], model.state_dict
     else:
         raise ModelError(f"expected a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")

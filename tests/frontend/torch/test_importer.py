@@ -249,10 +249,10 @@ def test_data_is_read_as_a_detached_tensor():
     ("change", "message"),
     [
         (lambda _, x: setattr(x, "data", x * 2) or x, "assigns to"),
-        (lambda _, x: x.data.mul_(2), "in place with mul_"),
-        (lambda _, x: x.detach().t().clamp_(-1, 1).t(), "in place with clamp_"),
-        (torch.no_grad()(lambda _, x: x.clamp_(-1, 1)), "in place with clamp_"),
-        (torch.no_grad()(lambda _, x: x[0].zero_()), "in place with zero_"),
+        (lambda _, x: x.data.mul_(2), "in place with aten.mul_"),
+        (lambda _, x: x.detach().t().clamp_(-1, 1).t(), "in place with aten.clamp_"),
+        (torch.no_grad()(lambda _, x: x.clamp_(-1, 1)), "in place with aten.clamp_"),
+        (torch.no_grad()(lambda _, x: x[0].zero_()), "no_grad"),
         (lambda layer, x: layer.requires_grad_(False)(x), "turns requires_grad off"),
     ],
 )

@@ -33,7 +33,7 @@ def edges(dtype):
 
 def arithmetic(a, b):
     results = {"floor": a // b, "trunc": a.div(b, rounding_mode="trunc"), "true": a / b, "by 3": a // 3, "of 7": 7 // b}
-    results |= {"sign": a.sign(), "signbit": a.signbit(), "abs": a.abs(), "clamp": a.clamp(min=b)}
+    results |= {"sign": a.sign(), "signbit": a.signbit(), "abs": a.abs(), "clamp": a.clamp(min=b), "power": a**b}
     return results | {str(dtype): a.to(dtype) for dtype in (*FLOATS, torch.bool)}
 
 
@@ -70,6 +70,11 @@ def test_floats_agree_at_their_extremes(dtype):
     fits = ~(a / b).isinf()  # Beyond, PyTorch's vector code gives NaN and its scalar code the remainder.
     assert_same(remainders, a[fits], b[fits])
     assert_same(casts, torch.tensor([0.0, -0.9, 0.9, 1.5, 2.5, 126.9], dtype=dtype))
+
+
+def test_casts_to_8_bit_floats_agree_beyond_their_range():
+    types = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+    assert_same(lambda a: {str(dtype): a.to(dtype).float() for dtype in types}, edges(torch.float32))
 
 
 def test_booleans_have_a_sign():

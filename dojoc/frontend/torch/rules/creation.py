@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dojoc.frontend.torch.registry import Call, Operand, rule
-from dojoc.frontend.torch.tensors import ir_dtype
+from dojoc.frontend.torch.tensors import ir_dtype, torch_dtype
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.bits import bitcast
@@ -53,7 +53,19 @@ def iota(call: Call, length: int, *, start: int, step: int, requires_grad: bool)
 @rule("alias", "alias_copy", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "_to_copy", "to.*", "type_as")
 @rule("prims.convert_element_type", "prims.view_of", "resolve_conj", "resolve_neg")
 def same(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return x
+    return _converted(call, x)
+
+
+def _converted(call: Call, x: Tensor) -> Tensor:
+    """What an 8-bit float cannot hold becomes NaN in the IR, but PyTorch may give its nearest value."""
+    if x.dtype is call.dtype or not (call.dtype.is_float and call.dtype.bytes == 1):
+        return call.tensor(x)
+    x, limits = call.wide(x), torch.finfo(dtype := torch_dtype(call.dtype))
+    if limits.min > 0:  # Exponents alone, without a sign or a zero
+        x = ops.apply("max", ops.apply("abs", x), limits.min)
+    if torch.full((), torch.inf, device="cpu").to(dtype).item() == limits.max:
+        x = ops.apply("min", ops.apply("max", x, limits.min), limits.max)
+    return call.tensor(x)
 
 
 @rule("detach", "detach_copy")
@@ -63,7 +75,7 @@ def detach(call: Call, x: Tensor) -> Tensor:
 
 @rule("copy")
 def copy(call: Call, _old: Tensor, new: Operand, _non_blocking: bool) -> Tensor:
-    new = call.tensor(new)
+    new = _converted(call, new) if isinstance(new, Tensor) else call.tensor(new)
     return ops.broadcast_to(ops.reshape(new, new.shape[max(new.rank - len(call.shape), 0) :]), call.shape)
 
 
