@@ -12,7 +12,7 @@ from typing import Any
 
 from dojoc.file_kinds import PLOT_TITLE
 from dojoc.report.machine_fields import fields_of
-from dojoc.report.text import printable
+from dojoc.report.text import area, printable
 from dojoc.sweep.hardware import direction
 from dojoc.sweep.points import Axis
 from dojoc.sweep.run import Row
@@ -50,8 +50,8 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     return front
 
 
-def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]) -> None:
-    """Rows that failed are left out."""
+def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row], best: int | None = None) -> None:
+    """Rows that failed are left out. `best` is a row's number."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -70,6 +70,9 @@ def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]
         panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
         for panel, cost in zip(panels, costs):
             legend = _draw(panel, cost, timed, numbers, series)
+            if best:
+                spot = cost.values[numbers.index(best)], rows[best - 1].seconds
+                legend["best"] = panel.scatter(*spot, s=420, marker="*", facecolor="none", edgecolor="black", zorder=4)
         panels[0].set_ylabel("step time (modelled)")
         _scale(panels[0].yaxis, panels[0].set_yscale, [row.seconds for row in timed], format_seconds)
         figure.suptitle(f"{printable(title)}: points are numbered by row")
@@ -79,7 +82,7 @@ def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]
 
 
 def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:
-    """The target's numeric fields that are varied, the machine's size if that differs, and energy."""
+    """The target's numeric fields that are varied, the machine's size if that differs, its area, and energy."""
     costs, fields = [], [fields_of(row.machine) for row in rows]
     for axis in axes:
         values: list[Any] = [each.get(axis.entry or "") for each in fields]
@@ -90,7 +93,10 @@ def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:
     if len(set(cores)) > 1 and not any(len(set(zip(cores, c.values))) == len(set(c.values)) for c in costs):
         costs.append(_size(rows))
     energy = _Cost("energy of a step", [row.summary["energy_joules"] for row in rows], partial(format_si, unit="J"))
-    return [*costs[: _MAX_PANELS - 1], energy]
+    areas = [row.summary["area_mm2"] for row in rows]
+    is_a_design = None not in areas and len(set(areas)) > 1 and any(axis.keyword == "overrides" for axis in axes)
+    last = [_Cost("area", areas, area), energy] if is_a_design else [energy]
+    return [*costs[: _MAX_PANELS - len(last)], *last]
 
 
 def _size(rows: Sequence[Row]) -> _Cost:
@@ -107,7 +113,7 @@ def _draw(
     """Gives the entries of the legend. Each workload has a front of its own, since less work is no gain."""
     legend, on_front = {}, set()
     for work in dict.fromkeys(row.point.work for row in rows):
-        members = [at for at, row in enumerate(rows) if row.point.work == work]
+        members = [at for at, row in enumerate(rows) if row.point.work == work and not row.breaks]
         front = [
             members[at] for at in pareto_front([(cost.values[m] * cost.direction, rows[m].seconds) for m in members])
         ]
@@ -120,6 +126,8 @@ def _draw(
         spots = [cost.values[at] for at in members], [rows[at].seconds for at in members]
         drawn = panel.scatter(*spots, color=f"C{order}", marker=_MARKERS[order], zorder=3)
         legend |= {name: drawn} if name else {}
+    if beyond := [(value, row.seconds) for value, row in zip(cost.values, rows) if row.breaks]:
+        legend["breaks a limit"] = panel.scatter(*zip(*beyond), s=90, marker="x", color="0.2", linewidths=1, zorder=4)
     _scale(panel.xaxis, panel.set_xscale, cost.values, cost.ticks)
     panel.set_xlabel(printable(cost.label))
     panel.margins(0.18, 0.1)

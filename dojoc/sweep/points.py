@@ -42,10 +42,12 @@ class Point:
 
 def points_of(keywords: Mapping[str, Any], axes: Sequence[Axis]) -> list[Point]:
     """The last axis changes fastest."""
-    points = []
-    for choices in product(*(zip(axis.texts, axis.values) for axis in axes)):
-        changed = dict(keywords)
-        for axis, (_, value) in zip(axes, choices):
-            changed[axis.keyword] = {**changed.get(axis.keyword, {}), axis.entry: value} if axis.entry else value
-        points.append(Point({axis.key: text for axis, (text, _) in zip(axes, choices)}, changed))
-    return points
+    return [point_at(keywords, axes, choices) for choices in product(*(range(len(axis.texts)) for axis in axes))]
+
+
+def point_at(keywords: Mapping[str, Any], axes: Sequence[Axis], choices: Sequence[int]) -> Point:
+    changed = dict(keywords)
+    for axis, choice in zip(axes, choices):
+        value = axis.values[choice]
+        changed[axis.keyword] = {**changed.get(axis.keyword, {}), axis.entry: value} if axis.entry else value
+    return Point({axis.key: axis.texts[choice] for axis, choice in zip(axes, choices)}, changed)

@@ -14,12 +14,14 @@ from typing import Any
 from dojoc.options import Options
 from dojoc.progress import progress
 from dojoc.sweep.borrow import for_whole, offers
-from dojoc.sweep.hardware import amounts_of, is_less
+from dojoc.sweep.goals import Columns, Limit, column_of
+from dojoc.sweep.hardware import Amounts, amounts_of, is_less
 from dojoc.sweep.journal import Journal
 from dojoc.sweep.points import Point
 from dojoc.sweep.processes import Outcome, source_digest
 from dojoc.sweep.workers import Workers
 from dojort.errors import DojocError, OptionError
+from dojort.program.figures import hardware_figures
 
 _SAME_TIME = 1.001
 _LENDERS_TRIED = 4
@@ -46,46 +48,88 @@ class Row:
     own_error: str = ""  # Why that search failed
     borrowed_from: int | None = None  # The number of the row whose search made the plan, from 1
     beaten_by: int | None = None  # A row with less hardware that is still faster
+    breaks: tuple[str, ...] = ()  # The limits that it does not meet
+    refusal: DojocError | None = None  # Of its options or its machine
+
+    @property
+    def columns(self) -> Columns:
+        """As far as they are known. Some need only the machine."""
+        found: dict[str, Any] = {column_of(key): text for key, text in self.point.cells.items()}
+        if self.machine:
+            found |= {"cores": self.machine.cores, "sram_bytes": self.machine.core.sram}
+            found |= hardware_figures(self.machine)
+        return found | self.summary | ({"own_step_seconds": self.own_seconds} if self.summary else {})
 
     @property
     def seconds(self) -> float:
         return self.summary.get("step_seconds", math.inf)
 
 
+def screened(point: Point, limits: Sequence[Limit]) -> Settled | Row:
+    """Its options, or its row if it is refused or breaks a limit on what is known before compiling."""
+    try:
+        options = _settled(point.options())
+    except DojocError as error:
+        return Row(point, error=str(error), refusal=error)
+    row = Row(point, options.resolved)
+    known = row.columns
+    if breaks := _broken([limit for limit in limits if limit.key in known], known):
+        return replace(row, error=f"not compiled, since it breaks {' and '.join(breaks)}", breaks=breaks)
+    return options
+
+
+def _broken(limits: Sequence[Limit], columns: Columns) -> tuple[str, ...]:
+    return tuple(limit.complaint(columns) for limit in limits if limit.excess(columns) is not None)
+
+
 class Sweep:
     """`code` holds the files of user-defined operators."""
 
-    def __init__(self, model: str, code: Sequence[Path], points: Sequence[Point]) -> None:
-        self._model, self._code, self._points = model, code, points
+    def __init__(self, model: str, code: Sequence[Path], points: Sequence[Point], limits: Sequence[Limit] = ()) -> None:
+        self._model, self._code, self._limits = model, code, limits
         self._options: dict[int, Settled] = {}
-        self.rows: list[Row | None] = [None] * len(points)
+        self._amounts: dict[int, Amounts] = {}
+        self._jobs: dict[int, tuple[str, str]] = {}
+        self.points: list[Point] = []
+        self.rows: list[Row | None] = []
         self.reused = 0
-        refusals = []
-        for at, point in enumerate(points):
-            try:
-                self._options[at] = _settled(point.options())
-            except DojocError as error:
-                self.rows[at] = Row(point, error=str(error))
-                refusals.append(error)
-        if not self._options:
-            raise refusals[0]
-        self._amounts = {at: amounts_of(options.resolved) for at, options in self._options.items()}
-        self._jobs = {at: (points[at].work, _described(options)) for at, options in self._options.items()}
+        self._add(points)
 
-    def run(self, workers: Workers, journal: Journal, on_row: Callable[[], None]) -> list[Row]:
+    def run(
+        self,
+        workers: Workers,
+        journal: Journal,
+        on_row: Callable[[], None],
+        more: Callable[[Sequence[Row]], Sequence[Point]] = lambda _: (),
+    ) -> list[Row]:
+        """Whenever all points have their rows, `more` may give further ones."""
         self._workers, self._journal, self._on_row = workers, journal, on_row
         self._loads: dict[str, asyncio.Task[Outcome]] = {}
         self._timings: dict[str, asyncio.Task[Outcome]] = {}
-        asyncio.run(self._all_rows())
-        return [row for row in self.rows if row]
+        self._tasks: dict[int, asyncio.Task[Row]] = {}
+        return asyncio.run(self._all_rows(more))
 
-    async def _all_rows(self) -> None:
-        self._show_progress()
-        self._tasks = {at: asyncio.create_task(self._finish(at)) for at in self._options}
-        await asyncio.gather(*self._tasks.values())
+    def _add(self, points: Sequence[Point]) -> None:
+        for at, point in enumerate(points, len(self.points)):
+            self.points.append(point)
+            self.rows.append(found if isinstance(found := screened(point, self._limits), Row) else None)
+            if isinstance(found, Settled):
+                self._options[at], self._amounts[at] = found, amounts_of(found.resolved)
+                self._jobs[at] = point.work, _described(found)
+
+    async def _all_rows(self, more: Callable[[Sequence[Row]], Sequence[Point]]) -> list[Row]:
+        while True:
+            self._show_progress()
+            self._tasks |= {at: asyncio.create_task(self._finish(at)) for at in self._options if at not in self._tasks}
+            await asyncio.gather(*self._tasks.values())
+            rows = [row for row in self.rows if row]
+            if not (points := more(rows)):
+                return rows
+            self._add(points)
 
     async def _finish(self, at: int) -> Row:
-        self.rows[at] = row = await self._row(at)
+        row = await self._row(at)
+        self.rows[at] = row = replace(row, breaks=_broken(self._limits, row.columns) if row.summary else ())
         self._is_shown = False
         await asyncio.sleep(0)  # Rows that finish together are shown together.
         if not self._is_shown:
@@ -98,7 +142,7 @@ class Sweep:
         progress.info(f"{sum(map(bool, self.rows)):,} of {len(self.rows):,} points done")
 
     async def _row(self, at: int) -> Row:
-        point, options = self._points[at], self._options[at]
+        point, options = self.points[at], self._options[at]
         row = Row(point, options.resolved)
         if "error" in (loaded := await self._loaded(point, options)):
             return replace(row, error=loaded["error"])

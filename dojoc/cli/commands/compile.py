@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from dojoc.cli.progress import interruptible, working
 from dojoc.cli.streams import print_json, print_lines
 from dojoc.file_kinds import PLAN, PROGRAM
 from dojoc.progress import progress
-from dojort.errors import DojocError
+from dojort.errors import DoesNotFitError, DojocError
 
 
 @click.command("compile", epilog=flags.MODEL_HELP)
@@ -38,6 +39,7 @@ def command(
     with working():
         from dojoc.api import import_graph, open_source
         from dojoc.compiler import compile_graph
+        from dojoc.fitting import advice
         from dojoc.plan.file import write_plan
         from dojoc.report.summary import summary_lines
         from dojort.program.archive import holds_training
@@ -54,7 +56,12 @@ def command(
             )
         check_destination(save_plan, PLAN, sources | {"the program": output})
         graph = import_graph(open_source(model, options, args=args), options)
-        program = interruptible(lambda: compile_graph(graph, options))
+        started = time.process_time()
+        try:
+            program = interruptible(lambda: compile_graph(graph, options))
+        except DoesNotFitError as refusal:
+            lines = interruptible(lambda: advice(model, args, graph, options, time.process_time() - started))
+            raise DoesNotFitError("\n".join([str(refusal), *lines])) from refusal
         summary = program.summary()
         progress.info(f"writing {output}")
         program.save(output)

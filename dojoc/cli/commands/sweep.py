@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ arg.NAME, with its values. Repeat it to sweep every combination."""
 @click.command("sweep", epilog=flags.MODEL_HELP)
 @click.argument("model")
 @click.option("--vary", metavar="KEY=A,B,C", multiple=True, required=True, help=_VARY_HELP)
+@click.option("--where", metavar="'KEY<=VALUE'", multiple=True, help="A limit on a column. May be repeated.")
+@click.option("--minimize", metavar="KEY", help="Name the row with the least of this column, within the limits.")
+@click.option("--maximize", metavar="KEY", help="The same, with the most.")
+@click.option("--points", "most", type=click.IntRange(1), metavar="N", help="Search for it among only so many points.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Of that search.  [default: 0]")
 @flags.path("-o", "--output", metavar="RESULTS.csv", help="Where to write the rows.  [default: the model's stem.csv]")
 @flags.path("--plot", metavar="FILE", help="A .png, .svg or .pdf file.  [default: RESULTS.png]")
 @flags.path("--save-plans", metavar="FOLDER", help="Write each row's plan and target there, to compile its program.")
@@ -34,6 +40,11 @@ arg.NAME, with its values. Repeat it to sweep every combination."""
 def command(
     model: str,
     vary: tuple[str, ...],
+    where: tuple[str, ...],
+    minimize: str | None,
+    maximize: str | None,
+    most: int | None,
+    seed: int,
     output: Path | None,
     plot: Path | None,
     save_plans: Path | None,
@@ -46,17 +57,32 @@ def command(
     with working():
         from dojoc.cli.vary import axes_of
         from dojoc.report.text import counted
+        from dojoc.sweep.goals import Goal, Limit
         from dojoc.sweep.journal import Journal
         from dojoc.sweep.plot import check_plot, write_plot
         from dojoc.sweep.points import points_of
-        from dojoc.sweep.results import row_files, table_lines, write_csv, write_plans
+        from dojoc.sweep.results import best_in_words, best_row, row_files, table_lines, write_csv, write_plans
         from dojoc.sweep.run import Row, Sweep
+        from dojoc.sweep.search import Search
         from dojoc.sweep.workers import started
 
         axes, file = axes_of(vary, keywords, model), flags.model_file(model)
-        points = points_of(keywords | {"weights": not no_weights}, axes)
+        keywords["weights"], varied = not no_weights, [axis.key for axis in axes]
+        grid_size = prod(len(axis.texts) for axis in axes)
         try:
-            sweep = Sweep(model, flags.operator_files(), points)
+            limits, goal = [Limit.parse(text, varied) for text in where], Goal.parse(minimize, maximize, varied)
+            tested = [limit.key for limit in limits] + ([goal.key] if goal else [])
+            if most and not goal:
+                raise OptionError("--points needs a goal to search for; add --minimize KEY or --maximize KEY")
+            if {"run_seconds", "run_dollars"}.intersection(tested) and not (keywords["steps"] or "steps" in varied):
+                raise OptionError("run_seconds and run_dollars need the length of the run; add --steps N")
+            search = Search(keywords, axes, limits, goal, most, seed) if goal and most and most < grid_size else None
+            points = search.next_points([]) if search else points_of(keywords, axes)
+            sweep = Sweep(model, flags.operator_files(), points, limits)
+            if None not in sweep.rows:
+                left_out = search.left_out if search else [row for row in sweep.rows if row]
+                first = min(left_out, key=lambda row: (not row.breaks, sum(x.excess(row.columns) or 0 for x in limits)))
+                raise first.refusal or DojocError(f"no point meets the limits; the nearest breaks {first.breaks[0]}")
         except OptionError as error:
             raise click.UsageError(str(error)) from None
         output = output or Path(f"{file.stem}.csv")
@@ -67,34 +93,43 @@ def command(
         journal = Journal(Path(f"{output}.journal"))
         if save_plans:
             save_plans.mkdir(parents=True, exist_ok=True)
-            targets = {str(point.keywords["target"]) for point in points if point.keywords.get("target")}
-            sources = {f"the target {name}": Path(name) for name in targets}
+            targets = [keywords["target"], *(name for axis in axes if axis.keyword == "target" for name in axis.values)]
+            sources = {f"the target {name}": Path(name) for name in targets if name}
             sources |= {"the results": output, "the plan": keywords["plan"]}
-            for number in range(1, len(points) + 1):
+            for number in range(1, min(most or grid_size, grid_size) + 1):
                 for path, kind in zip(row_files(save_plans, number), (PLAN, TARGET)):
                     check_destination(path, kind, sources)
 
         def save() -> None:
             if any(row and row.summary for row in sweep.rows):  # A mistyped model leaves earlier results alone.
-                write_csv(output, [row or Row(point, error=_UNFINISHED) for row, point in zip(sweep.rows, points)])
+                rows = [row or Row(point, error=_UNFINISHED) for row, point in zip(sweep.rows, sweep.points)]
+                write_csv(output, rows, bool(limits))
 
         with started(jobs or _processors(), scheduler) as workers:
-            rows = sweep.run(workers, journal, save)
+            rows = sweep.run(workers, journal, save, search.next_points if search else lambda _: ())
+        best = best_row(rows, goal) if goal else None
         written = [output] if any(row.summary for row in rows) or not replaces else []
         if written:
-            write_csv(output, rows)
+            write_csv(output, rows, bool(limits))
         if any(row.summary for row in rows):
             progress.info(f"drawing {plot}")
-            write_plot(plot, Path(model).name, axes, rows)
+            write_plot(plot, Path(model).name, axes, rows, best)
             written.append(plot)
             if save_plans:
                 write_plans(save_plans, rows)
                 written.append(save_plans)
-    ending = [f"Resumed with {counted(sweep.reused, 'timing')} from {output}.journal."] * bool(sweep.reused)
+    ending = [f"Searched {len(rows):,} of {counted(grid_size, 'point')}."] * bool(search)
+    ending += [best_in_words(rows, best, goal)] if goal and best else []
+    ending += [f"Resumed with {counted(sweep.reused, 'timing')} from {output}.journal."] * bool(sweep.reused)
     ending += [f"Wrote {', '.join(map(str, written))}{', in place of earlier results' * replaces}."] * bool(written)
-    print_lines([*table_lines(rows), "", *ending])
+    print_lines([*table_lines(rows, tested), "", *ending])
     if not any(row.summary for row in rows):
-        raise DojocError(f"every point failed; the first because {rows[0].error}")
+        raise DojocError(f"every point failed; the first because {next(row.error for row in rows if not row.breaks)}")
+    if goal and not best:
+        are_within = any(row.summary and not row.breaks for row in rows)
+        raise DojocError(
+            f"there is no best point: {f'{goal.key} is unknown' if are_within else 'none meets the limits'}"
+        )
 
 
 def _processors() -> int:
