@@ -210,6 +210,5 @@ def test_torch_is_not_imported():
     )
 
 
-@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="the page lists the operators of a newer onnx")
 def test_the_operators_page_is_current():
     assert (Path(__file__).parents[3] / "docs/operators.md").read_text() == operators_page()

@@ -7,7 +7,6 @@ import onnxruntime
 import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-from packaging.version import Version
 
 from dojoc.frontend.onnx import import_onnx
 from dojoc.frontend.onnx.registry import OPERATORS
@@ -29,12 +28,7 @@ def i32(values):
 
 def node(op, inputs, outputs=1, **attributes):
     """`inputs` are keyed by the schema's names, and all the others are blank."""
-    if op not in SCHEMAS or not {*inputs} <= {each.name for each in SCHEMAS[op].inputs}:
-        pytest.skip("this onnxruntime lacks the operator or an input")
-    if not attributes.keys() <= SCHEMAS[op].attributes.keys():
-        pytest.skip("this onnxruntime lacks an attribute")
-    if outputs > 3 and op != "MultiHeadAttention" and Version(onnxruntime.__version__) < Version("1.32"):
-        pytest.skip("this onnxruntime leaves scores and statistics partly unwritten")
+    assert {*inputs} <= {each.name for each in SCHEMAS[op].inputs}
     given = [inputs.get(each.name) for each in SCHEMAS[op].inputs]
     return single(f"com.microsoft.{op}", 21, given, outputs, **attributes)
 
