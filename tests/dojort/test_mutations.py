@@ -75,10 +75,8 @@ def test_dropping_a_transfer_or_a_compute(name):
 @every_example
 def test_dropping_a_wait(name):
     found = instructions(compiled(name)[0])
-    # A fetch that was left out, since its bytes were there already, leaves a wait for nothing.
-    started = {each.tag for each in found if isinstance(each, Fetch | Store)}
-    needed = [each for each in found if isinstance(each, Wait) and each.tag in started]
-    # Nor does a store have to wait for the one before it while each iteration has a slot of its own.
+    needed = [each for each in found if isinstance(each, Wait)]
+    # A store does not have to wait for the one before it while each iteration has a slot of its own.
     roomy = {s.tag for s in found if isinstance(s, Store) and s.split.iterations(s.buffer.depth) <= s.buffer.slots}
     before_stores = [wait for wait, each in pairwise(found) if isinstance(each, Store) and each.tag in roomy]
     needed = [wait for wait in needed if not any(wait is each and wait.tag in roomy for each in before_stores)]

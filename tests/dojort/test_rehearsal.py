@@ -72,6 +72,15 @@ def test_every_stage_and_section_of_a_pipeline_is_followed(number):
     assert broken >= 2
 
 
+def test_a_missing_fetch_is_noticed_where_the_layer_before_left_a_tensor_of_its_shape():
+    program = compiled("attention")[0]
+    fetch = next(each for each in program.code.stages[0].instructions if isinstance(each, Fetch))
+    wait = next(each for each in instructions(program) if isinstance(each, Wait) and each.tag == fetch.tag)
+    for again, is_whole in [([replace(fetch, tag=999)], True), ([], False)]:
+        twice = edited(program, lambda each, again=again: [each, *again, Wait(999)] if each is wait else [each])
+        assert is_timed(twice) == is_whole
+
+
 def test_a_long_loop_is_not_walked(monkeypatch):
     model = parse("g (float[268435456] x) => (y) { y = Neg(x) }")
     overrides = {"die.columns": 1, "die.rows": 1, "core.sram": 4096}
@@ -84,17 +93,19 @@ def test_a_long_loop_is_not_walked(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"train": "sgd", "loss": "mse"}])
-def test_a_repeat_that_lacks_its_waits_is_refused(options):
+def test_a_repeat_that_lacks_its_waits_or_its_fetches_is_refused(options):
     code = stack(20, **options)[0].code
     (stage,), broken = code.stages, 0
     (section,) = stage.sections
     assert is_timed(MeshProgram(code, None))
-    for (at, repeat), kind in product(enumerate(section), [Wait]):
-        if isinstance(repeat, Repeat) and any(isinstance(each, Fetch) for each in repeat.body):
+    for (at, repeat), kind in product(enumerate(section), (Wait, Fetch)):
+        if isinstance(repeat, Repeat) and any(isinstance(each, kind) for each in repeat.body):
             lacking = replace(repeat, body=tuple(each for each in repeat.body if not isinstance(each, kind)))
             changed = replace(stage, sections=((*section[:at], lacking, *section[at + 1 :]),))
-            assert not is_timed(MeshProgram(replace(code, stages=(changed,)), None))
-            broken += 1
+            flat = replace(changed, sections=changed.unrolled)  # A later wait may cover the stores of all turns.
+            rolled, unrolled = (is_timed(MeshProgram(replace(code, stages=(each,)), None)) for each in (changed, flat))
+            assert rolled == unrolled and not (rolled and kind is Fetch)
+            broken += not rolled
     assert broken
 
 
@@ -102,7 +113,7 @@ def test_an_rdu_program_without_one_of_its_sections_is_refused():
     code = dojoc.compile(residual_mlp(layers=1)[0], mapping="temporal", strategy="greedy", **small()).code
     assert len(code.sections) > 2 and is_timed(RduProgram(code, None))
     for at in range(len(code.sections) - 1):  # The last one's result lies over a tensor of the same shape and type.
-        assert not is_timed(RduProgram(replace(code, sections=code.sections[:at] + code.sections[at + 1 :]), None))
+        assert not is_timed(RduProgram(replace(code, schedule=code.sections[:at] + code.sections[at + 1 :]), None))
 
 
 def test_an_rdu_program_without_its_last_store_is_refused():

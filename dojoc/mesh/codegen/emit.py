@@ -20,7 +20,7 @@ from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Stage, Total
-from dojort.mesh.instructions import Fetch, Shards, Space
+from dojort.mesh.instructions import Fetch, Shards, Space, without_idle_waits
 from dojort.mesh.turns import Substitution
 
 
@@ -90,7 +90,7 @@ def emit(
     return Stage(
         bands=(),
         setup=tuple(map(relocation.instruction, storage.setup)),
-        sections=listing.sections(scheduled, relocation, addresses),
+        sections=tuple(map(without_idle_waits, listing.sections(scheduled, relocation, addresses))),
         schedule=tuple(runs),
         inputs={value.name: home(value) for value in graph.inputs},
         outputs={name: home(value) for name, value in graph.outputs.items()},

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Annotated, Literal
 
@@ -192,6 +192,30 @@ def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
             yield each
         if isinstance(each, Loop | Repeat):
             yield from walk(each.body)
+
+
+def idle_tags(statements: Iterable[Statement]) -> set[int]:
+    """Those that are waited for, but that no transfer has."""
+    found = list(walk(statements))
+    return {i.tag for i in found if isinstance(i, Wait)} - {i.tag for i in found if isinstance(i, Fetch | Store)}
+
+
+def without_idle_waits(section: Sequence[Statement]) -> tuple[Statement, ...]:
+    """A fetch that reuse has made needless leaves its wait behind, outside its op's loops."""
+    found: list[Statement] = []
+    for each in section:
+        if isinstance(each, Repeat):  # Only its first turn can find such a transfer under way.
+            idle = idle_tags([each])
+            found += [inner for inner in each.body if _awaits(inner, idle)]
+            found.append(replace(each, body=tuple(inner for inner in each.body if not _awaits(inner, idle))))
+        else:
+            found.append(each)
+    idle = idle_tags(found)
+    return tuple(each for each in found if not _awaits(each, idle))
+
+
+def _awaits(statement: Statement, tags: set[int]) -> bool:
+    return isinstance(statement, Wait) and statement.tag in tags
 
 
 def buffers(instruction: Instruction) -> list[Buffer]:

@@ -8,6 +8,7 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,12 @@ from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
 from dojort.mesh.code import Code
 from dojort.mesh.consistency import check_consistency
+from dojort.mesh.instructions import without_idle_waits
 from dojort.messages import describe
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 2  # It adds repeats. Format 1 is a part of it.
+VERSION = 2  # It adds repeats.
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
 
@@ -70,6 +72,8 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
         code = _schema(is_rdu).validate_json(zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code")))
+        if version == 1 and not is_rdu:
+            code = _from_format_1(code)
         (check_rdu_consistency if is_rdu else check_consistency)(code)
         return code, StoredArrays(path, code, archive.get_tensor("checksums")) if len(archive.keys()) > 1 else None
     except OSError as error:
@@ -79,6 +83,12 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
         ) from None
+
+
+def _from_format_1(code: Code) -> Code:
+    """It kept the waits of fetches that reuse had made needless. Such a wait now shows that a fetch is missing."""
+    stages = (replace(stage, sections=tuple(map(without_idle_waits, stage.sections))) for stage in code.stages)
+    return replace(code, stages=tuple(stages))
 
 
 def holds_training(path: str | Path) -> bool:

@@ -27,6 +27,7 @@ from dojort.mesh.instructions import (
     Statement,
     Store,
     Wait,
+    idle_tags,
     semaphore,
 )
 from dojort.mesh.split import Grid, Split
@@ -83,6 +84,10 @@ class _Band:
                 self._instructions([each])
         if tags := sorted({tag for tag, _ in self._in_flight}):
             raise ProgramError(f"the program ends without waiting for the transfers tagged {tags}")
+        # The layer before may have left a tensor of the same shape where the missing transfer would have put one.
+        repeats = (idle_tags([each]) for each in statements if isinstance(each, Repeat))
+        if tags := sorted(idle_tags(statements).union(*repeats)):
+            raise ProgramError(f"the program waits for transfers tagged {tags}, but starts none")
 
     def _repeat(self, repeat: Repeat) -> None:
         self._written.clear()
