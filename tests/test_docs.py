@@ -37,3 +37,11 @@ def test_broken_links_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("## How `a/b` works\n[`a`](#how-ab-works) [b](page.md#other) [c](absent.md)\n")
     assert list(broken_links(page)) == ["page.md#other", "absent.md"]
+
+
+def test_the_readme_gives_the_miss_that_the_accuracy_page_measures():
+    readme, accuracy = (" ".join(prose(page).split()) for page in (PAGES[0], ROOT / "docs" / "accuracy.md"))
+    error = float(re.search(r"\| 4 chips \|[^|]+\|[^|]+\| (\S+)% \|", accuracy)[1])
+    assert f"a GPT step is off by {error:+.0f}%" in readme
+    unseen = re.search(r"further traces .*? median error is ([\d.]+%)", accuracy)[1]
+    assert f"{unseen} on others" in readme

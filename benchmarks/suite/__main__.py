@@ -29,7 +29,8 @@ from dojort.files import replacing
 RESULTS = Path(__file__).with_name("results.json")
 
 _HELP_RUNS = 5
-_KEPT = ("step_seconds", "utilization", "bound_seconds", "bottleneck", "seconds_by_limit", "plan", "notes")
+_TIMES = ("step_seconds", "cautious_seconds", "bound_seconds", "seconds_by_limit")
+_KEPT = (*_TIMES, "utilization", "bottleneck", "plan", "notes")
 
 
 def run_case(case: Case, with_rivals: bool) -> Row:

@@ -129,6 +129,7 @@ def _table(columns: Mapping[str, Callable[[Row], str]], results: Results) -> str
 
 _STEP: dict[str, Callable[[Row], str]] = {"Modelled step, µs": lambda row: f"{row['step_seconds'] * 1e6:,.0f}"}
 _COMPILED = _STEP | {
+    "Cautious, µs": lambda row: f"{row['cautious_seconds'] * 1e6:,.0f}" if "cautious_seconds" in row else "-",
     "Share of peak": lambda row: f"{row['utilization']:.1%}",
     "Over bound": lambda row: f"{row['step_seconds'] / row['bound_seconds']:.2f}",
     "Limit": lambda row: row["bottleneck"],

@@ -23,6 +23,7 @@ _LAYERS_SHOWN = 10
 # (title, key, unit, whether less is better)
 _FIGURES = [
     ("Step (modelled)", "step_seconds", "s", True),
+    ("At the cautious ends", "cautious_seconds", "s", True),
     ("Share of peak", "utilization", "%", False),
     ("Peak", "peak_flops", "FLOP/s", False),
     ("Energy of a step", "energy_joules", "J", True),

@@ -55,13 +55,21 @@ def step_time(summary: Summary, precision: str) -> list[str]:
     if bound:
         step += f", {seconds / bound:,.2f} times the bound of {format_seconds(bound)} that no plan can beat"
     if not summary["flops"]:
-        return [f"{step}.", phase_times(summary)]
+        return [f"{step}.", cautious_time(summary), phase_times(summary)]
     return [
         f"{step}.",
+        cautious_time(summary),
         phase_times(summary),
         f"{format_si(summary['flops'], 'FLOP')} at {percent(summary['utilization'])} of the "
         f"{precision} peak of {format_si(summary['peak_flops'], 'FLOP/s')}.",
     ]
+
+
+def cautious_time(summary: Summary) -> str:
+    seconds, cautious = summary["step_seconds"], summary["cautious_seconds"]
+    if cautious <= seconds:
+        return "The target gives no cautious ends that slow it."
+    return f"{format_seconds(cautious)} at the cautious ends of the target's assumed constants."
 
 
 def phases(summary: Summary) -> dict[str, float]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from dojoc.report.machine_fields import fields_of
 
-_IGNORED = re.compile(r"name|description|caveat|(energy|replay|area|idle|price)\..*|.*\.dead")
-_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration)")
+_IGNORED = re.compile(r"name|description|caveat|cautious|(energy|replay|area|idle|price)\..*|.*\.dead")
+_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration|skew|burst)")
 
 Amounts = Mapping[str, Any]
 

@@ -54,5 +54,4 @@ def test_no_traffic_is_counted_again(monkeypatch):
     program = dojort.load(PIPELINE)
     seconds = program.timing.seconds
     monkeypatch.delattr(costs, "demand_of")
-    monkeypatch.delattr(costs, "compute_cost")
     assert min(program.summary()["seconds_if_doubled"].values()) < seconds

@@ -120,7 +120,7 @@ def checkerboard(layers=6, width=12, height=8, lanes=1, runs=1):
         {"target": "checkerboard", "cores": 40, "cores_used": 30, "sram_peak_bytes": 1, "sram_bytes": 2}
         | {"dram_bytes": 10**6, "noc_bytes": 10**6, "plan": {"stages": 1}, "seconds_by_phase": None}
         | {"area_mm2": None, "price_dollars": None}
-        | speed_figures(step, flops, 1e12, 0, {"PCUs": step}, {"compute": step / 2, "links": step, "dram": step})
+        | speed_figures(step, step, flops, 1e12, 0, {"PCUs": step}, {"compute": step / 2, "links": step, "dram": step})
         | energy_figures(step, flops, {"PCUs": 1e-3})
     )
     return d.Description(

@@ -40,7 +40,11 @@ class LookupOrder(FetchOrder):
             indices = [operand.read(core) for operand in self._indices]
             if core.member in self._askers:
                 start, workers = self._askers[core.member]
-                indices = indices if core.team.world.has_values else self._evenly_spread(start)
+                indices = (
+                    indices
+                    if core.team.world.has_values
+                    else self._spread(start, core.team.routes.machine.noc.lookup_skew)
+                )
                 meeting.asked += looked_up_parcels(
                     self._home, fetch.split, fetch.access, fetch.buffer.shape, start, workers, indices
                 )
@@ -59,8 +63,8 @@ class LookupOrder(FetchOrder):
                 members[member].signal(self._semaphore, seconds)
         return True
 
-    def _evenly_spread(self, start: Origin) -> list[Array]:
-        """Stands in for indices in a run without values: multiples of the golden ratio cover any range evenly."""
+    def _spread(self, start: Origin, skew: float) -> list[Array]:
+        """Stands in for indices in a run without values. Multiples of the golden ratio cover 1 / `skew` of the rows."""
         fetch, found = self._transfer, []
         within = np.indices(fetch.buffer.shape, sparse=True)
         lookups = (index for index in fetch.access.indexes if index.lookup is not None)
@@ -68,5 +72,5 @@ class LookupOrder(FetchOrder):
             serial = np.zeros((), int)
             for factor in sorted(view.access.factors):
                 serial = serial * fetch.split.sizes[factor] + start[factor] + within[factor]
-            found.append(((serial + 1) * _GOLDEN % 1 * index.length(self._home.layout.sizes)).astype(int))
+            found.append(((serial + 1) * _GOLDEN % 1 / skew * index.length(self._home.layout.sizes)).astype(int))
         return found

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from math import prod
+from math import ceil, log2, prod
 
 from dojort.checked.bursts import LEAST_BURSTS, bursts_of
 from dojort.checked.core import Core, Order, Team
 from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
+from dojort.checked.network import Sizes
 from dojort.checked.notation import transfer_text, wait_text
 from dojort.checked.parcels import (
     Home,
@@ -54,6 +55,7 @@ class TransferOrder(Order):
         self._transfer, self._home, self._manifest = transfer, home, manifest
         self._semaphore = semaphore(transfer.tag, iteration)
         self._is_store = isinstance(transfer, Store)
+        self._looks_up = isinstance(transfer, Fetch) and bool(transfer.indices)
         shards = transfer.target if isinstance(transfer, Store) else transfer.source
         self._tile, self._block = slot_of(transfer.buffer, microbatch, iteration), slot_of(shards.buffer, microbatch)
         self._workers = origins(transfer.split, home.columns)
@@ -124,12 +126,18 @@ class TransferOrder(Order):
         siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
         least = -(-LEAST_BURSTS // siblings)
         bursts = bursts_of(parcel, number, lanes, self._block, transfer.buffer.dtype, world.network.packet, least)
+        machine, sharers = team.routes.machine, len(parcel.workers)
+        together = machine.noc.reduce_efficiency if self._is_store else machine.noc.multicast_efficiency
+        on_links, in_dram = together if sharers > 1 else 1, machine.dram.random_share if self._looks_up else 1
+        if (on_links, in_dram) != (1, 1):
+            bursts = [(lane, Sizes(s.wire / on_links, s.stored / in_dram, s.sums)) for lane, s in bursts]
         for lane in {id(lane): lane for lane, _ in bursts}.values():
             for worker, distance in lane.distances:
                 seconds = max(seconds, meeting.reached[parcel.owner if self._is_store else worker] + distance)
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
-        world.network.send(seconds + team.setup_seconds, bursts, transfer.queue, arrive, turn)
+        relaying = ceil(log2(sharers)) * machine.noc.relay_latency
+        world.network.send(seconds + team.setup_seconds + relaying, bursts, transfer.queue, arrive, turn)
 
     def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
         """What the message carries, and where it lands."""

@@ -16,6 +16,9 @@ def compute_seconds(compute: Compute, machine: Machine) -> float:
     busy = _Tile(compute, machine).busy()
     alone = busy.pop("alone", 0)
     busy["matrix"] = busy.get("matrix", 0) / machine.matrix.efficiency
+    busy["vector"] = busy.get("vector", 0) / machine.core.vector_efficiency
+    *shorter, longest = sorted(busy.pop(unit, 0) for unit in ("matrix", "vector", "transpose"))
+    busy["units"] = longest + sum(shorter) * (1 - machine.core.overlap)
     return (machine.core.issue_cycles + alone + max(busy.values())) / machine.core.clock
 
 

@@ -22,6 +22,8 @@ Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0, lt=2**31)]
 Whole = Annotated[int, BeforeValidator(not_boolean), Field(ge=0, lt=2**31)]
 Cycles = Whole
 Efficiency = Annotated[float, Field(ge=0.001, le=1)]  # The share of a unit's peak that it sustains
+Overlap = Annotated[float, Field(ge=0, le=1)]  # Of units that can work side by side: 1 if they always do, 0 if never
+Skew = Annotated[float, Field(ge=1, le=2**31)]  # Of lookups: the load of the busiest owner of rows over the mean
 
 
 class Section(BaseModel):

@@ -23,6 +23,7 @@ from dojort.messages import describe, suggestion
 M = TypeVar("M", Machine, Rdu)
 
 _BUILT_IN = files(__package__) / "targets"
+_CAUTIOUS = "cautious."
 
 
 def target_names() -> list[str]:
@@ -45,6 +46,7 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
     if fields.get("kind", "rdu") != "rdu":
         raise TargetError(f'target {target}: kind must be "rdu", or be left out for a mesh or a torus')
     model = Rdu if "kind" in fields else Machine
+    ends = [(key.removeprefix(_CAUTIOUS), fields.pop(key)) for key in list(fields) if key.startswith(_CAUTIOUS)]
     for key in fields:
         if key not in _field_names(model):
             near = suggestion(key, [*_field_names(model), "extends"])
@@ -53,7 +55,7 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
             if key in _field_names(Machine if model is Rdu else Rdu):
                 near = f" on {'a PCU/PMU machine' if model is Rdu else 'a mesh or a torus'}"
             raise TargetError(f"target {target}: there is no field {key!r}{near}")
-    nested: dict[str, Any] = {}
+    nested: dict[str, Any] = {"cautious": ends} if ends else {}
     for key, value in fields.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -112,7 +114,9 @@ def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     changes = _flatten(changes)
-    merged = {**fields, **changes}
+    # Whoever states a field no longer assumes it, so its cautious end goes.
+    kept = {key: value for key, value in fields.items() if key.removeprefix(_CAUTIOUS) not in changes or key in changes}
+    merged = {**kept, **changes}
     if "die.dead" not in changes and changes.keys() & {"die.columns", "die.rows"}:
         # Shrinking the die takes the dead cores beyond its new edge with it. Validation names any malformed field.
         with suppress(KeyError, TypeError, ValueError, OverflowError):

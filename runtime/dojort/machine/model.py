@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from dojort.dtypes import DType
+from dojort.machine.cautious import Uncertain
 from dojort.machine.costs import Area, Idle, Parts, Price
 from dojort.machine.fields import Energy, Section, Tier
 from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Replay, System
@@ -19,7 +20,7 @@ def _scaled(section: Section, share: float, *fields: str) -> Section:
     return section.model_copy(update={field: type(value)(value * share) for field, value in values.items()})
 
 
-class Machine(Section):
+class Machine(Uncertain):
     format: Literal[1] = 1
     name: str
     description: str = ""

@@ -8,8 +8,22 @@ from pydantic import Field, model_validator
 
 from dojort.dtypes import DType
 from dojort.kernel.body import Step
+from dojort.machine.cautious import Uncertain
 from dojort.machine.costs import Area, Idle, Parts, Price
-from dojort.machine.fields import Bytes, Count, Cycles, Energy, Grid, Hertz, Rate, Seconds, Section
+from dojort.machine.fields import (
+    Bytes,
+    Count,
+    Cycles,
+    Efficiency,
+    Energy,
+    Grid,
+    Hertz,
+    Overlap,
+    Rate,
+    Seconds,
+    Section,
+    Skew,
+)
 
 MAX_SOCKETS = 1024
 MAX_UNITS_IN_A_SOCKET = 2**15
@@ -37,6 +51,9 @@ class Pcu(Section):
     formats: tuple[DType, ...]  # Those that a unit multiplies two at a time
     issue_cycles: Cycles
     configuration: int = Field(0, ge=0)  # Bytes for each unit, with its share of a PMU's and of their switches'
+    efficiency: Efficiency = 1.0
+    overlap: Overlap = 1.0  # Of the tail with the stages
+    sum_cycles: Cycles = 0  # For each level of a binary tree over the PCUs that share a sum
 
     def products(self, dtype: DType) -> float:
         """That one unit adds up in a cycle."""
@@ -46,6 +63,7 @@ class Pcu(Section):
 class Pmu(Section):
     banks: Count
     bandwidth: Rate
+    lookup_skew: Skew = 1.0
 
     @property
     def row_bytes(self) -> int:
@@ -55,6 +73,11 @@ class Pmu(Section):
 class Noc(Section):
     bandwidth: Rate
     hop_cycles: Cycles
+    efficiency: Efficiency = 1.0
+
+    @property
+    def link_rate(self) -> float:
+        return self.bandwidth * self.efficiency
 
 
 class Socket(Section):
@@ -76,9 +99,11 @@ class Memory(Section):
     bandwidth: Rate
     random_share: float = Field(gt=0, le=1)  # Of the bandwidth, for rows that are looked up
     latency: Seconds
+    efficiency: Efficiency = 1.0
+    burst: Bytes = 1  # The least that it reads or writes at one address
 
 
-class Rdu(Section):
+class Rdu(Uncertain):
     format: Literal[1] = 1
     kind: Literal["rdu"] = "rdu"
     name: str

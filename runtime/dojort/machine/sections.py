@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from dojort.dtypes import DType
-from dojort.machine.fields import Bytes, Count, Cycles, Efficiency, Grid, Hertz, Rate, Seconds, Section, Whole
+from dojort.machine.fields import (
+    Bytes,
+    Count,
+    Cycles,
+    Efficiency,
+    Grid,
+    Hertz,
+    Overlap,
+    Rate,
+    Seconds,
+    Section,
+    Skew,
+    Whole,
+)
 
 MAX_REPLAY_SIDE = 64
 
@@ -19,7 +32,10 @@ class Core(Section):
     store_width: Bytes
     vector_lanes: Count
     vector_slots: Count = 1  # Instructions a cycle; a multiply-add takes them all
-    transpose_width: Bytes | None = None  # Without it, operands are read in any order at no cost
+    vector_efficiency: Efficiency = 1.0
+    # Without it, operands are read in any order at no cost.
+    transpose_width: Annotated[Bytes | None, BeforeValidator(lambda text: None if text == "free" else text)] = None
+    overlap: Overlap = 1.0  # Of the matrix, vector and transpose units
     issue_cycles: Cycles
     launch_cycles: Cycles = 0  # Once in each step, before its first instruction
 
@@ -47,6 +63,11 @@ class Noc(Section):
     hop_cycles: Cycles
     setup_cycles: Cycles
     efficiency: Efficiency = 1.0
+    # The defaults are those of routers that copy and add whatever passes through them, at no cost.
+    multicast_efficiency: Efficiency = 1.0
+    reduce_efficiency: Efficiency = 1.0
+    relay_latency: Seconds = 0.0  # For each level of a binary tree over the cores that share a message
+    lookup_skew: Skew = 1.0
 
     @property
     def link_rate(self) -> float:
@@ -86,6 +107,7 @@ class Dram(Section):
     place: Literal["edge", "die"] = "edge"
     devices: Count = 1
     efficiency: Efficiency = 1.0
+    random_share: Efficiency = 1.0  # Of what it sustains, for rows that are looked up
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from dojort.dtypes import Array
+from dojort.dtypes import Array, DType
+from dojort.machine.units import format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.execute.footprint import host_bytes
 from dojort.mesh.execute.rehearsal import rehearse
 from dojort.mesh.execute.system import System, has_weight_inputs
 from dojort.mesh.summary import summarize
-from dojort.mesh.timing.doubling import seconds_if_doubled
+from dojort.mesh.timing.doubling import retimed, seconds_as_bf16, seconds_if_doubled
 from dojort.mesh.timing.step import Timer, Timing
 from dojort.program.program import Program
 
@@ -34,7 +35,26 @@ class MeshProgram(Program[Code, System]):
         return self.timer.step(self.code)
 
     def _summary(self) -> dict[str, Any]:
-        return summarize(self.code, self.timing, self._doubled, self._solver_seconds)
+        summary = summarize(self.code, self.timing, self._cautious, self._doubled, self._solver_seconds)
+        return summary | {"notes": [*self._precision_notes, *summary["notes"]]}
+
+    @cached_property
+    def _cautious(self) -> float:
+        if not (machine := self.code.machine).cautious:
+            return self.timing.seconds
+        return retimed(self.code, self.timer, machine.at_cautious_ends())
+
+    @cached_property
+    def _precision_notes(self) -> list[str]:
+        facts, formats = self.code.facts, self.code.machine.matrix.formats
+        if not facts.flops or facts.precision != DType.F32 or DType.F32 in formats or DType.BF16 not in formats:
+            return []
+        seconds = seconds_as_bf16(self.code, self.timer)
+        gain = f"{format_seconds(seconds)}, or {self.timing.seconds / seconds:.1f} times as fast"
+        return [
+            "The matrix units do not take fp32 and are idle, so the share of peak is of the vector units alone. "
+            f"With --precision bf16 the step is estimated at {gain}, and a new plan may gain more."
+        ]
 
     @cached_property
     def _doubled(self) -> dict[str, float]:

@@ -17,7 +17,9 @@ from dojort.mesh.turns import all_buffers
 from dojort.program.figures import cost_figures, energy_figures, phase_figures, solver_figures, speed_figures
 
 
-def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seconds: float | None) -> dict[str, Any]:
+def summarize(
+    code: Code, timing: Timing, cautious_seconds: float, doubled: dict[str, float], solver_seconds: float | None
+) -> dict[str, Any]:
     machine, facts = code.machine, code.facts
     peak_flops = machine.peak_flops(facts.precision)
     limits = dict(timing.by_limit())
@@ -28,7 +30,9 @@ def summarize(code: Code, timing: Timing, doubled: dict[str, float], solver_seco
         "target": machine.name,
         "cores": machine.cores,
         "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
-        **speed_figures(timing.seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled),
+        **speed_figures(
+            timing.seconds, cautious_seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled
+        ),
         **phase_figures(facts, timing.seconds, ((timing.stage, op, each) for (op, _), each in timing.spent.items())),
         "sram_peak_bytes": peaks["sram"],
         "sram_bytes": machine.core.sram,

@@ -12,6 +12,7 @@ from dojort.program.facts import PHASES, Facts
 
 def speed_figures(
     seconds: float,
+    cautious_seconds: float,
     flops: int,
     peak_flops: float,
     bound_seconds: float,
@@ -22,6 +23,7 @@ def speed_figures(
     limits = _largest_first(seconds_by_limit)
     return {
         "step_seconds": seconds,
+        "cautious_seconds": float(max(seconds, cautious_seconds)),  # Slower parts can happen to interleave better.
         "flops": flops,
         "peak_flops": peak_flops,
         "utilization": flops / seconds / peak_flops if seconds else 0.0,

@@ -34,7 +34,10 @@ class Floor(Sites):
 
     def memory_rate(self, space: Space) -> float:
         """The store is limited only by the links."""
-        return np.inf if space == "pmu" else self.machine.memories[space].bandwidth / self.copies
+        if space == "pmu":
+            return np.inf
+        memory = self.machine.memories[space]
+        return memory.bandwidth * memory.efficiency / self.copies
 
     @property
     def peer_rate(self) -> float:
@@ -121,7 +124,7 @@ class Floor(Sites):
 
     @cached_property
     def link_rates(self) -> Array:
-        die, rate = self.machine.die, self.machine.noc.bandwidth
+        die, rate = self.machine.die, self.machine.noc.link_rate
         rates = np.full((4, self.height, self.width), rate)
         rates[:2, :, die.columns - 1 :: die.columns] = min(rate, die.edge_bandwidth / die.rows)
         rates[2:, die.rows - 1 :: die.rows] = min(rate, die.edge_bandwidth / die.columns)

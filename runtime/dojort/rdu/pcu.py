@@ -85,12 +85,16 @@ def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu, fill
         size_filled = size * (filled / tile)[:, list(factors)].prod(axis=1)
         shared = shared + is_shared * size_filled * _window_elements(access, factors, task.tile)
         looked_up = looked_up + bool(access.lookups) * points(list(factors))
+    staged = (systolic + vector) / pcu.efficiency
+    tailing = sum((np.ceil(points(f) / pcu.tail_lanes) * count for f, count in tail.items()), zero) / pcu.efficiency
+    in_turn = (1 - pcu.overlap) * np.minimum(staged, tailing)
+    banks = max(machine.pmu.banks / machine.pmu.lookup_skew, 1)
     busy = {
-        "matrix unit": np.where(systolic >= vector, systolic + vector, 0),
-        "vector unit": np.where(systolic < vector, systolic + vector, 0),
-        "tail unit": sum((np.ceil(points(f) / pcu.tail_lanes) * count for f, count in tail.items()), zero),
-        "SRAM ports": np.maximum(moved * clock / machine.pmu.bandwidth, looked_up / machine.pmu.banks),
-        "links": shared / 2 / links * clock / machine.noc.bandwidth,  # Half of it crosses the middle each way.
+        "matrix unit": np.where(systolic >= vector, staged + in_turn, 0),
+        "vector unit": np.where(systolic < vector, staged + in_turn, 0),
+        "tail unit": tailing + in_turn,
+        "SRAM ports": np.maximum(moved * clock / machine.pmu.bandwidth, looked_up / banks),
+        "links": shared / 2 / links * clock / machine.noc.link_rate,  # Half of it crosses the middle each way.
     }
     return TileCost(busy, flops, vector_ops, moved)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +24,13 @@ class RduProgram(Program[RduCode, RduSystem]):
         return timing
 
     def _summary(self) -> dict[str, Any]:
-        return summarize(self.code, self.timing, self._doubled, self._solver_seconds)
+        return summarize(self.code, self.timing, self._cautious, self._doubled, self._solver_seconds)
+
+    @cached_property
+    def _cautious(self) -> float:
+        if not (machine := self.code.machine).cautious:
+            return self.timing.seconds
+        return time_step(replace(self.code, machine=machine.at_cautious_ends())).seconds
 
     @cached_property
     def _doubled(self) -> dict[str, float]:

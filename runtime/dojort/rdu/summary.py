@@ -26,7 +26,11 @@ def seconds_if_doubled(code: RduCode) -> dict[str, float]:
 
 
 def summarize(
-    code: RduCode, timing: RduTiming, if_doubled: dict[str, float], solver_seconds: float | None
+    code: RduCode,
+    timing: RduTiming,
+    cautious_seconds: float,
+    if_doubled: dict[str, float],
+    solver_seconds: float | None,
 ) -> dict[str, Any]:
     machine, facts, seconds = code.machine, code.facts, timing.seconds
     joules = defaultdict(float, idle=seconds * machine.cores * machine.energy.core_idle)
@@ -49,7 +53,13 @@ def summarize(
         "cores": machine.cores,
         "cores_used": len(used) * code.ranks,
         **speed_figures(
-            seconds, facts.flops, machine.peak_flops(facts.precision), facts.bound_seconds, limits, if_doubled
+            seconds,
+            cautious_seconds,
+            facts.flops,
+            machine.peak_flops(facts.precision),
+            facts.bound_seconds,
+            limits,
+            if_doubled,
         ),
         **phase_figures(facts, seconds, _spent_by_kernel(code, timing)),
         "sram_peak_bytes": max(buffers, default=0) + -(-max(peaks["pmu"]) // Floor.of(code).stage_sites),

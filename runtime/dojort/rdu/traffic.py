@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
 
 from dojort.dtypes import Array
 from dojort.kernel.access import operand_factors
-from dojort.rdu.code import Kernel, Load, Space, Store, Table, block_of
+from dojort.rdu.code import Kernel, Load, Space, Store, Table, Tensor, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.wiring import Stream, Wiring
 
@@ -29,6 +29,12 @@ def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Ar
     if not isinstance(reader, Kernel):
         return holders, floor.entrances(configuration.tensors[reader.tensor], holders)
     return floor.senders(source), holders
+
+
+def _run_bytes(tensor: Tensor, tile: Sequence[int]) -> int:
+    """How many of a tile's bytes lie together."""
+    last_cut = max((dim for dim, length in enumerate(tile) if length < tensor.shape[dim]), default=0)
+    return max(prod(map(min, tile[last_cut:], tensor.shape[last_cut:])), 1) * tensor.dtype.bytes
 
 
 class Traffic:
@@ -58,6 +64,8 @@ class Traffic:
             if isinstance(node, Kernel):
                 self._add_lookups(number, node)
                 self._add_exchange(number, node)
+                levels = (prod(node.parts[node.rank :]) - 1).bit_length()
+                self.delays[number] += levels * floor.machine.pcu.sum_cycles / floor.machine.core.clock
                 # Its results are counted where they land.
                 results = prod(block_of(node.nest.sizes, node.nest.shard, floor.ranks)[: node.rank]) * node.dtype.bytes
                 self._ports[number, self._patches[number]] += max(sram_bytes[number] - results, 0)
@@ -70,7 +78,9 @@ class Traffic:
                 continue
             if isinstance(reader, Store):
                 elements = stream.bytes / stream.element_bytes
-                self.delays[stream.reader] = self._add_memory(stream.reader, reader.tensor, elements)
+                assert isinstance(source, Kernel)
+                tile = source.nest.tile[: source.rank]
+                self.delays[stream.reader] = self._add_memory(stream.reader, reader.tensor, elements, tile)
             owner, holder = (
                 (stream.reader, stream.source) if isinstance(reader, Store) else (stream.source, stream.reader)
             )
@@ -97,9 +107,11 @@ class Traffic:
         elements, floor = self._wiring.loaded(load)[0].elements.max(axis=0), self._floor
         staged = float(elements[self._wiring.staged(load)].sum())
         fetched = staged if load.prefetch else elements.sum() - staged
-        self.delays[number] = self._add_memory(number, load.tensor, fetched)
+        boxes = self._wiring.loaded(load)[0]
+        tile = (boxes.stop - boxes.start).max(axis=(0, 1)).tolist()
+        self.delays[number] = self._add_memory(number, load.tensor, fetched, tile)
         if load.staging is not None:
-            self._add_memory(number, load.staging, staged)
+            self._add_memory(number, load.staging, staged, ())
         if load.staging is not None and load.prefetch:
             ends = (floor.entrances(self._wiring.configuration.tensors[each]) for each in (load.tensor, load.staging))
             self.tails[number] = self.delays[number] + self._add_route(number, *ends, size=staged * load.dtype.bytes)
@@ -117,8 +129,8 @@ class Traffic:
             self.staged_seconds[number] = max(self.staged_seconds.get(number, 0), seconds)
         return self._add_route(number, source, target, size, stream.buffer.y_first)
 
-    def _add_memory(self, number: int, tensor: int, elements: float, is_random: bool = False) -> float:
-        """Gives the memory's latency."""
+    def _add_memory(self, number: int, tensor: int, elements: float, tile: Sequence[int] | None) -> float:
+        """Gives the memory's latency. Rows that are looked up have no `tile`."""
         stored = self._wiring.configuration.tensors[tensor]
         self.memory_bytes[stored.space] += (size := float(elements) * stored.dtype.bytes)
         if stored.space == "pmu":
@@ -126,7 +138,8 @@ class Traffic:
             return 0.0
         self.dram_bytes[number] += size
         memory = self._floor.machine.memories[stored.space]
-        rate = self._floor.memory_rate(stored.space) * (memory.random_share if is_random else 1)
+        share = memory.random_share if tile is None else min(_run_bytes(stored, tile) / memory.burst, 1)
+        rate = self._floor.memory_rate(stored.space) * share
         self._devices[number, stored.stage, _COLUMN[stored.space]] += size / rate
         return memory.latency
 
@@ -152,7 +165,7 @@ class Traffic:
                 table = self._wiring.configuration.tensors[each.feed.tensor]
                 again = prod(count for factor, count in zip(nest.loops, trips) if factor not in factors)
                 elements = again * prod(block[factor] for factor in factors)
-                latency = self._add_memory(number, each.feed.tensor, elements, is_random=True)
+                latency = self._add_memory(number, each.feed.tensor, elements, None)
                 entrances = floor.entrances(table, floor.holders(kernel))
                 latency += self._add_route(number, entrances, floor.senders(kernel), elements * table.dtype.bytes)
                 self.delays[number] = max(self.delays[number], latency)

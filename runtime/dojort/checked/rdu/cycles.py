@@ -56,7 +56,11 @@ class Pcus:
         jobs += [(ceil(results / pcu.lanes), 2 * _SUM_BYTES * results)] * self._adds_up
         tail = sum(ceil(points(factors) / pcu.tail_lanes) for factors, _ in self._tail)
         lookups = sum(points(f) for each, f in zip(kernel.inputs, self.factors) if each.access.lookups)
-        cycles = max(sum(cycles for cycles, _ in jobs), tail, lookups / self._machine.pmu.banks)
+        shorter, longer = sorted([sum(cycles for cycles, _ in jobs), tail])
+        pmu = self._machine.pmu
+        cycles = max(
+            (longer + shorter * (1 - pcu.overlap)) / pcu.efficiency, lookups * min(pmu.lookup_skew / pmu.banks, 1)
+        )
         return cycles, sum(size for _, size in jobs)
 
     def _product(self, product: Product, batch: int, left: int, right: int, depth: int) -> tuple[int, float]:
@@ -79,4 +83,4 @@ class Pcus:
             if any(parts > 1 and factor not in factors for factor, parts in enumerate(kernel.parts)):
                 read = prod(len(tile[factor]) for factor in factors)
                 size += min(read, volume(window(tile, each.access, shape))) * widths.get(at, 8)
-        return size / (2 * self._breadth * self._machine.noc.bandwidth)
+        return size / (2 * self._breadth * self._machine.noc.link_rate)

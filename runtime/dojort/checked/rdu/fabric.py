@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dojort.checked.rdu.boxes import Tile, volume
 from dojort.checked.rdu.sharing import Job
 from dojort.dtypes import Array
 from dojort.rdu.code import Kernel, RduCode, Tensor
@@ -83,11 +84,19 @@ class Fabric:
         cells, shares = self._spread(pmus)
         return Path(cells + (rank * 5 + 4) * self._cells, shares / self._machine.pmu.bandwidth, 0.0)
 
-    def memory(self, rank: int, tensor: Tensor, is_random: bool = False) -> Path:
+    def memory(self, rank: int, tensor: Tensor, is_random: bool = False, tiles: Iterable[Tile] = ()) -> Path:
+        """Each stretch of addresses in the largest of the `tiles` takes at least a burst."""
         if tensor.space == "pmu":
             return self.ports(rank, self.doors(tensor))
         memory = self._machine.memories[tensor.space]
-        rate = memory.bandwidth * (memory.random_share if is_random else 1)
+        rate = memory.bandwidth * memory.efficiency * (memory.random_share if is_random else 1)
+        if largest := max(tiles, key=volume, default=None):
+            together = tensor.dtype.bytes
+            for positions, size in zip(largest[::-1], tensor.shape[::-1]):
+                together *= len(positions)
+                if len(positions) < size:
+                    break
+            rate *= min(max(together, 1) / memory.burst, 1)
         return self._device(tensor.space, self.socket(rank, self.doors(tensor)), rate, memory.latency)
 
     def doors(self, tensor: Tensor, kernel: Kernel | None = None) -> Units:
@@ -144,7 +153,7 @@ class Fabric:
                 ((line * length + origin) * length + goal).ravel(), np.outer(sent, received).ravel(), others * length**2
             ).reshape(others, length, length)
             for at in range(length - 1):
-                rate = min(machine.noc.bandwidth, np.inf if (at + 1) % side else die.edge_bandwidth / edge)
+                rate = min(machine.noc.link_rate, np.inf if (at + 1) % side else die.edge_bandwidth / edge)
                 cells, near, far = np.arange(others) * other + at * stride, slice(at + 1), slice(at + 1, None)
                 seconds[axis, 0, cells] = trips[:, near, far].sum(axis=(1, 2)) / rate
                 seconds[axis, 1, cells] = trips[:, far, near].sum(axis=(1, 2)) / rate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial, reduce
-from math import prod
+from math import ceil, log2, prod
 
 import numpy as np
 
@@ -47,7 +47,9 @@ class Computing(Running):
                 table = launch.configuration.tensors[each.feed.tensor]
                 route = fabric.route(rank, fabric.doors(table, kernel), pcus_of(kernel))
                 self._tables.append((at, table.dtype.bytes, joined(fabric.memory(rank, table, True), route)))
-        self._lookup_latency = max((path.latency for _, _, path in self._tables), default=0.0)
+        self._delay = max((path.latency for _, _, path in self._tables), default=0.0)
+        summing = ceil(log2(prod(kernel.parts[kernel.rank :]))) * code.machine.pcu.sum_cycles
+        self._delay += summing / code.machine.core.clock  # From a firing until its tile leaves
         doors, pcus = pmus_of(kernel)._replace(kind="address"), pcus_of(kernel)
         leaving = fabric.route(rank, pcus, doors)
         self._peers = {
@@ -93,7 +95,7 @@ class Computing(Running):
                     self._scatter(tile, count, sums)
                 else:
                     offset = sum(volume(own[tile]) for own in made[:rank]) * gathers(kernel)
-                    self._deliver(tile, offset, count, sums, self._lookup_latency, dict(self._known))
+                    self._deliver(tile, offset, count, sums, self._delay, dict(self._known))
                 sums = None
         while self._unsummed:
             yield self._launch.progress
@@ -157,7 +159,7 @@ class Computing(Running):
             own = self._slice(count, peer)
             part = None if sums is None else sums.ravel()[own.start : own.stop]
             adder = self._twins[peer]
-            self._send(self._lookup_latency + self._latency_to(peer), partial(adder._add, tile, own, self._rank, part))
+            self._send(self._delay + self._latency_to(peer), partial(adder._add, tile, own, self._rank, part))
 
     def _add(self, tile: int, own: range, sender: int, part: Array | None) -> None:
         parts = self._parts.setdefault(tile, {})

@@ -105,7 +105,8 @@ class Loading(Running):
         assert isinstance(load, Load)
         tensor, tiles = launch.configuration.tensors[load.tensor], launch.streams.made[self._number][rank]
         sources = [tensor, launch.homes[load.staging].tensor if load.staging is not None else tensor]
-        memories, ways = [fabric.memory(rank, each) for each in sources], list(map(self._ways_from, sources))
+        memories = [fabric.memory(rank, tensor, tiles=tiles), fabric.memory(rank, sources[1])]
+        ways = list(map(self._ways_from, sources))
 
         def work(count: int, source: int) -> tuple[Legs, float]:
             legs = [(path, count * ring.stream.dtype.bytes) for ring, path in ways[source]]
@@ -149,7 +150,8 @@ class Prefetching(Running):
         assert isinstance(load, Load)
         assert load.staging is not None
         tensor, staging = (launch.configuration.tensors[each] for each in (load.tensor, load.staging))
-        memory, tiles = fabric.memory(rank, tensor), launch.streams.made[self._number][rank]
+        tiles = launch.streams.made[self._number][rank]
+        memory = fabric.memory(rank, tensor, tiles=tiles)
         path = joined(fabric.route(rank, fabric.doors(tensor), fabric.doors(staging)), fabric.memory(rank, staging))
 
         def work(count: int) -> tuple[Legs, float]:
@@ -186,7 +188,8 @@ class Storing(Running):
             launch.rings[self._number, 0][rank],
         )
         route = fabric.route(rank, pmus_of(kernel), fabric.doors(home.tensor, kernel), store.buffer.y_first)
-        path, memory = joined(fabric.ports(rank, pmus_of(kernel)), route), fabric.memory(rank, home.tensor)
+        path = joined(fabric.ports(rank, pmus_of(kernel)), route)
+        memory = fabric.memory(rank, home.tensor, tiles=(box for boxes in ring.stream.tiles for box in boxes))
 
         def work(count: int) -> tuple[Legs, float]:
             return [(path, count * kernel.dtype.bytes), (memory, count * home.tensor.dtype.bytes)], 0

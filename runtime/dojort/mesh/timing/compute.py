@@ -46,7 +46,7 @@ def _on_arrays(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) 
 
 
 def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
-    """The matrix, vector and transpose units and the SRAM ports work side by side. Padding costs as much as data."""
+    """The SRAM ports work beside the units, and those beside each other as far as they overlap. Padding is not free."""
     split, core, matrix, energy = compute.split, machine.core, machine.matrix, machine.energy
 
     def points(factors: Factors) -> int:
@@ -89,11 +89,13 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
         stored += compute.scratch.bytes
     cycles = {
         "matrix unit": multiplying / matrix.efficiency,
-        "vector unit": vector / core.vector_slots,
+        "vector unit": vector / core.vector_slots / core.vector_efficiency,
         "transpose unit": transposing,
         "SRAM ports": max(loaded / core.load_width, stored / core.store_width),
     }
     limit = max(cycles, key=lambda unit: cycles[unit])
+    units = cycles["matrix unit"], cycles["vector unit"], cycles["transpose unit"]
+    busiest = max(max(units) + (1 - core.overlap) * (sum(units) - max(units)), cycles["SRAM ports"])
     cores = split.extent("y") * split.extent("x")
     joules = {
         "matrix units": cores * 2 * passes * matrix.multiply_adds * energy.matrix_flop,
@@ -101,7 +103,7 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
         "SRAM": cores * (loaded + stored) * energy.sram_byte,
     }
     return ComputeCost(
-        (cycles[limit] + ramp + core.issue_cycles) / core.clock,
+        (busiest + ramp + core.issue_cycles) / core.clock,
         limit if cycles[limit] > core.issue_cycles else "latency",
         joules,
     )

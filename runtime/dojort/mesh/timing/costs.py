@@ -11,7 +11,7 @@ from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store
 from dojort.mesh.timing.compute import ComputeCost, compute_cost
-from dojort.mesh.timing.network import Demand, demand_of, drain, rates_of
+from dojort.mesh.timing.network import Demand, demand_of, drain, latency_of, rates_of
 from dojort.mesh.turns import turn_of
 
 
@@ -66,13 +66,18 @@ class Costs:
 
 
 class RescaledCosts(Costs):
-    """On a fabric with other bandwidths or another clock, but the same latencies. No traffic is counted again."""
+    """On a fabric of the same shape, with other rates, latencies or units. No traffic is counted again."""
 
     def __init__(self, fabric: Fabric, known: Costs) -> None:
         super().__init__(fabric)
         self._known, self._bodies = known, known._bodies
+        new, old = fabric.machine, known.fabric.machine
+        reclocked = old.core.model_copy(update={"clock": new.core.clock})
+        self._has_same_units = (new.matrix, new.core) == (old.matrix, reclocked)
 
     def _compute(self, compute: Compute) -> ComputeCost:
+        if not self._has_same_units:
+            return super()._compute(compute)
         cost = self._known.compute(compute)
         speedup = self.fabric.machine.core.clock / self._known.fabric.machine.core.clock
         return cost if speedup == 1 else replace(cost, seconds=cost.seconds / speedup)
@@ -80,7 +85,8 @@ class RescaledCosts(Costs):
     def _demand(self, transfer: Fetch | Store) -> Demand:
         known = self._known.demand(transfer)
         if known not in self._demands:
-            self._demands[known] = self._rescaled(known, transfer)
+            latency = latency_of(transfer, known.route, self.fabric)
+            self._demands[known] = replace(self._rescaled(known, transfer), latency=latency)
         return self._demands[known]
 
     def _rescaled(self, known: Demand, transfer: Fetch | Store) -> Demand:

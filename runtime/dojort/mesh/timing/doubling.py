@@ -1,9 +1,10 @@
-"""What would help: the same instructions, timed on a machine with twice as much of one resource."""
+"""The same instructions, timed on other machines. No traffic is counted again."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from dojort.dtypes import DType
 from dojort.machine.load import doubled
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
@@ -17,15 +18,24 @@ DOUBLED_FIELDS = {
     "links": ("noc.bandwidth", "noc.port_bandwidth", "die.edge_bandwidth", "tile.edge_bandwidth", "ethernet.bandwidth"),
     "dram": ("dram.bandwidth", "dram.link_bandwidth"),
 }
+# Operands of half the size are as good as twice these.
+_MOVING_BYTES = ("core.load_width", "core.store_width", *DOUBLED_FIELDS["links"], *DOUBLED_FIELDS["dram"])
 
 
 def seconds_if_doubled(code: Code, timer: Timer) -> dict[str, float]:
-    """It reuses whatever traffic `timer` has counted."""
-    machines = {resource: doubled(code.machine, keys) for resource, keys in DOUBLED_FIELDS.items()}
-    return {
-        resource: _Retimer(timer, code.machine).step(replace(code, machine=machine)).seconds
-        for resource, machine in machines.items()
-    }
+    """What would help: twice as much of one resource."""
+    return {resource: retimed(code, timer, doubled(code.machine, keys)) for resource, keys in DOUBLED_FIELDS.items()}
+
+
+def seconds_as_bf16(code: Code, timer: Timer) -> float:
+    """An estimate for a program in fp32: the matrix units take its products, and its data moves twice as fast."""
+    matrix = code.machine.matrix.model_copy(update={"formats": (*code.machine.matrix.formats, DType.F32)})
+    return retimed(code, timer, doubled(code.machine, _MOVING_BYTES).model_copy(update={"matrix": matrix}))
+
+
+def retimed(code: Code, timer: Timer, machine: Machine) -> float:
+    """The step on a machine of the same shape as that on which `timer` has timed it."""
+    return _Retimer(timer, code.machine).step(replace(code, machine=machine)).seconds
 
 
 class _Retimer(Timer):

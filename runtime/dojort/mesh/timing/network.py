@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
+from math import prod
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
+from dojort.machine.model import Machine
 from dojort.mesh.instructions import Fetch, Store
 from dojort.mesh.timing.fairness import fair_speeds
-from dojort.mesh.timing.traffic import traffic_of
+from dojort.mesh.timing.traffic import Route, traffic_of
 
 Tag = TypeVar("Tag", bound=Hashable)
 
@@ -31,21 +33,60 @@ class Demand:
     dram_bytes: float
     noc_bytes: float
     joules: dict[str, float]  # By unit
+    route: Route = ()
 
 
 def rates_of(transfer: Fetch | Store, fabric: Fabric) -> dict[str, Array]:
     """The bytes a second at which each resource serves it, by kind, in the order of `Demand.usage`."""
     machine, cores = fabric.machine, fabric.rows * fabric.columns
-    port_rate = machine.noc.port_rate
+    share = 1.0
+    if _sharers(transfer) > 1:
+        share = machine.noc.reduce_efficiency if isinstance(transfer, Store) else machine.noc.multicast_efficiency
+    port_rate = machine.noc.port_rate * share
     if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
     dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
+    skew = 1.0
+    if isinstance(transfer, Fetch) and transfer.indices:  # The rows in demand lie with a few of their owners.
+        skew = min(machine.noc.lookup_skew, _row_owners(transfer, machine))
+        dram_rate *= machine.dram.random_share / skew
     return {
         "DRAM": np.broadcast_to(dram_rate, cores if machine.dram.is_local else 1),
-        "network ports": np.broadcast_to(port_rate, 2 * cores),
-        "links": fabric.link_rates,
+        "network ports": np.repeat([port_rate / skew, port_rate], cores),
+        "links": fabric.link_rates if share / skew == 1 else fabric.link_rates * (share / skew),
     }
+
+
+def latency_of(transfer: Fetch | Store, route: Route, fabric: Fabric) -> float:
+    """The receivers' ready signal crosses the route one way, and then the data the other."""
+    machine, home = fabric.machine, transfer.source if isinstance(transfer, Fetch) else transfer.target
+    fixed = machine.noc.setup_cycles / machine.core.clock + (home.buffer.space == "dram") * machine.dram.latency
+    relays = (_sharers(transfer) - 1).bit_length() * machine.noc.relay_latency
+    return fixed + relays + 2 * sum(_span_seconds(fabric, side, *ends) for side, ends in enumerate(route))
+
+
+def _span_seconds(fabric: Fabric, side: int, start: int, end: int) -> float:
+    """Between two logical rows (side 0) or columns (1). An end past those of a ring lies on another lap."""
+    arrivals, lap = fabric.arrival_seconds[side], fabric.lap_seconds[side] or 0.0
+    laps, at = divmod(end, len(arrivals))
+    return float(abs(arrivals[at] + laps * lap - arrivals[start]))
+
+
+def _sharers(transfer: Fetch | Store) -> int:
+    """The cores that get one message of a fetch, or whose parts add up to one of a store."""
+    if isinstance(transfer, Store):
+        varying: Collection[int] = range(len(transfer.buffer.shape))
+    else:
+        varying = transfer.access.factors.union(*(view.access.factors for view in transfer.indices))
+    return prod(axis.count for axis in transfer.split.axes if axis.factor not in varying)
+
+
+def _row_owners(fetch: Fetch, machine: Machine) -> int:
+    if fetch.source.buffer.space == "dram" and not machine.dram.is_local:
+        return 1  # Stripes are shorter than a row, so every row loads all devices.
+    dims = {dim for index in fetch.access.indexes if index.lookup is not None for dim in index.dims}
+    return prod(axis.count for axis in fetch.source.layout.axes if axis.factor in dims)
 
 
 def drain(busy: dict[str, Array]) -> tuple[float, Array, str]:
@@ -65,7 +106,8 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric) -> Demand:
         "links": link_bytes.sum() * energy.link_byte,
         "DRAM": traffic.dram_bytes * energy.dram_byte,
     }
-    return Demand(*drain(busy), traffic.latency, traffic.dram_bytes, traffic.noc_bytes, joules)
+    latency = latency_of(transfer, traffic.route, fabric)
+    return Demand(*drain(busy), latency, traffic.dram_bytes, traffic.noc_bytes, joules, traffic.route)
 
 
 @dataclass(eq=False)

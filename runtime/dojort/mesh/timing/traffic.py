@@ -22,6 +22,8 @@ from dojort.mesh.instructions import Fetch, Shards, Store
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
 
+Route = tuple[tuple[int, int], ...]  # The ends of a transfer's longest span down the mesh, and of that across it
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -32,7 +34,7 @@ class Traffic:
     received: Array
     dram: Array  # Bytes at each core's own DRAM, or one total for DRAM at the edge
     noc_bytes: float  # Payload into the readers of a fetch, or out of the writers of a store
-    latency: float
+    route: Route
 
     @property
     def dram_bytes(self) -> float:
@@ -46,7 +48,7 @@ def traffic_of(transfer: Fetch | Store, fabric: Fabric) -> Traffic:
         reverse = _fetch_traffic(transfer.target, split, access, frozenset(), element_bytes, fabric)
         dram = reverse.dram / element_bytes * transfer.target.buffer.dtype.bytes
         links = reverse.links[[WEST, EAST, NORTH, SOUTH]]
-        return Traffic(links, reverse.received, reverse.sent, dram, reverse.noc_bytes, reverse.latency)
+        return Traffic(links, reverse.received, reverse.sent, dram, reverse.noc_bytes, reverse.route)
     looked_up = frozenset().union(*(view.access.factors for view in transfer.indices))
     return _fetch_traffic(transfer.source, split, transfer.access, looked_up, element_bytes, fabric)
 
@@ -88,15 +90,9 @@ def _fetch_traffic(
         dram[0] = by_group[0].sum() * element_bytes
     elif in_dram:
         dram = _on_mesh(across.by_source()[0] * element_bytes, fabric).ravel()
-    latency = machine.noc.setup_cycles / machine.core.clock + in_dram * machine.dram.latency
-    route = across.farthest() + down.farthest()
+    route = (down.farthest(), across.farthest())
     return Traffic(
-        links,
-        sent,
-        _on_mesh(as_packets(delivered), fabric),
-        dram,
-        delivered[0].sum() * element_bytes,
-        latency + 2 * route,  # The receivers' ready signal crosses it one way, and then the data the other.
+        links, sent, _on_mesh(as_packets(delivered), fabric), dram, delivered[0].sum() * element_bytes, route
     )
 
 
@@ -165,16 +161,19 @@ class _Lines:
             loads.append(self._scaled(changes.cumsum(axis=-1)[..., :-1].clip(0)))
         return np.stack(loads, axis=1)
 
-    def farthest(self) -> float:
-        """The latency of the longest span in use."""
-        start = self._arrivals.take(self._positions, mode="clip")[:, None]
+    def farthest(self) -> tuple[int, int]:
+        """The ends of the span in use whose latency is longest. Round a ring, one may lie on another lap."""
+        length = len(self._arrivals)
+        starts = self._positions.clip(0, length - 1)[:, None]
         if self._lap is None:
-            spans = np.maximum(self._arrivals[self._groups.last] - start, start - self._arrivals[self._groups.first])
+            ends = np.stack([self._groups.last, self._groups.first])[:, None] + 0 * starts
         else:
-            laps = np.add.outer([-self._lap, 0, self._lap], self._arrivals).ravel()
-            middle = self._positions[:, None] + len(self._arrivals)
-            spans = np.maximum(laps[middle + self._reach(1)[-1]] - start, start - laps[middle - self._reach(-1)[-1]])
-        return float(spans[self._amounts[0].reshape(-1, *spans.shape).any(axis=0)].max(initial=0))
+            ends = starts + np.stack([self._reach(1)[-1], -self._reach(-1)[-1]])
+        laps = np.add.outer(np.array([-1, 0, 1]) * (self._lap or 0), self._arrivals).ravel()
+        is_used = self._amounts[0].reshape(-1, *ends.shape[1:]).any(axis=0)
+        spans = abs(laps[ends + length] - self._arrivals[starts]) * is_used
+        at = np.unravel_index(spans.argmax(), spans.shape)
+        return (int(starts[at[1], 0]), int(ends[at])) if spans[at] else (0, 0)
 
     def _reach(self, sign: int) -> Array:
         """(tie, source, group): the hops one way round a ring, without and with a reader that lies just opposite."""
