@@ -53,7 +53,7 @@ class MeshProgram(Program[Code, System]):
         gain = f"{format_seconds(seconds)}, or {self.timing.seconds / seconds:.1f} times as fast"
         return [
             "The matrix units do not take fp32 and are idle, so the share of peak is of the vector units alone. "
-            f"With --precision bf16 the step is estimated at {gain}, and a new plan may gain more."
+            f"With --precision bf16 the step is estimated at {gain}, and may be faster."
         ]
 
     @cached_property
