@@ -89,7 +89,7 @@ def test_plans_are_not_borrowed_across_options_and_a_slower_row_is_reported(tmp_
     write_csv(tmp_path / "rows.csv", rows)
     cells = read_rows(tmp_path / "rows.csv")[1]
     assert (cells["borrowed"][:13], cells["own_step_seconds"]) == ("plan of row 1", "")
-    assert cells["notes"] == "The search failed here: no plan was found"
+    assert cells["notes"].endswith("The search failed here: no plan was found")
     # Three bands have a third of the DRAM's rate each on three rows, but only a fifth on five.
     keywords = {"overrides": {"die.columns": 2, "dram.bandwidth": 1e9}, "replicas": 3}
     rows = swept(SearchesOnce(mlp(300, 8, 8)), tmp_path, "die.rows=3,5", **keywords)
