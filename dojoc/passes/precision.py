@@ -13,7 +13,7 @@ from dojoc.passes.caches import cached_values
 from dojoc.passes.inline import has_lookups, is_collective, overhangs
 from dojoc.passes.rewrite import Namer, copy_op
 from dojoc.passes.unroll import numbers_of
-from dojort.dtypes import Array, DType, as_stored, convert, saturated
+from dojort.dtypes import Array, DType, convert, saturated
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step, prune
 
@@ -112,8 +112,9 @@ def _brittle_sources(op: Op, result_reaches: bool) -> list[Value]:
     return [op.operands[op.body[at].number].value for at in sorted(reaching) if op.body[at].fn == "load"]
 
 
-def _read_as(constant: Constant, dtype: DType) -> Array:
-    return as_stored(convert(constant.read(), constant.value.dtype), dtype)
+def _read_as(constant: Constant, dtype: DType, narrowest: DType) -> Array:
+    """What stays wide is kept within the narrowest type's range too, since what is made of it may not stay so."""
+    return convert(saturated(convert(constant.read(), constant.value.dtype), narrowest), dtype)
 
 
 class _Retyping:
@@ -154,9 +155,9 @@ class _Retyping:
 
     def _constant(self, constant: Constant) -> Constant:
         value = self._value(constant.value)
-        if value == constant.value:
+        if not _is_retyped(value.dtype) or value.dtype == constant.value.dtype == self._dtype:
             return constant
-        return replace(constant, value=value, read=partial(_read_as, constant, value.dtype))
+        return replace(constant, value=value, read=partial(_read_as, constant, value.dtype, self._dtype))
 
     def _narrowed(self, old: Value) -> Value:
         """`old` in the chosen type, through one cast op that all who need it share."""

@@ -91,6 +91,14 @@ def test_a_finite_mask_stays_finite_in_a_narrower_type(dtype, precision, options
     assert_close(list(found.values()), module(mask), 1e-2)
 
 
+def test_a_finite_mask_in_a_trained_weight_stays_finite():
+    module = Function(lambda x: (x + module.mask).softmax(-1) @ x.T)
+    module.mask = nn.Parameter(torch.full((2, 3), torch.finfo(torch.float32).min))
+    step = dojoc.compile(module, (x := torch.ones(2, 3),), train="sgd", loss="mse", precision="bf16", overrides=SMALL)
+    assert step.run({"args_0": x.numpy(), "labels": np.zeros((2, 2))})["loss"] == pytest.approx(1, 1e-2)
+    assert np.isfinite(step.state_dict()["mask"]).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_float8_tensors_may_be_inputs_weights_and_outputs(dtype):
     module = Function(lambda x: (x.float() @ module.table.float()).to(dtype))
