@@ -32,6 +32,7 @@ class Session:
         import onnxruntime
 
         from dojoc.check.unsigned import without_mixed_signs
+        from dojoc.frontend.onnx.files import checked_external_files
 
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4  # Its errors also come as exceptions.
@@ -42,6 +43,12 @@ class Session:
         if model.path and isinstance(source, bytes):
             folder = os.fspath(model.path.parent)
             settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+            # Without the model's own path, it would not follow a download cache's links.
+            linked = {name: path for name, path in checked_external_files(model).items() if path.is_symlink()}
+            self._mapped = [np.memmap(path, mode="c") for path in linked.values()]
+            if linked:
+                sizes = [data.size for data in self._mapped]
+                settings.add_external_initializers_from_files_in_memory(list(linked), self._mapped, sizes)
         with refusing("onnxruntime refuses this model, so there is nothing to compare with (`dojoc compile` may work)"):
             self._session = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
 

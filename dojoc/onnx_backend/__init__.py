@@ -15,7 +15,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from dojoc.frontend.onnx.files import open_model, require_external_data
+from dojoc.frontend.onnx.files import checked_external_files, open_model
 from dojoc.onnx_backend.arguments import as_array, by_name
 from dojoc.onnx_backend.prepared import PreparedModel
 from dojoc.options import Options
@@ -46,7 +46,7 @@ class Backend(base.Backend):
         # A run may compile again, long after the caller has gone on to change its model.
         opened = open_model(deepcopy(model))
         if options.weights:
-            require_external_data(opened)
+            checked_external_files(opened)
         return PreparedModel(opened, options)
 
     @classmethod

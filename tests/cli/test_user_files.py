@@ -14,7 +14,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import dojort
+from dojoc.check.ort import Session
+from dojoc.frontend.onnx.files import open_model
 from tests.cli.support import SMALL, dense, dojoc, fields, model, refusal, saved
+from tests.frontend.onnx.models import run
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)
 TRAIN = ("--train", "sgd", "--loss", "mse", *SMALL)
@@ -184,6 +187,9 @@ def test_a_model_in_the_hub_cache(is_model_shared):
             link.symlink_to(os.path.relpath(blob, link.parent))
             link = blob
     assert fields("check", snapshot / "model.onnx", *SMALL)["passed"]
+    # As `check` does with a quantised model, which it edits first
+    edited = Session(open_model(snapshot / "model.onnx"), is_edited=True)
+    np.testing.assert_allclose(edited.run({"x": X})["y"], run(dense(), {"x": X})[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(("scheme", "words"), [("tls", "certificates"), ("http", "dashboard"), ("tpc", "tpc")])
@@ -193,3 +199,8 @@ def test_a_scheduler_address_that_dask_cannot_use(scheme, words):
         address = f"{scheme}://127.0.0.1:{reserved.getsockname()[1]}"
         message = refusal(*SWEEP.split(), "--scheduler", address)
     assert f"cannot reach a Dask scheduler at {address}" in message and words in message
+
+
+def test_results_to_which_a_column_was_added_are_kept():
+    Path("model.csv").write_text("precision,own_step_seconds,borrowed,error,my remarks\n")
+    assert "will not write over model.csv" in refusal(*SWEEP.split())

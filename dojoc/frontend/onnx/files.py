@@ -85,13 +85,16 @@ def tensor_reader(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path
     return read_or_refuse
 
 
-def require_external_data(model: OpenModel) -> None:
-    """Refuses now what reading the weights would refuse after the whole compile. No data is read."""
+def checked_external_files(model: OpenModel) -> dict[str, Path]:
+    """Those that hold its initializers, by location. It reads no data, but refuses what reading would refuse."""
+    files = {}
     graphs = [model.proto.graph, *(graph for node in all_nodes(model.proto.graph.node) for graph in subgraphs(node))]
     for tensor in (tensor for graph in graphs for tensor in graph.initializer):
         if tensor.data_location == TensorProto.EXTERNAL:
             with _blaming(tensor):
-                _locate(tensor, model.path)
+                path, _, _ = _locate(tensor, model.path)
+            files |= {entry.value: path for entry in tensor.external_data if entry.key == "location"}
+    return files
 
 
 @contextmanager

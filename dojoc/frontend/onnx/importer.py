@@ -18,11 +18,11 @@ from dojoc.frontend.onnx.custom import convert_user_operator, user_operator
 from dojoc.frontend.onnx.expansion import Expansion
 from dojoc.frontend.onnx.files import (
     OpenModel,
+    checked_external_files,
     dtype_of,
     header,
     initializers,
     open_model,
-    require_external_data,
     tensor_reader,
 )
 from dojoc.frontend.onnx.functions import function_schema, resolved_attributes, schema_body
@@ -58,7 +58,7 @@ def import_onnx(
     """
     model = source if isinstance(source, OpenModel) else open_model(source)
     if weights:
-        require_external_data(model)
+        checked_external_files(model)
     graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}), training)
     for name, parts in outputs.items():
         if parts != name:
