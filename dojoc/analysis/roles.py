@@ -10,10 +10,17 @@ from dojoc.ir.graph import Graph, Op, Value
 # Only a partition adds recomputed ops. Their results are named like the originals, with this suffix.
 Role = Literal["forward", "backward", "update", "recomputed"]
 RECOMPUTED_SUFFIX = ".again"
+WRITTEN_SUFFIX = "_updated"
 
 
 def is_training_step(graph: Graph) -> bool:
-    return list(graph.outputs) == ["loss"] and "lr" in graph.defaults
+    return list(graph.outputs) == ["loss", *written_inputs(graph)] and "lr" in graph.defaults
+
+
+def written_inputs(graph: Graph) -> dict[str, Value]:
+    """The outputs that hand back what the model wrote into its inputs."""
+    names = {value.name + WRITTEN_SUFFIX for value in graph.inputs}
+    return {name: value for name, value in graph.outputs.items() if name in names}
 
 
 def roles_of(graph: Graph) -> dict[Value, Role]:

@@ -8,6 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
+from dojoc.analysis.roles import written_inputs
 from dojoc.ir import ops
 from dojoc.ir.autodiff import gradients_of
 from dojoc.ir.builder import Builder, Tensor
@@ -34,7 +35,7 @@ def training_step(
     loss: str | None = None,
     class_axis: int | None = None,
 ) -> Graph:
-    """A graph whose one output is `loss`, and whose state holds the weights and the optimizer's moments.
+    """A graph that gives `loss` and any written inputs, and whose state holds the weights and the optimizer's moments.
 
     `optimizer` is "sgd" or "adamw", as in `torch.optim`. The learning rate is the default of a new input `lr`.
 
@@ -65,7 +66,7 @@ def training_step(
         if gradient is not None:
             with builder.layer(weight.value.name):
                 builder.update(weight, update(weight, gradient))
-    step = builder.finish({"loss": objective})
+    step = builder.finish({"loss": objective} | {name: Tensor(builder, v) for name, v in written_inputs(graph).items()})
     ordered = _with_early_updates(backward, step.ops[len(backward.ops) :])
     own = own_outputs(graph)
     return replace(

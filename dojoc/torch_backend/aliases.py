@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -49,17 +50,23 @@ class AliasedGraph:
         self._observed, self._examples = _Observed(), examples
         self._offsets = _offsets(examples)
         self._cache: dict[Hashable, Callable[..., Any]] = {}
+        self._first: Callable[..., Any] | None = None
+        self._is_addressed = True
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._pinned = frozenset(at for at, node in enumerate(placeholders) if node.meta.get("is_pinned"))
         with module.graph.inserting_before(output := module.graph.output_node()):
-            module.graph.call_function(self._observer(), (module.graph.find_nodes(op="placeholder"), output.args[0]))
+            module.graph.call_function(self._observer(), (placeholders, output.args[0]))
         module.recompile()
-        try:
-            self._first, self._is_addressed = trace(module, examples)
-        except _WritesSharedMemory:
-            self._first, self._is_addressed = None, True
+        if all(_is_whole(examples[at]) for at in self._pinned):
+            with suppress(_WritesSharedMemory):
+                self._first, self._is_addressed = trace(module, examples)
+        else:
+            self._observed.written = frozenset(range(len(examples)))  # For all that is known
         self._examples = ()
 
     def run(self, *args: Any) -> Any:
-        merges = _merges(args, self._observed.written)
+        written = self._observed.written
+        merges = [(_common_base(args, group, written), group) for group in _groups(args, written, self._pinned)]
         has_moved = (self._is_addressed or self._observed.returns_written) and _offsets(args) != self._offsets
         if self._first and not merges and not has_moved:
             return self._linked(self._first(*args))
@@ -95,7 +102,7 @@ class AliasedGraph:
                     if len(family) > 1
                 ],
             )
-            if _merges(self._examples, written):
+            if _groups(self._examples, written, self._pinned):
                 raise _WritesSharedMemory
 
         return observe
@@ -121,34 +128,41 @@ class _View:
     is_detached: bool
 
 
-def _merges(args: Sequence[Any], written: frozenset[int]) -> list[tuple[Tensor, list[int]]]:
-    """For each storage where inputs may overlap and one is written: a tensor with them all, and their positions."""
+def _groups(args: Sequence[Any], written: frozenset[int], pinned: frozenset[int]) -> list[list[int]]:
+    """The positions of inputs that must be traced as views of one tensor.
+
+    One of them is written, and they may overlap, or it is written by its address and is only a part of its storage.
+    """
     if not written:
         return []
-    tensors = {
-        at: x for at, x in enumerate(args) if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    }
+    plain = (Tensor, torch.nn.Parameter)
+    tensors = {at: x for at, x in enumerate(args) if type(x) in plain and x.layout == torch.strided and not x.is_meta}
     storages = defaultdict(list)
     for at, x in tensors.items():
         storages[x.untyped_storage()].append(at)
-    for group in overlapping(tensors) if _meet([(s.data_ptr(), s.nbytes()) for s in storages]) else ():
-        if written.intersection(group) and len({tensors[at].untyped_storage() for at in group}) > 1:
-            raise ModelError(
-                "the function writes into an input that overlaps another with a storage of its own: clone one"
-            )
-    merges = []
-    for members in storages.values():
-        if len(members) > 1 and written.intersection(members) and _meet([_bytes(tensors[at]) for at in members]):
-            preferred = sorted(members, key=lambda at: (not tensors[at].requires_grad, at not in written))
-            merges.append((_common_base([tensors[at] for at in preferred]), members))
-    return merges
+    groups = [
+        members
+        for members in storages.values()
+        if written.intersection(members)
+        and (
+            _meet([_bytes(tensors[at]) for at in members]) or not all(_is_whole(args[at]) for at in pinned & {*members})
+        )
+    ]
+    if _meet([(storage.data_ptr(), storage.nbytes()) for storage in storages]):
+        across = (group for group in overlapping(tensors) if len({args[at].untyped_storage() for at in group}) > 1)
+        groups += [group for group in across if written.intersection(group)]
+    return groups
 
 
-def _common_base(tensors: Sequence[Tensor]) -> Tensor:
-    """The tensor of which autograd takes the first to be a view, if that has the elements of them all."""
-    base = _base(tensors[0])
-    if not all(contains(Layout.of(base), Layout.of(x)) for x in tensors):
-        base = _whole_storage(min(tensors, key=lambda x: x.itemsize))
+def _common_base(args: Sequence[Any], group: list[int], written: frozenset[int]) -> Tensor:
+    """By preference the tensor of which autograd takes them to be views."""
+    tensors = [args[at] for at in sorted(group, key=lambda at: (not args[at].requires_grad, at not in written))]
+    if len({x.untyped_storage() for x in tensors}) > 1:
+        raise ModelError("the function writes into an input that overlaps another with a storage of its own: clone one")
+    narrowest = min(tensors, key=lambda x: x.itemsize)
+    bases = (base for base in map(_base, tensors) if _is_whole(base) and base.itemsize <= narrowest.itemsize)
+    holding = (base for base in bases if all(contains(Layout.of(base), Layout.of(x)) for x in tensors))
+    base = next(holding, _whole_storage(narrowest))
     if torch.is_grad_enabled() and any(x.requires_grad and _base(x) is not base for x in tensors):
         raise ModelError(
             "the function writes into memory that inputs with separate gradients share: "
@@ -172,10 +186,13 @@ def _from_bases(module: fx.GraphModule, views: dict[int, _View], count: int) -> 
 
 def _viewer(view: _View) -> Callable[[Tensor], Tensor]:
     def take(base: Tensor) -> Tensor:
-        layout = view.layout
+        layout, parts = view.layout, view.layout.split(base.dtype)
+        x = base.as_strided(parts.shape, parts.strides, parts.offset)  # Even of all of it: see `_pin_layouts`
         if layout.dtype != base.dtype:
-            raise ModelError(f"the function writes into memory that inputs of {base.dtype} and {layout.dtype} share")
-        x = base.as_strided(layout.shape, layout.strides, layout.offset)  # Even of all of it: see `_pin_layouts`
+            is_pair = layout.dtype.to_real() == base.dtype
+            x = torch.view_as_complex(x) if is_pair else x.view(layout.dtype).view(layout.shape)
+        x = x.conj() if layout.is_conjugate else x
+        x = x._neg_view() if layout.is_negative else x
         return x.detach() if view.is_detached else x
 
     return take
@@ -183,6 +200,12 @@ def _viewer(view: _View) -> Callable[[Tensor], Tensor]:
 
 def _base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
+
+
+def _is_whole(x: Tensor) -> bool:
+    """Whether it starts its storage and has no gaps, without which PyTorch cannot trace a write by address."""
+    layout = Layout.of(x)
+    return not layout.offset and layout.span == x.numel() and not layout.overlaps_itself
 
 
 def _whole_storage(x: Tensor) -> Tensor:

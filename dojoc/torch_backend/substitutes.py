@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from dojoc.torch_backend.products import batched_linear, batched_matmul
 
@@ -70,25 +72,32 @@ def substitute(root: fx.GraphModule) -> None:
 
 
 def _pin_layouts(graph: fx.Graph) -> None:
-    """Makes all views of a storage go through `as_strided`, if one does and the storage is written.
+    """Makes all views of a written storage go through `as_strided`, where its strides matter.
 
-    A traced write through any other view may leave new strides behind, to which the addresses no longer apply.
+    A traced write through a transpose may leave other strides behind than eager PyTorch does. Addresses then no longer
+    apply, and after a graph break `reshape` copies where it should not.
     """
-    roots: dict[torch.UntypedStorage, fx.Node] = {}
-    pinned: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    storages: dict[torch.UntypedStorage, dict[fx.Node, Tensor]] = defaultdict(dict)
     for node in graph.nodes:
         if isinstance(example := node.meta.get("example_value"), Tensor) and torch._C._has_storage(example):
-            root = roots.setdefault(example.untyped_storage(), node)
-            if (
-                node.op.startswith("call")
-                and node.target in _BY_ADDRESS
-                and (example.is_inference() or example._version)
-            ):
-                pinned[root].append(node)
-    for root, views in pinned.items():
+            storages[example.untyped_storage()][node] = example
+    returned = set(graph.output_node().all_input_nodes)
+    for examples in storages.values():
+        root, *others = examples
+        if not any(x.is_inference() or x._version for x in examples.values()):
+            continue
+        views = [node for node in others if node.target in _BY_ADDRESS and node.op != "placeholder"]
+        is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
+        if not (views or (is_exposed and any(map(_is_transposed, examples.values())))):
+            continue
+        root.meta["is_pinned"] = True
         last_input = graph.find_nodes(op="placeholder")[-1] if root.op == "placeholder" else root
         with graph.inserting_after(last_input):
             whole = graph.call_function(whole_view, (root,))
         root.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole and user.op != "output")
         for node in views:
             node.op, node.target, node.args = "call_function", _BY_ADDRESS[node.target], (root, *node.args)
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return any(guard_or_false(outer < inner) for outer, inner in pairwise(x.stride()))

@@ -99,6 +99,32 @@ def test_a_write_through_windows_or_addresses_keeps_the_other_elements():
     check(function)
 
 
+def test_an_input_with_gaps_is_written_by_address():
+    def scenario(function):
+        memory = numbers()
+        return function(memory[1:, 1:]), function(memory[:2, :3]), memory
+
+    check(lambda x: x.mul_(2).unfold(1, 1, 2).add_(1) * 1, scenario)
+
+
+def test_a_write_through_a_transpose_keeps_the_strides():
+    def function(x):
+        y, z = (x * 2).t(), x + 1
+        y.masked_fill_(y > 0, 1)
+        z.t().cumsum_(0)
+        torch._dynamo.graph_break()
+        return y.contiguous().add_(1), y, z.view(-1)
+
+    check(function)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.int64])
+def test_inputs_of_two_types_may_share_memory(dtype):
+    check(
+        lambda x, bits: [bits.bitwise_and_(-2) * 1, x * 1], lambda function: function(x := numbers() / 7, x.view(dtype))
+    )
+
+
 def test_inputs_with_their_own_storages_over_one_array_are_refused():
     array = numbers().numpy()
     with pytest.raises(ModelError, match="overlaps another"):

@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
+from dojoc.frontend.torch.assignments import writing_assignments
 from dojoc.frontend.torch.gradients import tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
 from dojoc.frontend.torch.naming import named_outputs, parameter_names
@@ -41,6 +42,7 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
     inputs = pytree.tree_map_only(torch.Tensor, exact_copy, example_inputs)
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
+        writing_assignments(module),
         replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
         replacing(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
         replacing(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),

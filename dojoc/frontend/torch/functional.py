@@ -59,6 +59,7 @@ class Functional:
     def __init__(self, for_training: bool) -> None:
         self.module = torch.nn.Module()  # A GraphModule would spend time on Python code that is never run.
         self.module.graph = self._graph = fx.Graph()
+        self.assignments: list[tuple[torch.Tensor, fx.Node]] = []  # To be written once the outputs are read
         self._for_training = for_training
         self._storages: dict[torch.UntypedStorage, _Storage] = {}
         self._seen: dict[int, _Seen] = {}
@@ -97,6 +98,9 @@ class Functional:
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
                 values[node] = self._constant(found) if isinstance(found, torch.Tensor) else found
+            elif node.target is aten.copy_.default and node.name.startswith("copy__default") and not node.users:
+                # How export spells `self.buffer = new`, which leaves the old tensor's readers alone
+                self.assignments.append((values[node.args[0]], self.node(values[node.args[1]])))
             elif node.op == "call_function":
                 self._source = node if is_own else self._source
                 values[node] = self._run_node(node, *fx.node.map_aggregate((node.args, node.kwargs), argument))

@@ -183,6 +183,8 @@ def _flatten(
         outputs = [functional.node(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
         for spec, new in [(spec, functional.node(x)) for spec, x in pairs if spec.kind in _MUTATIONS]:
             functional.write((arguments if spec.kind is OutputKind.USER_INPUT_MUTATION else fakes)[spec.target], new)
+        for buffer, new in functional.assignments:
+            functional.write(buffer, new)
         new_inputs = {name: new for name, fake in inputs.items() if (new := functional.written(fake))}
         new_state = {}
         for shared in stored:

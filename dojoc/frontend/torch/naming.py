@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from dojoc.analysis.roles import WRITTEN_SUFFIX
 from dojort.errors import ModelError
 
 
@@ -57,7 +58,7 @@ def named_outputs(result: Any, kind: type, written: Mapping[str, Any] | None = N
             raise ModelError(f"two outputs are named {name!r}")
         named[name] = leaf
     for input_name, contents in (written or {}).items():
-        if (name := f"{input_name}_updated") in named:
+        if (name := input_name + WRITTEN_SUFFIX) in named:
             raise ModelError(f"the model has an output {name!r}, which is also the name of what it writes to an input")
         named[name] = contents
     if not named and written is not None:

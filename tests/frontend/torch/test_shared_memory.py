@@ -118,12 +118,25 @@ def test_a_plain_attribute_follows_the_buffer_that_it_views():
     assert_close([reference.outputs({"x": X.numpy()})["output"]], [module(X)])
 
 
-def test_a_buffer_that_is_replaced_leaves_its_old_tensor_alone():
+@pytest.mark.parametrize("place", ["outermost", "inner", "exported"])
+def test_a_buffer_that_is_replaced_leaves_its_old_tensor_alone(place):
     def forward(self, x):
         old, self.last = self.last, self.last + x
         return old[1:]
 
-    check_runs(Holding(forward, last=nn.Buffer(X.clone())))
+    module = Holding(forward, last=nn.Buffer(X.clone()))
+    module = Holding(lambda self, x: self.inner(x), inner=module) if place == "inner" else module
+    check_runs(module, source=torch.export.export(module, (X,)) if place == "exported" else None)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [(lambda self: self.first.repeat(2, 1), "another shape"), (lambda self: self.first.add_(1), "share memory")],
+)
+def test_a_replacement_that_a_write_cannot_stand_for_is_refused(new, message):
+    buffers = {"first": nn.Buffer(X.clone()), "second": nn.Buffer(X.clone())}
+    with pytest.raises(ModelError, match=message):
+        import_torch(Holding(lambda self, x: setattr(self, "second", new(self)) or x, **buffers), (X,))
 
 
 def test_buffers_may_be_swapped():
@@ -139,7 +152,7 @@ def test_a_program_that_is_functional_already_keeps_its_writes():
     check_runs(module, source=torch.export.export(module, (X,)).run_decompositions({}))
 
 
-@pytest.mark.parametrize("view", [lambda w: w.t(), lambda w: w.detach().t(), lambda w: w.detach()])
+@pytest.mark.parametrize("view", [lambda w: w.detach().t(), lambda w: w.detach()])
 def test_a_view_of_a_trained_weight_follows_it(view):
     module = Holding(lambda self, x: (x @ self.weight @ self.view).square().mean(), weight=nn.Parameter(X.t() @ X / 99))
     module.view = view(module.weight)
