@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dojoc.ir.graph import Constant, Graph, Op, Operand, Shape, State, Value
+from dojoc.ir.graph import REMEMBERED_FORMS, Constant, Graph, Op, Operand, Shape, State, Value
 from dojoc.ir.interpret import run_op
 from dojoc.ir.limits import MAX_OPERATIONS, check_limit, check_shape
 from dojort.dtypes import Array, DType, Scalar, convert
@@ -17,6 +19,15 @@ from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
 from dojort.kernel.scalar import FUNCTIONS
+
+
+class _Number(NamedTuple):
+    value: Scalar
+    text: str  # Tells -0.0 from 0.0
+
+    @staticmethod
+    def of(number: Scalar) -> _Number:
+        return _Number(number if isinstance(number, int | float) else np.asarray(number).item(), repr(number))
 
 
 class Builder:
@@ -105,37 +116,24 @@ class Builder:
         """Adds an op whose factors are `shape` and then `reduced`. An empty result becomes a constant instead."""
         if 0 in shape:
             return self.weight("", shape, dtype, lambda: np.zeros(shape))
-        sizes = tuple(int(size) for size in (*shape, *reduced))
-        assert 0 not in sizes and all(tensor.size for tensor, _ in operands), "callers deal with empty operands"
-        read = tuple(Operand(tensor.value, _without_unit_factors(access, sizes)) for tensor, access in operands)
-        result = self._new_value("", shape, dtype)
-        self._ops[result] = Op(result, sizes, read, tuple(body), self._layers, useful)
-        if all(operand.value in self._static for operand in read):
-            self._static.add(result)
-        return Tensor(self, result)
+        sizes = tuple(map(int, (*shape, *reduced)))
+        assert 0 not in sizes and all(0 not in x.value.shape for x, _ in operands), "callers deal with empty operands"
+        read = tuple([Operand(x.value, _without_unit_factors(a.indexes, a.fill, sizes)) for x, a in operands])
+        return self._add(Op(self._new_value("", shape, dtype), sizes, read, tuple(body), self._layers, useful))
 
     def apply(self, fn: str, *args: Tensor | Scalar, dtype: DType | None = None) -> Tensor:
         """A scalar function with NumPy's broadcasting. Numbers take the tensors' type, or `dtype` if there are none."""
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        typed = [arg.dtype for arg in (args[1:] if fn == "where" else args) if isinstance(arg, Tensor)]
-        if len(set(typed)) > 1:
-            raise ModelError(f"{fn} mixes the types {' and '.join(sorted(set(typed)))}")
-        common = typed[0] if typed else dtype
-        assert common is not None and len(args) == FUNCTIONS[fn].arity
-        try:
-            shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-        except ValueError:
-            raise ModelError(f"{fn} cannot broadcast the shapes {[tensor.shape for tensor in tensors]}") from None
-        operands: list[tuple[Tensor, Access]] = []
-        body = []
-        for arg in args:
-            if isinstance(arg, Tensor):
-                body.append(Step("load", arg.dtype, value=len(operands)))
-                operands.append((arg, broadcast_access(arg.shape, len(shape))))
-            else:
-                body.append(Step("const", common, value=convert(arg, common.wide).item()))
-        result = dtype or FUNCTIONS[fn].result or common
-        return self.emit(shape, result, operands, [*body, Step(fn, result, tuple(range(len(args))))])
+        kinds = [(arg.value.shape, arg.value.dtype) if isinstance(arg, Tensor) else _Number.of(arg) for arg in args]
+        op, sources = _application(fn, dtype, *kinds), [arg.value for arg in args if isinstance(arg, Tensor)]
+        if 0 in op.sizes:
+            return self.emit(op.sizes, op.result.dtype, [], [])
+        return self._add(op.alike(self._new_value("", op.sizes, op.result.dtype), sources, self._layers))
+
+    def _add(self, op: Op) -> Tensor:
+        self._ops[op.result] = op
+        if self._static.issuperset([operand.value for operand in op.operands]):
+            self._static.add(op.result)
+        return Tensor(self, op.result)
 
     def producer(self, value: Value) -> Op | None:
         return self._ops.get(value)
@@ -180,22 +178,51 @@ class Builder:
         while not unique or unique in self._names:
             unique, self._suffix = f"{name}#{self._suffix}", self._suffix + 1
         self._names[unique] = check_limit(len(self._names), MAX_OPERATIONS, "operations")
-        lengths = tuple(int(length) for length in shape)
-        check_shape(lengths)
-        return Value(unique, lengths, dtype)
+        return Value(unique, _checked(tuple(map(int, shape))), dtype)
 
 
+@lru_cache(REMEMBERED_FORMS)
+def _checked(shape: Shape) -> Shape:
+    check_shape(shape)
+    return shape
+
+
+@lru_cache(REMEMBERED_FORMS)
 def broadcast_access(shape: Shape, rank: int) -> Access:
     """Reads a tensor of `shape` against the last of `rank` factors, as NumPy broadcasts."""
     return Access.plain([None if length == 1 else rank - len(shape) + dim for dim, length in enumerate(shape)])
 
 
-def _without_unit_factors(access: Access, sizes: Shape) -> Access:
+@lru_cache(REMEMBERED_FORMS, typed=True)
+def _without_unit_factors(indexes: tuple[Index, ...], fill: Scalar, sizes: Shape) -> Access:
     def tidy(index: Index) -> Index:
         terms = sorted((int(f), int(coefficient)) for f, coefficient in index.terms if sizes[f] > 1 and coefficient)
         return Index(index.dims, tuple(terms), int(index.offset), index.lookup)
 
-    return Access(tuple(tidy(index) for index in access.indexes), access.fill)
+    return Access(tuple(tidy(index) for index in indexes), fill)
+
+
+@lru_cache(REMEMBERED_FORMS)
+def _application(fn: str, dtype: DType | None, *args: tuple[Shape, DType] | _Number) -> Op:
+    """The op of `Builder.apply` on nameless values."""
+    tensors = [Value("", *arg) for arg in args if not isinstance(arg, _Number)]
+    typed = [arg[1] for arg in (args[1:] if fn == "where" else args) if not isinstance(arg, _Number)]
+    if len(set(typed)) > 1:
+        raise ModelError(f"{fn} mixes the types {' and '.join(sorted(set(typed)))}")
+    common = typed[0] if typed else dtype
+    assert common is not None and len(args) == FUNCTIONS[fn].arity
+    try:
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    except ValueError:
+        raise ModelError(f"{fn} cannot broadcast the shapes {[tensor.shape for tensor in tensors]}") from None
+    loads = (Step("load", tensor.dtype, value=number) for number, tensor in enumerate(tensors))
+    body = [
+        Step("const", common, value=convert(arg.value, common.wide).item()) if isinstance(arg, _Number) else next(loads)
+        for arg in args
+    ]
+    result = Value("", shape, dtype or FUNCTIONS[fn].result or common)
+    operands = tuple(Operand(tensor, broadcast_access(tensor.shape, len(shape))) for tensor in tensors)
+    return Op(result, shape, operands, (*body, Step(fn, result.dtype, tuple(range(len(args))))))
 
 
 def _binary(fn: str, reflected: bool = False) -> Callable[[Tensor, Tensor | Scalar], Tensor]:

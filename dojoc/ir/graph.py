@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from weakref import WeakValueDictionary
 
 from dojoc.ir.repeat import Repeat
 from dojort.dtypes import Array, DType
@@ -16,6 +17,8 @@ from dojort.kernel.body import Body, step_factors
 from dojort.kernel.call import Call
 
 Shape = tuple[int, ...]
+
+REMEMBERED_FORMS = 1 << 13  # The size of each cache that is keyed by the form of an op, or by a part of one
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,37 @@ class Operand:
     access: Access
 
 
+@dataclass(frozen=True, eq=False)
+class Form:
+    """Stands for all of an op but its names. Ops that are alike have the same object, so it is cheap to compare."""
+
+    key: Hashable
+    body: Body
+    accesses: tuple[Access, ...]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _form, (self.key, self.body, self.accesses)
+
+    @cached_property
+    def operand_factors(self) -> list[frozenset[int]]:
+        return operand_factors(self.accesses)
+
+    @cached_property
+    def step_factors(self) -> list[frozenset[int]]:
+        return step_factors(self.body, self.operand_factors)
+
+    @cached_property
+    def has_dot(self) -> bool:
+        return any(step.fn == "dot" for step in self.body)
+
+
+_FORMS: WeakValueDictionary[Hashable, Form] = WeakValueDictionary()
+
+
+def _form(key: Hashable, body: Body, accesses: tuple[Access, ...]) -> Form:
+    return _FORMS.get(key) or _FORMS.setdefault(key, Form(key, body, accesses))
+
+
 @dataclass(frozen=True)
 class Op:
     """`result[f0, f1, ...] = body(operands at their accesses)`, rounded to the result's type.
@@ -66,12 +100,27 @@ class Op:
         return self.layers[0] if self.layers else self.result.name
 
     @cached_property
-    def operand_factors(self) -> list[frozenset[int]]:
-        return operand_factors([operand.access for operand in self.operands])
+    def form(self) -> Form:
+        # Numbers go by their text, which tells -0.0 from 0.0 and matches NaN with itself.
+        read = [(o.value.shape, o.value.dtype, o.access, repr(o.access.fill)) for o in self.operands]
+        steps = [(s.fn, s.dtype, s.args, repr(s.value) if s.fn == "const" else s.value, s.factors) for s in self.body]
+        key = (self.result.shape, self.result.dtype, self.sizes, repr(self.useful), *read, *steps)
+        return _form(key, self.body, tuple([operand.access for operand in self.operands]))
 
-    @cached_property
+    def alike(self, result: Value, sources: Iterable[Value], layers: tuple[str, ...]) -> Op:
+        """The same op on other values, which must have the same shapes and types."""
+        form = self.form
+        op = Op(result, self.sizes, tuple(map(Operand, sources, form.accesses)), self.body, layers, self.useful)
+        vars(op)["form"] = form
+        return op
+
+    @property
+    def operand_factors(self) -> list[frozenset[int]]:
+        return self.form.operand_factors
+
+    @property
     def step_factors(self) -> list[frozenset[int]]:
-        return step_factors(self.body, self.operand_factors)
+        return self.form.step_factors
 
     def points(self, operand: Operand) -> int:
         """How many elements it reads of an operand, counting those of overlapping windows and of padding each time."""
@@ -93,11 +142,13 @@ class Op:
 
     @property
     def has_dot(self) -> bool:
-        return any(step.fn == "dot" for step in self.body)
+        return self.form.has_dot
 
     @property
     def flops(self) -> int:
         """Twice the multiply-adds of its dots, or of the products that a user-defined operator declares."""
+        if not (self.has_dot or self.call):
+            return 0
         dots = [kept.union(step.factors) for step, kept in zip(self.body, self.step_factors) if step.fn == "dot"]
         dots += [left | right for left, right, _ in self.call.products] if self.call else []
         return round(2 * self.useful * sum(prod(self.sizes[factor] for factor in factors) for factors in dots))
@@ -192,11 +243,13 @@ class Graph:
         found = set(values)
         for op in reversed(self.ops):
             if op.result in found:
-                found.update(operand.value for operand in op.operands)
+                found.update([operand.value for operand in op.operands])
         return found
 
     def pruned(self) -> Graph:
         """With only the ops and constants that its results and its state dict need."""
         live = self.ancestors([*self.results, *self.state_dict.values()])
         constants = tuple(constant for constant in self.constants if constant.value in live)
-        return replace(self, ops=tuple(op for op in self.ops if op.result in live), constants=constants)
+        ops = tuple(op for op in self.ops if op.result in live)
+        is_whole = (len(ops), len(constants)) == (len(self.ops), len(self.constants))
+        return self if is_whole else replace(self, ops=ops, constants=constants)

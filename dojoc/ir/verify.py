@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from weakref import WeakSet
 
-from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.ir.graph import Form, Graph, Op, Operand, Value
+from dojoc.ir.repeat import NotALoopError
+from dojoc.ir.sweeps import Sweeps
 from dojort.dtypes import DType
 from dojort.kernel.body import ARITIES, Step
 from dojort.kernel.scalar import BIT_FUNCTIONS, CFLOAT8_FUNCTIONS, FUNCTIONS
+
+_VALID: WeakSet[Form] = WeakSet()
 
 
 class InvalidGraphError(Exception):
@@ -15,11 +19,35 @@ class InvalidGraphError(Exception):
 
 
 def verify(graph: Graph) -> None:
+    """Raises NotALoopError, not InvalidGraphError, for repeats that cannot run as loops."""
+    _verify_flat(graph)
+    if graph.repeats:
+        _verify_repeats(graph)
+
+
+def _verify_repeats(graph: Graph) -> None:
+    stored = (*graph.constants, *(item.initial for item in graph.state))
+    _require(
+        all(each.repeat in (None, *range(len(graph.repeats))) for each in stored), "a constant's repeat is missing"
+    )
+    for repeat in graph.repeats:
+        _require(repeat.turns > 0, "a repeat has no turn")
+        _require(all(len(names) == repeat.turns for names in repeat.names.values()), "a turn lacks a name")
+    try:
+        links = Sweeps(graph).links
+    except KeyError as error:
+        raise InvalidGraphError(f"a repeat's boundary lacks {error}") from None
+    for value, link in links.items():
+        if any((source.shape, source.dtype) != (value.shape, value.dtype) for source in link.sources):
+            raise NotALoopError(f"{value.name!r} changes its shape or its type on crossing a loop's boundary")
+
+
+def _verify_flat(graph: Graph) -> None:
     defined: dict[str, Value] = {}
-    forms: dict[Hashable, Op] = {}
 
     def define(value: Value) -> None:
-        _require(value.name not in defined, "two values are named {!r}", value.name)
+        if value.name in defined:
+            raise InvalidGraphError(f"two values are named {value.name!r}")
         defined[value.name] = value
 
     def use(value: Value, user: str) -> None:
@@ -30,14 +58,14 @@ def verify(graph: Graph) -> None:
         define(value)
     for op in graph.ops:
         for operand in op.operands:
-            use(operand.value, op.result.name)
-        read = tuple((operand.value.shape, operand.value.dtype, operand.access) for operand in op.operands)
-        form = (op.result.shape, op.result.dtype, op.sizes, read, op.body)
-        try:
-            if forms.setdefault(form, op) is op:  # Repeated layers are checked once.
+            if defined.get(operand.value.name) is not operand.value:
+                use(operand.value, op.result.name)
+        if op.form not in _VALID:
+            try:
                 _verify_op(op)
-        except InvalidGraphError as error:
-            raise InvalidGraphError(f"in the op for {op.result.name!r}: {error}") from None
+            except InvalidGraphError as error:
+                raise InvalidGraphError(f"in the op for {op.result.name!r}: {error}") from None
+            _VALID.add(op.form)
         define(op.result)
     for name, value in graph.outputs.items():
         use(value, f"the output {name}")

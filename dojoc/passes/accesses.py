@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
-from dojoc.ir.graph import Op, Operand, Shape
+from dojoc.ir.graph import REMEMBERED_FORMS, Op, Operand, Shape
 from dojort.kernel.access import Access, Index
 
 # For each factor of one op, its position in terms of another op's factors. The `dims` of these indexes mean nothing.
@@ -17,6 +18,7 @@ def at_factor(factor: int) -> Index:
     return Index((), ((factor, 1),))
 
 
+@lru_cache(REMEMBERED_FORMS)
 def identity_access(shape: Shape) -> Access:
     return Access.plain([None if length == 1 else dim for dim, length in enumerate(shape)])
 

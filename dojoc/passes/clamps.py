@@ -9,6 +9,8 @@ from dojort.kernel.body import Body, Step, prune
 
 
 def use_extrema(op: Op) -> Op:
+    if all(step.fn != "where" for step in op.body):
+        return op
     body: Body = ()
     for step in op.body:
         body += (_extremum(step, body) or step,)

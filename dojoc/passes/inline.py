@@ -8,6 +8,7 @@ from math import prod
 from dojoc.ir.graph import Op, Operand, Value
 from dojoc.passes.accesses import Places, align, at_factor, pinned_factors
 from dojoc.passes.draft import Draft
+from dojoc.passes.memo import by_form, with_producers
 from dojort.dtypes import DType
 from dojort.kernel.access import Index
 from dojort.kernel.body import Step
@@ -44,6 +45,12 @@ def inline(op: Op, producers: Mapping[Value, Op], shared_factors: Sequence[int] 
 
     An inlined reduction gets new factors, except that a plain one of just the sizes of `shared_factors` takes those.
     """
+    return _inlined(with_producers(op, producers), tuple(shared_factors))
+
+
+@by_form
+def _inlined(ops: Sequence[Op], shared_factors: tuple[int, ...]) -> Op:
+    op, producers = ops[0], {producer.result: producer for producer in ops[1:]}
     draft = Draft(op.sizes)
     loaded: dict[Operand, int] = {}
     inlined = [op]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.graph import Form, Graph, Op, Value
 from dojort.dtypes import Array
 
 FEWEST_TURNS = 2
@@ -40,20 +40,21 @@ class Nodes:
         self.graph, self.leaves = graph, len(kinds)
         self.values = [*kinds, *(op.result for op in graph.ops)]
         self.numbers = numbers = {value.name: number for number, value in enumerate(self.values)}
-        types: dict[Hashable, int] = {}
-        typed = [types.setdefault((v.shape, v.dtype, kinds.get(v)), len(types)) for v in self.values]
         forms: dict[Hashable, int] = {}
-        form_numbers, slots = [], []
-        width = max((len(op.operands) for op in graph.ops), default=0)
-        for number, op in enumerate(graph.ops, self.leaves):
-            sources = [numbers[operand.value.name] for operand in op.operands]
-            form = typed[number], tuple([typed[source] for source in sources]), _form(op)
-            form_numbers.append(forms.setdefault(form, len(forms)))
-            slots += sources + [-1] * (width - len(sources))
+        loose: dict[Form, int] = {}
+        for op in graph.ops:
+            if op.form not in loose:
+                loose[op.form] = forms.setdefault(_loose_form(op), len(forms))
+        counts = np.array([0] * self.leaves + [len(op.operands) for op in graph.ops], np.int64)
+        # Each node's operands, padded with -1
+        self.sources = np.full((len(counts), counts.max(initial=0)), -1)
+        is_operand = np.arange(self.sources.shape[1]) < counts[:, None]
+        self.sources[is_operand] = [numbers[operand.value.name] for op in graph.ops for operand in op.operands]
+        kind_numbers = [forms.setdefault(kind, len(forms)) for kind in kinds.values()]
+        self._kinds = np.array([*kind_numbers, *[-1] * len(graph.ops), -1])[self.sources]  # Of each operand
+        form_numbers = [loose[op.form] + len(forms) * len(op.layers) for op in graph.ops]
         # Equal for ops that differ at most in their values, their numbers and a view's offsets
         self.forms = np.array([*range(-self.leaves, 0), *form_numbers], np.int64)
-        # Each node's operands, padded with -1
-        self.sources = np.array([-1] * (width * self.leaves) + slots, np.int64).reshape(len(self.values), width)
         readers, read = np.nonzero(self.sources >= 0)[0], self.sources[self.sources >= 0]
         updated = [(numbers[s.update.name], numbers[s.value.name]) for s in graph.state if s.update != s.value]
         users, used = np.concatenate([np.stack([readers, read], 1), np.array(updated, np.int64).reshape(-1, 2)]).T
@@ -102,7 +103,8 @@ class Nodes:
         here, later = self.sources[:-period], self.sources[period:]
         at = np.arange(len(here))[:, None]
         far = (here < np.maximum(at - period, self.leaves)) & (later < np.maximum(at, self.leaves))
-        matches &= (far | (later == here) | (later == here + period)).all(1)
+        alike = self._kinds[:-period] == self._kinds[period:]
+        matches &= (alike & (far | (later == here) | (later == here + period))).all(1)
         edges = np.flatnonzero(np.diff(matches, prepend=False, append=False)).reshape(-1, 2)
         return [(start, stop + period) for start, stop in edges[edges[:, 1] - edges[:, 0] >= least].tolist()]
 
@@ -150,7 +152,7 @@ def _fusability(op: Op, users: list[Op]) -> int:
     return 0 if is_stored else 1 if is_forked else 2
 
 
-def _form(op: Op) -> Hashable:
+def _loose_form(op: Op) -> Hashable:
     body = tuple(
         [
             # A narrow float could not be loaded in a number's place without rounding it.
@@ -158,7 +160,8 @@ def _form(op: Op) -> Hashable:
             for s in op.body
         ]
     )
+    types = op.rank, op.sizes, op.result.dtype, *[(operand.value.shape, operand.value.dtype) for operand in op.operands]
     if op.is_view:
         access = op.operands[0].access
-        return op.sizes, len(op.layers), access.fill, tuple([(index.dims, index.terms) for index in access.indexes])
-    return op.sizes, len(op.layers), op.useful, body, tuple([operand.access for operand in op.operands])
+        return types, access.fill, tuple([(index.dims, index.terms) for index in access.indexes])
+    return types, op.useful, body, op.form.accesses

@@ -115,7 +115,7 @@ class _Block:
         pending = []
         for place in range(self.run.period):
             first, *others = self._turns(place)
-            if first.is_view and any(op.operands[0].access != first.operands[0].access for op in others):
+            if first.is_view and any(op.form.accesses != first.form.accesses for op in others):
                 pending.append(place)
         found = set(pending)
         while pending:
@@ -153,7 +153,7 @@ class _Block:
             raise NotALoopError("weights that are filled alike would become one")
         operands = [Operand(self._source(place, slot), operand.access) for slot, operand in enumerate(first.operands)]
         body = list(first.body)
-        for at, step in enumerate(body):
+        for at, step in enumerate(body if any(op.form is not first.form for op in turns) else ()):
             if step.fn == "const" and len({repr(op.body[at].value) for op in turns}) > 1:
                 if first.result in self._facts.positions:
                     raise NotALoopError("known positions would no longer make a lookup a plain access")
@@ -289,7 +289,7 @@ def _assembled(nodes: Nodes, blocks: Sequence[_Block]) -> Graph:
 
     def reading(op: Op) -> Op:
         values = [continuing.get((op.result, o.value)) or leaving.get(o.value, o.value) for o in op.operands]
-        return replace(op, operands=tuple(Operand(value, o.access) for value, o in zip(values, op.operands)))
+        return op if all(v is o.value for v, o in zip(values, op.operands)) else op.alike(op.result, values, op.layers)
 
     ops: list[Op] = []
     done = 0

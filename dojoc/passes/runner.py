@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import is_
 
 from dojoc.ir.graph import Graph
 from dojoc.ir.repeat import NotALoopError
-from dojoc.ir.sweeps import Sweeps
 from dojoc.ir.verify import verify
 from dojoc.passes.unroll import unroll
 
@@ -33,9 +33,11 @@ def run_each(passes: Iterable[Pass], graph: Graph) -> Iterator[tuple[str, Graph]
 
 
 def _verified(graph: Graph, before: Graph) -> Graph:
-    if graph.ops != before.ops:
-        verify(graph)
-        for value, link in Sweeps(graph).links.items():
-            if any(source.dtype != value.dtype for source in link.sources):
-                raise NotALoopError(f"{value.name!r} changes its type on crossing a loop's boundary")
+    """If nothing has changed, gives the graph before, which has its tables of producers and consumers at hand."""
+    is_same = len(graph.ops) == len(before.ops) and all(map(is_, graph.ops, before.ops))
+    if is_same and all(
+        vars(graph)[each.name] is vars(before)[each.name] for each in fields(Graph) if each.name != "ops"
+    ):
+        return before
+    verify(graph)
     return graph

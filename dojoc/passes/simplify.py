@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
 from dojoc.ir.ops.movement import reshape_access
 from dojoc.passes.accesses import identity_access, normalize
-from dojoc.passes.draft import Draft, step_key
+from dojoc.passes.draft import Draft
 from dojoc.passes.inline import has_lookups, is_elementwise, overhangs
+from dojoc.passes.memo import by_form
 from dojoc.passes.rewrite import Namer, with_live_ops, with_results
 from dojoc.passes.statics import Statics, is_full
 from dojoc.passes.views import absorb_views, push_views_into_producers, split_merged_factor, whole_dims
+from dojort.dtypes import Scalar
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
 from dojort.kernel.scalar import FUNCTIONS
@@ -50,6 +52,23 @@ def _is_identity(op: Op) -> bool:
     return op.is_view and (op.operands[0].value.shape, op.operands[0].access) == (shape, identity_access(shape))
 
 
+@by_form
+def _redrafted(ops: Sequence[Op], numbers: tuple[tuple[Scalar | None, str], ...], keeps_detach: bool) -> Op:
+    """`numbers` has what each operand is known to be filled with, and its text, which tells -0.0 from 0.0."""
+    (op,) = ops
+    if not keeps_detach:
+        op = replace(op, body=tuple(replace(s, fn="cast") if s.fn == "detach" else s for s in op.body))
+    draft, filled = Draft(op.sizes), {operand: number for operand, (number, _) in zip(op.operands, numbers)}
+
+    def load(operand: Operand) -> int:
+        number = filled.get(operand)
+        if number is None or (number != operand.access.fill and overhangs(op, operand)):
+            return draft.load(operand)
+        return draft.const(number, operand.value.dtype)
+
+    return draft.finish(draft.copy(op, load=load), op.result, op.layers, op.useful)
+
+
 class _Sweep:
     def __init__(self, graph: Graph, differentiable: bool) -> None:
         self.ops: list[Op] = []
@@ -64,8 +83,9 @@ class _Sweep:
 
     def visit(self, op: Op) -> None:
         result = op.result
-        operands = tuple(Operand(self.renamed.get(o.value, o.value), o.access) for o in op.operands)
-        op = self._tidy(replace(op, operands=operands))
+        if any(operand.value in self.renamed for operand in op.operands):
+            op = op.alike(result, [self.renamed.get(o.value, o.value) for o in op.operands], op.layers)
+        op = self._tidy(op)
         # A view's factors are not split: its readers split their own, and only if the merge outlives the whole chain.
         whole = self._whole_dims[result]
         while not op.is_view and (split := split_merged_factor(op, whole)):
@@ -84,18 +104,10 @@ class _Sweep:
             op = absorb_views(op, self._views)
         if op.is_view:
             return op
-        if not self._differentiable and any(step.fn == "detach" for step in op.body):
-            op = replace(op, body=tuple(replace(s, fn="cast") if s.fn == "detach" else s for s in op.body))
-        draft = Draft(op.sizes)
         elementwise = is_elementwise(op)
-
-        def load(operand: Operand) -> int:
-            number = self.statics.splat(operand.value) if elementwise and not operand.access.lookups else None
-            if number is None or (number != operand.access.fill and overhangs(op, operand)):
-                return draft.load(operand)
-            return draft.const(number, operand.value.dtype)
-
-        return draft.finish(draft.copy(op, load=load), op.result, op.layers, op.useful)
+        splats = [self.statics.splat(o.value) if elementwise and not o.access.lookups else None for o in op.operands]
+        keeps_detach = self._differentiable or all(step.fn != "detach" for step in op.body)
+        return _redrafted([op], tuple([(number, repr(number)) for number in splats]), keeps_detach)
 
     def _without_known_lookups(self, op: Op, operand: Operand) -> Operand:
         """A lookup of evenly spaced constant positions, such as `x[:, 0]` or position ids, is a plain access."""
@@ -125,7 +137,7 @@ class _Sweep:
             return
         # Two weights that are filled alike stay two weights.
         if not is_full(op):
-            key = (result.shape, result.dtype, op.sizes, op.operands, tuple(map(step_key, op.body)))
+            key = (op.form, *[operand.value.name for operand in op.operands])
             if (earlier := self._seen.setdefault(key, result)) is not result:
                 self.renamed[result] = earlier
                 return

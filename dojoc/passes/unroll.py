@@ -144,16 +144,15 @@ class _Stamper:
         results = self.column(op.result)
         turns = len(results)
         numbers = self._inlined_numbers(op, turns)
-        operands = [
-            list(map(Operand, self._for(operand.value, turns), same(operand.access)))
-            for slot, operand in enumerate(op.operands)
-            if slot not in numbers
-        ]
+        sources = [self._for(operand.value, turns) for slot, operand in enumerate(op.operands) if slot not in numbers]
+        read = zip(*sources) if sources else same(())
         names = [self._names(layer, turns) or [layer] * turns for layer in op.layers]
-        layers = (tuple(dict.fromkeys(each)) for each in zip(*names)) if names else same(())
-        bodies = _with_numbers(op, numbers) if numbers else same(op.body)
-        read = zip(*operands) if operands else same(())
-        return list(map(Op, results, same(op.sizes), read, bodies, layers, same(op.useful)))
+        layers = map(tuple, map(dict.fromkeys, zip(*names))) if names else same(())
+        if not numbers:
+            return list(map(op.alike, results, read, layers))
+        accesses = [operand.access for slot, operand in enumerate(op.operands) if slot not in numbers]
+        operands = (tuple(map(Operand, values, accesses)) for values in read)
+        return list(map(Op, results, same(op.sizes), operands, _with_numbers(op, numbers), layers, same(op.useful)))
 
     def _inlined_numbers(self, op: Op, turns: int) -> dict[int, list[Scalar]]:
         """By operand, each turn's number."""

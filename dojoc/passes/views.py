@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -11,6 +11,7 @@ from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.passes.accesses import normalize, pinned_factors, separating_splits, through_view
 from dojoc.passes.draft import Draft
 from dojoc.passes.inline import inline, overhangs
+from dojoc.passes.memo import by_form, with_producers
 from dojoc.passes.rewrite import with_live_ops
 from dojort.kernel.access import Index
 
@@ -19,6 +20,13 @@ _MAX_FACTORS = 10
 
 
 def absorb_views(op: Op, views: Mapping[Value, Op]) -> Op:
+    return _absorbed(with_producers(op, views))
+
+
+@by_form
+def _absorbed(ops: Sequence[Op]) -> Op:
+    op, views = ops[0], {view.result: view for view in ops[1:]}
+
     def absorbed(operand: Operand) -> Operand:
         operand = normalize(operand, op.sizes)
         while operand.value in views and (source := through_view(operand, op.sizes, views[operand.value])):

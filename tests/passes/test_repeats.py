@@ -10,8 +10,9 @@ import pytest
 from dojoc.compiler import fusion_for, pass_list, run_passes
 from dojoc.ir import ops
 from dojoc.ir.parse import parse
+from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.text import to_text
-from dojoc.ir.verify import verify
+from dojoc.ir.verify import InvalidGraphError, verify
 from dojoc.options import Options
 from dojoc.passes.roll import roll
 from dojoc.passes.runner import Pass, run_each
@@ -167,3 +168,15 @@ def test_repeats_survive_the_text_form():
         text = to_text(step, data_elements=1000)
         assert parse(text).repeats == step.repeats and to_text(parse(text), 1000) == text
         assert_same_outputs(two_runs(unroll(parse(text)), feeds), two_runs(unroll(step), feeds))
+
+
+def test_the_verifier_refuses_a_broken_loop():
+    graph = roll(transformer(6))
+    ((carry,),) = (repeat.carries for repeat in graph.repeats)
+    outputs = graph.outputs
+    with pytest.raises(NotALoopError, match="used outside its loop"):
+        verify(replace(graph, outputs={**outputs, "y": outputs[carry.next]}))
+    with pytest.raises(NotALoopError, match="before it is computed"):
+        verify(replace(graph, outputs={**outputs, carry.initial: outputs["y"]}))
+    with pytest.raises(InvalidGraphError, match="boundary lacks"):
+        verify(replace(graph, outputs={"y": outputs["y"]}))

@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dojoc.ir.builder import Builder, Tensor
-from dojoc.ir.graph import Value
+from dojoc.ir.graph import Op, Value
 from dojoc.ir.limits import check_table
-from dojort.dtypes import Array, DType
+from dojort.dtypes import Array
 from dojort.errors import ModelError
-from dojort.kernel.access import Access
-from dojort.kernel.body import Step
 
 MAX_STEPS = 20_000  # Of one loop, scan, recurrent layer or sequence
 
@@ -37,25 +35,16 @@ class LimitedBuilder(Builder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._largest: dict[Value, int] = {}  # The most elements that any step towards a value runs over
+        self._largest: dict[Value, int] = {}  # Of a computed constant, the most elements of any step towards it
 
-    def _new_value(self, name: str, shape: Sequence[int], dtype: DType) -> Value:
-        value = super()._new_value(name, shape, dtype)
-        self._largest[value] = value.size
-        return value
-
-    def emit(
-        self,
-        shape: Sequence[int],
-        dtype: DType,
-        operands: Sequence[tuple[Tensor, Access]],
-        body: Sequence[Step],
-        reduced: Sequence[int] = (),
-        useful: float = 1.0,
-    ) -> Tensor:
-        result = super().emit(shape, dtype, operands, body, reduced, useful)
-        self._largest[result.value] = max([result.size, *(self._largest[x.value] for x, _ in operands)])
+    def _add(self, op: Op) -> Tensor:
+        result = super()._add(op)
+        if self.is_constant(op.result):
+            self._largest[op.result] = max([op.result.size, *(self._peak(operand.value) for operand in op.operands)])
         return result
+
+    def _peak(self, value: Value) -> int:
+        return self._largest.get(value, value.size)
 
     def evaluate(self, value: Value) -> Array:
         if not self.is_constant(value):
@@ -69,11 +58,11 @@ class LimitedBuilder(Builder):
                 "but must be known when compiling; export the model with those values as constants",
                 names,
             )
-        check_table(self._largest[value])
+        check_table(self._peak(value))
         return super().evaluate(value)
 
     def is_small(self, value: Value) -> bool:
-        return self._largest[value] <= _PEEK_ELEMENTS
+        return self._peak(value) <= _PEEK_ELEMENTS
 
 
 def known(value: Static) -> Array:
