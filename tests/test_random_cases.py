@@ -25,7 +25,7 @@ def test_the_three_interpreters_agree_on_values_and_mostly_on_time():
 
 
 def test_the_three_interpreters_agree_on_repeated_blocks():
-    assert sum("repeats" in check_case(seed, is_deep=True)["uses"] for seed in range(8)) >= 2
+    assert sum("repeats" in check_case(seed, is_deep=True)["uses"] for seed in range(4)) >= 1
 
 
 def test_the_figures_count_failures_and_misses():

@@ -16,7 +16,7 @@ from dojoc.ir.graph import Graph, Value
 K = TypeVar("K", bound=Hashable)
 
 
-def colours_of(kinds: Sequence[Kind]) -> dict[Kind, tuple[int, ...]]:
+def class_dimension_groups(kinds: Sequence[Kind]) -> dict[Kind, tuple[int, ...]]:
     """A number for each factor, shared with the dimensions that it reads. Those that appear first have the lowest."""
     links = (
         (kind, factor, source, dim)

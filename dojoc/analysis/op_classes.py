@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
 from dojoc.analysis.caching import per_graph
-from dojoc.analysis.profile import Profile
-from dojoc.ir.graph import Graph, Op, Operand, Value
-from dojort.kernel.access import Access
+from dojoc.analysis.profile import Profile, profiles_of
+from dojoc.ir.graph import Graph, Op, Value
 
 
 @dataclass(eq=False)
@@ -26,6 +25,7 @@ class Kind:
     readers: list[tuple[int, Kind]] = field(default_factory=list)
 
 
+@per_graph
 def weights_of(graph: Graph) -> set[Value]:
     """What no step changes."""
     unchanged = [state.value for state in graph.state if state.update == state.value]
@@ -36,33 +36,14 @@ def data_inputs(graph: Graph) -> list[Value]:
     return [value for value in graph.inputs if value not in graph.weight_inputs and value.name not in graph.defaults]
 
 
+@per_graph
 def makers_of(graph: Graph) -> dict[Value, Op]:
     """The op that decides where each value lies. State lies where its update is put."""
     changed = (state for state in graph.state if state.update != state.value)
     return graph.producers | {state.value: graph.producers[state.update] for state in changed}
 
 
-def shape_of(op: Op, weights: Collection[Value]) -> Hashable:
-    """All of an op that its cost depends on. The values of constants are not."""
-    operands = tuple((o.value.shape, o.value.dtype, _at_first_row(o), o.value in weights) for o in op.operands)
-    steps = tuple((step.fn, step.dtype, step.args, step.factors, step.fn == "const" or step.value) for step in op.body)
-    return op.sizes, op.rank, op.result.dtype, operands, steps
-
-
-def _at_first_row(operand: Operand) -> Access:
-    """Any one row costs as much to read as the first, so the steps of an unrolled recurrence are one kind."""
-    access, shape = operand.access, operand.value.shape
-    indexes = (i if i.terms or i.overhangs(shape, ()) else replace(i, offset=0) for i in access.indexes)
-    return replace(access, indexes=tuple(indexes)) if any(i.offset and not i.terms for i in access.indexes) else access
-
-
 @per_graph
-def profiles_of(graph: Graph) -> dict[Value, Profile]:
-    """By each op's result. Ops of one shape share that of the first."""
-    weights, profiles = weights_of(graph), dict[Hashable, Profile]()
-    return {op.result: profiles.setdefault(shape_of(op, weights), Profile(op)) for op in graph.ops}
-
-
 def lasting_results(graph: Graph) -> set[Value]:
     """The state's updates, and the results that another section reads."""
     section = graph.section_of
@@ -78,7 +59,7 @@ def lasting_results(graph: Graph) -> set[Value]:
 def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None) -> dict[Value, Kind]:
     """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no kind."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
-    lasting, profile = lasting_results(graph), profiles_of(graph)
+    lasting, profile, apart = lasting_results(graph), profiles_of(graph), apart or {}
     readers: dict[Value, set[Profile]] = defaultdict(set)
     for op in graph.ops:
         for operand in op.operands:
@@ -94,9 +75,9 @@ def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashab
             graph.copies.get(op.result, 1) * (op.result in lasting),
             runs[graph.section_of[op.result]],
         )
-        key = (profile[op.result], made_by, frozenset(readers[op.result]), roles, (apart or {}).get(op.result))
         held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
-        kinds[op.result] = by_key.setdefault(key, Kind(profile[op.result], held, *roles))
+        key = (profile[op.result], held, made_by, frozenset(readers[op.result]), roles, apart.get(op.result))
+        kinds[op.result] = by_key.get(key) or by_key.setdefault(key, Kind(profile[op.result], held, *roles))
         kinds[op.result].members.append(op)
     for op in graph.ops:
         for at, operand in enumerate(op.operands):

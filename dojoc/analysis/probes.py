@@ -12,6 +12,7 @@ from dojort.dtypes import Array
 
 # Points that are spread evenly give the mean distance. Corners are added for the longest.
 SPREAD, _CORNERS = 32, 8
+POINTS = SPREAD + _CORNERS
 
 
 @cache

@@ -10,7 +10,7 @@ from math import prod
 
 from dojoc.analysis.caching import per_graph
 from dojoc.analysis.probes import Probes
-from dojoc.ir.graph import Graph, Op, Operand
+from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step
@@ -111,11 +111,11 @@ class Profile:
 
 
 @per_graph
-def profiles_of(graph: Graph) -> list[Profile]:
-    """Per op. Those that cost the same share one, here and in other graphs, so whatever follows is worked out once."""
+def profiles_of(graph: Graph) -> dict[Value, Profile]:
+    """By each op's result. Ops that cost the same share one, in other graphs too, so its facts are worked out once."""
     bodies: dict[int, Body] = {}
     known: dict[Hashable, Profile] = {}
-    found = []
+    found = {}
     for op in graph.ops:
         operands = [(o.value.shape, o.value.dtype, o.access) for o in op.operands]
         if (key := (id(op.body), op.sizes, op.rank, op.result.dtype, *operands)) not in known:
@@ -124,7 +124,7 @@ def profiles_of(graph: Graph) -> list[Profile]:
                 Operand(replace(o.value, name=f"${at}"), _at_first_row(o)) for at, o in enumerate(op.operands)
             )
             known[key] = _profile(Op(replace(op.result, name=""), op.sizes, nameless, body))
-        found.append(known[key])
+        found[op.result] = known[key]
     return found
 
 

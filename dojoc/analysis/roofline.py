@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-import numpy as np
-
+from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Op, Value
-from dojort.dtypes import Array, DType
+from dojort.dtypes import DType
 from dojort.kernel import work
 from dojort.machine.model import Machine
 
-# Assumed: the share of this pace that large tiles reach
-EFFICIENCY = 0.7
-# Of a product's time, what one later fetch can count on
-_LEAD_SHARE = 0.5
 _MOMENT = 1e-12
 
 
@@ -28,7 +21,7 @@ def touched_bytes(op: Op) -> int:
     return op.result.bytes + sum(read.values())
 
 
-class Pace:
+class Roofline:
     def __init__(self, band: Machine) -> None:
         self.peaks = {dtype: band.peak_flops(dtype) * band.matrix.efficiency for dtype in DType}
         # Assumed: the other work of an op handles a byte in each lane and cycle.
@@ -39,9 +32,10 @@ class Pace:
         flops = op.flops / self.peaks[multiplied_type(op)] if op.has_dot or op.call else 0.0
         return flops + touched_bytes(op) / self.moving
 
-    def starts(self, ops: Iterable[Op]) -> Array:
-        """When each op starts, and when the last one ends."""
-        return np.cumsum([0.0, *map(self.seconds, ops)])
+    def of_ops(self, graph: Graph) -> list[float]:
+        profiles = profiles_of(graph).values()
+        seconds = {profile: self.seconds(profile.op) for profile in set(profiles)}
+        return [seconds[profile] for profile in profiles]
 
 
 def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
@@ -49,17 +43,19 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
 
     The others that are ready before the op's newest operand start a moment ahead of it, and so share its latency.
     """
-    pace, leads = Pace(machine), {}
+    seconds, profiles, leads = iter(Roofline(machine).of_ops(graph)), profiles_of(graph), {}
+    matmuls = {profile for profile in set(profiles.values()) if profile.op.has_dot}
     for ops in graph.section_ops:
         made: dict[Value, int] = {}
         product, lead = 0, 0.0
-        for at, op in enumerate(ops):
+        for at, (op, own) in enumerate(zip(ops, seconds)):
             ages = [made.get(operand.value, -1) for operand in op.operands]
+            newest = max(ages, default=0)
             leads[op.result] = tuple(
-                0.0 if operand.access.lookups else lead if age < product and lead else _MOMENT * (age < max(ages))
+                0.0 if operand.access.lookups else lead if age < product and lead else _MOMENT * (age < newest)
                 for operand, age in zip(op.operands, ages)
             )
-            if op.has_dot:
-                product, lead = at, _LEAD_SHARE * pace.seconds(op)
+            if profiles[op.result] in matmuls:
+                product, lead = at, own / 2  # What one later fetch can count on
             made[op.result] = at
     return leads

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from math import prod
 
 from dojoc.analysis.roles import phases_by_part
@@ -17,7 +16,7 @@ from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import Placement, band_starts, place
 from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
 from dojoc.mesh.stage import StageMapper
-from dojoc.mesh.trials import BASELINES, Effort, baseline_note
+from dojoc.mesh.trials import Effort
 from dojoc.plan.file import Fusion, blaming
 from dojoc.plan.mesh import Solved
 from dojoc.plan.names import Names
@@ -53,35 +52,22 @@ def map_graph(job: Job) -> Code:
     refusals = []
     for at, shape in enumerate(shapes[:_CANDIDATES_TRIED]):
         try:
-            tried = [_Shaped(job, shape)]
+            code = _fastest(job, shape, rivals_of(shape, shapes[at + 1 :], options.time_limit))
         except (OptionError, DoesNotFitError) as error:
             refusals.append(error)
             continue
-        for rival in rivals_of(shape, shapes[at + 1 :], options.time_limit):
-            with suppress(OptionError, DoesNotFitError):
-                tried.insert(0, _Shaped(job, rival))
-        code = _fastest(job, tried)
         return _noted(code, [f"A more promising partition was refused: {error}" for error in refusals[:1]])
     raise refusals[0]
 
 
-def _fastest(job: Job, tried: list[_Shaped]) -> Code:
+def _fastest(job: Job, shape: Candidate, rivals: Sequence[Candidate]) -> Code:
     """Shapes are compared by their first plans, and only the winner's are improved."""
-    strategy = job.effort.options.strategy
-
-    def seconds(code: Code) -> float:
-        return job.effort.timer.step(code).seconds
-
-    if len(tried) > 1:
-        tried = sorted(tried, key=lambda shaped: seconds(shaped.code(strategy, thorough=False)))
-    code = tried[0].code(strategy)
-    for loser, baseline in product(tried[1:], BASELINES if strategy == "auto" else ()):
-        with suppress(DoesNotFitError):
-            if all(trials.may_beat(baseline, seconds(code)) for trials in loser.trials):
-                rival = _noted(loser.code(baseline), [baseline_note(baseline)])
-                facts = replace(rival.facts, solver_status=code.facts.solver_status, solver_gap=code.facts.solver_gap)
-                code = min(code, replace(rival, facts=facts), key=seconds)
-    return code
+    best = _Shaped(job, shape)
+    for rival in rivals:
+        seconds = best.first_seconds
+        with suppress(OptionError, DoesNotFitError):
+            best = other if (other := _Shaped(job, rival)).first_seconds <= seconds else best
+    return best.code()
 
 
 def _noted(code: Code, notes: Sequence[str]) -> Code:
@@ -89,7 +75,7 @@ def _noted(code: Code, notes: Sequence[str]) -> Code:
 
 
 class _Shaped:
-    """The job in one shape, of which every stage has been found to fit."""
+    """The job in one shape."""
 
     def __init__(self, job: Job, shape: Candidate) -> None:
         progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
@@ -99,24 +85,25 @@ class _Shaped:
             job.graph, job.machine, *shape[:3], options.recompute, rows=shape.rows, name_of=job.names.of
         )
         self._mapper = StageMapper(self._parts, job.machine, self._starts, shape.rows, job.effort)
-        self.trials = [self._mapper.trials(number) for number in range(len(self._parts.stages))]
-        for trials in self.trials:
-            trials.first(options.strategy)
 
-    def code(self, strategy: str, thorough: bool = True) -> Code:
+    @cached_property
+    def first_seconds(self) -> float:
+        return self._job.effort.timer.step(self.code(thorough=False)).seconds
+
+    def code(self, thorough: bool = True) -> Code:
         job, parts, mapper = self._job, self._parts, self._mapper
-        solved, stages = zip(*(mapper.solve(number, strategy, thorough) for number in range(len(parts.stages))))
+        solved, stages = zip(*(mapper.solve(number, thorough) for number in range(len(parts.stages))))
         progress.info("placing and timing the stages")
         placements = _placements(job, parts, stages, self._starts, self._rows)
         codes = [_code(job, parts, mapper, solved, stages, rows) for rows in placements]
-        return min(codes, key=lambda code: job.effort.timer.step(code).seconds)
+        return min(codes, key=lambda code: job.effort.timer.step(code).seconds) if codes[1:] else codes[0]
 
 
 def map_pinned(job: Job, pins: Pins) -> Code:
     starts = [row for rows in pins.first_rows for row in rows]
     with blaming(job.effort.options.plan):
         mapper = StageMapper(pins.parts, job.machine, starts, pins.band_rows, job.effort, pins.plans)
-        solved, stages = zip(*(mapper.solve(number, job.effort.options.strategy) for number in range(len(pins.plans))))
+        solved, stages = zip(*(mapper.solve(number) for number in range(len(pins.plans))))
         return _noted(_code(job, pins.parts, mapper, solved, stages, pins.first_rows), pins.notes)
 
 
@@ -184,6 +171,7 @@ def _code(
         recomputed_flops=max(executed - job.facts.flops, 0),
         solver_status=worst.status,
         solver_gap=worst.gap,
+        solver_options=worst.options,
         phases=phases_by_part(job.graph, (graph.ops for graph in parts.stages)),
         predicted_seconds=_predicted_seconds(solved, parts.microbatches, job.machine),
         notes=tuple(dict.fromkeys([*job.facts.notes, *parts.notes, *(note for each in solved for note in each.notes)])),

@@ -1,31 +1,28 @@
-"""Emits and times plans of one stage. The planner only estimates, so the clock has the last word."""
+"""One stage in the search loop: its plans are emitted and timed, since the planner only estimates."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 
 from dojoc.mesh.codegen.emit import SramOverflowError
-from dojoc.mesh.sharding.planner import Planner
+from dojoc.mesh.sharding.planner import Answer, Planner
+from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.options import Options
 from dojoc.plan.mesh import Plan, Solved
 from dojoc.progress import progress
+from dojoc.search import tuning
+from dojoc.search.loop import search
 from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine
 from dojort.mesh.code import Stage
 from dojort.mesh.timing.step import Timer
 
-BASELINES = ("greedy", "tensor", "data")
-
-_FIRST_BUDGET = 0.96
-_REPLANS = 6
-# A program that is slower than predicted by this share is planned again, with this much more of SRAM left free.
-_SURPRISE, _MORE_ROOM = 0.03, 0.12
-_ROOMIER_PLANS = 2
+BASELINES = ("data", "tensor", "greedy")
 
 
 @dataclass
@@ -37,79 +34,96 @@ class Effort:
     solver_seconds: float = 0.0
 
 
-class Trial(NamedTuple):
-    solved: Solved
+@dataclass(frozen=True, eq=False)
+class Trial:
+    strategy: str
+    answer: Answer
     stage: Stage
-    budget: float  # The SRAM that it was planned for
+    seconds: float  # For which the stage is busy in a step
 
-
-def baseline_note(baseline: str) -> str:
-    return f"The {baseline} baseline's program beat the solver's and is the one used; the gap is the solver's."
+    def solved(self, asked: str) -> Solved:
+        solution, notes = self.answer.solution, []
+        if self.strategy != asked:
+            notes.append(f"The {self.strategy} baseline's program was the fastest, and is the one used.")
+        elif asked != "greedy" and not solution.relaxed:
+            notes.append("The solver reached --time-limit, so a heuristic chose the sharding.")
+        options = self.answer.formulation.described
+        return Solved(self.answer.plan, solution.status, solution.gap, solution.seconds, tuple(notes), options)
 
 
 class Trials:
     def __init__(
-        self, planner: Planner, emit: Callable[[Plan], Stage], machine: Machine, effort: Effort, title: str
+        self,
+        facts: StageFacts,
+        strategy: str,
+        emit: Callable[[Plan], Stage],
+        machine: Machine,
+        effort: Effort,
+        title: str,
     ) -> None:
-        self._planner, self._emit, self._machine, self._effort, self._title = planner, emit, machine, effort, title
-        self._first: dict[str, Trial] = {}
-        self._fastest: Trial | None = None
+        self._facts, self._emit, self._machine, self._effort, self._title = facts, emit, machine, effort, title
+        self._planner = Planner(facts, strategy, effort.options.time_limit)
+        self._measured: dict[Answer, Trial] = {}
 
-    def first(self, strategy: str) -> Trial:
-        if strategy not in self._first:
-            budget = self._machine.core.sram * _FIRST_BUDGET
-            self._first[strategy] = self._fitting(strategy, partial(self._planner.plan, strategy), budget)
-        return self._first[strategy]
+    @cached_property
+    def first(self) -> Answer:
+        with self._planning():
+            return self._planner.first()
 
+    @cached_property
     def fastest(self) -> Trial:
-        """Of `auto`'s first plan, its improvements and the baselines."""
-        if self._fastest is None:
-            best = own = min([self.first("auto"), *self._improved()][::-1], key=self._seconds)
-            for baseline in BASELINES:
-                with suppress(DoesNotFitError):
-                    if self.may_beat(baseline, self._seconds(best)):
-                        rival = self.first(baseline)
-                        notes = (*own.solved.notes, baseline_note(baseline))
-                        solved = replace(rival.solved, status=own.solved.status, gap=own.solved.gap, notes=notes)
-                        best = rival._replace(solved=solved)
-            self._fastest = best
-        return self._fastest
+        """For `auto`, also of the baselines whose estimates come close. A large stage can afford only `data`."""
+        best = search(self, self.first)
+        is_small = len(self._facts.classes) <= self._effort.options.time_limit / 2
+        for strategy in BASELINES[: None if is_small else 1] if self._planner.strategy == "auto" else ():
+            rival = Trials(self._facts, strategy, self._emit, self._machine, self._effort, self._title)
+            with suppress(DoesNotFitError):
+                if rival._planner.compute_floor() < best.seconds and (is_small or rival.first.seconds < best.seconds):
+                    best = min(best, rival.fastest, key=lambda trial: trial.seconds)
+        return best
 
-    def may_beat(self, strategy: str, seconds: float) -> bool:
-        """Whether the stage is busy for less than that under the strategy."""
-        return self._planner.compute_floor(strategy) < seconds and self._seconds(self.first(strategy)) < seconds
+    def further(self, best: Answer) -> Answer | None:
+        with self._planning():
+            return self._planner.further(best)
 
-    def _improved(self) -> list[Trial]:
-        """A plan that fills SRAM leaves fetches no room to start early. If that shows, plans for less are tried."""
-        first, found = self.first("auto"), list[Trial]()
-        if first.solved.status == "heuristic" or not first.solved.plan.ops:
-            return found
-        budget = first.budget
-        with suppress(DoesNotFitError):
-            for _ in range(1 + _ROOMIER_PLANS):
-                found.append(trial := self._fitting("improving", self._planner.improved, budget))
-                seconds, budget = self._seconds(trial), trial.budget - _MORE_ROOM * self._machine.core.sram
-                is_expected = seconds < (trial.solved.predicted_seconds or 0) * (1 + _SURPRISE)
-                if is_expected or trial.solved.sram_bytes <= budget or seconds > min(map(self._seconds, found)):
-                    break
-        return found
-
-    def _seconds(self, trial: Trial) -> float:
-        return self._effort.timer.busy_seconds(self._machine, trial.stage)
-
-    def _fitting(self, name: str, plan: Callable[[float], Solved], budget: float) -> Trial:
-        """Gaps between buffers can make a plan overflow SRAM. It is then made again, for less."""
-        attempt = 0
-        while True:
-            progress.info(f"planning ({name}){self._title}")
-            started = time.perf_counter()
-            solved = plan(budget)
-            self._effort.solver_seconds += time.perf_counter() - started
-            progress.info(f"emitting and timing ({name}){self._title}")
+    def measure(self, solved: Answer) -> Trial:
+        """Gaps between buffers can make a plan overflow SRAM. Its capacity is then corrected."""
+        answer = solved
+        for attempt in count(1):
+            if solved in self._measured:
+                break
+            progress.info(f"emitting and timing{self._title}")
             try:
-                return Trial(solved, self._emit(solved.plan), budget)
+                stage = self._emit(answer.plan)
+                seconds = self._effort.timer.busy_seconds(self._machine, stage)
+                self._measured[solved] = Trial(self._planner.strategy, answer, stage, seconds)
             except SramOverflowError as overflow:
-                attempt += 1
-                if attempt > _REPLANS:
+                if answer.capacity <= answer.formulation.frugal[1]:
                     raise
-                budget -= max(2 * overflow.excess, budget * 0.015 * 2**attempt)
+                less = max(2 * overflow.excess, answer.capacity * tuning.SLIGHT * 2**attempt)
+                answer = self._within(answer, min(answer.capacity, answer.sram_bytes) - less)
+        return self._measured[solved]
+
+    def corrected(self, measured: Trial) -> Answer | None:
+        """A plan that fills SRAM leaves fetches no room to start early, as its estimate assumed that they would."""
+        answer = measured.answer
+        capacity = answer.capacity - tuning.MORE_ROOM * self._machine.core.sram
+        is_expected = measured.seconds < answer.seconds * (1 + tuning.SURPRISE)
+        if (
+            is_expected
+            or self._planner.strategy != "auto"
+            or answer.sram_bytes <= max(capacity, answer.formulation.frugal[1])
+        ):
+            return None
+        return self._within(answer, capacity)
+
+    def _within(self, answer: Answer, capacity: float) -> Answer:
+        with self._planning():
+            return self._planner.solved(answer.formulation, capacity)
+
+    @contextmanager
+    def _planning(self) -> Iterator[None]:
+        progress.info(f"planning ({self._planner.strategy}){self._title}")
+        started = time.perf_counter()
+        yield
+        self._effort.solver_seconds += time.perf_counter() - started

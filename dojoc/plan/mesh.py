@@ -63,4 +63,4 @@ class Solved:
     gap: float | None
     predicted_seconds: float | None
     notes: tuple[str, ...] = ()
-    sram_bytes: float = 0  # The most that it needs at once, as the planner counts
+    options: str = ""  # Those among which the status and the gap hold, in words

@@ -44,6 +44,8 @@ def solver_outcome(summary: Summary, strategy: str) -> str:
     parts = [f"Strategy {strategy}; solver status: {solver['status']}"]
     if solver["gap"] is not None and isfinite(solver["gap"]):
         parts.append(f"gap {solver['gap']:.2%}")
+    if solver.get("among"):
+        parts[-1] += f" among {solver['among']}"
     if solver["seconds"] is not None:
         parts.append(f"planned in {solver['seconds']:.1f} s")
     return f"{', '.join(parts)}."

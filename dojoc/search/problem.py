@@ -1,16 +1,17 @@
-"""The sharding problem as plain arrays: pick one option per node, for the least time within the memory rows."""
+"""A choice problem as plain arrays: pick one option per node, for the least time within the memory rows."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 from scipy import sparse
 
 from dojort.dtypes import Array
+from dojort.machine.mesh import expand_ranges
 
 Picks = list[int]
 
@@ -25,10 +26,6 @@ class Table:
     passing: Array  # Bytes of SRAM, which count in the rows that name this table
     lasting: Array  # Bytes of SRAM, which count in every row
 
-    def entry(self, picks: Sequence[int], varied: int | None = None) -> tuple[Array, ...]:
-        """Indexes the arrays at `picks`, or at every option of the node `varied`."""
-        return tuple(keys if node == varied else keys[picks[node]] for node, keys in zip(self.nodes, self.keys))
-
 
 @dataclass(frozen=True)
 class Problem:
@@ -37,24 +34,55 @@ class Problem:
     rows: sparse.csc_array  # (moment, table): how many of that table's passing buffers are alive
     capacity: float
 
+    @cached_property
+    def flat(self) -> Flat:
+        return Flat(self.options, self.tables)
+
     def seconds(self, picks: Picks) -> float:
-        return float(sum(table.seconds[table.entry(picks)] for table in self.tables))
+        return float(self.flat.seconds[self.flat.entries(picks)].sum())
 
     def usage(self, picks: Picks) -> Array:
         """Bytes in each row."""
-        passing = np.array([table.passing[table.entry(picks)] for table in self.tables])
-        return self.rows @ passing + sum(table.lasting[table.entry(picks)] for table in self.tables)
+        entries = self.flat.entries(picks)
+        return np.asarray(self.rows @ self.flat.passing[entries] + self.flat.lasting[entries].sum())
 
     def fits(self, picks: Picks) -> bool:
         return bool(self.usage(picks).max(initial=0) <= self.capacity)
 
-    @cached_property
-    def tables_of(self) -> dict[int, list[int]]:
-        found = defaultdict(list)
-        for number, table in enumerate(self.tables):
-            for node in table.nodes:
-                found[node].append(number)
-        return found
+    def within(self, capacity: float) -> Problem:
+        twin = replace(self, capacity=capacity)
+        vars(twin)["flat"] = self.flat
+        return twin
+
+
+class Flat:
+    """All the tables end to end. An *end* joins a table to one of its nodes, and a *link* an end to one option."""
+
+    def __init__(self, options: Sequence[int], tables: Sequence[Table]) -> None:
+        self.first_option = np.cumsum([0, *options])
+        self.first_entry = np.cumsum([0, *(table.seconds.size for table in tables)])
+        self.seconds, self.passing, self.lasting = (
+            np.concatenate([np.zeros(0), *(getattr(table, figure).ravel() for table in tables)])
+            for figure in ("seconds", "passing", "lasting")
+        )
+        ends = [
+            (number, node, length, prod(table.seconds.shape[side + 1 :]), len(table.nodes))
+            for number, table in enumerate(tables)
+            for side, (node, length) in enumerate(zip(table.nodes, table.seconds.shape))
+        ]
+        self.table, self.node, self.keys, self.stride, self.degree = np.array(ends, np.int64).reshape(-1, 5).T
+        self.key = np.concatenate([np.zeros(0, np.int64), *(keys for table in tables for keys in table.keys)])
+        self.option, self.end = expand_ranges(self.first_option[self.node], np.array(options, np.int64)[self.node])
+        self.first_link = np.searchsorted(self.end, np.arange(len(ends)))
+
+    def steps(self, picks: Sequence[int]) -> Array:
+        """Per end, how far its node's pick moves within the table."""
+        return np.asarray(self.key[self.first_link + np.array(picks, np.int64)[self.node]] * self.stride)
+
+    def entries(self, picks: Sequence[int]) -> Array:
+        """Per table."""
+        moved = np.bincount(self.table, self.steps(picks), len(self.first_entry) - 1)
+        return np.asarray(self.first_entry[:-1] + moved.astype(np.int64))
 
 
 def greedy(problem: Problem, start: Picks, foresight: bool = False) -> Picks:
@@ -62,18 +90,20 @@ def greedy(problem: Problem, start: Picks, foresight: bool = False) -> Picks:
 
     A node counts only what it pays for its own operands; with `foresight`, also what its readers pay, as they stand.
     """
-    picks, usage = list(start), problem.usage(start)
-    for node, options in enumerate(problem.options):
-        numbers = problem.tables_of[node]
-        seconds, lasting, passing = np.zeros(options), np.zeros(options), np.zeros((len(numbers), options))
-        for at, table in enumerate(problem.tables[number] for number in numbers):
-            entries = table.entry(picks, node)
-            if foresight or table.nodes[-1] == node or len(numbers) == 1:
-                seconds += table.seconds[entries]
-            lasting += table.lasting[entries]
-            passing[at] = table.passing[entries]
-        added = problem.rows[:, numbers] @ passing + lasting
-        trials = usage[:, None] + added - added[:, [picks[node]]]
-        picks[node] = int(np.where(trials.max(axis=0) <= problem.capacity, seconds, np.inf).argmin())
-        usage = trials[:, picks[node]]
+    flat, rows = problem.flat, problem.rows.toarray()
+    picks, usage, entries, steps = list(start), problem.usage(start), flat.entries(start), flat.steps(start)
+    is_own = np.diff(flat.table, append=-1) != 0
+    order = flat.node.argsort(kind="stable")
+    for node, ends in enumerate(np.split(order, flat.node[order].searchsorted(np.arange(1, len(picks))))[: len(picks)]):
+        if (options := problem.options[node]) > 1:
+            tables = flat.table[ends]
+            moves = flat.key[flat.first_link[ends, None] + np.arange(options)] * flat.stride[ends, None]
+            choices = (entries[tables] - steps[ends])[:, None] + moves
+            seconds = flat.seconds[choices if foresight or len(ends) == 1 else choices[is_own[ends]]].sum(axis=0)
+            added = rows[:, tables] @ flat.passing[choices] + flat.lasting[choices].sum(axis=0)
+            trials = added + (usage - added[:, picks[node]])[:, None]
+            fits = trials.max(axis=0, initial=0) <= problem.capacity
+            fits[picks[node]] = True
+            picks[node] = pick = int(np.where(fits, seconds, np.inf).argmin())
+            usage, entries[tables], steps[ends] = trials[:, pick], choices[:, pick], moves[:, pick]
     return picks

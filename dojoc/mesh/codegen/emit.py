@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from dojoc.analysis.allocation import Lifetime, allocate
 from dojoc.analysis.op_classes import lasting_results
-from dojoc.analysis.roofline import Pace
+from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.listing import Listing
@@ -55,7 +55,7 @@ def emit(
     given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))
     lasting = [home.buffer.address for home in (*(homes[value] for value in given), *images.values())]
     lasting += [fetch.buffer.address for fetch in storage.setup if isinstance(fetch, Fetch)]
-    listing = Listing(tasks, graph.sections, storage, lasting, Pace(machine))
+    listing = Listing(tasks, graph.sections, storage, lasting, Roofline(machine))
     sizes = {buffer: storage.buffers[buffer].bytes for buffer in listing.lifetimes}
 
     def within(space: Space, lifetimes: Mapping[int, Lifetime]) -> dict[int, Lifetime]:

@@ -11,7 +11,7 @@ from itertools import count, pairwise
 import numpy as np
 
 from dojoc.analysis.allocation import Lifetime
-from dojoc.analysis.roofline import Pace
+from dojoc.analysis.roofline import Roofline
 from dojoc.mesh.codegen.lower import Block, lower
 from dojoc.mesh.codegen.rolling import Rolled, lowered_tasks, rolled_runs
 from dojoc.mesh.codegen.schedule import Schedule
@@ -25,7 +25,12 @@ class Listing:
     """A block for each task, but only three turns of a loop. Buffers are known by their serial numbers."""
 
     def __init__(
-        self, tasks: Sequence[Task], sections: Sequence[int], storage: Storage, lasting: Collection[int], pace: Pace
+        self,
+        tasks: Sequence[Task],
+        sections: Sequence[int],
+        storage: Storage,
+        lasting: Collection[int],
+        roofline: Roofline,
     ) -> None:
         """`sections` are the origins with which each after the first starts."""
         self._storage = storage
@@ -41,7 +46,7 @@ class Listing:
         self.bodies = [range(start, start + each.run.period) for start, each in zip(seconds, self._loops)]
         self.cuts = [bisect_left(self._tasks, origin, key=lambda task: task.origin) for origin in sections]
         self.labels = [task.op.label for task in self._tasks]
-        self.blocks = self._lowered(pace)
+        self.blocks = self._lowered(roofline)
         self.lifetimes = self._lifetimes(lasting)
         self.ties = [tie for loop, body in zip(self._loops, self.bodies) for tie in self._ties(loop, body)]
 
@@ -50,10 +55,10 @@ class Listing:
         serials = (aliases.get(home.buffer.address, home.buffer.address) for home in task.homes)
         return task._replace(homes=tuple(Shards(buffers[serial], h.layout) for serial, h in zip(serials, task.homes)))
 
-    def _lowered(self, pace: Pace) -> list[Block]:
+    def _lowered(self, roofline: Roofline) -> list[Block]:
         """A transfer has the same tag in every turn, since the next turn may wait for it."""
         previous = {at + shift: at + shift - len(b) for b in self.bodies for at in b for shift in (0, len(b))}
-        seconds = cache(lambda profile: pace.seconds(profile.op))
+        seconds = cache(lambda profile: roofline.seconds(profile.op))
         blocks, first_tags, unused = [], list[int](), len(self._storage.setup)
         for at, task in enumerate(self._tasks):
             first_tags.append(first_tags[previous[at]] if at in previous else unused)

@@ -34,7 +34,7 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
     """In running order. Afterwards an offloaded result's home in `storage` is the one in DRAM."""
     ops = [
         Task("op", origin, op, profile, plan.ops[op.result.name], ())
-        for origin, (op, profile) in enumerate(zip(graph.ops, profiles_of(graph)))
+        for origin, (op, profile) in enumerate(zip(graph.ops, profiles_of(graph).values()))
     ]
     for task in sorted(ops, key=lambda task: prod(task.op.sizes)) if plan.sram_inputs else ():
         _place_sram_inputs(task, plan, storage)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dojoc.analysis.roofline import Pace
+from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.pipeline.assemble import assemble
 from dojoc.mesh.pipeline.batch import split_batch
@@ -107,7 +107,7 @@ def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -
     if stages > len(flow.spine):
         most = max(len(flow.spine), 1)
         raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
-    rates, work = Pace(band), np.zeros(len(flow.spine))
+    rates, work = Roofline(band), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
         seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
         work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)

@@ -10,7 +10,7 @@ from math import inf, isqrt
 import numpy as np
 
 from dojoc.analysis.roles import RECOMPUTED_SUFFIX
-from dojoc.analysis.roofline import EFFICIENCY, Pace
+from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Op, Value
 from dojoc.mesh.pipeline.assemble import reading
 from dojoc.mesh.pipeline.batch import Split
@@ -19,6 +19,7 @@ from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, PARK, REDO, SRAM, Saving, solve
 from dojoc.mesh.sharding.offload import EXPOSED_SHARE
 from dojoc.passes.rewrite import Namer, with_live_ops
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.kernel.body import Step, prune
 from dojort.machine.model import Machine
@@ -130,7 +131,7 @@ class Saved:
         return kinds
 
     def _problem(self, band: Machine) -> Saving:
-        kinds, rates = self._kinds, Pace(band)
+        kinds, rates = self._kinds, Roofline(band)
         count = max(kinds.values()) + 1
         fixed, room = self._fixed_bytes(), SRAM_SHARE * band.cores * band.core.sram
         seconds, (sizes, written) = np.zeros((count, len(CHOICES))), np.zeros((2, self._stages, count))
@@ -147,7 +148,7 @@ class Saved:
             {(kind, kinds[source]) for value, kind in kinds.items() for source in self._local_sources(value)}
         )
 
-        hidden = {value: rates.seconds(op) / EFFICIENCY * rates.dram for value, op in self.ops.items()}
+        hidden = {value: rates.seconds(op) / tuning.ROOFLINE_EFFICIENCY * rates.dram for value, op in self.ops.items()}
         limits: list[tuple[list[int], Array, Array]] = [
             # Weights that leave too little SRAM are streamed instead.
             ([SRAM], sizes, np.maximum(room - fixed, room / 4)),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dojoc.analysis.roofline import EFFICIENCY, Pace, multiplied_type, touched_bytes
+from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
 from dojoc.mesh.pipeline.estimates import OP_CYCLES, band_of, band_rows
@@ -17,6 +17,7 @@ from dojoc.mesh.pipeline.partition import Recompute
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojoc.mesh.sharding.rates import Rates
+from dojoc.search import tuning
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
@@ -97,7 +98,7 @@ class _Step:
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
         graph, split = flow.graph, flow.split
         self._machine = machine
-        self._bands: dict[int, tuple[Machine, Pace, Rates]] = {}
+        self._bands: dict[int, tuple[Machine, Roofline, Rates]] = {}
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
         self._flops = dict.fromkeys(map(multiplied_type, work), 0)
@@ -139,10 +140,10 @@ class _Step:
         if rows not in self._bands:
             band = band_of(self._machine, rows)
             height = min(band.die.rows, band.die.live)
-            self._bands[rows] = band, Pace(band), Rates(band, (height, band.die.live // height))
+            self._bands[rows] = band, Roofline(band), Rates(band, (height, band.die.live // height))
         band, rates, mesh = self._bands[rows]
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
-        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / EFFICIENCY
+        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / tuning.ROOFLINE_EFFICIENCY
         hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
         fixed = OP_CYCLES / band.core.clock
         latency = fixed + hops + 2 * sqrt(band.cores) * band.noc.hop_cycles / band.core.clock

@@ -48,7 +48,7 @@ def dram_layouts(graph: Graph, plan: Plan, machine: Machine) -> dict[Value, Spli
     budget = DramBudget(graph, machine, plan.mesh)
     given = (*graph.inputs, *(each.value for each in graph.constants), *(each.value for each in graph.state))
     layouts = {value: budget.spread(value) for value in given}
-    for op, profile in sorted(zip(graph.ops, profiles_of(graph)), key=lambda each: prod(each[0].sizes)):
+    for op, profile in sorted(zip(graph.ops, profiles_of(graph).values()), key=lambda each: prod(each[0].sizes)):
         split = split_of(profile, plan.ops[op.result.name].tiling)
         layouts[op.result] = result_layout(op.result.shape, split)
         for operand, alike in zip(op.operands, profile.op.operands):

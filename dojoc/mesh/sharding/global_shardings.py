@@ -1,99 +1,108 @@
 """Tilings on which the whole graph agrees, and which no op would choose alone.
 
-A theme gives each side of the mesh to dimensions that run through many ops, such as the tokens or an image's rows, or
-only the dies along that side. Nothing then moves along them, and each op cuts its other factors as it likes.
+A global sharding gives each side of the mesh, or only the dies along it, to dimensions that run through many ops, such
+as the tokens or an image's rows. Nothing then moves along them, and each op cuts its other factors as it likes.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import combinations, permutations
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dojoc.analysis.dimension_groups import colours_of
+from dojoc.analysis.dimension_groups import class_dimension_groups
 from dojoc.analysis.op_classes import Kind
 from dojoc.analysis.profile import Profile
 from dojoc.mesh.sharding.cost import Estimates
-from dojoc.mesh.sharding.rates import Rates
-from dojoc.mesh.sharding.tilings import fewest
+from dojoc.mesh.sharding.stage_facts import StageFacts
+from dojoc.mesh.sharding.tilings import fewest, rough_seconds
 from dojoc.plan.mesh import FIRST
+from dojoc.search import tuning
 from dojort.dtypes import Array
-
-_COLOURS, _INNER_FACTORS = 4, 4
-_THEMES, _SPLITS = 10, 4  # Those that are tried, and the splits of an op for each
-_LEAST_COVERAGE = 0.3  # Of the graph's work
-_SRAM_FOR_WEIGHTS = 0.9
-_SLIGHT_SHIFT = 0.03  # Of a factor's length
 
 
 class _Prefix(NamedTuple):
-    """The slowest cuts along a side, as (colour, count)."""
+    """The slowest cuts along a side, as (group, count)."""
 
     cuts: tuple[tuple[int, int], ...] = ()
     die: int = 0  # Its length, if every part is to have one die
 
 
-def themed_splits(
-    kinds: Sequence[Kind], leads: Mapping[Kind, Sequence[float]], rates: Rates
-) -> dict[Kind, list[Array]]:
-    """Each kind's best few splits under each of the most promising themes, best first."""
-    colours = colours_of(kinds)
-    prefixes = [_prefixes(_widespread(colours), length, die) for length, die in zip(rates.sides, rates.shape)]
-    named = {colour for side in prefixes for prefix in side for colour, _ in prefix.cuts}
-    resident = resident_share(kinds, rates)
+def globally_sharded(facts: StageFacts) -> dict[Kind, list[Array]]:
+    """Each class's best few splits under each of the most promising global shardings, best first."""
+    rates, groups = facts.rates, class_dimension_groups(facts.classes)
+    prefixes = [_prefixes(_widespread(groups), length, die) for length, die in zip(rates.sides, rates.shape)]
+    named = {group for side in prefixes for prefix in side for group, _ in prefix.cuts}
+    weights, first = Counter[Kind](), dict[object, Kind]()
+    like = {}
+    for each in facts.classes:
+        groups[each] = tuple(group if group in named else -1 for group in groups[each])
+        like[each] = first.setdefault((each.profile, each.weights, groups[each]), each)
+        weights[like[each]] += each.runs * len(each.members)
+    sides = cache(lambda each: [_side(each.profile, groups[each], *side) for side in zip(prefixes, rates.sides)])
 
-    known: dict[Hashable, _Ranking] = {}
-    rankings = {}
-    for kind in kinds:
-        own = tuple(colour if colour in named else -1 for colour in colours[kind])
-        if (key := (kind.profile, own)) not in known:
-            splits, themes = _splits(kind.profile, own, prefixes, rates)
-            estimates = Estimates(kind.profile, rates, splits, leads[kind], will_loop=True)
-            seconds = _seconds(estimates, kind.weights, resident)
-            known[key] = _Ranking(splits, themes, seconds, estimates.compute, prod(map(len, prefixes)))
-        rankings[kind] = known[key]
-    totals = np.sum([kind.runs * len(kind.members) * each.seconds for kind, each in rankings.items()], axis=0)
-    chosen = np.unique(totals[1:], return_index=True)[1][:_THEMES] + 1
-    return {kind: list(map(ranking.best, chosen)) for kind, ranking in rankings.items()}
+    def ranked(classes: Sequence[Kind], wanted: Array, most: int) -> dict[Kind, tuple[Array, Array, Array, Array]]:
+        """Splits with their sharding's number, their seconds and their compute, by that number and then best first."""
+        splits, numbers = {}, {}
+        for each in classes:
+            counts, number = _splits(each.profile, *sides(each), wanted.reshape(len(prefixes[0]), -1))
+            kept = _best(number, rough_seconds(each.profile, rates, counts, each.weights), most)
+            splits[each], numbers[each] = counts[kept], number[kept]
+        estimates = Estimates.of(facts.table, rates, splits, will_loop=True, with_leads=True)
+        waits = estimates.typical_seconds * facts.share_gathered(estimates)
+        seconds, found = estimates.compute + estimates.total(waits), {}
+        for each, at in estimates.ranges.items():
+            order = _best(numbers[each], seconds[at], tuning.SPLITS_PROPOSED)
+            found[each] = splits[each][order], numbers[each][order], seconds[at][order], estimates.compute[at][order]
+        return found
+
+    # The first sharding is none at all. An op may leave any other, and then pays for the way there and back.
+    totals = np.zeros(prod(map(len, prefixes)))
+    heaviest = sorted(weights, key=lambda each: -weights[each] * facts.rough_seconds(each))
+    judges = ranked(heaviest[: 4 * tuning.CLASSES_WEIGHED], totals == 0, tuning.SPLITS_PROPOSED)
+    for each, (_, numbers, seconds, compute) in judges.items():
+        own = np.full(len(totals), 2 * seconds[0] - compute[0])
+        np.minimum.at(own, numbers, seconds)
+        totals += weights[each] * own
+    chosen = np.unique(totals[1:], return_index=True)[1][: tuning.GLOBAL_SHARDINGS] + 1
+    wanted = np.isin(np.arange(len(totals)), [0, *chosen])
+    found = ranked(heaviest, wanted, 6 * tuning.SPLITS_PROPOSED)
+    by_sharding = {each: [splits[numbers == n] for n in chosen] for each, (splits, numbers, _, _) in found.items()}
+    return {each: by_sharding[like[each]] for each in facts.classes}
 
 
-class _Ranking:
-    """An op's splits by theme. The first theme is none at all."""
-
-    def __init__(self, splits: Array, themes: Array, seconds: Array, compute: Array, count: int) -> None:
-        order = np.lexsort((seconds, themes))
-        self._splits, self._starts = splits[order], np.searchsorted(themes[order], np.arange(count + 1))
-        # An op may leave a theme, and then pays for the way there and back.
-        self.seconds = np.full(count, 2 * seconds[order[0]] - compute[order[0]])
-        np.minimum.at(self.seconds, themes, seconds)
-
-    def best(self, theme: int) -> Array:
-        return self._splits[self._starts[theme] : self._starts[theme + 1]][:_SPLITS]
+def _best(numbers: Array, scores: Array, most: int) -> Array:
+    """The positions of the lowest scores for each number, in order."""
+    order = np.lexsort((scores, numbers))
+    return np.asarray(order[np.arange(len(order)) - np.searchsorted(numbers[order], numbers[order]) < most])
 
 
-def _widespread(colours: Mapping[Kind, tuple[int, ...]]) -> dict[int, int]:
-    """The colours that the most work can be cut along, with their sizes in the heaviest ops, oldest first."""
-    work = {kind: kind.runs * len(kind.members) * prod(kind.profile.op.sizes) for kind in colours}
+def _widespread(groups: Mapping[Kind, tuple[int, ...]]) -> dict[int, int]:
+    """The groups that the most work can be cut along, with their sizes in the heaviest ops, oldest first."""
+    work = {kind: kind.runs * len(kind.members) * prod(kind.profile.op.sizes) for kind in groups}
     coverage: Counter[int] = Counter()
     sizes: dict[int, int] = {}
-    for kind in sorted(colours, key=work.__getitem__):
-        own = {c: size for c, size, can in zip(colours[kind], kind.profile.op.sizes, kind.profile.splittable) if can}
+    for kind in sorted(groups, key=work.__getitem__):
+        own = {c: size for c, size, can in zip(groups[kind], kind.profile.op.sizes, kind.profile.splittable) if can}
         coverage.update(dict.fromkeys(own, work[kind]))
         sizes |= own
-    least = _LEAST_COVERAGE * sum(work.values())
-    return {colour: sizes[colour] for colour, covered in sorted(coverage.most_common(_COLOURS)) if covered >= least}
+    least = sum(work.values()) / 3
+    return {
+        group: sizes[group] for group, covered in sorted(coverage.most_common(tuning.FACTORS_TRIED)) if covered >= least
+    }
 
 
 def _prefixes(sizes: Mapping[int, int], length: int, die: int) -> list[_Prefix]:
-    found = [_Prefix(), *(_Prefix(((colour, length),)) for colour in sizes if length > 1)]
+    found = [_Prefix(), *(_Prefix(((group, length),)) for group in sizes if length > 1)]
     if 1 < die < length:
         dies = length // die
         # Half of them are half as far apart.
-        found += [_Prefix(((colour, count),), die) for colour in sizes for count in {dies, max(-(-dies // 2), 2)}]
+        found += [_Prefix(((group, count),), die) for group in sizes for count in {dies, max(-(-dies // 2), 2)}]
     for (first, size), (second, other) in combinations(sizes.items(), 2):
         counts = [count for count in range(2, min(length // 2, size) + 1) if length // count <= other]
         if counts:
@@ -102,35 +111,31 @@ def _prefixes(sizes: Mapping[int, int], length: int, die: int) -> list[_Prefix]:
     return found
 
 
-def _splits(
-    profile: Profile, colours: Sequence[int], prefixes: Sequence[Sequence[_Prefix]], rates: Rates
-) -> tuple[Array, Array]:
-    """Every way to follow every theme, and the number of each one's theme."""
-    (y, y_outer, y_prefix), (x, x_outer, x_prefix) = (
-        _side(profile, colours, *each) for each in zip(prefixes, rates.sides)
-    )
-    down, across = np.indices((len(y), len(x))).reshape(2, -1)
+def _splits(profile: Profile, along_y: Sequence[Array], along_x: Sequence[Array], wanted: Array) -> tuple[Array, Array]:
+    """Every way to follow each pair of prefixes that is `wanted`, and the number of each one's pair."""
+    (y, y_outer, y_prefix), (x, x_outer, x_prefix) = along_y, along_x
+    down, across = np.nonzero(wanted[y_prefix][:, x_prefix])
     y, y_outer, x, x_outer = y[down], y_outer[down], x[across], x_outer[across]
     outer, sizes = y_outer * x_outer, np.array(profile.op.sizes, np.int64)
     # An outer factor may be cut further, where that leaves its parts in their places.
-    is_shifted = -(-sizes // (y * x)) * y * x > (1 + _SLIGHT_SHIFT) * -(-sizes // outer) * outer
+    is_shifted = -(-sizes // (y * x)) * y * x > (1 + tuning.SURPRISE) * -(-sizes // outer) * outer
     is_interleaved = (y > y_outer) & (x > 1) | (x > 1) & (x_outer == 1) | (y > 1) & (y_outer == 1)
     kept = ~((outer > 1) & (is_shifted | is_interleaved)).any(axis=1)
     counts = np.stack([y, x, np.ones_like(y), np.where(outer > 1, FIRST, 1)], axis=1)
-    return counts[kept], (y_prefix[down] * len(prefixes[1]) + x_prefix[across])[kept]
+    return counts[kept], (y_prefix[down] * wanted.shape[1] + x_prefix[across])[kept]
 
 
-def _side(profile: Profile, colours: Sequence[int], prefixes: Sequence[_Prefix], length: int) -> tuple[Array, ...]:
+def _side(profile: Profile, groups: Sequence[int], prefixes: Sequence[_Prefix], length: int) -> tuple[Array, ...]:
     """The cuts along one side, the outer ones among them, and the number of the prefix that each follows."""
     sizes, rows = profile.op.sizes, []
     free = sorted((f for f, can in enumerate(profile.splittable) if can), key=lambda f: -sizes[f])
-    factor_of = {colours[f]: f for f in sorted(free, reverse=True)}
+    factor_of = {groups[f]: f for f in sorted(free, reverse=True)}
     for number, prefix in enumerate(prefixes):
-        outer = {factor_of[colour]: count for colour, count in prefix.cuts if colour in factor_of}
+        outer = {factor_of[group]: count for group, count in prefix.cuts if group in factor_of}
         if not prefix.die:
             outer = {f: fewest(sizes[f], count) for f, count in outer.items()}
         room = prefix.die if prefix.die and outer else length // prod(outer.values())
-        inner = [f for f in free if f not in outer][:_INNER_FACTORS]
+        inner = [f for f in free if f not in outer][: tuning.FACTORS_TRIED]
         cuts: list[dict[int, int]] = []
         if room > 1:
             # The parts of the outer factors lie where the neighbours' do only if the inner cuts fill the room.
@@ -147,25 +152,3 @@ def _side(profile: Profile, colours: Sequence[int], prefixes: Sequence[_Prefix],
             (*([each.get(f, 1) for f in range(len(sizes))] for each in (outer | cut, outer)), number) for cut in cuts
         ]
     return tuple(np.array(column, np.int64) for column in zip(*rows))
-
-
-def _seconds(estimates: Estimates, weights: Sequence[int], resident: float) -> Array:
-    seconds = estimates.compute + estimates.store_seconds(spilled=False)
-    for at in range(len(estimates.operands)):
-        share = share_gathered(estimates, at, resident) if at in weights else 1
-        seconds = seconds + share * estimates.typical_seconds(at)
-    return seconds
-
-
-def resident_share(kinds: Sequence[Kind], rates: Rates) -> float:
-    """The share of every weight that each core has room for."""
-    held = [(kind, kind.profile.op.operands[at]) for kind in kinds for at in kind.weights]
-    total = sum(len(kind.members) * operand.value.bytes for kind, operand in held if not operand.access.lookups)
-    return _SRAM_FOR_WEIGHTS * rates.machine.core.sram / max(total, 1)
-
-
-def share_gathered(estimates: Estimates, weight: int, resident: float) -> Array:
-    """How much of what a core reads of a weight is beyond its room for that weight."""
-    operand = estimates.op.operands[weight]
-    room = resident * operand.value.bytes * (not operand.access.lookups)
-    return np.maximum(1 - room / estimates.operands[weight].tile_bytes, 0)

@@ -6,10 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
+import numpy as np
+
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Operand, Shape
-from dojoc.plan.mesh import Tiling
+from dojoc.plan.mesh import ROWS, Tiling
+from dojort.dtypes import Array
 from dojort.kernel.access import Access, Index
+from dojort.mesh.instructions import aligned
 from dojort.mesh.split import Axis, Side, Split, window
 
 _SLIGHT_SHIFT = 0.25  # Of a block
@@ -38,6 +42,23 @@ def result_layout(shape: Shape, split: Split) -> Split:
     """The result stays where it is computed. Partial results are reduced and scattered among their makers."""
     axes = [axis for axis in split.axes if axis.factor < len(shape)]
     return _scattered(shape, list(split.block[: len(shape)]), axes, split)
+
+
+def layout_of(profile: Profile, counts: Array) -> Split:
+    """Of the result, under the tiling with those counts."""
+    return _layout_of(profile, counts.tobytes())
+
+
+@_remembered
+def _layout_of(profile: Profile, counts: bytes) -> Split:
+    tiling = Tiling.of(np.frombuffer(counts, np.int64).reshape(ROWS, len(profile.op.sizes)))
+    return result_layout(profile.op.result.shape, split_of(profile, tiling))
+
+
+@_remembered
+def window_bytes(operand: Operand, split: Split) -> int:
+    """Of all that one core reads of an operand."""
+    return aligned(prod(window(operand.access, split.block).shape) * operand.value.dtype.bytes)
 
 
 @_remembered
@@ -94,6 +115,11 @@ def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -
             block[dim] = -(-block[dim] // axis.count)
             axes.append(replace(axis, factor=dim))
     return Split(shape, tuple(block), tuple(sorted(axes, key=lambda axis: axis.factor)))
+
+
+@_remembered
+def is_in_place(layout: Split, split: Split, access: Access) -> bool:
+    return local_access(layout, split, access) is not None
 
 
 def local_access(layout: Split, split: Split, access: Access) -> Access | None:

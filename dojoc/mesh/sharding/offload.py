@@ -5,12 +5,11 @@ It is written out while its first readers run, and brought back before its later
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
-import numpy as np
-
-from dojoc.analysis.roofline import Pace
+from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojort.machine.model import Machine
 
@@ -33,18 +32,18 @@ class Visit:
 
 def visits_of(graph: Graph, machine: Machine) -> dict[Value, list[Visit]]:
     """For the results that can be parked: a visit per section that uses them, or one each side of the longest wait."""
-    pace = Pace(machine)
-    starts, bounds = pace.starts(graph.ops), (0, *graph.sections, len(graph.ops))
+    roofline = Roofline(machine)
+    starts, bounds = [0.0, *accumulate(roofline.of_ops(graph))], (0, *graph.sections, len(graph.ops))
     position = {op.result: at for at, op in enumerate(graph.ops)}
     sections = [graph.section_of[op.result] for op in graph.ops]
 
     def visit(uses: list[int], seconds: float, is_first: bool) -> Visit:
         low, high = bounds[sections[uses[0]] : sections[uses[0]] + 2]
         if is_first:
-            written = int(starts.searchsorted(starts[uses[0] + 1] + _MARGIN * seconds)) - 1
+            written = bisect_left(starts, starts[uses[0] + 1] + _MARGIN * seconds) - 1
             return Visit(uses[0], uses[0] + 1, max(min(written, high - 1), uses[-1]))
         first, arrival = (
-            min(max(int(starts.searchsorted(starts[uses[0]] - share * seconds, "right")) - 1, low), uses[0])
+            min(max(bisect_right(starts, starts[uses[0]] - share * seconds) - 1, low), uses[0])
             for share in (_MARGIN, _LEAD)
         )
         return Visit(first, arrival, uses[-1])
@@ -58,9 +57,9 @@ def visits_of(graph: Graph, machine: Machine) -> dict[Value, list[Visit]]:
         if len(groups) == 1:
             if uses[-1] - made < len(uses):
                 continue
-            cut = int(np.diff(starts[uses]).argmax()) + 1
+            cut = max(range(1, len(uses)), key=lambda at: starts[uses[at]] - starts[uses[at - 1]])
             groups = [uses[:cut], uses[cut:]]
-        visits = [visit(group, value.bytes / pace.dram, at == 0) for at, group in enumerate(groups)]
+        visits = [visit(group, value.bytes / roofline.dram, at == 0) for at, group in enumerate(groups)]
         if sections[made] != sections[uses[-1]] or visits[0].last + 1 < visits[1].first:
             found[value] = visits
     return found

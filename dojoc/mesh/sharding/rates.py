@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dojoc.mesh.sharding.reshard_distance import Readers, Travel
+from dojoc.mesh.sharding.reshard_distance import Travel
 from dojort.dtypes import Array
 from dojort.machine.mesh import EAST, SOUTH, Fabric, Mesh
 from dojort.machine.model import Machine
@@ -53,13 +53,12 @@ class Rates:
             seconds = seconds + np.where(die % (far + 1) == 0, nearest[far], anywhere)
         return self._round_trip(seconds)
 
-    def latency_of(self, way: Travel, readers: Readers) -> Array:
-        """A few points can miss a die's edge. Short hops are taken to cross one, unless the cuts follow the dies."""
+    def latency_of(self, way: Travel, must_cross: Array) -> Array:
+        """Of fetches, which along a side may be taken to cross a die's edge if they move at all."""
         seconds: Array = np.zeros(())
-        for side, (die, slowest) in enumerate(zip(self.shape, self._slowest)):
-            is_cut_by_die = ((readers.strides[side] == die) & (readers.cuts[side] > 1)).any(0)
-            least = slowest[np.minimum(way.hops[side], (readers.extents[side] > die) & ~is_cut_by_die)]
-            seconds = seconds + np.clip(way.seconds[side], least, slowest[-1])
+        for side, slowest in enumerate(self._slowest):
+            least = slowest[np.minimum(way.hops[side], must_cross[side])]
+            seconds = seconds + np.minimum(np.maximum(way.seconds[side], least), slowest[-1])
         return self._round_trip(seconds)
 
     def relief(self, side: int, span: Array) -> Array | float:

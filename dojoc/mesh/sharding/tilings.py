@@ -1,8 +1,8 @@
-"""The tilings of one op that are worth considering."""
+"""The splits of one op across the mesh, as arrays of (split, row, factor)."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import combinations
 from typing import TypeVar
@@ -10,62 +10,78 @@ from typing import TypeVar
 import numpy as np
 
 from dojoc.analysis.profile import Profile
-from dojoc.mesh.sharding.cost import Estimates
+from dojoc.mesh.sharding.op_table import masks
 from dojoc.mesh.sharding.rates import Rates
 from dojoc.plan.mesh import FIRST, ORDER, ROWS, TRIPS
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.mesh.split import Split
 
-# The seconds that an op's transfers add to each of its tilings
-Waits = Callable[[Estimates], Array]
-
 Counts = TypeVar("Counts", int, Array)
 
-_FACTORS_TRIED = 5
+
+def promising_splits(
+    profile: Profile, rates: Rates, allowed: tuple[bool, ...], most: int, free: Collection[int] = ()
+) -> Array:
+    """Of all its splits, the `most` that look fastest when the operands in `free` need no transfer."""
+    cuts = _all_cuts(profile.op.sizes, allowed, rates.rows, rates.columns)
+    if len(cuts) > most:
+        scores = rough_seconds(profile, rates, cuts, free)
+        cuts = cuts[np.union1d(np.argpartition(scores, most)[:most], best_of_each_pattern(cuts, scores, most // 4))]
+    return np.concatenate([cuts, np.ones((len(cuts), ROWS - 2, cuts.shape[2]), np.int64)], axis=1)
 
 
-def best_splits(profile: Profile, rates: Rates, allowed: Sequence[bool], weights: Collection[int], most: int) -> Array:
-    """Promising cuts across the mesh, as (split, row, factor): the best for each choice of factors per side."""
-    counts = all_splits(profile.op.sizes, tuple(allowed), rates.rows, rates.columns)
-    chosen: dict[int, None] = {}
-    for scores in standalone_seconds(Estimates(profile, rates, counts), weights):
-        chosen |= dict.fromkeys(best_of_each_pattern(counts, scores, most).tolist())
-    return counts[list(chosen)]
+def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
+    if len(splits) <= most:
+        return splits
+    return splits[np.argsort(rough_seconds(profile, rates, splits, free), kind="stable")[:most]]
+
+
+def rough_seconds(profile: Profile, rates: Rates, splits: Array, free: Collection[int] = ()) -> Array:
+    """A tile's work at peak, half of its bytes on one link, and a latency. Far cheaper than an estimate."""
+    op, core, work = profile.op, rates.machine.core, profile.work
+    spread = (splits[:, 0] * splits[:, 1]).T
+    points = np.exp(_term_masks(profile) @ np.log(np.ceil(np.array(op.sizes)[:, None] / spread)))
+    per_byte = 0.5 / min(rates.port, rates.y, rates.x)
+    weights = [
+        *(issues / core.vector_lanes / core.vector_slots / core.clock for issues in work.vector.values()),
+        *(2 * rates.machine.cores / rates.machine.peak_flops(dot.dtype) for dot in work.products),
+        *(per_byte * operand.value.dtype.bytes * (at not in free) for at, operand in enumerate(op.operands)),
+    ]
+    sums = (spread[op.rank :] > 1).any(axis=0) * per_byte * profile.partial_dtype.bytes
+    latency = rates.latency(*np.einsum("nsf->fsn", splits[:, :2]).prod(axis=0))
+    return np.asarray(np.array(weights) @ points[:-1] + sums * points[-1] + latency * (sums > 0) + latency / 2)
+
+
+@lru_cache(maxsize=4096)
+def _term_masks(profile: Profile) -> Array:
+    op, work = profile.op, profile.work
+    dots = [(*dot.batch, *dot.rows, *dot.columns, *dot.depth) for dot in work.products]
+    return masks([*work.vector, *dots, *op.operand_factors, range(op.rank)], len(op.sizes)).T.astype(float)
 
 
 def best_of_each_pattern(counts: Array, scores: Array, most: int) -> Array:
     """The positions of the lowest scores, of which no two cut the same factors along the same sides."""
-    order = np.argsort(scores, kind="stable")[:2000]
+    order = np.argsort(scores, kind="stable")[: 4 * tuning.SPLITS_WEIGHED]
     pattern = (counts[order, :2] > 1).reshape(len(order), -1) @ 2.0 ** np.arange(2 * counts.shape[2])
     _, firsts = np.unique(pattern, return_index=True)
     return order[np.sort(firsts)[:most]]
 
 
-def standalone_seconds(estimates: Estimates, weights: Collection[int]) -> list[Array]:
-    """Guesses that ignore the op's neighbours: with its `weights` in place, and (if it has any) gathered."""
-    moves = [estimates.typical_seconds(operand) for operand in range(len(estimates.operands))]
-    stored = estimates.store_seconds(spilled=False)
-    guesses = []
-    for free in [weights, ()] if weights else [()]:
-        moving = stored + sum(seconds for operand, seconds in enumerate(moves) if operand not in free)
-        overlap = np.minimum(estimates.compute, np.maximum(moving - estimates.latency * len(moves), 0))
-        guesses.append(estimates.compute + moving - overlap / 2)
-    return guesses
-
-
-def all_splits(sizes: tuple[int, ...], allowed: tuple[bool, ...], rows: int, columns: int) -> Array:
+@lru_cache(maxsize=512)
+def _all_cuts(sizes: tuple[int, ...], allowed: tuple[bool, ...], rows: int, columns: int) -> Array:
+    """(split, side, factor)"""
     y, x = (_side_cuts(sizes, allowed, length) for length in (rows, columns))
-    counts: Array = np.ones((len(y), len(x), ROWS, len(sizes)), np.int64)
-    counts[:, :, 0], counts[:, :, 1] = y[:, None], x[None]
-    counts = counts.reshape(len(y) * len(x), ROWS, len(sizes))
-    counts[:, 1] = fewest(-(-np.array(sizes, np.int64) // counts[:, 0]), counts[:, 1])
-    return counts
+    left = np.ceil(np.array(sizes) / y)[:, None]
+    cuts = np.empty((len(y), len(x), 2, len(sizes)), np.int32)
+    cuts[:, :, 0], cuts[:, :, 1] = y[:, None], np.ceil(left / np.ceil(left / x))
+    return cuts.reshape(len(y) * len(x), 2, len(sizes))
 
 
 @lru_cache(maxsize=1024)
 def _side_cuts(sizes: tuple[int, ...], allowed: tuple[bool, ...], length: int) -> Array:
     """Ways to share one side of the mesh: among no, one or two factors."""
-    factors = sorted((f for f in range(len(sizes)) if allowed[f]), key=lambda f: -sizes[f])[:_FACTORS_TRIED]
+    factors = sorted((f for f in range(len(sizes)) if allowed[f]), key=lambda f: -sizes[f])[: tuning.FACTORS_TRIED + 1]
     cuts: list[dict[int, int]] = [{}]
     powers = [2**power for power in range(1, length.bit_length())]
     for f in factors:
@@ -91,6 +107,10 @@ def unlooped(counts: Array) -> Array:
 
 def distinct(rows: Array) -> Array:
     return rows[list({row.tobytes(): at for at, row in enumerate(rows)}.values())]
+
+
+def joined(*tilings: Array) -> Array:
+    return distinct(np.concatenate(tilings))
 
 
 def across_mesh(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Array:
@@ -145,71 +165,3 @@ def leading(profile: Profile, allowed: Sequence[bool], reader: Profile, operand:
             counts[:, :2, dims[0]] = splits[:, :2, [factor for factor, _ in index.terms]].prod(axis=2)
             counts[:, ORDER, dims[0]] = splits[:, ORDER, [factor for factor, _ in index.terms]].prod(axis=1)
     return counts
-
-
-def with_loops(profile: Profile, rates: Rates, splits: Array, waits: Waits, shares: Sequence[float]) -> Array:
-    """Each split with the loops that make it fastest within each of the descending `shares` of SRAM."""
-    sram = rates.machine.core.sram
-    factors = np.flatnonzero(profile.loopable)
-    moves = np.ones((2 * len(factors), ROWS, splits.shape[2]), np.int64)
-    moves[np.arange(len(moves)), TRIPS, np.tile(factors, 2)] = np.repeat([2, 3], len(factors))
-    path, which = [splits], np.arange(len(splits))
-    seconds, memory = ([figure] for figure in _looped_figures(profile, rates, splits, waits))
-    # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
-    toll = 0.005 if rates.machine.matrix.weight_load_cycles else 0.02
-    improving = len(moves) > 0
-    while improving:
-        trials = _trimmed(profile, (path[-1][:, None] * moves).reshape(-1, *splits.shape[1:]))
-        figures = _looped_figures(profile, rates, trials, waits)
-        trial_seconds, trial_memory = (figure.reshape(len(splits), -1) for figure in figures)
-        # Take the step that costs the least time for the memory that it frees.
-        freed = np.log(memory[-1][:, None] / trial_memory)
-        price = np.where(freed > 0, (np.log(trial_seconds / seconds[-1][:, None]) + toll) / (freed + 1e-9), np.inf)
-        best = price.argmin(axis=1)
-        steps = np.isfinite(price[which, best])
-        path.append(np.where(steps[:, None, None], trials[which * len(moves) + best], path[-1]))
-        seconds.append(np.where(steps, trial_seconds[which, best], seconds[-1]))
-        memory.append(np.where(steps, trial_memory[which, best], memory[-1]))
-        improving = (steps & ((memory[-1] > shares[-1] * sram) | (seconds[-1] < seconds[-2]))).any()
-    counts, times, sizes = np.array(path), np.array(seconds), np.array(memory)
-    picks = []
-    for share in shares:
-        fitting = np.where(sizes <= np.maximum(share * sram, sizes[-1]), times, np.inf)
-        picks.append(counts[(fitting <= 1.01 * fitting.min(axis=0)).argmax(axis=0), which])
-    # Operands that are read in place need no loop, however large they are.
-    return distinct(np.concatenate([splits[sizes[0] <= 2 * sram], *picks]))
-
-
-def _trimmed(profile: Profile, counts: Array) -> Array:
-    counts[:, TRIPS] = fewest(-(-np.array(profile.op.sizes) // (counts[:, 0] * counts[:, 1])), counts[:, TRIPS])
-    return counts
-
-
-def typical_waits(weights: Collection[int], estimates: Estimates) -> Array:
-    """When nothing is known of the op's neighbours."""
-    machine, seconds = estimates.rates.machine, estimates.store_seconds(spilled=False)
-    for at, (operand, stream) in enumerate(zip(estimates.op.operands, estimates.operands)):
-        streamed = at in weights or operand.value.bytes > machine.cores * machine.core.sram / 4
-        seconds = seconds + (estimates.dram_seconds(stream) if streamed else estimates.typical_seconds(at))
-    return seconds
-
-
-def _looped_figures(profile: Profile, rates: Rates, counts: Array, waits: Waits) -> tuple[Array, Array]:
-    estimates = Estimates(profile, rates, counts)
-    seconds = estimates.compute + waits(estimates)
-    # A loop that pads a core's block shifts the layout away from its neighbours'.
-    block = np.ceil(np.array(profile.op.sizes)[:, None] / (estimates.y * estimates.x))
-    is_padded = (block % estimates.trips > 0).any(axis=0)
-    penalty = 0.01 * is_padded
-    if rates.machine.dram.is_local:  # What is shifted off a core comes over the network, instead of from its own DRAM.
-        shifted = -block % estimates.trips * (estimates.y * estimates.x - 1) / block
-        penalty = penalty + np.minimum(shifted.sum(axis=0), 1)
-    return seconds * (1 + penalty), estimates.least_bytes
-
-
-def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int], most: int) -> Array:
-    """The `most` of `splits` that look fastest when the operands in `free` need no transfer."""
-    if len(splits) <= most:
-        return splits
-    scores = standalone_seconds(Estimates(profile, rates, splits), free)[0]
-    return splits[np.argsort(scores, kind="stable")[:most]]

@@ -34,6 +34,7 @@ class Facts:
     recomputed_flops: int = 0
     solver_status: str = ""
     solver_gap: float | None = None  # None, as is the prediction, for a pinned plan
+    solver_options: str = ""  # Those among which the status and the gap hold, in words
     predicted_seconds: float | None = None
     notes: tuple[str, ...] = ()  # Fallbacks taken
     steps: int | None = None  # The length of a whole run, if the user gave one

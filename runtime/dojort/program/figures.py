@@ -75,6 +75,7 @@ def solver_figures(facts: Facts, seconds: float | None) -> dict[str, Any]:
     return {
         "status": facts.solver_status,
         "gap": facts.solver_gap,
+        "among": facts.solver_options or None,
         "seconds": seconds,
         "predicted_seconds": facts.predicted_seconds,
     }

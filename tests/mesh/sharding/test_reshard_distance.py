@@ -5,10 +5,7 @@ import pytest
 
 from dojoc.analysis.profile import Profile
 from dojoc.ir import ops
-from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import result_layout, split_of
-from dojoc.mesh.sharding.rates import Rates
-from dojoc.mesh.sharding.reshard_distance import Owners
 from dojoc.passes.simplify import simplify
 from dojoc.plan.mesh import FIRST, Tiling
 from dojort.dtypes import DType
@@ -17,6 +14,7 @@ from dojort.machine.mesh import Fabric, Mesh
 from dojort.mesh.instructions import Buffer, Fetch, Shards, View
 from dojort.mesh.split import Axis, Split, window
 from dojort.mesh.timing.network import demand_of
+from tests.mesh.sharding.support import estimates_of, fetch_seconds
 from tests.passes.graphs import graph_of, weight
 
 MACHINE, MESH = load_machine("dojo-tile", {"die.dead": []}), (20, 18)
@@ -49,7 +47,7 @@ def test_a_fetch_is_estimated_to_a_fifth(made, read, outer):
     buffer = Buffer("sram", 0, window(operand.access, split.tile).shape, operand.value.dtype)
     fabric = Fabric(MACHINE, Mesh.fit(MACHINE, *MESH))
     counted = demand_of(Fetch(source, split, operand.access, buffer, "fetch", 0), fabric)
-    estimated = Estimates(READER, Rates(MACHINE, MESH), counts[None]).fetch_seconds(0, Owners([layout], layout.sizes))
+    estimated = fetch_seconds(estimates_of(READER.op, MACHINE, MESH, counts[None]), 0, layout)
     assert estimated.item() == pytest.approx(counted.seconds + counted.latency, rel=0.2)
     assert (counted.latency < MACHINE.die.edge_latency) == outer
 
@@ -64,6 +62,6 @@ def test_rows_that_are_looked_up_in_small_parts_take_a_packet_for_each():
     source, buffer = Shards(Buffer("sram", 0, layout.tile, DType.F32), layout), Buffer("sram", 0, split.tile, DType.F32)
     fetch = Fetch(source, split, op.operands[-1].access, buffer, "fetch", 0, indices=(indices,))
     counted = demand_of(fetch, Fabric(MACHINE, Mesh.fit(MACHINE, *MESH)))
-    estimates = Estimates(Profile(op), Rates(MACHINE, MESH), counts[None])
-    estimated = estimates.fetch_seconds(len(op.operands) - 1, Owners([layout], layout.sizes))
+    estimates = estimates_of(op, MACHINE, MESH, counts[None])
+    estimated = fetch_seconds(estimates, len(op.operands) - 1, layout)
     assert 1 <= estimated.item() / (counted.seconds + counted.latency) < 2

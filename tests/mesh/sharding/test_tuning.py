@@ -1,5 +1,6 @@
 """Choices whose worth shows in modelled time."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -9,15 +10,12 @@ from dojoc.analysis.profile import Profile
 from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir import ops
 from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
-from dojoc.mesh.sharding import planner
-from dojoc.mesh.sharding.cost import Estimates
-from dojoc.mesh.sharding.rates import Rates
-from dojoc.mesh.trials import Trials
 from dojoc.options import Options
 from dojoc.passes.simplify import simplify
 from dojoc.plan.mesh import Tiling
 from dojort.dtypes import DType
 from dojort.machine.load import load_machine
+from tests.mesh.sharding.support import estimates_of
 from tests.passes.graphs import graph_of, weight
 
 
@@ -55,7 +53,7 @@ def test_an_epilogue_after_a_looped_reduction_is_estimated_as_a_pass_of_its_own(
     computing = sum(spent.get(unit, 0) for unit in ("matrix unit", "vector unit", "SRAM ports"))
     (op,) = run_passes(graph, fusion_for(options.machine(), options), options)[1].ops
     counts = Tiling((1, 1, 1), (1, 1, 1), tuple(trips)).counts[None]
-    estimated = Estimates(Profile(op), Rates(options.machine(), (1, 1)), counts).compute
+    estimated = estimates_of(op, options.machine(), (1, 1), counts).compute
     assert estimated.item() == pytest.approx(computing, rel=0.02)
 
 
@@ -77,8 +75,8 @@ def test_a_looped_lookup_pays_its_latency_in_every_trip():
     graph = graph_of(lambda x: ops.gather(weight(x, 100, 16), ops.cast(x, DType.I32), 0), x=(64,))
     (op,) = (op for op in simplify(graph).ops if any(operand.access.lookups for operand in op.operands))
     machine = load_machine("dojo-d1", FEW_CORES)
-    estimates = Estimates(Profile(op), Rates(machine, (2, 2)), Tiling((1, 1), (1, 1), (8, 1)).counts[None])
-    assert estimates.dram_seconds(estimates.operands[-1]).item() > 8 * machine.dram.latency
+    estimates = estimates_of(op, machine, (2, 2), Tiling((1, 1), (1, 1), (8, 1)).counts[None])
+    assert estimates.dram_seconds[len(op.operands) - 1] > 8 * machine.dram.latency
 
 
 def test_a_die_with_fewer_live_cores_than_rows_is_planned():
@@ -95,22 +93,19 @@ def encoder_layer(x):
 WHOLE_TILE = Options(target="dojo-tile", weights=False, replicas=1, stages=1, microbatches=1)
 
 
-def test_few_tokens_are_kept_within_dies(monkeypatch):
+def test_few_tokens_are_kept_within_dies():
+    """No op alone would choose it, so the ops' own choices are much slower."""
     graph = graph_of(lambda x: encoder_layer(encoder_layer(x)), x=(1, 100, 384))
-    program = compile_graph(graph, WHOLE_TILE)
-    products = [entry for entry in program.code.plan["stages"][0]["ops"].values() if {384, 1536} < {*entry["sizes"]}]
-    assert [(entry["y"][1], entry["x"][1], entry["outer"]) for entry in products] == [(5, 5, [1])] * 4
-    monkeypatch.setattr(Trials, "_improved", lambda _: [])
-    assert program.timing.seconds < 0.8 * compile_graph(graph, WHOLE_TILE).timing.seconds
+    greedy = compile_graph(graph, WHOLE_TILE.model_copy(update={"strategy": "greedy"}))
+    assert compile_graph(graph, WHOLE_TILE).timing.seconds < 0.8 * greedy.timing.seconds
 
 
-def test_refining_finds_a_faster_program(monkeypatch):
-    graph = graph_of(encoder_layer, x=(32, 128, 384))
-    options = WHOLE_TILE.model_copy(update={"precision": "bf16"})
-    monkeypatch.setattr(planner.Planner, "_shortlisted", lambda _, answer: answer.own_tilings())
-    refined = compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
-    monkeypatch.setattr(planner, "_REFINEMENTS", 0)
-    assert refined < 0.99 * compile_graph(graph, options).summary()["solver"]["predicted_seconds"]
+def test_the_solvers_figures_describe_the_plan_in_use():
+    program = compile_graph(graph_of(encoder_layer, x=(32, 128, 384)), WHOLE_TILE)
+    summary = program.summary()
+    assert summary["solver"]["predicted_seconds"] == pytest.approx(summary["step_seconds"], rel=0.15)
+    assert (summary["solver"]["status"] == "optimal") == (summary["solver"]["gap"] < 1e-6)
+    assert re.fullmatch(r"[\d,]+ tilings proposed for \d+ classes of op", summary["solver"]["among"])
 
 
 def test_a_thin_band_is_held_back_by_its_links():
