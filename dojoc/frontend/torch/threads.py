@@ -11,8 +11,10 @@ from functools import wraps
 from typing import Any
 from unittest import mock
 
+import torch
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
+from torch._higher_order_ops import utils
 
 
 @contextmanager
@@ -25,11 +27,18 @@ def tracing_alone() -> Iterator[None]:
     with compile_lock:
         token = forced.user_override.set(config.force_compile_during_fx_trace)  # For this thread only
         default, forced.default = forced.default, True
+        # During an export, `torch.compile(model)` returns the model as it is, unless this says the call is PyTorch's.
+        tracer, is_own_call = threading.get_ident(), utils._in_hop_compile
         try:
-            yield
+            with mock.patch.object(utils, "_in_hop_compile", lambda: _is_exporting_elsewhere(tracer) or is_own_call()):
+                yield
         finally:
             forced.default = default
             forced.user_override.reset(token)
+
+
+def _is_exporting_elsewhere(tracer: int) -> bool:
+    return threading.get_ident() != tracer and torch.compiler.is_exporting()
 
 
 class _OnThisThread:

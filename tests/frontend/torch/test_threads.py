@@ -58,6 +58,7 @@ def test_other_threads_work_as_usual_during_a_trace(pool, capsys):
             is_inference = (X + 1).is_inference()
         with dojoc.capture() as programs:
             doubled(X)
+        assert compiled(abs) is not abs
         return is_inference, type(random.random()), len(programs), nn.Linear(4, 3)(X).detach().numpy().shape
 
     def waiting(x):
