@@ -11,9 +11,10 @@ import numpy as np
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.ir.repeat import Carry, NotALoopError, Repeat, at_turn, reader_by_turn
+from dojoc.ir.small import is_looked_at
 from dojoc.passes.inline import has_lookups
 from dojoc.passes.periods import Nodes, Run
-from dojoc.passes.statics import is_full, is_looked_at
+from dojoc.passes.statics import is_full
 from dojort.errors import DojocError
 from dojort.kernel.access import Access
 

@@ -12,18 +12,12 @@ import numpy as np
 from dojoc.ir.graph import Constant, Op, Value
 from dojoc.ir.interpret import run_op
 from dojoc.ir.repeat import NotALoopError
+from dojoc.ir.small import SMALL_ELEMENTS, is_looked_at
 from dojort.dtypes import Array, Scalar, convert
 from dojort.errors import DojocError
 from dojort.host_memory import require_host_memory
 
-# The most elements that the compiler reads, or computes, to learn a value.
-SMALL_ELEMENTS = 16384
 _HELD_AT_ONCE = 3  # An operand, a step and the result
-
-
-def is_looked_at(elements: int, is_trainable: bool) -> bool:
-    """A model must compile to the same ops with any weights, or none, so of those only a scalar is looked at."""
-    return elements <= (1 if is_trainable else SMALL_ELEMENTS)
 
 
 def is_full(op: Op) -> bool:

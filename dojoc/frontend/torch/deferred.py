@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dojoc.frontend.torch.attributes import variables_of
-from dojoc.passes.statics import is_looked_at
+from dojoc.ir.small import is_looked_at
 
 aten = torch.ops.aten
 T = TypeVar("T")

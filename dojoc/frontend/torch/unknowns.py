@@ -14,13 +14,12 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
-import sympy
 import torch
 
 from dojoc.frontend.torch.threads import replacing
 from dojort.errors import ModelError
 
-_TRACER = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, sympy))
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "sympy"}
 _OURS, _NUMPY = (os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
 _DRAWING = (_OURS, _NUMPY, random.__file__, os.path.join(sysconfig.get_path("stdlib"), "secrets.py"))
 _UNSEEDED = "an unseeded generator"
@@ -147,9 +146,7 @@ def _is_called_by_the_model(passing: tuple[str, ...]) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(passing):
         frame = frame.f_back
-    if not frame or frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
-        return False
-    if frame.f_code.co_filename.startswith(_TRACER):
+    if not frame or frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         return False
     while frame and frame.f_code.co_name not in ("_call_impl", "<module>"):
         frame = frame.f_back
