@@ -116,7 +116,9 @@ class Comparison:
         rest = {OUTSIDE: outside} if any(outside) else {}
         phases = [entry.summary["seconds_by_phase"] for entry in self.entries]
         by_phase = _aligned(phases) if all(phases) and any(each["backward"] for each in phases) else {}
-        fields = [Row(key, [field_text(key, value) for value in values]) for key, values in self.fields.items()]
+        # `energy.core_idle` is the sum of the section `idle`.
+        fields_shown = [item for item in self.fields.items() if item[0].partition(".")[0] not in ("idle", "cautious")]
+        fields = [Row(key, [field_text(key, value) for value in values]) for key, values in fields_shown]
         tables = [
             Table("figures", "Speed, energy and cost", self._figures()),
             Table("limits", "What the step waits on", time_rows(self.limits)),
@@ -154,6 +156,8 @@ class Comparison:
 
         kinds = self.kinds | {"time outside ops": [each.outside_seconds for each in self.entries]}
         causes = f"The largest change is in {most(self.limits)} by limit, and in {most(kinds)} by kind."
+        if (entry if after < before else first).summary["cautious_seconds"] > max(before, after):
+            causes += " The gap is within what the faster one loses at its target's cautious ends."
         return f"{entry.name} {speed if ratio else 'differs from'} {first.name} ({_change(after - before)}). {causes}"
 
     def _figures(self) -> list[Row]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from dojoc.report.remedies import Remedy
 from dojoc.report.sentences import Summary, Topics
 from dojort.dtypes import Array
 
@@ -211,3 +212,4 @@ class Description:
     roofline: Roofline
     captions: Captions = Captions()
     slowest_lane: int = 0  # The one that the summary's limits describe
+    remedies: Sequence[Remedy] = ()

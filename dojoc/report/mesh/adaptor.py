@@ -27,7 +27,7 @@ from dojoc.report.layer_table import run_of_section
 from dojoc.report.layers import flops_of, split_in_words, work_in_a_word
 from dojoc.report.mesh.floor import Heat, grid_of, patches
 from dojoc.report.mesh.occupancy import Occupancy
-from dojoc.report.mesh.topics import mesh_topics
+from dojoc.report.mesh.topics import topics_and_remedies
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.mesh.code import Code, Stage
@@ -70,10 +70,11 @@ def describe_mesh(program: MeshProgram) -> Description:
         own = view.layers(len(details))
         lanes.append(view.lane(events[number], own, len(layers), details, seconds))
         layers += own
-    topics = {title: lines for title, lines in mesh_topics(program).items() if title != "Slowest"}
+    all_topics, remedies = topics_and_remedies(program)
+    topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
     scene = Scene("", regions, heat.maps())
     parts = grid, [scene], layers, lanes, details, _roofline(code)
-    return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage)
+    return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage, remedies=remedies)
 
 
 def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:

@@ -7,6 +7,7 @@ from math import prod
 
 from dojoc.report import sentences
 from dojoc.report.layers import slowest_layers
+from dojoc.report.remedies import Remedy, more_sram, shorter_delays
 from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, percent
 from dojort.machine.mesh import Fabric
@@ -14,6 +15,7 @@ from dojort.machine.units import format_bytes, format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.instructions import Fetch, Instruction, Shards, Store, walk
 from dojort.mesh.program import MeshProgram
+from dojort.mesh.timing.doubling import retimed
 from dojort.mesh.timing.step import Timing
 
 _RESIDENT, _STREAMED = "stay in SRAM", "are read from DRAM during each step"
@@ -21,22 +23,30 @@ _LOOKED_UP = "are tables in DRAM, of which a step reads some rows"
 
 
 def mesh_topics(program: MeshProgram) -> Topics:
+    return topics_and_remedies(program)[0]
+
+
+def topics_and_remedies(program: MeshProgram) -> tuple[Topics, list[Remedy]]:
     code, summary = program.code, program.summary()
+    places, spilled = _places_of_weights(code), _spilled(code)
+    in_dram = code.replicas * _bytes([*places[_STREAMED], *spilled])
+    delays = shorter_delays(summary, code.machine, lambda machine: retimed(code, program.timer, machine))
+    remedies = [more_sram(summary, code, in_dram), *delays]
     solver = sentences.solver_outcome(summary, code.facts.strategy)
     topics = {
         "Target": sentences.target(code.machine),
-        "Fit": [_sram(summary), _weights(code), _activations(code)],
+        "Fit": [_sram(summary), _weights(code, places), _activations(spilled)],
         "Mapping": [_pipeline(code), _mesh(code, summary), sentences.recomputation(summary), solver],
         "Time": sentences.step_time(summary, str(code.facts.precision)),
         "Limits": [sentences.limits(summary), _slowest_stage(code, program.timing), sentences.traffic(summary)],
-        "What would help": sentences.what_would_help(summary),
+        "What would help": [*sentences.what_would_help(summary), *(remedy.sentence for remedy in remedies)],
         "Energy": sentences.energy(summary),
         "Cost": sentences.cost(summary, code.facts.steps),
         "Feed": [sentences.feed(summary)],
         "Slowest": slowest_layers(code, program.timing),
         "Notes": [*summary["notes"], code.machine.caveat],
     }
-    return sentences.without_blanks(topics)
+    return sentences.without_blanks(topics), remedies
 
 
 def _sram(summary: Summary) -> str:
@@ -46,7 +56,7 @@ def _sram(summary: Summary) -> str:
     )
 
 
-def _weights(code: Code) -> str:
+def _places_of_weights(code: Code) -> dict[str, list[Shards]]:
     places: dict[str, list[Shards]] = {_RESIDENT: [], _STREAMED: [], _LOOKED_UP: []}
     for stage in code.stages:
         preloads = _fetches(stage.setup)
@@ -58,19 +68,27 @@ def _weights(code: Code) -> str:
         for image in stage.images.values():
             if image.buffer in place:
                 places[place[image.buffer]].append(image)
-    sizes = "; ".join(f"{_size(images)} {words}" for words, images in places.items() if images)
+    return places
+
+
+def _weights(code: Code, places: dict[str, list[Shards]]) -> str:
+    sizes = "; ".join(f"{format_bytes(_bytes(images))} {words}" for words, images in places.items() if images)
     return f"Weights{' and state' * any(stage.state for stage in code.stages)}: {sizes or 'none'}."
 
 
-def _activations(code: Code) -> str:
+def _spilled(code: Code) -> list[Shards]:
     spilled: list[Shards] = []
     for stage in code.stages:
         lasting = {home.buffer for home in (*stage.outputs.values(), *stage.state.values(), *stage.zeroed)}
         targets = {(each.origin, each.target) for each in walk(stage.instructions) if isinstance(each, Store)}
         spilled += [home for _, home in targets if home.buffer.space == "dram" and home.buffer not in lasting]
+    return spilled
+
+
+def _activations(spilled: list[Shards]) -> str:
     if not spilled:
         return "Activations: all stay in SRAM between the inputs and the outputs."
-    size = _size(spilled)
+    size = format_bytes(_bytes(spilled))
     return f"Activations: {size} in {counted(len(spilled), 'tensor')} pass through DRAM; the rest stay in SRAM."
 
 
@@ -78,9 +96,9 @@ def _fetches(instructions: Iterable[Instruction]) -> list[Fetch]:
     return [fetch for fetch in walk(instructions) if isinstance(fetch, Fetch)]
 
 
-def _size(homes: Iterable[Shards]) -> str:
+def _bytes(homes: Iterable[Shards]) -> int:
     """Of the whole tensors. A buffer is only one core's block, where cores have DRAM of their own."""
-    return format_bytes(sum(prod(home.layout.sizes) * home.buffer.dtype.bytes for home in homes))
+    return sum(prod(home.layout.sizes) * home.buffer.dtype.bytes for home in homes)
 
 
 def _pipeline(code: Code) -> str:

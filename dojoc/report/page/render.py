@@ -34,6 +34,7 @@ def page(description: Description, title: str) -> str:
         topics=description.topics,
         speedups=sentences.speedups(description.summary),
         resources=sentences.RESOURCES,
+        remedies=description.remedies,
         kinds=shares_by_kind(description.layers),
         phases=sentences.phases(description.summary),
         lanes=description.lanes,

@@ -12,7 +12,7 @@ from dojoc.report import description as shown
 from dojoc.report.kinds import kind_of
 from dojoc.report.layer_table import run_of_section
 from dojoc.report.layers import flops_of, work_in_a_word
-from dojoc.report.rdu.topics import rdu_topics
+from dojoc.report.rdu.topics import topics_and_remedies
 from dojoc.report.rdu.words import layout, seconds_by_kernel
 from dojort.dtypes import Array
 from dojort.rdu.clock import SectionTime
@@ -63,7 +63,8 @@ def describe_rdu(program: RduProgram) -> shown.Description:
         details.append(view.detail(len(layers)))
         layers += own
         now += timing.reconfiguration_seconds + time.seconds
-    topics = {title: lines for title, lines in rdu_topics(program).items() if title != "Slowest"}
+    all_topics, remedies = topics_and_remedies(program)
+    topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
     memories = " and ".join(space.upper() for space in code.machine.memories)
     grid = shown.Grid(
         _KINDS[floor.kinds],
@@ -74,7 +75,8 @@ def describe_rdu(program: RduProgram) -> shown.Description:
     )
     lane = shown.Lane("each rank" if code.ranks > 1 else "the machine", runs, _memory(code, floor, np.array(starts)))
     roofline = _roofline(code, floor)
-    return shown.Description(program.summary(), topics, grid, scenes, layers, [lane], details, roofline, _CAPTIONS)
+    parts = grid, scenes, layers, [lane], details, roofline, _CAPTIONS
+    return shown.Description(program.summary(), topics, *parts, remedies=remedies)
 
 
 class _View:

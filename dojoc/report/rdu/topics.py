@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from math import prod
 
 from dojoc.report import sentences
 from dojoc.report.rdu.words import SPACES, layout, seconds_by_kernel
+from dojoc.report.remedies import Remedy, more_sram, shorter_delays
 from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, layer_name, percent, table
 from dojort.machine.units import format_bytes, format_seconds
+from dojort.rdu.clock import time_step
 from dojort.rdu.code import Home, Load, RduCode, Store
 from dojort.rdu.program import RduProgram
 
@@ -17,7 +20,15 @@ _SHOWN = 5
 
 
 def rdu_topics(program: RduProgram) -> Topics:
+    return topics_and_remedies(program)[0]
+
+
+def topics_and_remedies(program: RduProgram) -> tuple[Topics, list[Remedy]]:
     code, summary = program.code, program.summary()
+    delays = shorter_delays(summary, code.machine, lambda machine: time_step(replace(code, machine=machine)).seconds)
+    ports = {*code.input_homes.values(), *code.output_homes.values()}
+    in_dram = code.ranks * sum(h.tensor.bytes(code.ranks) for h in code.homes() - ports if h.tensor.space != "pmu")
+    remedies = [more_sram(summary, code, min(in_dram, summary["dram_bytes"])), *delays]
     topics = {
         "Target": sentences.target(code.machine),
         "Fit": [_memory(code, summary), _weights(code), _between_sections(code)],
@@ -30,13 +41,13 @@ def rdu_topics(program: RduProgram) -> Topics:
         ],
         "Time": sentences.step_time(summary, str(code.facts.precision)),
         "Limits": [sentences.limits(summary), _stalls(summary), sentences.traffic(summary)],
-        "What would help": [*sentences.what_would_help(summary), _faster_reconfiguration(summary)],
+        "What would help": [*sentences.what_would_help(summary), *(remedy.sentence for remedy in remedies)],
         "Energy": sentences.energy(summary),
         "Cost": sentences.cost(summary, code.facts.steps),
         "Slowest": _slowest(program),
         "Notes": [*summary["notes"], code.machine.caveat],
     }
-    return sentences.without_blanks(topics)
+    return sentences.without_blanks(topics), remedies
 
 
 def _memory(code: RduCode, summary: Summary) -> str:
@@ -123,15 +134,6 @@ def _sharing(code: RduCode) -> str:
 def _stalls(summary: Summary) -> str:
     stalled = summary["stall_seconds"]
     return f"Full buffers add {format_seconds(stalled)}." if stalled > 0.005 * summary["step_seconds"] else ""
-
-
-def _faster_reconfiguration(summary: Summary) -> str:
-    """Nothing overlaps a reconfiguration, so the program need not be timed again."""
-    if not (saved := summary["seconds_by_limit"].get("reconfiguration", 0) / 2):
-        return ""
-    step = summary["step_seconds"]
-    seconds, gain = format_seconds(step - saved), step / (step - saved)
-    return f"With half the time to reconfigure, it takes {seconds} and is {gain:.2f} times as fast."
 
 
 def _slowest(program: RduProgram) -> list[str]:
