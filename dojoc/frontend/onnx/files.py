@@ -87,7 +87,7 @@ def tensor_reader(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path
 
 def checked_external_files(model: OpenModel) -> dict[str, Path]:
     """Those that hold its initializers, by location. It reads no data, but refuses what reading would refuse."""
-    files = {}
+    files: dict[str, Path] = {}
     graphs = [model.proto.graph, *(graph for node in all_nodes(model.proto.graph.node) for graph in subgraphs(node))]
     for tensor in (tensor for graph in graphs for tensor in graph.initializer):
         if tensor.data_location == TensorProto.EXTERNAL:

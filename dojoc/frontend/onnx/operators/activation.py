@@ -84,15 +84,27 @@ def mish(x: Tensor) -> Tensor:
     return x * ops.apply("tanh", nn.softplus(x))
 
 
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return ops.apply("tanh", x * beta) * alpha
+
+
+def _parametric_softplus(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return softplus(x * beta) * alpha
+
+
 # Those that recurrent and fused layers name. Each takes its `alpha`, `beta` and `gamma` by keyword.
 _NAMED: dict[str, Callable[..., Tensor]] = {
     "relu": relu,
     "tanh": lambda x: ops.apply("tanh", x),
     "sigmoid": lambda x: ops.apply("sigmoid", x),
-    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
+    "affine": _affine,
     "leakyrelu": leaky_relu,
     "thresholdedrelu": thresholded_relu,
-    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: ops.apply("tanh", x * beta) * alpha,
+    "scaledtanh": _scaled_tanh,
     "hardsigmoid": hard_sigmoid,
     "hardswish": hard_swish,
     "elu": elu,
@@ -100,7 +112,7 @@ _NAMED: dict[str, Callable[..., Tensor]] = {
     "celu": celu,
     "softsign": softsign,
     "softplus": softplus,
-    "parametricsoftplus": lambda x, *, alpha=1.0, beta=1.0: softplus(x * beta) * alpha,
+    "parametricsoftplus": _parametric_softplus,
 }
 
 
