@@ -117,7 +117,7 @@ class Comparison:
         phases = [entry.summary["seconds_by_phase"] for entry in self.entries]
         by_phase = _aligned(phases) if all(phases) and any(each["backward"] for each in phases) else {}
         # `energy.core_idle` is the sum of the section `idle`.
-        fields_shown = [item for item in self.fields.items() if item[0].partition(".")[0] not in ("idle", "cautious")]
+        fields_shown = [item for item in self.fields.items() if not item[0].startswith("idle.")]
         fields = [Row(key, [field_text(key, value) for value in values]) for key, values in fields_shown]
         tables = [
             Table("figures", "Speed, energy and cost", self._figures()),

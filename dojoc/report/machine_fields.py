@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from dojoc.report.text import quantity
 
-_WORDS = ("format", "name", "description", "caveat")
+_NOT_HARDWARE = ("format", "name", "description", "caveat", "cautious")
 _UNITS = {
     r"idle\..*|.*core_idle": "W",
     r"energy\..*": "J",
@@ -35,7 +35,9 @@ def fields_of(machine: BaseModel) -> dict[str, Any]:
 def differing_fields(machines: Sequence[BaseModel]) -> dict[str, list[Any]]:
     """With None for a machine that lacks one. Among several kinds of machine, only the fields that they share."""
     columns = [fields_of(machine) for machine in machines]
-    rows = {key: [column.get(key) for column in columns] for column in columns for key in column if key not in _WORDS}
+    rows = {
+        key: [column.get(key) for column in columns] for column in columns for key in column if key not in _NOT_HARDWARE
+    }
     is_one_kind = len(set(map(type, machines))) == 1
     return {
         key: values
