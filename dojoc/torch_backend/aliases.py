@@ -131,7 +131,7 @@ class _View:
 def _groups(args: Sequence[Any], written: frozenset[int], pinned: frozenset[int]) -> list[list[int]]:
     """The positions of inputs that must be traced as views of one tensor.
 
-    One of them is written, and they may overlap, or it is written by its address and is only a part of its storage.
+    One is written, and may overlap another or itself, or is written by its address and is only a part of its storage.
     """
     if not written:
         return []
@@ -140,14 +140,13 @@ def _groups(args: Sequence[Any], written: frozenset[int], pinned: frozenset[int]
     storages = defaultdict(list)
     for at, x in tensors.items():
         storages[x.untyped_storage()].append(at)
-    groups = [
-        members
-        for members in storages.values()
-        if written.intersection(members)
-        and (
-            _meet([_bytes(tensors[at]) for at in members]) or not all(_is_whole(args[at]) for at in pinned & {*members})
-        )
-    ]
+
+    def needs_base(members: list[int]) -> bool:
+        is_broadcast = any(0 in args[at].stride() for at in written.intersection(members))
+        is_part = not all(_is_whole(args[at]) for at in pinned.intersection(members))
+        return is_broadcast or is_part or _meet([_bytes(args[at]) for at in members])
+
+    groups = [members for members in storages.values() if written.intersection(members) and needs_base(members)]
     if _meet([(storage.data_ptr(), storage.nbytes()) for storage in storages]):
         across = (group for group in overlapping(tensors) if len({args[at].untyped_storage() for at in group}) > 1)
         groups += [group for group in across if written.intersection(group)]

@@ -107,6 +107,10 @@ def test_an_input_with_gaps_is_written_by_address():
     check(lambda x: x.mul_(2).unfold(1, 1, 2).add_(1) * 1, scenario)
 
 
+def test_a_broadcast_input_may_be_filled():
+    check(lambda x: x.fill_(3) + 1, lambda function: (function((memory := numbers())[1].expand(2, 4)), memory))
+
+
 def test_a_write_through_a_transpose_keeps_the_strides():
     def function(x):
         y, z = (x * 2).t(), x + 1

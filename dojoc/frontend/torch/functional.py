@@ -200,7 +200,7 @@ class Functional:
             return self._call_in_place(op, args, kwargs, tensors, written)
         nodes = fx.node.map_aggregate((args, kwargs), self.node)
         result = op(*args, **kwargs)
-        self._record(op, *nodes, result, tensors)
+        self._record(op, nodes, result, tensors)
         return result
 
     def _call_in_place(
@@ -239,7 +239,7 @@ class Functional:
         result = pytree.tree_map_only(torch.Tensor, lambda x: x if is_symbolic(x) else empty(Layout.of(x)), exported)
         self._has_symbols = True
         nodes = fx.node.map_aggregate((args, kwargs), lambda x: None if isinstance(x, fx.GraphModule) else self.node(x))
-        self._record(node.target, *nodes, result, [])
+        self._record(node.target, nodes, result, [])
         return result
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -250,7 +250,8 @@ class Functional:
         self._register(fake, node, None)
         return fake
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any, tensors: Sequence[torch.Tensor]) -> None:
+    def _record(self, op: Any, nodes: Any, result: Any, tensors: Sequence[torch.Tensor]) -> None:
+        args, kwargs = nodes
         node = self._emit(op, args, kwargs, result)
         is_list = isinstance(result, tuple | list)
         for at, fake in enumerate(result if is_list else [result]):
@@ -310,7 +311,12 @@ def _casts_within(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     if not op._can_decompose() or written_arguments(op, args, kwargs):
         return False
     parts: list[OpOverload] = []
-    with _Recorder(lambda part, args, kwargs: parts.append(part) or part(*args, **kwargs)):
+
+    def note(part: OpOverload, args: Any, kwargs: Any) -> Any:
+        parts.append(part)
+        return part(*args, **kwargs)
+
+    with _Recorder(note):
         op(*args, **kwargs)
     return any(
         part.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU) for part in parts if part.namespace == "aten"

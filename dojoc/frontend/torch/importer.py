@@ -186,7 +186,7 @@ def _flatten(
         for buffer, new in functional.assignments:
             functional.write(buffer, new)
         new_inputs = {name: new for name, fake in inputs.items() if (new := functional.written(fake))}
-        new_state = {}
+        new_state: dict[str, fx.Node] = {}
         for shared in stored:
             if reshaped := [name for name, view in shared.views.items() if Layout.of(fakes[name]) != view]:
                 raise ModelError(f"forward changes the shape or strides of {reshaped[0]} in place, but both are fixed")
@@ -215,7 +215,7 @@ def _build(
     for_training: bool,
 ) -> Graph:
     builder = Builder()
-    feeds = [builder.input(name, layout.shape, ir_dtype(layout.dtype)) for name, layout in flat.inputs.items()]
+    feeds: list[Any] = [builder.input(name, x.shape, ir_dtype(x.dtype)) for name, x in flat.inputs.items()]
     weights: dict[str, Tensor] = {}
     for shared in stored:
         is_state = shared.name in flat.new_state

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from dojoc.frontend.torch.storage import Layout, contains, empty
 from dojort.errors import ModelError
+
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,10 @@ def shared_memory(tensors: Mapping[str, torch.Tensor]) -> list[Shared]:
     return [_with_base({name: tensors[name] for name in names}) for names in overlapping(tensors)]
 
 
-def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+def overlapping(tensors: Mapping[Name, torch.Tensor]) -> list[list[Name]]:
     """The names in groups, such that no two groups share a byte. Slices of one flat tensor or file stay apart."""
     groups = {name: [name] for name in tensors}
-    reaching: list[str] = []
+    reaching: list[Name] = []
     for name in sorted((name for name, x in tensors.items() if x.numel()), key=lambda name: _start(tensors[name])):
         x = tensors[name]
         reaching = [other for other in reaching if _end(tensors[other]) > _start(x)]
@@ -38,7 +41,7 @@ def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
                 merged = groups[other] + groups[name]
                 groups.update(dict.fromkeys(merged, merged))
         reaching.append(name)
-    ordered: dict[str, list[str]] = {}
+    ordered: dict[Name, list[Name]] = {}
     for name, group in groups.items():
         ordered.setdefault(group[0], []).append(name)
     return list(ordered.values())
