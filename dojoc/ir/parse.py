@@ -108,6 +108,10 @@ class _Line:
             sign = 1 if self.skip("+") else -1 if self.skip("-") else 0
         return Index(dims, tuple(terms), offset)
 
+    def access(self) -> Access:
+        indexes = tuple(replace(i, dims=i.dims or (at,)) for at, i in enumerate(self.listed(self.index, "[]")))
+        return Access(indexes, self.number() if self.skip("fill") else 0)
+
     def step(self) -> Step:
         dtype, fn = DType(self.take()), self.take()
         if fn in ("load", "const"):
@@ -166,7 +170,7 @@ class _Parser:
             self._ops[-1] = self._extended(self._ops[-1], kind, line)
         elif kind == "repeat":
             self._repeats.append(Repeat(line.integer()))
-        elif kind in ("carry", "entry", "exit", "names", "turn") and self._repeats:
+        elif kind in ("carry", "entry", "slice", "exit", "names", "turn") and self._repeats:
             self._repeats[-1] = _with_part(self._repeats[-1], kind, line)
         elif kind == "sections":
             self._sections = line.listed(line.integer, "[]")
@@ -222,10 +226,7 @@ class _Parser:
         line.expect("=")
         if sigil == "%":
             return replace(op, body=(*op.body, line.step()))
-        value = self._use(line)
-        indexes = tuple(replace(i, dims=i.dims or (at,)) for at, i in enumerate(line.listed(line.index, "[]")))
-        access = Access(indexes, line.number() if line.skip("fill") else 0)
-        return replace(op, operands=(*op.operands, Operand(value, access)))
+        return replace(op, operands=(*op.operands, Operand(self._use(line), line.access())))
 
 
 def _with_part(repeat: Repeat, kind: str, line: _Line) -> Repeat:
@@ -237,6 +238,8 @@ def _with_part(repeat: Repeat, kind: str, line: _Line) -> Repeat:
     if kind == "exit":
         return replace(repeat, exits=(*repeat.exits, name))
     line.expect("=")
+    if kind == "slice":
+        return replace(repeat, slices={**repeat.slices, name: line.listed(line.access)})
     if kind == "names":
         return replace(repeat, names={**repeat.names, name: line.listed(line.name)})
     return replace(repeat, keys={**repeat.keys, name: line.integer()})

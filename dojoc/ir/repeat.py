@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dojort.dtypes import Array
+from dojort.kernel.access import Access
 
 
 class NotALoopError(Exception):
@@ -47,6 +48,8 @@ class Repeat:
     carries: tuple[Carry, ...] = ()
     # Inputs of the block that each turn takes from elsewhere: from the output `at_turn(name, turn)`
     entries: tuple[str, ...] = ()
+    # Inputs of the block that are parts of one tensor, such as x[t]: each turn's access to the output of the same name
+    slices: Mapping[str, tuple[Access, ...]] = field(default_factory=dict)
     # Outputs of the block that are read after the loop: as the inputs `at_turn(name, turn)`, where those exist
     exits: tuple[str, ...] = ()
     # What each turn calls a value or a layer whose name begins with one of these placeholders, such as "{fc.0.weight}"

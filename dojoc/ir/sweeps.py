@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from dojoc.ir.builder import broadcast_access
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.repeat import NotALoopError, at_turn
+from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 
 
@@ -27,8 +28,14 @@ class Link:
     value: Value
     sources: tuple[Value, ...]
     repeat: int
-    is_inside: bool  # A carry's current value or an entry, rather than a carry's final value or an exit
+    is_inside: bool  # A carry's current value, an entry or a slice, rather than a carry's final value or an exit
     reverse: bool | None = None  # Of a carry, whose sources are its initial and its next value
+    accesses: tuple[Access, ...] = ()  # Of a slice
+
+    def view(self, turn: int, result: Value, layers: tuple[str, ...]) -> Op:
+        """The op that a slice stands for."""
+        operand = Operand(self.sources[0], self.accesses[turn])
+        return Op(result, result.shape, (operand,), (Step("load", result.dtype, value=0),), layers)
 
 
 def links_of(graph: Graph) -> dict[Value, Link]:
@@ -42,6 +49,8 @@ def links_of(graph: Graph) -> dict[Value, Link]:
             links.append(Link(inputs[carry.final], ends, number, False, carry.reverse))
         for name in repeat.entries:
             links.append(Link(inputs[name], tuple(outputs[at_turn(name, turn)] for turn in turns), number, True))
+        for name, accesses in repeat.slices.items():
+            links.append(Link(inputs[name], (outputs[name],), number, True, accesses=accesses))
         for name in repeat.exits:
             taken = (inputs.get(at_turn(name, turn)) for turn in turns)
             links += [Link(value, (outputs[name],), number, False) for value in taken if value]
@@ -52,7 +61,9 @@ def own_outputs(graph: Graph) -> dict[str, Value]:
     """Those that are on no repeat's boundary."""
     boundary: set[str] = set()
     for repeat in graph.repeats:
-        boundary.update(repeat.exits, (key for carry in repeat.carries for key in (carry.initial, carry.next)))
+        boundary.update(
+            repeat.exits, repeat.slices, (key for carry in repeat.carries for key in (carry.initial, carry.next))
+        )
         boundary.update(at_turn(name, turn) for name in repeat.entries for turn in range(repeat.turns))
     return {name: value for name, value in graph.outputs.items() if name not in boundary}
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
+from dojoc.ir.graph import Constant, Graph, Op, Value
 from dojoc.ir.repeat import Repeat, read_in_turn
 from dojort.dtypes import Array
-from dojort.kernel.access import Index
+from dojort.kernel.access import Access, Index
 from dojort.kernel.body import FIRST_WINS, Step
 from dojort.kernel.call import Call
 
@@ -47,6 +47,7 @@ def to_text(graph: Graph, data_elements: int = 0) -> str:
 def _repeat(repeat: Repeat) -> str:
     lines = [f"carry {_name(carry.current)}" + " reverse" * carry.reverse for carry in repeat.carries]
     lines += [f"entry {_name(name)}" for name in repeat.entries]
+    lines += [f"slice {_name(name)} = {', '.join(map(_access, each))}" for name, each in repeat.slices.items()]
     lines += [f"exit {_name(name)}" for name in repeat.exits]
     lines += [f"names {_name(key)} = {', '.join(map(_name, names))}" for key, names in repeat.names.items()]
     lines += [f"turn {_name(key)} = {turn}" for key, turn in repeat.keys.items()]
@@ -58,7 +59,7 @@ def op_text(op: Op) -> str:
     head += f" over {list(op.sizes[op.rank :])}" if len(op.sizes) > op.rank else ""
     head += f" useful {op.useful!r}" if op.useful != 1 else ""
     head += f" from {', '.join(map(_name, op.layers))}" if op.layers else ""
-    operands = [f"  ${number} = {_operand(operand)}" for number, operand in enumerate(op.operands)]
+    operands = [f"  ${number} = {_name(o.value.name)}{_access(o.access)}" for number, o in enumerate(op.operands)]
     steps = [f"  %{number} = {step.dtype} {_step(step)}" for number, step in enumerate(op.body)]
     return "\n".join([head, *operands, *steps])
 
@@ -75,13 +76,13 @@ def _data(array: Array) -> str:
     return str(np.asarray(array).ravel().tolist())
 
 
-def _operand(operand: Operand) -> str:
+def _access(access: Access) -> str:
     parts = []
-    for position, index in enumerate(operand.access.indexes):
+    for position, index in enumerate(access.indexes):
         dims = "" if index.dims == (position,) else f"({', '.join(map(str, index.dims))}): "
         parts.append(dims + _position(index))
-    fill = f" fill {operand.access.fill}" if operand.access.fill else ""
-    return f"{_name(operand.value.name)}[{', '.join(parts)}]{fill}"
+    fill = f" fill {access.fill}" if access.fill else ""
+    return f"[{', '.join(parts)}]{fill}"
 
 
 def _position(index: Index) -> str:

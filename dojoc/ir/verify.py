@@ -33,12 +33,15 @@ def _verify_repeats(graph: Graph) -> None:
     for repeat in graph.repeats:
         _require(repeat.turns > 0, "a repeat has no turn")
         _require(all(len(names) == repeat.turns for names in repeat.names.values()), "a turn lacks a name")
+        _require(all(len(accesses) == repeat.turns for accesses in repeat.slices.values()), "a turn lacks a slice")
     try:
         links = Sweeps(graph).links
     except KeyError as error:
         raise InvalidGraphError(f"a repeat's boundary lacks {error}") from None
+    if any(link.accesses and value in graph.results for value, link in links.items()):
+        raise NotALoopError("a slice is handed on without an op")
     for value, link in links.items():
-        if any((source.shape, source.dtype) != (value.shape, value.dtype) for source in link.sources):
+        if any(each.dtype != value.dtype or not (link.accesses or each.shape == value.shape) for each in link.sources):
             raise NotALoopError(f"{value.name!r} changes its shape or its type on crossing a loop's boundary")
 
 

@@ -101,7 +101,8 @@ def _fuse_seams(fusion: Callable[[Graph], _Fusion], graph: Graph) -> Graph:
     fused = _with_nameless_patterns(
         lambda nameless: fusion(nameless).run(seams), push_views_into_producers(flat, seams)
     )
-    return fused if len(fused.ops) < len(flat.ops) else graph
+    has_state = any(item.value in seams for item in flat.state)  # Later passes must see who reads it.
+    return fused if has_state or len(fused.ops) < len(flat.ops) else graph
 
 
 class _Fusion:

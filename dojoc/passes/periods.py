@@ -89,7 +89,7 @@ class Nodes:
             costs = self._cut_costs((start + stop) // 2 - period, period)[:, cuts % period]
             turns = (stop - margin - cuts) // period
             best = np.lexsort((-turns, *costs[::-1]))[0]
-            if turns[best] >= FEWEST_TURNS:
+            if turns[best] >= FEWEST_TURNS and costs[1, best]:  # If nothing is carried, the ops only look alike.
                 yield Run(int(cuts[best]), period, int(turns[best]))
 
     def _stretches(self, period: int, free: Array) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -11,6 +12,7 @@ from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.sweeps import own_outputs, with_links_as_ops
 from dojoc.passes.caches import cached_values
 from dojoc.passes.inline import has_lookups, is_collective, overhangs
+from dojoc.passes.memo import by_form
 from dojoc.passes.rewrite import Namer, copy_op
 from dojoc.passes.unroll import numbers_of
 from dojort.dtypes import Array, DType, convert, saturated
@@ -172,36 +174,46 @@ class _Retyping:
 
     def _op(self, op: Op) -> Op:
         exact = any(value in self._exact for value in (op.result, *(operand.value for operand in op.operands)))
-        dots = [s for s in op.body if s.fn == "dot" and s.dtype.is_float and (_is_contraction(op, s) or not exact)]
-        multiplied = {arg for dot in dots for arg in dot.args}
+        products = (at for at, step in enumerate(op.body) if step.fn == "dot" and step.dtype.is_float)
+        dots = tuple(at for at in products if _is_contraction(op, op.body[at]) or not exact)
+        multiplied = {arg for dot in dots for arg in op.body[dot].args}
         operands = [Operand(self._value(o.value), self._access(o)) for o in op.operands]
         for step in (op.body[arg] for arg in sorted(multiplied)):
             if step.fn == "load" and (old := op.operands[step.number].value) in self._state:
                 operands[step.number] = replace(operands[step.number], value=self._narrowed(old))
-        body: list[Step] = []
-        numbers: list[int] = []
-        rounded: dict[int, int] = {}
-        for position, step in enumerate(op.body):
-            args = tuple((rounded if step in dots else numbers)[arg] for arg in step.args)
-            step = replace(step, args=args, dtype=DType.F32 if _is_retyped(step.dtype) else step.dtype)
-            if step.fn == "load":
-                step = replace(step, dtype=operands[step.number].value.dtype)
-            elif step.fn == "const" and step.dtype is DType.F32:
-                step = replace(step, value=saturated(step.scalar, self._dtype).item())
-            if step.fn == "cast" and step.dtype is DType.F32 and _is_retyped(body[args[0]].dtype):
-                numbers.append(args[0])
-            else:
-                numbers.append(len(body))
-                body.append(step)
-            if position in multiplied:
-                rounded[position] = _rounded(body, numbers[-1], self._dtype)
-        return replace(op, result=self._value(op.result), operands=tuple(operands), body=prune(body, numbers[-1]))
+        retyped = Op(self._value(op.result), op.sizes, tuple(operands), op.body, op.layers, op.useful)
+        return _with_retyped_body([retyped], dots, self._dtype)
 
     def _access(self, operand: Operand) -> Access:
         if not (_is_retyped(operand.value.dtype) and operand.access.fill):
             return operand.access
         dtype = self._value(operand.value).dtype
         return replace(operand.access, fill=convert(saturated(operand.access.fill, self._dtype), dtype).item())
+
+
+@by_form
+def _with_retyped_body(ops: Sequence[Op], dots: tuple[int, ...], dtype: DType) -> Op:
+    """For an op whose values have their new types. The steps `dots` multiply in `dtype`."""
+    (op,) = ops
+    multiplied = {arg for dot in dots for arg in op.body[dot].args}
+    body: list[Step] = []
+    numbers: list[int] = []
+    rounded: dict[int, int] = {}
+    for position, step in enumerate(op.body):
+        args = tuple((rounded if position in dots else numbers)[arg] for arg in step.args)
+        step = replace(step, args=args, dtype=DType.F32 if _is_retyped(step.dtype) else step.dtype)
+        if step.fn == "load":
+            step = replace(step, dtype=op.operands[step.number].value.dtype)
+        elif step.fn == "const" and step.dtype is DType.F32:
+            step = replace(step, value=saturated(step.scalar, dtype).item())
+        if step.fn == "cast" and step.dtype is DType.F32 and _is_retyped(body[args[0]].dtype):
+            numbers.append(args[0])
+        else:
+            numbers.append(len(body))
+            body.append(step)
+        if position in multiplied:
+            rounded[position] = _rounded(body, numbers[-1], dtype)
+    return replace(op, body=prune(body, numbers[-1]))
 
 
 def _is_retyped(dtype: DType) -> bool:

@@ -9,9 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
+from dojoc.ir.graph import Constant, Form, Graph, Op, Operand, State, Value
 from dojoc.ir.repeat import Carry, NotALoopError, Repeat, at_turn, reader_by_turn
 from dojoc.ir.small import is_looked_at
+from dojoc.passes.accesses import normalize, through_view
 from dojoc.passes.inline import has_lookups
 from dojoc.passes.periods import Nodes, Run
 from dojoc.passes.statics import is_full
@@ -23,7 +24,7 @@ Column = tuple[int, ...]  # One node for each turn
 
 def roll(graph: Graph) -> Graph:
     graph = graph.pruned()
-    nodes = Nodes(graph)
+    nodes = Nodes(_with_early_reshapes(graph))
     periods = nodes.periods()
     if not periods or graph.repeats or any(name.startswith("{") for name in (*nodes.numbers, *graph.outputs)):
         return graph
@@ -36,7 +37,25 @@ def roll(graph: Graph) -> Graph:
             except NotALoopError:
                 continue
             free[run.start : run.stop] = False
-    return _assembled(nodes, blocks) if blocks else graph
+    return _assembled(nodes, blocks).pruned() if blocks else graph
+
+
+def _with_early_reshapes(graph: Graph) -> Graph:
+    """Each right after its source. So those that prepare a scan's steps for stacking become part of the steps."""
+    reshapes: dict[tuple[Value, Form], list[Op]] = {}
+    for op in graph.ops:
+        if op.is_view and (source := op.operands[0].value) in graph.producers and source.size == op.result.size:
+            reshapes.setdefault((source, op.form), []).append(op)
+    followers: dict[str, list[Op]] = {}
+    for (source, _), (op, *repeated) in reshapes.items():
+        if not repeated:  # One that each layer makes of a shared mask must stay in the layer.
+            followers.setdefault(source.name, []).append(op)
+    moved = {op.result.name for ops in followers.values() for op in ops}
+    ordered, pending = [], [op for op in reversed(graph.ops) if op.result.name not in moved]
+    while pending:
+        ordered.append(pending.pop())
+        pending += reversed(followers.get(ordered[-1].result.name, ()))
+    return replace(graph, ops=tuple(ordered))
 
 
 class _Facts:
@@ -80,6 +99,7 @@ class _Block:
         self._names: dict[str, tuple[str, ...]] = {}
         self._carries: dict[int, tuple[Carry, Value]] = {}  # By the place of the next value
         self._entries: list[str] = []
+        self._slices: dict[str, tuple[Access, ...]] = {}
         self._exits: list[str] = []
         self._outer: dict[Column, Value] = {}
         self._results: dict[int, Value] = {}
@@ -89,7 +109,7 @@ class _Block:
         self._is_shared = (steps == 0).all(0)
         self._is_near = (steps == run.period * np.arange(run.turns)[:, None, None]).all(0)
         self._is_near &= self._sources[0] >= max(run.start - run.period, nodes.leaves)
-        self._hoisted = self._slices()
+        self._hoisted = self._slicing_places()
         self.ops = [self._op(place) for place in range(run.period) if place not in self._hoisted]
         if not self._carries or len(self._entries) >= len(self.ops):
             raise NotALoopError("it would save nothing")
@@ -102,7 +122,9 @@ class _Block:
     def repeat(self) -> Repeat:
         keys = {key: self.stored[v][1] for key, v in self._nodes.graph.state_dict.items() if v in self.stored}
         carries = tuple(carry for carry, _ in self._carries.values())
-        return Repeat(self.run.turns, carries, tuple(self._entries), tuple(self._exits), self._names, keys)
+        return Repeat(
+            self.run.turns, carries, tuple(self._entries), self._slices, tuple(self._exits), self._names, keys
+        )
 
     def _column(self, place: int) -> Column:
         return tuple(range(self.run.start + place, self.run.stop, self.run.period))
@@ -111,7 +133,7 @@ class _Block:
         first = self.run.start + place - self._nodes.leaves
         return self._nodes.graph.ops[first : self.run.stop - self._nodes.leaves : self.run.period]
 
-    def _slices(self) -> set[int]:
+    def _slicing_places(self) -> set[int]:
         """The places of views whose offsets differ by turn, such as x[t], and of what they read. They stay outside."""
         pending = []
         for place in range(self.run.period):
@@ -237,12 +259,26 @@ class _Block:
         is_sliced = max(column) >= self.run.start
         if any(value in self._facts.static and not (is_sliced and value.dtype.is_float) for value in values):
             raise NotALoopError("constants would no longer be known to be constant")
-        entry = self._value(column, f":entry{self._number}.{len(self._entries)}")
-        self._entries.append(entry.name)
+        entry = self._value(column, f":entry{self._number}.{len(self.inputs)}")
         self.inputs.append(entry)
         self.weight_inputs += [entry] * self._facts.weights.issuperset(values)
-        self.outputs |= {at_turn(entry.name, turn): value for turn, value in enumerate(values)}
+        parts = [part for value in values if (part := self._as_part(value))]
+        if len(parts) == len(values) and all(part.value == parts[0].value for part in parts):
+            self._slices[entry.name] = tuple(part.access for part in parts)
+            self.outputs[entry.name] = parts[0].value
+        else:
+            self._entries.append(entry.name)
+            self.outputs |= {at_turn(entry.name, turn): value for turn, value in enumerate(values)}
         return entry
+
+    def _as_part(self, value: Value) -> Operand | None:
+        """What a chain of views reads, as far back as the one that takes a part of a larger tensor."""
+        producers, part = self._nodes.graph.producers, None
+        while (view := producers.get(part.value if part else value)) and view.is_view:
+            part = through_view(part, value.shape, view) if part else normalize(view.operands[0], value.shape)
+            if part is None or part.value.size > value.size:
+                return part
+        return None
 
     def _add_exits(self) -> None:
         nodes, run = self._nodes, self.run

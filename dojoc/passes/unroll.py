@@ -12,7 +12,7 @@ from typing import TypeVar
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.ir.repeat import at_turn, placeholder_of, read_in_turn
 from dojoc.ir.sweeps import Sweeps, own_outputs
-from dojoc.passes.inline import has_lookups, is_collective, overhangs
+from dojoc.passes.inline import has_lookups, inline, is_collective, is_elementwise, overhangs
 from dojoc.passes.views import absorb_views
 from dojort.dtypes import Scalar, convert
 from dojort.errors import DojocError
@@ -31,12 +31,24 @@ def unroll_with_seams(graph: Graph) -> tuple[Graph, set[Value]]:
         return graph, set()
     stamper = _Stamper(graph)
     flat = stamper.graph()
-    seams = {value for link in stamper.links.values() for value in stamper.column(link.value)}
-    views = {op.result: op for op in flat.ops if op.result in seams and op.is_view}
-    if views:
-        ops = (absorb_views(op, views) if any(o.value in views for o in op.operands) else op for op in flat.ops)
-        flat = replace(flat, ops=tuple(ops))
+    ends = {end for link in stamper.links.values() for end in (link.value, *link.sources)}
+    seams = {value for end in ends for value in stamper.column(end)}
+    if views := {op.result: op for op in flat.ops if op.result in seams and op.is_view}:
+        flat = replace(flat, ops=tuple(op if op.result in views else _through(op, views) for op in flat.ops))
     return flat.pruned(), seams
+
+
+def _through(op: Op, views: dict[Value, Op]) -> Op:
+    """A concatenation cannot absorb a view that adds the dimension along which it joins, but it can inline one."""
+    if not any(operand.value in views for operand in op.operands):
+        return op
+    op = absorb_views(op, views)
+    return inline(op, views) if any(operand.value in views for operand in op.operands) and is_elementwise(op) else op
+
+
+def stamp(graph: Graph) -> Graph:
+    """Quicker than `unroll`, but a view that crosses a boundary stays an op."""
+    return _Stamper(graph).graph().pruned() if graph.repeats else graph
 
 
 def numbers_of(graph: Graph) -> dict[Value, Constant]:
@@ -49,6 +61,7 @@ class _Stamper:
         sweeps = Sweeps(graph)
         self._graph, self._order, self._members, self.links = graph, sweeps.order, sweeps.members, sweeps.links
         self._placeholders = {key: names for repeat in graph.repeats for key, names in repeat.names.items()}
+        self._unread_slices = {value: link for value, link in self.links.items() if link.accesses}
         self._numbers = numbers_of(graph)
         self._columns: dict[Value, list[Value]] = {}
         self._exit_turns = {
@@ -59,7 +72,7 @@ class _Stamper:
     def graph(self) -> Graph:
         graph, ops = self._graph, []
         for sweep in self._order:
-            turns = list(zip(*(self._stamped(op) for op in sweep.ops)))
+            turns = list(zip(*(column for op in sweep.ops for column in (*self._slices(op), self._stamped(op)))))
             ops += [op for turn in (reversed(turns) if sweep.reverse else turns) for op in turn]
         state = [
             (
@@ -87,7 +100,7 @@ class _Stamper:
         """What it is in each turn, or just once if it is in no block."""
         if value not in self._columns:
             turns = self._turns(value)
-            if value in self.links:
+            if value in self.links and not self.links[value].accesses:
                 self._columns[value] = [self._linked(value, turn) for turn in range(turns)]
             elif value not in self._members and placeholder_of(value.name) not in self._placeholders:
                 self._columns[value] = [value]
@@ -103,7 +116,7 @@ class _Stamper:
         return self.column(value) * (1 if value in self._members else turns)
 
     def _linked(self, value: Value, turn: int) -> Value:
-        while link := self.links.get(value):
+        while (link := self.links.get(value)) and not link.accesses:
             turns = self._graph.repeats[link.repeat].turns
             if link.reverse is None:
                 value, turn = (
@@ -140,14 +153,24 @@ class _Stamper:
             for turn, value in enumerate(self.column(constant.value))
         ]
 
+    def _slices(self, reader: Op) -> Iterator[list[Op]]:
+        """The views that it is the first to read."""
+        for operand in reader.operands:
+            if link := self._unread_slices.pop(operand.value, None):
+                results, link = self.column(link.value), replace(link, sources=tuple(self.column(link.sources[0])))
+                yield list(map(link.view, range(len(results)), results, self._layers(reader, len(results))))
+
+    def _layers(self, op: Op, turns: int) -> Iterator[tuple[str, ...]]:
+        names = [self._names(layer, turns) or [layer] * turns for layer in op.layers]
+        return map(tuple, map(dict.fromkeys, zip(*names))) if names else same(())
+
     def _stamped(self, op: Op) -> list[Op]:
         results = self.column(op.result)
         turns = len(results)
         numbers = self._inlined_numbers(op, turns)
         sources = [self._for(operand.value, turns) for slot, operand in enumerate(op.operands) if slot not in numbers]
         read = zip(*sources) if sources else same(())
-        names = [self._names(layer, turns) or [layer] * turns for layer in op.layers]
-        layers = map(tuple, map(dict.fromkeys, zip(*names))) if names else same(())
+        layers = self._layers(op, turns)
         if not numbers:
             return list(map(op.alike, results, read, layers))
         accesses = [operand.access for slot, operand in enumerate(op.operands) if slot not in numbers]

@@ -1,8 +1,11 @@
 """Passes on a graph with repeats must give what they give on the flat graph."""
 
+import re
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,8 +124,19 @@ def test_turns_are_contiguous_alike_and_named_as_the_flat_layers():
 def test_the_steps_of_a_scan_are_a_repeat_that_reads_slices():
     graph = checked(rnn(40), lambda graph: unroll(roll(graph)))
     (repeat,) = roll(rnn(40)).repeats
-    assert repeat.turns >= 37 and len(repeat.carries) == len(repeat.entries) == len(repeat.exits) == 1
-    assert not any(op.is_view for op in lowered(graph, passes_for()).ops)
+    assert repeat.turns >= 37 and len(repeat.carries) == len(repeat.slices) == len(repeat.exits) == 1
+    for passes in (passes_for(), passes_for(**TRAINED)):
+        actual, expected = lowered(graph, passes), lowered(graph, flat(passes))
+        assert len(actual.ops) <= len(expected.ops) and not any(op.is_view for op in actual.ops)
+
+
+def test_the_example_in_the_docs():
+    text = re.findall(r"```text\n(.*?)```", (Path(__file__).parents[2] / "docs/ir.md").read_text(), re.DOTALL)[1]
+    weights, x = normal(3, 4), normal(4)
+    graph = parse(text, {"{w0}": weights})
+    verify(graph)
+    assert to_text(graph) == text and [each.value.name for each in unroll(graph).constants] == ["w0", "w1", "w2"]
+    assert_same_outputs(two_runs(unroll(graph), {"x": x}), {"out": reduce(lambda h, w: np.tanh(h * w), weights, x)})
 
 
 def test_layers_that_alternate_repeat_in_pairs():

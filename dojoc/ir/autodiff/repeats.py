@@ -9,9 +9,10 @@ from dojoc.ir.autodiff.reverse import Gradients
 from dojoc.ir.autodiff.steps import active_steps
 from dojoc.ir.builder import Tensor
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.ir.ops import full
+from dojoc.ir.ops import full, view
 from dojoc.ir.repeat import Carry, NotALoopError, Repeat, at_turn
-from dojoc.ir.sweeps import Sweeps, with_links_as_ops
+from dojoc.ir.sweeps import Link, Sweeps, with_links_as_ops
+from dojort.kernel.access import Access, Index
 
 
 def gradients_of(objective: Tensor, wrt: Sequence[Tensor], model: Graph) -> tuple[list[Tensor | None], Graph]:
@@ -41,6 +42,7 @@ class _Walk(Gradients):
         super().__init__()
         self.outputs = dict(forward.outputs)
         self._builder, self._members, self._active = objective.builder, sweeps.members, active
+        self._links = sweeps.links
         self._inputs = {value.name: value for value in forward.inputs}
         self._totals: dict[Value, Carry] | None = None  # In a loop, the running gradients of what all turns share
         for op in with_links_as_ops(forward).ops:
@@ -89,12 +91,20 @@ class _Walk(Gradients):
         for carry, mirror in mirrors.items():
             self.add(self.outputs[carry.initial], self._final(mirror, found[inputs[carry.current]]))
         exits = []
-        for name in repeat.entries:
+        for name in (*repeat.entries, *repeat.slices):
             if gradient := found.get(inputs[name]):
+                link = self._links[inputs[name]]
+                if link.accesses:
+                    gradient, link = _laid_out_as_source(gradient, link)
                 exits.append(f"{name}:gradient")
                 self.outputs[exits[-1]] = gradient.value
                 for turn in reversed(turns):
-                    self.add(self.outputs[at_turn(name, turn)], self._input(at_turn(exits[-1], turn), gradient))
+                    part = self._input(at_turn(exits[-1], turn), gradient)
+                    if link.accesses:
+                        found[part.value] = part
+                        self.pull_back(link.view(turn, part.value, ops[0].layers), [True])
+                    else:
+                        self.add(link.sources[turn], part)
         carries = (*repeat.carries, *mirrors.values(), *totals.values())
         return replace(repeat, carries=carries, entries=(*repeat.entries, *entries), exits=(*repeat.exits, *exits))
 
@@ -109,3 +119,20 @@ class _Walk(Gradients):
 
     def _input(self, name: str, like: Tensor) -> Tensor:
         return self._builder.input(name, like.shape, like.dtype)
+
+
+def _laid_out_as_source(part: Tensor, link: Link) -> tuple[Tensor, Link]:
+    """Gives x[t] the dimension that it dropped, inside the loop. Outside, it then takes no more than padding."""
+    indexes = link.accesses[0].indexes
+    places = {factor: at for at, index in enumerate(indexes) for factor, _ in index.terms}
+    is_plain = sum(len(index.terms) for index in indexes) == len(set(places.values())) == len(places)
+    is_spread = any(length > 1 and dim not in places for dim, length in enumerate(part.shape))
+    if not is_plain or is_spread or len({tuple(index.terms for index in a.indexes) for a in link.accesses}) > 1:
+        return part, link
+    shape = [part.shape[index.terms[0][0]] if index.terms else 1 for index in indexes]
+
+    def moved(access: Access) -> Access:
+        return Access(tuple(Index(i.dims, tuple((places[f], c) for f, c in i.terms), i.offset) for i in access.indexes))
+
+    laid_out = view(part, shape, Access.plain([places.get(dim) for dim in range(part.rank)]))
+    return laid_out, replace(link, accesses=tuple(map(moved, link.accesses)))

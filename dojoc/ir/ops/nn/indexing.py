@@ -92,6 +92,9 @@ def take(x: Tensor, picked: Array, axis: int) -> Tensor:
         raise ModelError(f"index {wrong} is out of range for a dimension of size {x.shape[axis]}")
     flat = picked.ravel()
     shape = (*x.shape[:axis], *picked.shape, *x.shape[axis + 1 :])
+    if not picked.shape:  # One op, since a scan takes each of its steps so.
+        kept = [Index((dim,), ((dim - (dim > axis), 1),)) for dim in range(x.rank) if dim != axis]
+        return view(x, shape, Access((*kept[:axis], Index((axis,), offset=int(picked)), *kept[axis:])))
     repeats = int(np.argmax(flat != flat[0])) or flat.size
     step = int(flat[repeats] - flat[0]) if repeats < flat.size else 0
     if flat.size % repeats or (flat != flat[0] + np.arange(flat.size) // repeats * step).any():
