@@ -67,6 +67,8 @@ def random_case(seed, is_deep=False):
         options["mapping"] = pick("auto", "spatial", "spatial", "temporal")
         if rng.random() < 0.25:
             options["replicas"] = overrides["sockets"] * overrides["socket.columns"] * pick(1, overrides["socket.rows"])
+        elif overrides["sockets"] > 1 and seed % 2:
+            options["stages"] = overrides["sockets"]
         # A socket's PMUs hold from a few activations to all of them, and each has some rows for every buffer.
         machine = Options(target=target, overrides=overrides).machine()
         share = 4 * largest * machine.sockets // machine.cores
@@ -177,6 +179,9 @@ def _rdu_mechanisms(code):
         "RDU: tiles streamed between kernels": any(
             len([kernel for kernel in each.kernels.values() if kernel.nest.loops]) > 1 for each in code.configurations
         ),
+        "RDU: stages": code.stages > 1,
+        "RDU: prefetches": any(node.kind == "load" and node.prefetch for node in nodes),
+        "RDU: loops of launches": len(code.schedule) < len(code.sections),
         "RDU: stores that wait for readers": any(node.kind == "store" and node.after for node in nodes),
     }
 

@@ -111,6 +111,7 @@ class SectionEntry(_Table):
 class RduPlanFile(PlanFile):
     kind: Literal["rdu"] = "rdu"
     sockets: Count
+    pipeline_stages: Count = 1
     copies: Count
     store_bytes: Number
     separated: tuple[str, ...]  # The ops whose reduction is a kernel of its own

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
-import networkx as nx
-
-from dojoc.analysis.op_classes import data_inputs
+from dojoc.analysis.caching import per_graph
+from dojoc.analysis.dimension_groups import dimension_groups
+from dojoc.analysis.op_classes import data_inputs, profiles_of
+from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
-
-Dimension = tuple[Value, int]  # Past the value's rank, a factor that its op reduces
 
 
 @dataclass(frozen=True)
@@ -21,42 +21,31 @@ class Axes:
     batch: int | None
 
 
+@per_graph
 def axes_of(graph: Graph) -> dict[Value, Axes]:
-    """By each op's result. Dimensions that move together through the ops have one colour."""
-    colour = nx.utils.UnionFind()
-    for op in graph.ops:
-        for operand in op.operands:
-            shape = operand.value.shape
-            for index in operand.access.indexes:
-                if index.terms and (dims := [dim for dim in index.dims if shape[dim] > 1]):
-                    major, _ = max(index.terms, key=lambda term: abs(term[1]) * (op.sizes[term[0]] - 1))
-                    colour.union((op.result, major), (operand.value, dims[0]))
-    data = data_inputs(graph)
-    varying = set(data)
-    weighted = set()
+    """By each op's result."""
+    groups, profiles, data = dimension_groups(graph), profiles_of(graph), data_inputs(graph)
+    varying, weighted = set(data), set[int]()
     for op in graph.ops:
         if any(operand.value in varying for operand in op.operands):
             varying.add(op.result)
-        for number in _multiplied_operands(op):
+        like = profiles[op.result].op
+        for number in _multiplied_operands(like):
             if op.operands[number].value not in varying:
-                weighted |= {colour[op.result, factor] for factor in op.operand_factors[number]}
-    batches = {colour[value, 0] for value in data if value.shape}
-    order: dict[Dimension, int] = {}
-    for value, count in [*((v, len(v.shape)) for v in data), *((op.result, len(op.sizes)) for op in graph.ops)]:
-        for dim in range(count):
-            order.setdefault(colour[value, dim], len(order))
+                weighted.update(groups[op.result][factor] for factor in like.operand_factors[number])
+    batches = {groups[value][0] for value in data if value.shape}
 
-    def axes(op: Op) -> Axes:
-        own = {factor: colour[op.result, factor] for factor, size in enumerate(op.sizes) if size > 1}
-        ranked = sorted(own, key=lambda factor: (order[own[factor]], factor))
+    @cache
+    def axes(profile: Profile, own: tuple[int, ...]) -> Axes:
+        ranked = sorted((factor for factor, size in enumerate(profile.op.sizes) if size > 1), key=own.__getitem__)
         rows = [factor for factor in ranked if own[factor] not in weighted]
-        columns = sorted((factor for factor in ranked if own[factor] in weighted), key=lambda f: f >= op.rank)
+        columns = sorted((factor for factor in ranked if own[factor] in weighted), key=lambda f: f >= profile.op.rank)
         # Attention has two factors over tokens. Its queries stream, and its keys wait for every other factor.
-        repeated = {f for at, f in enumerate(rows) if own[f] in map(own.get, rows[:at])}
+        repeated = {f for at, f in enumerate(rows) if any(own[f] == own[earlier] for earlier in rows[:at])}
         rows.sort(key=lambda factor: factor in repeated)
         return Axes(tuple(rows), tuple(columns), next((f for f in rows if own[f] in batches), None))
 
-    return {op.result: axes(op) for op in graph.ops}
+    return {value: axes(profile, groups[value]) for value, profile in profiles.items()}
 
 
 def _multiplied_operands(op: Op) -> list[int]:

@@ -5,49 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
+from math import isfinite
 
+from dojoc.analysis.op_classes import weights_of
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojoc.plan.file import Fusion
 from dojoc.plan.names import Names
 from dojoc.progress import progress
 from dojoc.rdu.codegen.emit import Ports, emit
-from dojoc.rdu.codegen.kernels import Catalog
 from dojoc.rdu.prepare import Prepared, prepare, reading_masters, separable, worth_separating
 from dojoc.rdu.ranks import Sharding, shard
-from dojoc.rdu.sections.search import Mapped, Search
-from dojort.errors import DoesNotFitError, OptionError
+from dojoc.rdu.sections.search import search
+from dojoc.rdu.sections.table import Division
+from dojoc.search import tuning
+from dojort.errors import OptionError
 from dojort.machine.rdu import Rdu
 from dojort.program.facts import Facts
 from dojort.rdu.code import RduCode
 from dojort.rdu.floor import Floor
 
-_SRAM_SHARE_OF_ONE_OP = 1 / 16
-_MOST_OPS_FOR_RIVALS = 2000
-_CLOSE = 1.5  # A division that the ILP puts further behind than this is not mapped.
-
 
 def rdu_fusion(machine: Rdu) -> Fusion:
     """A kernel can widen to any number of PCUs, so fusion need not leave it reductions to split."""
-    return Fusion(cores=1, sram_bytes=max(int(machine.sram_total / machine.sockets * _SRAM_SHARE_OF_ONE_OP), 1))
+    return Fusion(cores=1, sram_bytes=max(int(machine.sram_total / machine.sockets * tuning.OP_SHARE), 1))
 
 
 def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Facts, options: Options) -> RduCode:
     _refuse_mesh_options(options)
-    names, graph, floor = Names(graph), reading_masters(graph), _floor(machine, options.replicas)
-    tried: list[tuple[Prepared, Mapped]] = []
-    refusals = []
-    for prepared in _shardings(graph, floor, fusion, names, options):
-        catalog = Catalog(prepared.graph, prepared.axes, prepared.sharding, prepared.floor, fusion.sram_bytes)
-        search = Search(catalog, {catalog.position[value] for value in prepared.totals}, options.time_limit)
-        try:
-            tried.append((prepared, search.mapped(options.mapping, with_solvers=options.strategy != "greedy")))
-        except DoesNotFitError as error:
-            refusals.append(error)
-    if not tried:
-        raise refusals[0]
-    prepared, mapped = min(tried, key=lambda each: each[1].seconds)
-    gap = max(prepared.sharding.gap, sum(each.gap * each.seconds for each in mapped.timed) / (mapped.seconds or 1))
+    names, graph, floor = Names(graph), reading_masters(graph), _floor(machine, options)
+    divisions, is_greedy = _divisions(graph, floor, fusion, names, options), options.strategy == "greedy"
+    mapped = search(list(map(Division, divisions)), options.mapping, options.time_limit, is_greedy)
+    prepared = mapped.division.prepared
     notes = list(facts.notes)
     if options.strategy in ("data", "tensor") and floor.ranks == 1:
         notes.append(f"--strategy {options.strategy} says how to divide ops among sockets, and there is only one.")
@@ -55,52 +44,69 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
         notes.append(f"It uses {prepared.floor.sockets} of the {machine.sockets} sockets.")
     if (options.replicas or 1) > 1 and all(axes.batch is None for axes in prepared.axes.values()):
         notes.append("There is no batch for the replicas to divide, so each does all of the work.")
-    status = "heuristic" if options.strategy == "greedy" else "feasible"
+    ranks = prepared.sharding.solution
     facts = replace(
-        facts, solver_status=status, solver_gap=gap, predicted_seconds=mapped.predicted_seconds, notes=tuple(notes)
+        facts,
+        solver_status="heuristic" if is_greedy or (ranks and ranks.status == "heuristic") else "feasible",
+        solver_gap=max(mapped.gap, ranks.gap if ranks else 0.0),
+        predicted_seconds=mapped.predicted_seconds if isfinite(mapped.predicted_seconds) else None,
+        notes=tuple(notes),
     )
-    sections = [(timed.configuration, run.values) for run, timed in zip(mapped.runs, mapped.timed)]
-    return emit(prepared, sections, mapped.homes, mapped.store_bytes, ports, facts)
+    return emit(prepared, mapped.launches, mapped.division.catalog.liveness, mapped.memory, ports, facts)
 
 
 def _refuse_mesh_options(options: Options) -> None:
-    asked = {"--stages": (options.stages or 1) > 1, "--microbatches": (options.microbatches or 1) > 1}
-    for flag, is_asked in (asked | {"--recompute all": options.recompute == "all"}).items():
-        if is_asked:
-            raise OptionError(
-                f"{flag} applies to meshes and tori. On PCUs and PMUs every section is a pipeline of tiles, and "
-                "activations wait in DDR; see --mapping"
-            )
+    asked = {"--microbatches": (options.microbatches or 1) > 1, "--recompute all": options.recompute == "all"}
+    if flags := [flag for flag, is_asked in asked.items() if is_asked]:
+        raise OptionError(
+            f"{flags[0]} applies to meshes and tori. On PCUs and PMUs every section is a pipeline of tiles, and "
+            "activations wait in DDR; see --mapping"
+        )
 
 
-def _floor(machine: Rdu, replicas: int | None) -> Floor:
-    """More replicas than sockets divide each socket's tiles among them."""
-    if replicas is None or replicas == 1:
-        return Floor(machine, machine.sockets, 1)
+def _floor(machine: Rdu, options: Options) -> Floor:
+    """Each stage has a socket. Without stages, more replicas than sockets divide each socket's tiles among them."""
+    stages, replicas = options.stages or 1, options.replicas or 1
+    if stages > 1 and stages * replicas > machine.sockets:
+        raise OptionError(
+            f"--stages {stages} needs a socket for each stage of each replica, {stages * replicas} in all, but "
+            f"{machine.name} has {machine.sockets}. Use --set sockets=N"
+        )
+    if replicas == 1:
+        return Floor(machine, machine.sockets // stages * stages, 1, stages)
     if replicas > machine.sockets and replicas % machine.sockets:
         raise OptionError(f"--replicas {replicas} is not a multiple of the {machine.sockets} sockets")
-    return Floor(machine, min(replicas, machine.sockets), -(-replicas // machine.sockets))
+    return Floor(machine, min(replicas, machine.sockets) * stages, -(-replicas // machine.sockets), stages)
 
 
-def _shardings(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options: Options) -> Iterator[Prepared]:
-    """The ILP's costs are rough, so `auto` also tries the baselines that come close."""
-    separating = cache(partial(prepare, graph, floor, fusion, names))
-    apart = frozenset(worth_separating(graph, separating(frozenset()).axes, floor.sites * floor.machine.core.sram))
+def _divisions(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options: Options) -> Iterator[Prepared]:
+    """The ILP's costs are rough, so `auto` also tries the baselines that come close, and a stage on each socket."""
+    separating, machine = cache(partial(prepare, graph, floor, fusion, names)), floor.machine
+    sram = floor.stage_sites * machine.core.sram
+    apart = frozenset(worth_separating(graph, sram))
     if floor.ranks == 1:
         yield separating(apart)
         return
     strategy = {None: options.strategy, 1: "tensor"}.get(options.replicas, "data")
-    has_rivals = strategy == "auto" and len(graph.ops) <= _MOST_OPS_FOR_RIVALS
-    everything = separating(frozenset(value.name for value in separable(graph)))
-    seen: list[Sharding] = []
-    for each in ["auto", "data", "tensor"] if has_rivals else [strategy]:
+    everything, seen = separating(frozenset(value.name for value in separable(graph))), list[Sharding]()
+    for each in ["auto", "data", "tensor"] if strategy == "auto" else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
-        factors = shard(everything.graph, everything.axes, floor, each).factors
+        factors = shard(everything.graph, floor, each, options.time_limit).factors
         cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
         prepared = separating(apart.union(cut))
-        sharding = shard(prepared.graph, prepared.axes, floor, each)
-        if not seen or (sharding not in seen and sharding.factors and sharding.seconds < _CLOSE * seen[0].seconds):
+        sharding = shard(prepared.graph, floor, each, options.time_limit)
+        if not seen or (
+            sharding not in seen and sharding.factors and sharding.seconds < tuning.CONTENDER * seen[0].seconds
+        ):
             seen.append(sharding)
             is_idle = not sharding.factors and options.replicas is None
-            yield replace(prepared, sharding=sharding, floor=Floor(floor.machine, 1, 1) if is_idle else floor)
+            used = Floor(machine, floor.stages, 1, floor.stages) if is_idle else floor
+            yield replace(prepared, sharding=sharding, floor=used)
+    # Stages gain where they keep weights on the chips that one socket cannot.
+    if (
+        strategy == "auto"
+        and options.stages is None
+        and sram < sum(v.bytes for v in weights_of(graph)) < machine.sram_total
+    ):
+        yield replace(separating(apart), floor=Floor(machine, machine.sockets, 1, machine.sockets))

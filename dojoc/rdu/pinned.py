@@ -6,25 +6,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
 
-from dojoc.ir.graph import Graph, Op, Value
+import numpy as np
+
+from dojoc.analysis.liveness import Liveness
+from dojoc.ir.graph import Graph, Op
 from dojoc.options import Options
 from dojoc.plan.file import KernelEntry, RduPlanFile
-from dojoc.rdu.codegen.configure import Sections, configured
+from dojoc.rdu.codegen.configure import Configurer, Timed
 from dojoc.rdu.codegen.emit import Ports, emit
-from dojoc.rdu.codegen.homes import Homes, lifetimes
+from dojoc.rdu.codegen.homes import STORE, Homes, MemoryMap
 from dojoc.rdu.codegen.kernels import Catalog
-from dojoc.rdu.codegen.netlist import Seat
+from dojoc.rdu.codegen.netlist import Patch
+from dojoc.rdu.codegen.prefetch import launches_of
 from dojoc.rdu.pins import Pins, pins_of
 from dojoc.rdu.plan_file import kernel_fields
 from dojoc.rdu.prepare import Prepared
-from dojoc.rdu.sections.search import Search
-from dojort.errors import DoesNotFitError, OptionError, ProgramError
+from dojoc.rdu.sections.search import search
+from dojoc.rdu.sections.table import Division
+from dojort.dtypes import Array
+from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.rdu import Rdu
 from dojort.messages import abridged
 from dojort.program.facts import Facts
-from dojort.rdu.code import Home, Nest, RduCode
+from dojort.rdu.code import Configuration, Nest, RduCode
 from dojort.rdu.floor import Floor
-from dojort.rdu.rules import check_code
+from dojort.rdu.rules import configuration_fault, node_name
 
 
 def map_pinned(graph: Graph, machine: Rdu, file: RduPlanFile, ports: Ports, facts: Facts, options: Options) -> RduCode:
@@ -47,37 +53,38 @@ def _code(pins: Pins, ports: Ports, facts: Facts, options: Options) -> RduCode:
     for number, group in groupby(graph.ops, lambda op: pins.section_of(op.result)):
         ops = tuple(group)
         entries += _searched(pins, ops, options) if number is None else [[pins.kernels[op.result][1] for op in ops]]
-    cuts = [0, *accumulate(map(len, entries))]
-    homes, notes = _homes(pins, cuts)
-    catalog = Catalog(graph, prepared.axes, prepared.sharding, floor, prepared.fusion.sram_bytes)
-    builder, sections = Sections(catalog, 0), []
-    for start, section in zip(cuts, entries):
-        nests = [Nest(op.sizes, e.tile, e.loops, e.shard) for e, op in zip(section, graph.ops[start:])]
-        tilings = [catalog.tiled(catalog.forms[form], nest) for nest, form in zip(nests, catalog.form_of[start:])]
-        draft, values = builder.draft(start, tilings)
-        seats = [Seat(entry.parts, entry.first_site, entry.sites) for entry in section]
-        tensors = tuple(homes[value].tensor for value in values)
-        sections.append((configured(draft, seats, tensors, builder.kept(draft, values)), values))
-    shared = {configuration: configuration for configuration, _ in sections}
+    cuts, catalog = [0, *accumulate(map(len, entries))], Catalog(prepared)
+    stage_of = np.array([entry.first_site // floor.stage_sites for section in entries for entry in section], int)
+    memory, notes = _homes(pins, catalog.liveness, cuts, stage_of)
+    configurer, segments, configurations = Configurer(catalog), list(map(catalog.segment, cuts[:-1], cuts[1:])), []
+    for segment, section in zip(segments, entries):
+        forms = zip(segment.subgraph.forms, section)
+        tilings = tuple(catalog.tiled(form, Nest(form.profile.op.sizes, e.tile, e.loops, e.shard)) for form, e in forms)
+        patches = [Patch(entry.parts, entry.first_site, entry.sites) for entry in section]
+        tensors = tuple(memory.homes[value].tensor for value in segment.values)
+        configurations.append(configurer.netlist(segment.subgraph, tilings).configured(patches, tensors))
+    clock, timed = configurer.clock, dict[Configuration, Timed]()
+    for number, (segment, configuration) in enumerate(zip(segments, configurations)):
+        if configuration not in timed:
+            if fault := configuration_fault(configuration, floor, pins.store_bytes, len(segments) == 1):
+                layers = [(op.label,) for op in graph.ops[segment.start : segment.stop]]
+                raise OptionError(f"in section {number}: {node_name(configuration, layers, fault[0])} {fault[1]}")
+            timed[configuration] = clock.with_routes(clock.timed(configuration))
+    launches = launches_of(segments, [timed[each] for each in configurations], memory, clock)
     status = "pinned" if len(pins.kernels) == len(graph.ops) else "feasible"
-    facts = replace(facts, solver_status=status, notes=(*pins.notes, *notes))
-    code = emit(prepared, [(shared[each], values) for each, values in sections], homes, pins.store_bytes, ports, facts)
-    try:
-        check_code(code, floor)
-    except ProgramError as error:
-        raise OptionError(str(error)) from None
-    return replace(code, configurations=tuple(builder.with_routes(each).configuration for each in code.configurations))
+    facts = replace(facts, solver_status=status, notes=(*facts.notes, *pins.notes, *notes))
+    return emit(prepared, launches, catalog.liveness, memory, ports, facts)
 
 
 def _searched(pins: Pins, ops: tuple[Op, ...], options: Options) -> list[list[KernelEntry]]:
     """Sections for a run of ops, in what the plan's store leaves of each PMU."""
-    prepared, machine = pins.prepared, pins.prepared.floor.machine
-    core = machine.core.model_copy(update={"sram": machine.core.sram - pins.store_bytes})
-    floor = Floor(machine.model_copy(update={"core": core}), prepared.floor.sockets, prepared.floor.copies)
-    catalog = Catalog(_part(prepared, ops), prepared.axes, prepared.sharding, floor, prepared.fusion.sram_bytes)
-    joined = {at for at, op in enumerate(ops) if at and op.result in prepared.totals}
-    mapped = Search(catalog, joined, options.time_limit).mapped(options.mapping, options.strategy != "greedy")
-    kernels = (timed.configuration.kernels.values() for timed in mapped.timed)
+    prepared, whole = pins.prepared, pins.prepared.floor
+    core = whole.machine.core.model_copy(update={"sram": whole.machine.core.sram - pins.store_bytes})
+    floor = Floor(whole.machine.model_copy(update={"core": core}), whole.sockets, whole.copies, whole.stages)
+    totals = {op.result: prepared.totals[op.result] for op in ops if op.result in prepared.totals}
+    division = Division(replace(prepared, graph=_part(prepared, ops), floor=floor, totals=totals))
+    mapped = search([division], options.mapping, options.time_limit, options.strategy == "greedy")
+    kernels = (launch.timed.configuration.kernels.values() for launch in mapped.launches)
     return [[KernelEntry(**kernel_fields(kernel)) for kernel in section] for section in kernels]
 
 
@@ -96,17 +103,17 @@ def _part(prepared: Prepared, ops: tuple[Op, ...]) -> Graph:
     return Graph(tuple(value for value in read if value not in inside), constants, ops, outputs, state)
 
 
-def _homes(pins: Pins, cuts: Sequence[int]) -> tuple[dict[Value, Home], list[str]]:
+def _homes(pins: Pins, liveness: Liveness, cuts: Sequence[int], stage_of: Array) -> tuple[MemoryMap, list[str]]:
     """With notes for the user. New tensors take room too, so in a changed model a pinned one may have to move."""
-    prepared, spans = pins.prepared, lifetimes(pins.prepared.graph, cuts)
-    graph, homes = prepared.graph, Homes(prepared.graph, prepared.sharding.dims, prepared.floor)
-    asked = {
-        value: pins.homes.get(value, "ddr") for value in spans if value in pins.homes or value not in pins.unsettled
-    }
-    if not pins.unsettled:
-        return homes.pinned(spans, asked, pins.store_bytes), []
-    ports = {*graph.inputs, *graph.outputs.values()}
-    possible = {value: space for value, space in asked.items() if space != "pmu" or value not in ports}
-    placed = homes.placed(spans, homes.spaces(spans, pins.store_bytes) | possible, pins.store_bytes)
-    moved = [prepared.names.of(value) for value, space in asked.items() if placed[value].tensor.space != space]
-    return placed, [f"The plan's homes no longer hold {abridged(moved, 4)}, so they lie further out."] * bool(moved)
+    prepared, lifetimes, values = pins.prepared, liveness.lifetimes(cuts), liveness.values
+    homes, names = Homes(prepared.graph, liveness, prepared.sharding.dims, prepared.floor), prepared.floor.spaces
+    stages, asked = homes.stages(stage_of), np.array([names.index(pins.homes.get(value, "ddr")) for value in values])
+    is_asked = lifetimes.is_held & np.array([value in pins.homes or value not in pins.unsettled for value in values])
+    is_barred = is_asked & homes.is_port & (asked == STORE)
+    if is_barred.any() and not pins.unsettled:
+        raise OptionError(f"{values[is_barred.argmax()].name!r} is an input or an output, so its home must be in DRAM")
+    spaces = np.where(is_asked & ~is_barred, asked, homes.spaces(lifetimes, stages, pins.store_bytes))
+    memory = homes.placed(lifetimes, stages, spaces, pins.store_bytes, may_move=bool(pins.unsettled))
+    elsewhere = (at for at in np.flatnonzero(is_asked) if memory.homes[at].tensor.space != names[asked[at]])
+    moved = [prepared.names.of(values[at]) for at in elsewhere]
+    return memory, [f"The plan's homes no longer hold {abridged(moved, 4)}, so they lie further out."] * bool(moved)

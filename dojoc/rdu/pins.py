@@ -14,7 +14,6 @@ from dojoc.options import Options
 from dojoc.plan.file import KernelEntry, RduPlanFile
 from dojoc.plan.matching import Traits, in_other_layers, matches, mismatch_notes, named_ops
 from dojoc.plan.names import Names
-from dojoc.rdu.axes import axes_of
 from dojoc.rdu.prepare import Prepared, prepare, reading_masters, separable, separated, worth_separating
 from dojoc.rdu.ranks import Sharding, aligned_dim, shard
 from dojort.errors import OptionError
@@ -48,7 +47,13 @@ def pins_of(file: RduPlanFile, graph: Graph, machine: Rdu, options: Options) -> 
         raise OptionError(f"it keeps tensors in {unknown.pop()}, which {machine.name} lacks")
     if file.store_bytes >= machine.core.sram:
         raise OptionError(f"its 'store_bytes' leave nothing of a PMU's {machine.core.sram:,} bytes")
-    floor, names, graph = Floor(machine, file.sockets, file.copies), Names(graph), reading_masters(graph)
+    if file.pipeline_stages > 1 and (file.sockets % file.pipeline_stages or file.copies > 1):
+        raise OptionError(f"its {file.pipeline_stages} 'pipeline_stages' need equal numbers of whole 'sockets'")
+    floor, names, graph = (
+        Floor(machine, file.sockets, file.copies, file.pipeline_stages),
+        Names(graph),
+        reading_masters(graph),
+    )
     entries = {name: (at, entry) for at, section in enumerate(file.sections) for name, entry in section.ops.items()}
     if len(entries) < sum(len(section.ops) for section in file.sections):
         twice = (name for at, section in enumerate(file.sections) for name in section.ops if entries[name][0] != at)
@@ -98,7 +103,7 @@ def _separated(
     found = named_ops(wanted, known, [everything.producers[total] for total in whole], names, weights_of(graph))
     apart = {whole[op.result].name for op in found.values()}
     if new := {value.name for value in in_other_layers(graph.ops, entries.values())}:
-        apart |= new.intersection(worth_separating(graph, axes_of(graph), floor.sites * floor.machine.core.sram))
+        apart |= new.intersection(worth_separating(graph, floor.stage_sites * floor.machine.core.sram))
     return frozenset(apart), [name for total, name in wanted.items() if total not in found]
 
 
@@ -118,7 +123,7 @@ def _sharding(
     pinned = {value: factor for value, factor in factors.items() if factor is not None}
     if len(factors) == len(graph.ops):
         return Sharding(pinned, dims)
-    free = shard(graph, prepared.axes, floor, options.strategy)
+    free = shard(graph, floor, options.strategy, options.time_limit)
     new = {
         value for op in graph.ops if op.result not in factors for value in (op.result, *(o.value for o in op.operands))
     }

@@ -38,6 +38,7 @@ def plan_file(
         "kind": "rdu",
         "fusion": prepared.fusion.model_dump(),
         "sockets": prepared.floor.sockets,
+        "pipeline_stages": prepared.floor.stages,
         "copies": prepared.floor.copies,
         "store_bytes": store_bytes,
         "separated": list(map(names.of, prepared.totals)),

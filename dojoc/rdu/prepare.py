@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
+from dojoc.analysis.op_classes import profiles_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.passes.accesses import identity_access
@@ -16,11 +17,8 @@ from dojoc.plan.file import Fusion
 from dojoc.plan.names import Names
 from dojoc.rdu.axes import Axes, axes_of
 from dojoc.rdu.ranks import Sharding
+from dojoc.search import tuning
 from dojort.rdu.floor import Floor
-
-# While one operand is less than this share of the SRAM, it can stay whole as the others stream past it.
-_LARGE_SHARE = 1 / 8
-_SHORT_REDUCTION = 64
 
 
 @dataclass(frozen=True)
@@ -72,24 +70,26 @@ def reading_masters(graph: Graph) -> Graph:
 def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
     """The ops that go on after a long reduction, with its factors. Only a last step can be summed in parts."""
     found = {}
-    for op in graph.ops:
-        profile = Profile(op)
-        if profile.reduction not in (None, len(op.body) - 1):
-            factors = tuple(f for f in range(op.rank, len(op.sizes)) if profile.loopable[f])
-            found[op.result] = factors
+    for value, profile in profiles_of(graph).items():
+        if profile.reduction not in (None, len(profile.op.body) - 1):
+            found[value] = tuple(f for f in range(profile.op.rank, len(profile.op.sizes)) if profile.loopable[f])
     return {value: factors for value, factors in found.items() if factors}
 
 
-def worth_separating(graph: Graph, axes: Mapping[Value, Axes], sram_bytes: int) -> list[str]:
+def worth_separating(graph: Graph, sram_bytes: int) -> list[str]:
     """Those that sum over the rows that stream past them, or whose terms or operands are too much to hold."""
 
     def is_worth(op: Op, factors: tuple[int, ...]) -> bool:
         depth = prod(op.sizes[factor] for factor in factors)
-        if any(f in factors for f in axes[op.result].rows[:1]) and depth * op.result.size > _SHORT_REDUCTION:
+        if (
+            any(f in factors for f in axes_of(graph)[op.result].rows[:1])
+            and depth * op.result.size > tuning.SHORT_REDUCTION
+        ):
             return True
         summed = [o.value.bytes for o, own in zip(op.operands, op.operand_factors) if own.intersection(factors)]
         whole = min(summed, default=0) if op.has_dot else 0
-        return max(whole, depth * len(summed) * op.result.dtype.wide.bytes) > sram_bytes * _LARGE_SHARE
+        # While one operand is small, it can stay whole as the others stream past it.
+        return max(whole, depth * len(summed) * op.result.dtype.wide.bytes) > 2 * tuning.OP_SHARE * sram_bytes
 
     return [value.name for value, factors in separable(graph).items() if is_worth(graph.producers[value], factors)]
 
@@ -105,4 +105,4 @@ def separated(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[Value, 
             totals[op.result] = reduction.result
         else:
             ops.append(op)
-    return replace(graph, ops=tuple(ops)), totals
+    return replace(graph, ops=tuple(ops)) if totals else graph, totals

@@ -6,21 +6,23 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
 
 import numpy as np
+from scipy import sparse
 
+from dojoc.analysis.liveness import Liveness
 from dojoc.analysis.op_classes import Kind, kinds_of, makers_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
-from dojoc.rdu.axes import Axes
-from dojoc.rdu.codegen.homes import lifetimes
-from dojoc.rdu.solver import new_model, solved_gap
+from dojoc.rdu.axes import Axes, axes_of
+from dojoc.search import tuning
+from dojoc.search.ilp import Solution, solve
+from dojoc.search.problem import Problem, Table
+from dojort.dtypes import Array
 from dojort.kernel.work import multiplied_type
 from dojort.rdu.floor import Floor
 
-_MEMORY_SHARE = 0.9
-_SHARE_THAT_CROSSES_A_CUT = 0.25  # Of the results, which are then stored and loaded
-_NODES = 200
+# The factor that the ranks divide, and the dimension along which the result then stays cut
+Option = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,12 @@ class Sharding:
 
     factors: Mapping[Value, int] = field(default_factory=dict)  # By each op's result
     dims: Mapping[Value, int] = field(default_factory=dict)
-    gap: float = field(default=0.0, compare=False)
-    seconds: float = field(default=0.0, compare=False)  # A rough estimate, with a heavy price on too much memory
+    solution: Solution | None = field(default=None, compare=False)
+
+    @property
+    def seconds(self) -> float:
+        """A rough estimate, with a heavy price on too much memory."""
+        return self.solution.seconds if self.solution else 0.0
 
 
 def aligned_dim(op: Op, operand: Operand, factor: int, ranks: int) -> int | None:
@@ -51,89 +57,73 @@ def exchange_seconds(op: Op, factor: int, floor: Floor) -> float:
     return op.result.size * width * (1 - 1 / floor.ranks) / floor.peer_rate
 
 
-def shard(graph: Graph, axes: Mapping[Value, Axes], floor: Floor, strategy: str) -> Sharding:
-    """A result stays cut as it was made, or is gathered or combined so that every rank has it all."""
+def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
+    """The nodes are the kinds of op, and the given values by their first reader. A cut value needs aligned readers."""
     if floor.ranks == 1 or not graph.ops:
         return Sharding()
-    kinds, makers = kinds_of(graph, defaultdict(lambda: 1)), makers_of(graph)
-    group: dict[Value, Hashable] = {value: kinds[op.result] for value, op in makers.items()}
+    kinds, axes, costs = kinds_of(graph, defaultdict(lambda: 1)), axes_of(graph), _Costs(graph, floor)
+    options: dict[Hashable, list[Option]] = {
+        kind: _options(kind, axes[kind.members[0].result], strategy) for kind in dict.fromkeys(kinds.values())
+    }
+    node_of: dict[Value, Hashable] = {value: kinds[op.result] for value, op in makers_of(graph).items()}
+    reads: dict[tuple[Hashable, Kind, int], None] = {}
     for op in graph.ops:
         for at, operand in enumerate(op.operands):
-            group.setdefault(operand.value, (kinds[op.result], at))
-    model, costs = new_model(), _Costs(graph, floor)
-    examples = {key: value for value, key in group.items()}
-    lies = {key: _one_of(model, [d for d, size in enumerate(v.shape) if size > 1]) for key, v in examples.items()}
-    cuts = {
-        kind: _one_of(model, _choices(kind, axes[kind.members[0].result], strategy))
-        for kind in dict.fromkeys(kinds.values())
-    }
-    seconds = []
-    for kind, choices in cuts.items():
-        op, count = kind.members[0], len(kind.members)
-        if strategy == "data" and len(choices) > 1:  # Replicas divide the batch whether or not that pays.
-            model.Add(choices[None] == 0)
-        for dim, lie in lies[kind].items():
-            if dim is not None:
-                model.Add(lie <= choices.get(dim, 0))
-                seconds.append(-count * costs.exchange(op, dim) * lie)
-        seconds += [count * (costs.work(op, f) + costs.exchange(op, f)) * chosen for f, chosen in choices.items()]
-        sources = dict.fromkeys((at, group[o.value]) for op in kind.members for at, o in enumerate(op.operands))
-        for at, source in sources:
-            needing: dict[int | None, list[Any]] = defaultdict(list)
-            for factor, chosen in choices.items():
-                needing[None if factor is None else aligned_dim(op, op.operands[at], factor, floor.ranks)].append(
-                    chosen
-                )
-            for dim, lie in lies[source].items():
-                if dim is not None:
-                    model.Add(lie <= model.Sum(needing[dim]))
-
-    held = Counter[Hashable]()
+            if (node := node_of.setdefault(operand.value, (kinds[op.result], at))) not in options:
+                options[node] = [(None, None), *((None, d) for d, size in enumerate(operand.value.shape) if size > 1)]
+            reads[node, kinds[op.result], at] = None
+    number, held = {node: at for at, node in enumerate(options)}, Counter[Hashable]()
     for value in _at_the_peak(graph):
-        if value in group:
-            held[group[value]] += value.bytes
-    capacity = sum(floor.capacity(space, 0) for space in floor.machine.memories) * _MEMORY_SHARE
-    stored = model.Sum(
-        [size / capacity * (1 / floor.ranks + (1 - 1 / floor.ranks) * lies[key][None]) for key, size in held.items()]
-    )
-    excess = model.NumVar(0, model.infinity(), "")  # Sections keep much off DRAM, so this is a price and not a wall.
-    model.Add(stored <= 1 + excess)
-    unit = sum(costs.work(op, None) for op in graph.ops) / 1000
-    # Among equal times, less memory is better.
-    model.Minimize(model.Sum(seconds) * (1 / unit) + 1e6 * excess + stored * (0.01 * capacity / sum(held.values())))
-    if (gap := solved_gap(model, _NODES)) is None:
-        return Sharding()
-    factors, dims = ({key: _chosen(each) for key, each in table.items()} for table in (cuts, lies))
+        held[node_of.get(value)] += value.bytes
+    unit, total, tables = sum(costs.work(op, None) for op in graph.ops), sum(held.values()) or 1, []
+    for node, own in options.items():
+        stored, seconds = (
+            held[node] / np.array([1 if dim is None else floor.ranks for _, dim in own]),
+            np.zeros(len(own)),
+        )
+        if isinstance(node, Kind):
+            op = node.members[0]
+            seconds += [len(node.members) * (costs.work(op, f) + costs.exchange(op, f) * (d is None)) for f, d in own]
+        tables.append(_table([number[node]], seconds + 1e-5 * unit * stored / total, stored))  # Memory breaks ties.
+    for source, reader, at in reads:
+        op = reader.members[0]
+        wanted = [None if f is None else aligned_dim(op, op.operands[at], f, floor.ranks) for f, _ in options[reader]]
+        seconds = np.array([[0 if dim in (None, each) else np.inf for each in wanted] for _, dim in options[source]])
+        nodes = list(dict.fromkeys([number[source], number[reader]]))
+        tables.append(_table(nodes, seconds if len(nodes) > 1 else seconds.diagonal(), 0))
+    # Sections keep much off DRAM, so its size is a price and not a wall: a last node buys room beyond it.
+    room = min(sum(floor.capacity(space, 0) for space in floor.spaces) * tuning.USABLE_SHARE, total)
+    bought = (total - room) * np.append(np.geomspace(1, 1e-3, 64), 0)
+    tables.append(_table([len(options)], 1e3 * unit * bought / total, total - room - bought))
+    counts = (*map(len, options.values()), len(bought))
+    problem = Problem(counts, tuple(tables), sparse.csc_array((1, len(tables))), total * (1 + 1e-4))
+    solution = solve(problem, [0] * len(counts), effort)
+    chosen = {node: own[pick] for (node, own), pick in zip(options.items(), solution.picks)}
     return Sharding(
-        {value: factor for value, kind in kinds.items() if (factor := factors[kind]) is not None},
-        {value: dim for value, key in group.items() if (dim := dims[key]) is not None},
-        gap,
-        model.Objective().Value() * unit,
+        {value: factor for value, kind in kinds.items() if (factor := chosen[kind][0]) is not None},
+        {value: dim for value, node in node_of.items() if (dim := chosen[node][1]) is not None},
+        solution,
     )
 
 
-def _one_of(model: Any, choices: list[int]) -> dict[int | None, Any]:
-    variables = {choice: model.BoolVar("") for choice in (None, *choices)}
-    model.Add(model.Sum(list(variables.values())) == 1)
-    return variables
-
-
-def _chosen(variables: Mapping[int | None, Any]) -> int | None:
-    return max(variables, key=lambda choice: variables[choice].solution_value())
-
-
-def _choices(kind: Kind, axes: Axes, strategy: str) -> list[int]:
+def _options(kind: Kind, axes: Axes, strategy: str) -> list[Option]:
+    """The first gives every rank the whole result. Replicas divide the batch whether or not that pays."""
     allowed = {"data": (axes.batch,), "tensor": axes.columns}.get(strategy, (*axes.rows, *axes.columns))
-    return [factor for factor in allowed if factor is not None and kind.profile.splittable[factor]]
+    factors = [factor for factor in allowed if factor is not None and kind.profile.splittable[factor]]
+    gathered: list[Option] = [(f, None) for f in (factors if factors and strategy == "data" else [None, *factors])]
+    return gathered + [(factor, factor) for factor in factors if factor < kind.profile.op.rank]
+
+
+def _table(nodes: list[int], seconds: Array, stored: Array | float) -> Table:
+    zeros = np.zeros(seconds.shape)
+    return Table(tuple(nodes), tuple(map(np.arange, seconds.shape)), seconds, zeros, zeros + stored)
 
 
 def _at_the_peak(graph: Graph) -> list[Value]:
-    spans = lifetimes(graph, range(len(graph.ops) + 1))
-    changes = np.zeros(len(graph.ops) + 2)
-    for value, span in spans.items():
-        changes[[max(span.first, 0), span.last + 1]] += value.bytes, -value.bytes
-    peak = changes.cumsum().argmax()
-    return [value for value, span in spans.items() if span.first <= peak <= span.last]
+    liveness = Liveness(graph)
+    first, last, is_held, _ = liveness.lifetimes()
+    peak = liveness.crossing(np.array([value.bytes for value in liveness.values], float)).argmax()
+    return [liveness.values[at] for at in np.flatnonzero(is_held & (first <= peak) & (peak <= last))]
 
 
 class _Costs:
@@ -147,7 +137,7 @@ class _Costs:
         weights = sum(value.bytes for value in graph.consumers if value not in graph.producers)
         largest = max(value.bytes for value in graph.producers)
         self._weight_rate = on_chip if weights < sram / 2 else off_chip
-        self._result_rate = on_chip if largest < sram / 8 else off_chip / _SHARE_THAT_CROSSES_A_CUT
+        self._result_rate = on_chip if largest < sram / 8 else off_chip / tuning.CROSSING_SHARE
 
     def work(self, op: Op, factor: int | None) -> float:
         share = 1 if factor is None else -(-op.sizes[factor] // self._floor.ranks) / op.sizes[factor]

@@ -36,3 +36,41 @@ SRAM_PLANNED = 0.96  # The rest is for the gaps between buffers.
 MORE_ROOM = 0.12  # The further share of SRAM that is left for early fetches, when a plan proves slow without it
 LARGEST_RESULT = 0.75  # Of SRAM. A larger one leaves its readers no room, and the relaxation would keep a fraction.
 RESIDENCE_STEP = 0.03  # Of SRAM, between the options for how many of a class's tensors stay in it
+
+# RDUs: the search
+
+CONTENDER = 1.3  # What is estimated to be further behind than this seldom wins, and is not timed.
+PATIENCE = 3  # Rounds without a gain, after which few more come
+KERNELS_PER_EFFORT = 100  # The clock times about so many in a tenth of a second.
+SCHEMES_TIMED = 3  # For one section. The fastest is nearly always among the three best estimates.
+MATTERS = 0.25  # Sites, places, routes and prefetches are solved for only where they take this share of a section,
+MOST_SOLVED = 100  # and the first two for at most so many kernels, since that work grows faster than their count.
+
+# RDUs: sections
+
+FIRST_STORES = (0, 0.5, 0.75)  # Shares of each PMU: all for buffers, half, or most for tensors
+MORE_STORES = (0.25, 0.625, 0.875, 0.9375)  # The last leaves a section little more than one tensor's room.
+SHORT_SECTION = 40  # Ops. A longer one starts only where little crosses the cut, so that the work stays linear.
+LONG_SECTION = 400  # A longer one saves few reconfigurations, and fills slowly.
+PERIODS = 48  # At which the sites that a section wants are counted. Fewer blur the estimates.
+
+# RDUs: tiles
+
+ROW_TILES = (1, 4, 8, 16, 32, 64, 128, 256, *(4**power for power in range(5, 10)))  # Finer ones only save memory.
+COLUMN_TILES = (8, 64, 512, 4096)  # Weights stream at the memory's pace, whatever the count.
+MORE_TILES = ((2, 12, 24, 48, 96), (16, 32, 128, 256))  # Of rows and of columns, between those
+ROUNDED_TILES = (8, 16, 32, 64)  # Few enough that a tile is about as long as a side of a PCU's array
+USEFUL_TILES = 256  # More hide no more of a pipeline's fill.
+MOST_TILES = 2**16  # Of one op, so that the clock stays quick
+MOST_CHOICES = 8000  # Shapes of block, or orders of kernels, which one call of NumPy compares in milliseconds
+PCU_CUTS = (40, 24, 8, 4)  # Ways to cut each factor among PCUs, from the longest on. Short ones have few.
+SLOWDOWNS = (1, 1.04, 1.1, 1.2, 1.4, 1.7, 2.2, 3, 5, inf)  # Of the slowest kernel, whose sites then speed the fill
+
+# RDUs: memory
+
+OP_SHARE = 1 / 16  # Of a socket's SRAM, which one op or one buffer may hold, so that a dozen fit in a section
+USABLE_SHARE = 0.85  # Of a memory, while the gaps and the rounding in it are not yet known
+SLACK_TILES = 0.25  # For the latency of a route. It makes a double buffer a triple one.
+BARRIER_SHARE = 0.75  # A reader that needs this much of its source before it starts waits for all before it.
+SHORT_REDUCTION = 64  # Points. A smaller one is not worth a kernel of its own.
+CROSSING_SHARE = 0.25  # Of large results, which are taken to cross a cut, and so go to DRAM, before the cuts are known

@@ -119,7 +119,8 @@ def test_a_slice_has_fewer_pcus():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"target": "sn10", "stages": 2}, "--stages applies to meshes"),
+        ({"target": "sn10", "stages": 2}, "--stages 2 needs a socket for each stage"),
+        ({"target": "sn10", "microbatches": 2}, "--microbatches applies to meshes"),
         ({"target": "sn10", "replicas": 3}, "2x2 tiles do not divide into 3"),
         ({"target": "sn10", "slice": (3, 1)}, "larger than its 2x2 tiles"),
         ({"target": "sn10", "overrides": {"sockets": 0}}, "sockets: .*greater than 0"),

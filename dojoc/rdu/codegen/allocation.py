@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
-from dojoc.rdu.solver import new_model, solved_gap
+from dojoc.search import tuning
+from dojoc.search.solvers import LinearProgram
 from dojort.dtypes import Array
-
-_SLOWDOWNS = np.array([1, 1.04, 1.1, 1.2, 1.4, 1.7, 2.2, 3, 5, np.inf])
-_BISECTIONS = 12
-_NEIGHBOURS = 4  # The options on each side of the start that the ILP may take
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,29 @@ class Allocation:
     sites: Sequence[Array]
     seconds: Sequence[Array]
     edges: Sequence[Edge]  # In the order of their readers
-    capacity: int
+    capacity: int  # Of each stage
+    stages: tuple[int, ...]  # Per kernel, in order
+
+    def by_stage(self) -> Iterator[tuple[int, range]]:
+        for stage, group in groupby(range(len(self.stages)), self.stages.__getitem__):
+            yield stage, range((kernels := list(group))[0], kernels[-1] + 1)
 
     def fits(self, picks: Sequence[int]) -> bool:
-        return sum(int(sites[pick]) for sites, pick in zip(self.sites, picks)) <= self.capacity
+        return bool(
+            np.bincount(self.stages, [each[pick] for each, pick in zip(self.sites, picks)]).max() <= self.capacity
+        )
+
+    @property
+    def work(self) -> Array:
+        """Per kernel, in sites x seconds at best."""
+        return np.array([(sites * seconds).min() for sites, seconds in zip(self.sites, self.seconds)])
+
+    @property
+    def bound(self) -> float:
+        """Every kernel at its fastest, or every site busy."""
+        return max(
+            self.makespan([-1] * len(self.sites)), float(np.bincount(self.stages, self.work).max()) / self.capacity
+        )
 
     def makespan(self, picks: Sequence[int]) -> float:
         return float(self.makespans(np.array([[each[pick]] for each, pick in zip(self.seconds, picks)]))[0])
@@ -56,9 +73,40 @@ class Allocation:
         return ends.max(axis=0)
 
 
+def staged(problem: Allocation, stages: int, flows: Array, link_rate: float) -> Allocation | None:
+    """Cut into at most so many stages that fit, for the least work or traffic in the slowest. None if none fit."""
+    if stages > 1:
+        count, (sources, readers, sizes) = len(problem.sites), flows.T
+        crossing = (np.bincount(sources + 1, sizes, count + 1) - np.bincount(readers + 1, sizes, count + 1)).cumsum()
+        work, least = (np.append(0, np.cumsum(each)) for each in (problem.work, [each[0] for each in problem.sites]))
+        costs = np.maximum((work - work[:, None]) / problem.capacity, crossing / link_rate)  # (first, stop)
+        costs[(least - least[:, None] > problem.capacity) | (least < least[:, None])] = np.inf
+        slowest, firsts, cuts = costs[0], [], [count]
+        for _ in range(stages - 1):
+            through = np.maximum(slowest[:, None], costs)
+            slowest = through.min(axis=0)
+            firsts.append(count - through[::-1].argmin(axis=0))
+        for each in reversed(firsts):
+            cuts.append(each[cuts[-1]])
+        problem = replace(problem, stages=tuple(np.searchsorted(cuts[:0:-1], range(count), "right").tolist()))
+    return problem if problem.fits([0] * len(problem.sites)) else None
+
+
 def balanced(problem: Allocation) -> list[int]:
-    """For several limits on the slowest kernel, the spare sites go where they shorten the fill most. The first
-    options must fit."""
+    """A start for each stage on its own. The first options must fit."""
+    picks = []
+    for _, own in problem.by_stage():
+        inside = (edge for edge in problem.edges if edge.source in own and edge.reader in own)
+        edges = [
+            replace(e, source=e.source - own.start, reader=e.reader - own.start) if own.start else e for e in inside
+        ]
+        sites, seconds = problem.sites[own.start : own.stop], problem.seconds[own.start : own.stop]
+        picks += _balanced(Allocation(sites, seconds, edges, problem.capacity, (0,) * len(own)))
+    return picks
+
+
+def _balanced(problem: Allocation) -> list[int]:
+    """For several limits on the slowest kernel, the spare sites go where they shorten the fill most."""
     count, width = len(problem.sites), max(map(len, problem.sites))
     sites, seconds = (
         np.array([np.concatenate([row, np.full(width - len(row), row[-1])]) for row in rows], float)
@@ -79,11 +127,11 @@ def balanced(problem: Allocation) -> list[int]:
     for edge in problem.edges:
         weights[edge.reader] = weights[edge.reader] or edge.tail
     weights[weights == 0] = 1e-3
-    allowed = seconds <= limits[low] * _SLOWDOWNS[:, None, None]
+    allowed = seconds <= limits[low] * np.array(tuning.SLOWDOWNS)[:, None, None]
     delays = np.where(allowed, weights[:, None] * seconds, np.inf)
     best = allowed.argmax(axis=2)
-    cheap, dear = np.full((2, len(_SLOWDOWNS), 1, 1), np.log(seconds.max())) + np.array([-30, 1])[:, None, None, None]
-    for _ in range(_BISECTIONS):  # On the price of a site
+    cheap, dear = np.full((2, len(allowed), 1, 1), np.log(seconds.max())) + np.array([-30, 1])[:, None, None, None]
+    while (dear - cheap).max() > tuning.SLIGHT:  # A bisection on the logarithm of a site's price
         price = (cheap + dear) / 2
         picks = (delays + np.exp(price) * sites).argmin(axis=2)
         fits = sites[kernels, picks].sum(axis=1) <= problem.capacity
@@ -92,31 +140,41 @@ def balanced(problem: Allocation) -> list[int]:
     return best[problem.makespans(seconds[kernels, best].T).argmin()].tolist()
 
 
-def solved(problem: Allocation, start: Sequence[int], nodes: int, reach: int = _NEIGHBOURS) -> tuple[list[int], float]:
-    """Picks that are no worse than `start`, and their gap among the options within `reach` of it."""
-    model, unit = new_model(), problem.makespan(start) / 1000
-    options = [range(max(at - reach, 0), min(at + reach + 1, len(each))) for at, each in zip(start, problem.sites)]
-    chosen = [{option: model.BoolVar("") for option in each} for each in options]
-    starts, ends, seconds = ([model.NumVar(0, 1001, "") for _ in chosen] for _ in range(3))
-    makespan = model.NumVar(0, 1001, "")
-    for kernel, variables in enumerate(chosen):
-        model.Add(model.Sum(list(variables.values())) == 1)
-        times = [problem.seconds[kernel][option] / unit * variable for option, variable in variables.items()]
-        model.Add(seconds[kernel] == model.Sum(times))
-        model.Add(ends[kernel] >= starts[kernel] + seconds[kernel])
-        model.Add(makespan >= ends[kernel])
+def solved(problem: Allocation, start: Sequence[int], nodes: int) -> tuple[list[int], float]:
+    """Picks that are no worse than `start`, and a bound on any. The ILP has the options near the relaxation's."""
+    unit, everything = problem.makespan(start) / 1000, [np.arange(len(each)) for each in problem.sites]
+    lp, chosen = _program(problem, everything, unit)
+    if (relaxed := lp.relax(nodes * tuning.PIVOTS_PER_EFFORT)).values is None:
+        return list(start), problem.bound
+    bound = max(relaxed.bound * unit, problem.bound)
+    if problem.makespan(start) <= (1 + tuning.SLIGHT / 2) * bound:
+        return list(start), bound
+    middles = [each @ relaxed.values[own] for each, own in zip(everything, chosen)]
+    options = [each[(abs(each - middle) <= 2) | (each == at)] for each, middle, at in zip(everything, middles, start)]
+    lp, chosen = _program(problem, options, unit)
+    lp.hint(np.concatenate(chosen), np.concatenate([each == at for each, at in zip(options, start)]))
+    if (values := lp.solve(nodes, tuning.SLIGHT / 2).values) is None:
+        return list(start), bound
+    picks = [int(each[values[own].argmax()]) for each, own in zip(options, chosen)]
+    return min(filter(problem.fits, [list(start), picks]), key=problem.makespan), bound
+
+
+def _program(problem: Allocation, options: Sequence[Array], unit: float) -> tuple[LinearProgram, list[Array]]:
+    lp, count = LinearProgram(), len(options)
+    chosen, rows = (
+        [lp.one_of(len(each)) for each in options],
+        lp.constraints(max(problem.stages) + 1, high=problem.capacity),
+    )
+    (starts, ends, seconds), makespan = lp.variables(3, count, high=np.inf), lp.variables(high=np.inf)
+    for kernel, (own, taking) in enumerate(zip(chosen, lp.constraints(count, low=0, high=0))):
+        lp.add(rows[problem.stages[kernel]], own, problem.sites[kernel][options[kernel]])
+        lp.add(taking, [*own, seconds[kernel]], [*problem.seconds[kernel][options[kernel]] / unit, -1])
+    lp.add(lp.constraints(count, low=0), [ends, starts, seconds], [[1], [-1], [-1]])
+    lp.add(lp.constraints(count, low=0), [np.full(count, makespan), ends], [[1], [-1]])
     for edge in problem.edges:
-        ready = ends[edge.source] if edge.is_barrier else starts[edge.source] + edge.lead * seconds[edge.source]
-        model.Add(starts[edge.reader] >= ready)
-        model.Add(ends[edge.reader] >= ends[edge.source] + edge.tail * seconds[edge.reader])
-    taken = [
-        int(sites[option]) * v for sites, variables in zip(problem.sites, chosen) for option, v in variables.items()
-    ]
-    model.Add(model.Sum(taken) <= problem.capacity)
-    model.Minimize(makespan)
-    model.SetHint([variables[at] for variables, at in zip(chosen, start)], [1.0] * len(start))
-    if solved_gap(model, nodes) is None:
-        return list(start), np.inf
-    picks = [max(variables, key=lambda option: variables[option].solution_value()) for variables in chosen]
-    best = min(filter(problem.fits, [list(start), picks]), key=problem.makespan)
-    return best, max(problem.makespan(best) / unit / max(model.Objective().BestBound(), 1e-9) - 1, 0.0)
+        source, reader, lead = edge.source, edge.reader, 0 if edge.is_barrier else edge.lead
+        ready = (ends if edge.is_barrier else starts)[source]
+        lp.add(lp.constraints(low=0), [starts[reader], ready, seconds[source]], [1, -1, -lead])
+        lp.add(lp.constraints(low=0), [ends[reader], ends[source], seconds[reader]], [1, -1, -edge.tail])
+    lp.cost(makespan, 1)
+    return lp, chosen

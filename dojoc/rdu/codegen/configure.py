@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
-from dojoc.ir.graph import Value
-from dojoc.rdu.codegen.allocation import Allocation, balanced, solved
-from dojoc.rdu.codegen.kernels import Catalog, Tiled
-from dojoc.rdu.codegen.netlist import Draft, Member, Seat, members_of
-from dojoc.rdu.codegen.placement import Placement, placed, routed
+from dojoc.rdu.codegen.allocation import Allocation, balanced, solved, staged
+from dojoc.rdu.codegen.kernels import Catalog, Subgraph, Tiled
+from dojoc.rdu.codegen.netlist import Netlist, Patch
+from dojoc.rdu.codegen.placement import Placement, placed, routed, site_points
+from dojoc.search import tuning
 from dojort.rdu.clock import time_section
-from dojort.rdu.code import Configuration, Load, Tensor
-
-# The solvers run where what they decide takes at least this share of a section's time, on at most so many kernels.
-_MATTERS = 0.25
-_MOST_ALLOCATED, _MOST_PLACED = 100, 32
-_NODES_PER_EFFORT, _WORK_PER_EFFORT = 1, 0.001
+from dojort.rdu.code import Configuration, Space, Tensor
+from dojort.rdu.floor import Floor
 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """A draft whose buffers fit, with a first allocation."""
+    """A netlist whose buffers fit, with a first allocation."""
 
-    draft: Draft
+    netlist: Netlist
     problem: Allocation
-    skipped: list[int]
     picks: list[int]
 
 
@@ -35,103 +31,85 @@ class Fitted:
 class Timed:
     configuration: Configuration
     seconds: float
-    busiest_link: float  # In seconds
-    gap: float = 0.0
+    link_seconds: float  # Of the busiest
+    memory_seconds: dict[Space, float]  # For which each DRAM works
+    gap_seconds: float = 0.0  # The most that another allocation could save, by the allocation's own model
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run of ops that fits the chip."""
+class Clock:
+    def __init__(self, floor: Floor) -> None:
+        self.floor, self.kernels_timed = floor, 0
 
-    start: int
-    fitted: Fitted
-    values: list[Value]  # Of its tensors
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.fitted.draft.members)
-
-
-class Sections:
-    def __init__(self, catalog: Catalog, effort: float) -> None:
-        self._catalog, self._floor, self._effort = catalog, catalog.floor, effort
-        self._drafts: dict[tuple[Member, ...], Draft] = {}
-        self._fitted: dict[tuple[Draft, int], Fitted | None] = {}
-        self._timed: dict[Hashable, Timed] = {}
-        self.kernels_timed = 0
-
-    def draft(self, start: int, tilings: Sequence[Tiled]) -> tuple[Draft, list[Value]]:
-        members, values = members_of(self._catalog, start, tilings)
-        draft = self._drafts.get(members) or self._drafts.setdefault(members, Draft(members, self._catalog.ample_bytes))
-        return draft, values
-
-    def run(self, start: int, tilings: Sequence[Tiled], store_bytes: int) -> Run | None:
-        draft, values = self.draft(start, tilings)
-        if (key := (draft, store_bytes)) not in self._fitted:
-            machine = self._floor.machine
-            found = draft.allocation(self._floor.sites, machine.core.sram - store_bytes, machine.pmu.row_bytes)
-            self._fitted[key] = found and Fitted(draft, *found, balanced(found[0]))
-        return None if (fitted := self._fitted[key]) is None else Run(start, fitted, values)
-
-    def timed(self, run: Run, tensors: tuple[Tensor, ...], with_solvers: bool = False) -> Timed:
-        fitted, kept = run.fitted, self.kept(run.fitted.draft, run.values)
-        if (key := (fitted, tensors, kept, with_solvers)) not in self._timed:
-            if with_solvers:
-                self._timed[key] = self._solved(fitted, self.timed(run, tensors), kept)
-            else:
-                self._timed[key] = self._time(
-                    configured(fitted.draft, self._seats(fitted, fitted.picks), tensors, kept)
-                )
-        return self._timed[key]
-
-    def kept(self, draft: Draft, values: Sequence[Value]) -> frozenset[int]:
-        """The tensors that may stay in their buffers from step to step: the weights of a program's only section."""
-        is_all = len(draft.members) == len(self._catalog.graph.ops)
-        return frozenset(at for at, value in enumerate(values) if is_all and value in self._catalog.weights)
-
-    def with_routes(self, configuration: Configuration) -> Timed:
-        timed = self._time(configuration)
-        if timed.busiest_link < _MATTERS * timed.seconds:
-            return timed
-        return min(timed, self._time(routed(configuration, self._floor)), key=lambda each: each.seconds)
-
-    def _solved(self, fitted: Fitted, first: Timed, kept: frozenset[int]) -> Timed:
-        """The ILPs start from the first allocation and the order of the ops. The clock judges their answers."""
-        draft, problem, tensors = fitted.draft, fitted.problem, first.configuration.tensors
-        count, picks, gap = len(draft.members), fitted.picks, 0.0
-        if 1 < count <= _MOST_ALLOCATED and problem.makespan(picks) >= _MATTERS * first.seconds:
-            picks, gap = solved(problem, picks, int(self._effort * _NODES_PER_EFFORT))
-        tried = [self._seats(fitted, each) for each in (fitted.picks, *[picks] * (picks != fitted.picks))]
-        if 2 < count <= _MOST_PLACED and first.busiest_link >= _MATTERS * first.seconds:
-            placement = Placement([seat.sites for seat in tried[-1]], draft.flows)
-            firsts = placed(placement, self._effort * _WORK_PER_EFFORT)
-            tried.append([replace(seat, first_site=site) for seat, site in zip(tried[-1], firsts)])
-        timed = (
-            self.with_routes(configured(draft, seats, tensors, kept)) for seats in dict.fromkeys(map(tuple, tried))
-        )
-        return replace(min(timed, key=lambda each: each.seconds), gap=gap if np.isfinite(gap) else 0.0)
-
-    def _seats(self, fitted: Fitted, picks: Sequence[int]) -> list[Seat]:
-        """Sites that are left over widen the kernels that hold most, which gives their loads more links."""
-        sites = np.array([options[pick] for options, pick in zip(fitted.problem.sites, picks)])
-        held = np.array([sum(each) for each in fitted.draft.held], float)
-        spare = (self._floor.sites - sites.sum()) * held / max(held.sum(), 1)
-        sites += np.minimum(spare, held // self._floor.machine.pmu.row_bytes // 64).astype(int)
-        firsts = sites.cumsum() - sites
-        return [
-            Seat(tuple(member.tiled.menu.parts[skipped + pick].tolist()), int(first), int(count))
-            for member, skipped, pick, first, count in zip(fitted.draft.members, fitted.skipped, picks, firsts, sites)
-        ]
-
-    def _time(self, configuration: Configuration) -> Timed:
-        time = time_section(configuration, self._floor)
+    def timed(self, configuration: Configuration) -> Timed:
+        floor, time = self.floor, time_section(configuration, self.floor)
         self.kernels_timed += len(configuration.kernels)
-        return Timed(configuration, time.seconds, float((time.link_bytes / self._floor.link_rates).max()))
+        busy: dict[Space, float] = {
+            s: time.memory_bytes[s] / floor.memory_rate(s) / floor.stages for s in floor.spaces[1:]
+        }
+        return Timed(configuration, time.seconds, float((time.link_bytes / floor.link_rates).max()), busy)
+
+    def with_routes(self, timed: Timed) -> Timed:
+        if timed.link_seconds < tuning.MATTERS * timed.seconds:
+            return timed
+        return min(timed, self.timed(routed(timed.configuration, self.floor)), key=lambda each: each.seconds)
 
 
-def configured(draft: Draft, seats: Sequence[Seat], tensors: tuple[Tensor, ...], kept: frozenset[int]) -> Configuration:
-    nodes = (
-        replace(node, once=True) if isinstance(node, Load) and node.tensor in kept and not node.nest.loops else node
-        for node in draft.nodes(seats)
-    )
-    return Configuration(tensors, tuple(nodes))
+class Configurer:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._floor, self.clock = catalog, catalog.floor, Clock(catalog.floor)
+        self.netlist, self.fitted = cache(self._netlist), cache(self._fitted)
+        self.timed, self.solved = cache(self._timed), cache(self._solved)
+
+    def _netlist(self, subgraph: Subgraph, tilings: tuple[Tiled, ...]) -> Netlist:
+        return Netlist(subgraph, tilings, self._catalog.ample_bytes)
+
+    def _fitted(self, subgraph: Subgraph, tilings: tuple[Tiled, ...], store_bytes: int) -> Fitted | None:
+        floor, netlist = self._floor, self.netlist(subgraph, tilings)
+        problem = netlist.allocation(floor, floor.machine.core.sram - store_bytes)
+        problem = problem and staged(problem, floor.stages, netlist.flows, floor.machine.socket.bandwidth)
+        return Fitted(netlist, problem, balanced(problem)) if problem else None
+
+    def _timed(self, fitted: Fitted, tensors: tuple[Tensor, ...]) -> Timed:
+        return self.clock.timed(fitted.netlist.configured(self._patches(fitted, fitted.picks), tensors))
+
+    def _solved(self, fitted: Fitted, tensors: tuple[Tensor, ...], effort: float) -> Timed:
+        """The solvers start from the first allocation and the order of the ops. The clock judges their answers."""
+        problem, picks, best = fitted.problem, fitted.picks, self.timed(fitted, tensors)
+        is_solved, bound = effort > 0 and 1 < len(picks) <= tuning.MOST_SOLVED, problem.bound
+
+        def gains(patches: Sequence[Patch]) -> bool:
+            nonlocal best
+            before, configuration = best, fitted.netlist.configured(patches, tensors)
+            if configuration != best.configuration:
+                best = min(best, self.clock.timed(configuration), key=lambda each: each.seconds)
+            return best is not before
+
+        if is_solved and problem.makespan(picks) >= tuning.MATTERS * best.seconds:
+            better, bound = solved(problem, picks, int(effort))
+            picks = better if gains(self._patches(fitted, better)) else picks
+        if is_solved and best.link_seconds >= tuning.MATTERS * best.seconds:
+            gains(list(self._placed(fitted, self._patches(fitted, picks), int(effort))))
+        best = self.clock.with_routes(best) if effort else best
+        return replace(best, gap_seconds=max(problem.makespan(picks) - max(bound, *best.memory_seconds.values()), 0))
+
+    def _patches(self, fitted: Fitted, picks: Sequence[int]) -> list[Patch]:
+        """Sites that are left over widen the kernels that hold most, which gives their loads more links."""
+        floor, netlist, patches = self._floor, fitted.netlist, list[Patch]()
+        for stage, own in fitted.problem.by_stage():
+            sites = np.array([fitted.problem.sites[kernel][picks[kernel]] for kernel in own])
+            parts = [netlist.tilings[kernel].scaling.parts_on(count) for kernel, count in zip(own, sites)]
+            held = np.array([sum(netlist.held[kernel]) for kernel in own], float)
+            spare = (floor.stage_sites - sites.sum()) * held / max(held.sum(), 1)
+            sites += np.minimum(spare, held // floor.machine.pmu.row_bytes // 64).astype(int)
+            patches += map(Patch, parts, (stage * floor.stage_sites + sites.cumsum() - sites).tolist(), sites.tolist())
+        return patches
+
+    def _placed(self, fitted: Fitted, patches: Sequence[Patch], rounds: int) -> Iterator[Patch]:
+        """Within each stage. The sites that no kernel has are one more patch."""
+        floor, flows = self._floor, fitted.netlist.flows
+        for stage, own in fitted.problem.by_stage():
+            sites = [patches[kernel].sites for kernel in own]
+            inside = flows[(flows[:, 0] >= own.start) & (flows[:, 1] < own.stop)] - [own.start, own.start, 0]
+            problem = Placement(site_points(floor), np.array([*sites, floor.stage_sites - sum(sites)]), inside)
+            firsts = (placed(problem, rounds) + stage * floor.stage_sites).tolist()
+            yield from (replace(patches[kernel], first_site=first) for kernel, first in zip(own, firsts))

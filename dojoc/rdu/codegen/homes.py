@@ -1,128 +1,122 @@
-"""Where each tensor lies between sections: in the PMUs' store, in HBM or in DDR."""
+"""Where each tensor lies between sections: in the PMUs' store, in HBM or in DDR. Arrays are by `Liveness` number."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from math import prod
 
 import numpy as np
 
 from dojoc.analysis.allocation import allocate
+from dojoc.analysis.liveness import Lifetimes, Liveness
 from dojoc.ir.graph import Graph, Value
-from dojort.errors import DoesNotFitError, OptionError
+from dojoc.search import tuning
+from dojort.dtypes import Array
+from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
-from dojort.rdu.code import Home, Space, Tensor
+from dojort.rdu.code import Home, Tensor
 from dojort.rdu.floor import Floor
 
-_LOOKUP_COST = 8  # A byte that is looked up is worth about so many that stream.
+STORE = 0  # The first of the floor's spaces
 
 
-@dataclass
-class Span:
-    """In sections. What is there before the step, and stays, starts at -1."""
-
-    first: int
-    last: int
-    traffic: float = 0.0
-
-
-def lifetimes(graph: Graph, cuts: Sequence[int]) -> dict[Value, Span]:
-    """Of the values that do not stay within one section. An update lies in its state's place, and is not listed."""
-    end = max(len(cuts) - 2, 0)
-    old = {state.update: state.value for state in graph.state}
-    stored = [*(each.value for each in graph.constants), *(each.value for each in graph.state), *graph.weight_inputs]
-    spans = {value: Span(-1, end) for value in sorted(stored, key=lambda value: value.name)}
-    spans |= {value: Span(0, 0) for value in graph.inputs if value not in spans}
-    made: dict[Value, int] = {}
-    for section, (start, stop) in enumerate(pairwise(cuts)):
-        read: dict[tuple[Value, bool], float] = {}  # An update shares no load with the other readers.
-        for op in graph.ops[start:stop]:
-            made[op.result] = section
-            for operand, factors in zip(op.operands, op.operand_factors):
-                if made.get(value := operand.value) != section:
-                    looked_up = _LOOKUP_COST * prod(op.sizes[factor] for factor in factors) * value.dtype.bytes
-                    size = min(looked_up, value.bytes) if operand.access.lookups else value.bytes
-                    read[value, old.get(op.result) == value] = size
-        for (value, _), moved in read.items():
-            span = spans.get(old.get(value, value)) or spans.setdefault(value, Span(made[value], section, value.bytes))
-            span.last, span.traffic = max(span.last, section), span.traffic + moved
-    for update, value in old.items():
-        spans[value].traffic += value.bytes * (update != value)
-    for value in graph.outputs.values():
-        (spans.get(value) or spans.setdefault(value, Span(made[value], end, value.bytes))).last = end
-    return spans
+@dataclass(frozen=True, eq=False)
+class MemoryMap:
+    store_bytes: int
+    lifetimes: Lifetimes
+    homes: Mapping[int, Home]  # Of the values that are held
 
 
 class Homes:
-    def __init__(self, graph: Graph, dims: Mapping[Value, int], floor: Floor) -> None:
-        self._dims, self._floor = dims, floor
-        self._ports = {*graph.inputs, *graph.outputs.values()} - graph.weight_inputs
-        self._bytes: dict[Value, int] = {}
+    def __init__(self, graph: Graph, liveness: Liveness, dims: Mapping[Value, int], floor: Floor) -> None:
+        self._liveness, self._dims, self._floor = liveness, dims, floor
+        self.sizes = np.array(
+            [Tensor("ddr", v.shape, v.dtype, dims.get(v)).bytes(floor.ranks) for v in liveness.values]
+        )
+        self.is_port = liveness.among(value for value in graph.inputs if value not in graph.weight_inputs)
+        self.is_port |= liveness.is_output
+        slower = 1 / floor.machine.dram.random_share
+        shares = [
+            min(slower * prod(op.sizes[f] for f in op.operand_factors[at]) / (operand.value.size or 1), 1)
+            if operand.access.lookups
+            else 1
+            for op in graph.ops
+            for at, operand in enumerate(op.operands)
+        ]
+        self._shares = np.array(shares, float)  # Of its value's traffic, per operand
 
-    def tensor(self, value: Value, space: Space) -> Tensor:
-        return Tensor(space, value.shape, value.dtype, self._dims.get(value))
+    def passes(self, lifetimes: Lifetimes) -> Array:
+        """How often each value is read from its home or written there."""
+        live, part_of = self._liveness, lifetimes.part_of
+        is_loaded = (live.read >= live.ops) | (lifetimes.first[live.read] < part_of[live.reader])
+        _, loads = np.unique((live.read * (live.ops + 1) + part_of[live.reader]) * is_loaded - ~is_loaded * 1, True)
+        reads = np.bincount(live.place[live.read[loads]], (self._shares * is_loaded)[loads], len(self.sizes))
+        return (reads + np.bincount(live.place[: live.ops], minlength=len(reads))) * lifetimes.is_held
 
-    def bytes(self, value: Value) -> int:
-        """On one rank."""
-        if value not in self._bytes:
-            self._bytes[value] = self.tensor(value, "ddr").bytes(self._floor.ranks)
-        return self._bytes[value]
+    def stages(self, stage_of: Array) -> Array:
+        """A value lies where it is made, or else where it is first read. `stage_of` is per op."""
+        live = self._liveness
+        stages = np.zeros(len(self.sizes), int)
+        read, firsts = np.unique(live.read, return_index=True)
+        stages[read], stages[: live.ops] = stage_of[live.reader[firsts]], stage_of
+        return stages
 
-    def spaces(
-        self, spans: Mapping[Value, Span], store_bytes: int, barred: Collection[Value] = ()
-    ) -> dict[Value, Space]:
+    def spaces(self, lifetimes: Lifetimes, stages: Array, store_bytes: int, weights_only: bool = False) -> Array:
         """Each memory, nearest first, takes what saves most traffic for its bytes and its lifetime.
 
-        Inputs start and outputs end in DRAM, and what is `barred` stays off the chip too.
+        Inputs start and outputs end in DRAM. What stays within a section has no traffic, and gets what room is left.
         """
-
-        def worth(value: Value) -> float:
-            span = spans[value]
-            return span.traffic / max(value.bytes, 1) / (span.last - span.first + 1)
-
-        found: dict[Value, Space] = dict.fromkeys(spans, "ddr")
-        left = sorted(spans, key=worth, reverse=True)
-        for space in self._floor.spaces[:-1]:
-            room = np.full(
-                max((span.last for span in spans.values()), default=0) + 1, self._floor.capacity(space, store_bytes)
-            )
-            for value in left:
-                during, size = room[max(spans[value].first, 0) : spans[value].last + 1], self.bytes(value)
-                if (space != "pmu" or (value not in self._ports and value not in barred)) and 0 < size <= during.min():
+        live, floor, sizes = self._liveness, self._floor, self.sizes
+        firsts, stops = lifetimes.first.clip(0), lifetimes.last + 1
+        # Large weights are taken from all over the graph, so that those left in DRAM can be fetched beside the others.
+        is_large = live.is_lasting & (sizes > tuning.OP_SHARE * floor.capacity("pmu", floor.machine.core.sram))
+        spread = is_large.cumsum() * is_large * (5**0.5 - 1) / 2 % 1
+        order = np.lexsort((spread, -self.passes(lifetimes) / (stops - lifetimes.first)))
+        order = order[(live.place[order] == order) & (sizes[order] > 0)]
+        is_barred = self.is_port | (weights_only & ~(live.is_lasting & (np.bincount(live.place, None, len(sizes)) < 2)))
+        found = np.full(len(sizes), ddr := len(floor.spaces) - 1)
+        for number, space in enumerate(floor.spaces[:-1]):
+            room = np.full((floor.stages, stops.max(initial=1)), capacity := floor.capacity(space, store_bytes))
+            left = order[(found[order] == ddr) & (sizes[order] <= capacity) & ~(is_barred[order] & (number == STORE))]
+            if sizes[left].sum() <= capacity:
+                found[left] = number
+                continue
+            for value, stage, first, stop, size in np.c_[
+                left, stages[left], firsts[left], stops[left], sizes[left]
+            ].tolist():
+                if size <= room[stage, first] and size <= (during := room[stage, first:stop]).min():
                     during -= size
-                    found[value] = space
-            left = [value for value in left if found[value] != space]
-        return found
-
-    def pinned(self, spans: Mapping[Value, Span], spaces: Mapping[Value, Space], store_bytes: int) -> dict[Value, Home]:
-        """Exactly where a plan says."""
-        if on_chip := [value.name for value in self._ports if spaces[value] == "pmu"]:
-            raise OptionError(f"{min(on_chip)!r} is an input or an output, so its home must be in DRAM")
-        return self.placed(spans, spaces, store_bytes, may_move=False)
+                    found[value] = number
+        return found[live.place]
 
     def placed(
-        self, spans: Mapping[Value, Span], spaces: Mapping[Value, Space], store_bytes: int, may_move: bool = True
-    ) -> dict[Value, Home]:
+        self, lifetimes: Lifetimes, stages: Array, spaces: Array, store_bytes: int, may_move: bool = True
+    ) -> MemoryMap:
         """With addresses. What gaps push past the end of a memory moves to the next."""
-        homes: dict[Value, Home] = {}
-        moved: set[Value] = set()
-        for space in self._floor.spaces:
-            capacity = self._floor.capacity(space, store_bytes)
-            values, moved = [value for value in spans if spaces[value] == space or value in moved], set()
+        floor, spaces, homes = self._floor, spaces.copy(), dict[int, Home]()
+        spans, sizes = (
+            list(zip(lifetimes.first.tolist(), lifetimes.last.tolist())),
+            dict(enumerate(self.sizes.tolist())),
+        )
+        for number, stage in np.ndindex(len(floor.spaces), floor.stages):
+            capacity = floor.capacity(space := floor.spaces[number], store_bytes)
             while True:
-                sizes = {value: self.bytes(value) for value in values}
-                addresses, end = allocate({v: (spans[v].first, spans[v].last) for v in values}, sizes, capacity)
+                held = np.flatnonzero(lifetimes.is_held & (spaces == number) & (stages == stage)).tolist()
+                addresses, end = allocate({value: spans[value] for value in held}, sizes, capacity)
                 if end <= capacity:
                     break
                 if space == "ddr" or not may_move:
-                    raise DoesNotFitError(
-                        f"the tensors that pass between sections need {format_bytes(end)} of {space.upper()} on each "
-                        f"rank, which has {format_bytes(capacity)}. Use more sockets (--set sockets=N), a narrower "
-                        "--precision or a smaller batch"
-                    )
-                moved |= {value for value in values if addresses[value] + sizes[value] > capacity}
-                values = [value for value in values if value not in moved]
-            homes |= {value: Home(self.tensor(value, space), addresses[value]) for value in values}
-        return homes
+                    raise out_of_memory("the tensors that pass between sections", end, space, capacity)
+                spaces[[value for value in held if addresses[value] + sizes[value] > capacity]] += 1
+            for at in held:
+                value = self._liveness.values[at]
+                homes[at] = Home(Tensor(space, value.shape, value.dtype, self._dims.get(value), stage), addresses[at])
+        return MemoryMap(store_bytes, lifetimes, homes)
+
+
+def out_of_memory(what: str, size: int, space: str, capacity: int) -> DoesNotFitError:
+    return DoesNotFitError(
+        f"{what} need {format_bytes(size)} of {space.upper()} on each rank, which has {format_bytes(capacity)}. Use "
+        "more sockets (--set sockets=N), a narrower --precision or a smaller batch"
+    )

@@ -1,85 +1,92 @@
-"""Puts a section's kernels in order along the sites, by ILP, and picks each stream's route."""
+"""Gives a section's kernels their places on the floor, and picks each stream's route."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import permutations
+from math import factorial
 
 import numpy as np
 
-from dojoc.search.cpsat import deterministic_solver
-from dojort.rdu.code import Buffer, Configuration, Kernel, Node, Store
+from dojoc.search import tuning
+from dojort.dtypes import Array
+from dojort.rdu.code import Configuration, Kernel, Store
 from dojort.rdu.floor import Floor
 from dojort.rdu.traffic import stream_ends
 from dojort.rdu.wiring import Wiring
 
-_WEIGHT_STEPS = 100
-_ROUTED_SHARE = 0.01  # Lighter streams than this share of the heaviest keep the default route.
-
 
 @dataclass(frozen=True)
 class Placement:
-    """Give each kernel a run of sites, for the least sum of bytes x the distance between the runs' middles."""
+    """Give each kernel a patch, for the least sum of bytes x the distance between the patches' centres in x and y.
 
-    sites: Sequence[int]
-    flows: Sequence[tuple[int, int, int]]
+    Patches are runs of a curve that winds over the floor, so they waste no site, and their order decides their places.
+    """
 
-    def in_order(self, order: Sequence[int]) -> list[int]:
-        """Each kernel's first site."""
-        firsts = dict(zip(order, np.cumsum([0, *(self.sites[kernel] for kernel in order)]).tolist()))
-        return [firsts[kernel] for kernel in range(len(self.sites))]
+    points: Array  # (site, x or y)
+    sites: Array  # Per kernel
+    flows: Array  # Rows of (kernel, kernel, bytes)
 
-    def cost(self, firsts: Sequence[int]) -> float:
-        middles = [first + sites / 2 for first, sites in zip(firsts, self.sites)]
-        return sum(size * abs(middles[source] - middles[reader]) for source, reader, size in self.flows)
+    def firsts(self, orders: Array) -> Array:
+        """Each kernel's first site, for each order."""
+        sizes, firsts = self.sites[orders], np.empty_like(orders)
+        np.put_along_axis(firsts, orders, sizes.cumsum(axis=-1) - sizes, axis=-1)
+        return firsts
+
+    def costs(self, orders: Array) -> Array:
+        firsts, (sources, readers, sizes) = self.firsts(orders), self.flows.T
+        sums = np.pad(self.points.cumsum(axis=0), [(1, 0), (0, 0)]).T
+        centres = (sums[:, firsts + self.sites] - sums[:, firsts]) / self.sites.clip(1)
+        return abs(centres[..., sources] - centres[..., readers]).sum(axis=0) @ sizes
 
 
-def placed(problem: Placement, work: float) -> list[int]:
-    """Each kernel's first site. It is no worse than the order of the ops."""
-    from ortools.sat.python import cp_model
+def site_points(floor: Floor) -> Array:
+    """Of one stage. The edge between two tiles counts as far as its slower links make it."""
+    rows, columns = np.divmod(floor.pcus[: floor.stage_sites], floor.width)
+    east, south = (np.append(0, (1 / rates).cumsum()) for rates in (floor.link_rates[0, 0], floor.link_rates[2, :, 0]))
+    return np.c_[east[columns], south[rows]]
 
-    start, total = problem.in_order(range(len(problem.sites))), sum(problem.sites)
-    model = cp_model.CpModel()
-    firsts = [model.new_int_var(0, total - sites, "") for sites in problem.sites]
-    model.add_no_overlap([model.new_fixed_size_interval_var(at, n, "") for at, n in zip(firsts, problem.sites)])
-    for variable, first in zip(firsts, start):
-        model.add_hint(variable, first)
-    heaviest, terms = max((size for _, _, size in problem.flows), default=0) or 1, []
-    for source, reader, size in problem.flows:  # Distances are doubled, so that middles are whole numbers.
-        apart = problem.sites[source] + problem.sites[reader]
-        distance = model.new_int_var(apart, 2 * total, "")
-        difference = 2 * (firsts[source] - firsts[reader]) + problem.sites[source] - problem.sites[reader]
-        model.add(distance >= difference)
-        model.add(distance >= -difference)
-        terms.append(round(_WEIGHT_STEPS * size / heaviest) * distance)
-    model.minimize(sum(terms))
-    solver = deterministic_solver(work)
-    solver.parameters.linearization_level = 0
-    if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-        return start
-    return min(start, [solver.value(first) for first in firsts], key=problem.cost)
+
+def placed(problem: Placement, rounds: int) -> Array:
+    """Each kernel's first site. From the order of the ops, each round makes the move that gains most."""
+    order = np.arange(len(problem.sites))
+    for _ in range(rounds):
+        orders = order[_moves(len(order))]
+        if not (best := problem.costs(orders).argmin()):
+            break
+        order = orders[best]
+    return problem.firsts(order)
+
+
+@cache
+def _moves(count: int) -> Array:
+    """First none. A stretch of the order is reversed or rotated by one, or one of a few kernels is permuted."""
+    same = list(range(count))
+    window = max(size for size in range(1, count + 1) if factorial(size) * (count - size + 1) <= tuning.MOST_CHOICES)
+    changes: list[tuple[int, Sequence[int]]] = []
+    for first in range(count - window + 1):
+        changes += [(first, each) for each in permutations(same[first : first + window])]
+        for stretch in (same[first:stop] for stop in range(first + window + 1, count + 1)):
+            changes += [
+                (first, each) for each in (stretch[::-1], stretch[1:] + stretch[:1], stretch[-1:] + stretch[:-1])
+            ]
+    return np.array([[*same[:first], *each, *same[first + len(each) :]] for first, each in changes])
 
 
 def routed(configuration: Configuration, floor: Floor) -> Configuration:
     """Heaviest first, each stream goes along x or along y first, whichever leaves the links more evenly loaded."""
     wiring, nodes = Wiring(configuration, floor.ranks), list(configuration.nodes)
-    streams = sorted(wiring.streams, key=lambda stream: -stream.bytes)
-    busy = np.zeros(floor.link_rates.shape)
-    for stream in streams:
-        if stream.bytes <= _ROUTED_SHARE * streams[0].bytes:
-            break
-        ends = stream_ends(wiring, stream, floor)
-        ways = [
-            busy + floor.link_shares(*ends, y_first) * (stream.bytes / floor.link_rates) for y_first in (False, True)
-        ]
+    streams, busy = sorted(wiring.streams, key=lambda stream: -stream.bytes), np.zeros(floor.link_rates.shape)
+    for stream in (stream for stream in streams if stream.bytes > tuning.SLIGHT * streams[0].bytes):
+        legs, seconds = floor.legs(*stream_ends(wiring, stream, floor)), stream.bytes / floor.link_rates
+        ways = [busy + sum(floor.link_shares(*leg, y_first) for leg in legs) * seconds for y_first in (False, True)]
         y_first = bool((ways[1] ** 4).sum() < (ways[0] ** 4).sum())
-        busy = ways[y_first]
-        nodes[stream.reader] = _with_buffer(nodes[stream.reader], stream.input, replace(stream.buffer, y_first=y_first))
+        busy, buffer, node = ways[y_first], replace(stream.buffer, y_first=y_first), nodes[stream.reader]
+        if isinstance(node, Store):
+            nodes[stream.reader] = replace(node, buffer=buffer)
+        elif isinstance(node, Kernel):
+            inputs = (replace(each, feed=buffer) if at == stream.input else each for at, each in enumerate(node.inputs))
+            nodes[stream.reader] = replace(node, inputs=tuple(inputs))
     return replace(configuration, nodes=tuple(nodes))
-
-
-def _with_buffer(node: Node, at: int, buffer: Buffer) -> Node:
-    if isinstance(node, Store):
-        return replace(node, buffer=buffer)
-    assert isinstance(node, Kernel)
-    return replace(node, inputs=(*node.inputs[:at], replace(node.inputs[at], feed=buffer), *node.inputs[at + 1 :]))

@@ -8,52 +8,58 @@ from functools import lru_cache
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import Task, tile_cost
 
-# How many ways each factor may be cut among PCUs, from the longest factor on
-_WAYS = (40, 24, 8, 4)
-_USEFUL_GAIN = 0.98
-
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class Scaling:
     """From the fewest sites to the most, and each faster than the one before."""
 
     sites: Array
     seconds: Array  # For all of the kernel's tiles
     parts: Array
 
+    def option_on(self, sites: int) -> int:
+        """The fastest that needs no more."""
+        return int(np.searchsorted(self.sites, sites, "right")) - 1
+
+    def parts_on(self, sites: int) -> tuple[int, ...]:
+        return tuple(self.parts[self.option_on(sites)].tolist())
+
 
 def patch_links(sites: Array, floor: Floor) -> Array:
     """About how many links run side by side through a patch."""
-    return np.maximum(np.clip(sites / 4, min(2, floor.height), min(8, floor.height)), 2 * sites / floor.width)
+    return np.maximum(np.clip(sites / 4, min(2, floor.height), min(8, floor.height)), 2 * sites / floor.stage_width)
 
 
-def menu_of(task: Task, splittable: Sequence[bool], firings: int, moved: float, least: float, floor: Floor) -> Menu:
+def scaling_of(
+    task: Task, splittable: Sequence[bool], firings: int, moved: float, least: float, floor: Floor
+) -> Scaling:
     """`moved` bytes enter or leave its patch as it runs, and it takes at `least` so many seconds."""
     machine = floor.machine
     parts = np.ones((1, len(task.tile)), int)
     longest = sorted((f for f, allowed in enumerate(splittable) if allowed), key=lambda f: -task.tile[f])
-    for factor, ways in zip(longest, _WAYS):
-        counts = _counts(task.tile[factor], ways, floor.sites, machine.pcu.lanes, machine.pcu.stages)
-        old, new = np.nonzero(np.outer(parts.prod(axis=1), counts) <= floor.sites)
+    for factor, ways in zip(longest, tuning.PCU_CUTS):
+        counts = _counts(task.tile[factor], ways, floor.stage_sites, machine.pcu.lanes, machine.pcu.stages)
+        old, new = np.nonzero(np.outer(parts.prod(axis=1), counts) <= floor.stage_sites)
         parts = parts[old]
         parts[:, factor] = counts[new]
     pcus = parts.prod(axis=1)
     cycles = tile_cost(task, parts, patch_links(pcus, floor), machine).cycles + machine.pcu.issue_cycles
     order = np.lexsort((cycles, pcus))
     best = order[np.append(True, np.diff(np.minimum.accumulate(cycles[order])) < 0)]
-    sites = np.union1d(pcus[best], _counts(floor.sites, 24, floor.sites, 1, 1))
+    sites = np.union1d(pcus[best], _counts(floor.stage_sites, 24, floor.stage_sites, 1, 1))
     best = best[np.searchsorted(pcus[best], sites, "right") - 1]
     sending = moved / (2 * patch_links(sites, floor) * machine.noc.bandwidth)
     seconds = np.maximum(np.maximum(cycles[best] * firings / machine.core.clock, sending), least)
     kept = [0]
     for at, each in enumerate(seconds.tolist()):
-        if each < _USEFUL_GAIN * seconds[kept[-1]]:
+        if each < (1 - 2 * tuning.SLIGHT) * seconds[kept[-1]]:
             kept.append(at)
-    return Menu(sites[kept], seconds[kept], parts[best[kept]])
+    return Scaling(sites[kept], seconds[kept], parts[best[kept]])
 
 
 @lru_cache(maxsize=4096)

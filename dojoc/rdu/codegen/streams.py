@@ -9,14 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojort.rdu.tiles import Needs
 
-_SLACK_TILES = 0.25  # For the latency of the route. It makes a double buffer a triple one.
-_BARRIER_SHARE = 0.75
 
-
-class Pace:
-    """Of one stream, between nodes that fire so many times."""
+class Dependence:
+    """Of a reader on the tiles of one stream, between nodes that fire so many times."""
 
     def __init__(self, needs: Needs, element_bytes: int, source_firings: int, reader_firings: int) -> None:
         self._needs, self._reader_firings = needs, reader_firings
@@ -28,8 +26,8 @@ class Pace:
         self.lead = max(float(((needs.last + 1) / tiles - np.arange(reader_firings) / reader_firings).max()), 0.0)
         self.tail = 1 - int(np.searchsorted(needs.last, needs.last[-1])) / reader_firings
         # The reader needs most of the source before it starts, and so waits for all that holds the source back too.
-        self.is_barrier = source_firings > 1 and bool(needs.last[0] + 1 > max(_BARRIER_SHARE * tiles, tiles > 1))
-        self.gap = self.lead + _SLACK_TILES / max(source_firings, reader_firings)
+        self.is_barrier = source_firings > 1 and bool(needs.last[0] + 1 > max(tuning.BARRIER_SHARE * tiles, tiles > 1))
+        self.gap = self.lead + tuning.SLACK_TILES / max(source_firings, reader_firings)
 
     def room(self, gap: float) -> int:
         """The bytes that its buffer needs if the reader starts `gap` after the source."""

@@ -10,15 +10,12 @@ from math import ceil, log2, prod
 import numpy as np
 
 from dojoc.analysis.profile import Profile
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.code import Nest, block_of
 
-_MOST_TILES = 2**16
-_MOST_BLOCKS = 8000
-_SLOTS = 3
 
-
-class Nests:
+class Tilings:
     """For an op of which the ranks divide the factor `shard`. An operand with no `element_bytes` takes no buffer."""
 
     def __init__(self, profile: Profile, element_bytes: Sequence[int], shard: int | None, ranks: int) -> None:
@@ -28,9 +25,14 @@ class Nests:
     def streamed(self, order: Sequence[int], tiles: int, side: int = 1) -> Nest:
         """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next.
 
-        A length that is near a multiple of `side` becomes that multiple.
+        A length that is near a multiple of `side` becomes that multiple, and no tile is cut to fewer points than that.
         """
         tile, loops = list(self._block), list[int]()
+        tiles = (
+            min(tiles, -(-prod(tile[factor] for factor in order if factor < self._op.rank) // side))
+            if side > 1
+            else tiles
+        )
         for factor in order:
             is_within_a_sum = loops and loops[-1] >= self._op.rank > factor
             if tiles > 1 and tile[factor] > 1 and self._profile.splittable[factor] and not is_within_a_sum:
@@ -43,7 +45,7 @@ class Nests:
         """Blocks that fit in `room` bytes and read the operands again as little as they can, for an op on its own."""
         tiles, held, moved, counts = self._blocks
         # Few tiles cannot overlap their transfers, and many spend their time starting.
-        price = moved * (1 + 2 / counts + counts / _MOST_TILES)
+        price = moved * (1 + 2 / counts + counts / tuning.MOST_TILES)
         tile = tiles[np.where(held <= room, price, np.inf).argmin() if held.min() <= room else held.argmin()].tolist()
         loops = tuple(factor for factor in self._profile.loop_order if tile[factor] < self._block[factor])
         return Nest(self._op.sizes, tuple(tile), loops, self._shard)
@@ -57,11 +59,11 @@ class Nests:
         """Tiles whose sides are halved again and again, with the bytes that each holds and moves, and its count."""
         block, op = np.array(self._block, float), self._op
         steps = [ceil(log2(size)) * may for size, may in zip(self._block, self._profile.splittable)]
-        stride = next(each for each in count(1) if prod(-(-step // each) + 1 for step in steps) <= _MOST_BLOCKS)
+        stride = next(each for each in count(1) if prod(-(-step // each) + 1 for step in steps) <= tuning.MOST_CHOICES)
         cuts = np.array(list(product(*(range(0, step + stride, stride) for step in steps))), float)
         tiles = np.ceil(block / 2**cuts)
         trips = np.ceil(block / tiles)
-        tiles, trips = (each[trips.prod(axis=1) <= _MOST_TILES] for each in (tiles, trips))
+        tiles, trips = (each[trips.prod(axis=1) <= tuning.MOST_TILES] for each in (tiles, trips))
         moved = np.full(len(tiles), block[: op.rank].prod() * op.result.dtype.bytes)
         for window, factors in zip(self._windows(tiles), op.operand_factors):
             again, is_outer = np.ones(len(tiles)), np.zeros(len(tiles), bool)
@@ -69,7 +71,7 @@ class Nests:
                 is_outer |= (trips[:, factor] > 1) & (factor in factors)
                 again *= np.where(is_outer, trips[:, factor], 1)
             moved += window * again
-        return tiles.astype(int), self._held(tiles, _SLOTS), moved, trips.prod(axis=1)
+        return tiles.astype(int), self._held(tiles, slots=3), moved, trips.prod(axis=1)
 
     def _held(self, tiles: Array, slots: int) -> Array:
         """The bytes in a kernel's buffers, of which those that change take so many slots."""

@@ -1,238 +1,178 @@
-"""The three mappings. Closed forms propose sections, and the clock judges them."""
+"""Propose, solve, measure. Proposers add tables of estimates, a shortest path cuts the ops, and the clock judges."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise, product
+from math import inf
 
 import numpy as np
 
-from dojoc.ir.graph import Value
 from dojoc.progress import progress
-from dojoc.rdu.codegen.configure import Run, Sections, Timed
-from dojoc.rdu.codegen.homes import Homes, lifetimes
-from dojoc.rdu.codegen.kernels import Catalog
-from dojoc.rdu.sections.cuts import Range, cheapest, cover
-from dojoc.rdu.sections.estimate import Estimates
-from dojoc.rdu.sections.tables import LONG, SHORT, Tables
+from dojoc.rdu.codegen.configure import Fitted, Timed
+from dojoc.rdu.codegen.homes import MemoryMap
+from dojoc.rdu.codegen.kernels import Segment
+from dojoc.rdu.codegen.prefetch import Launch, launches_of
+from dojoc.rdu.sections.table import Cuts, Division, Proposal, Table
+from dojoc.search import tuning
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
-from dojort.rdu.code import Home
 
-_STORE_SHARES = (0, 0.5, 0.75)
-_MORE_SHARES, _NEAR_SHARE = (0.25, 0.625, 0.875, 0.9375), 0.25
-_WIDENED, _PROMISING = 2, 0.985  # So many stores get more tile sizes, and are timed below that share of the estimate.
-_MOST_OPS_WIDENED = 2000
-_SCHEMES_TIMED = 3
-_ROUNDS, _PATIENCE = 8, 3
-_REPRICINGS = 2
-_HOPE = 0.97  # The clock corrects an estimate that is too low, but never sees a section whose estimate is too high.
-_KERNELS_PER_EFFORT = 100
-_CLOSE = 1.3  # A scheme that is estimated to be further behind than this is not timed.
-_BELIED = 1.2  # A plan that takes so many times another store's estimate may have the wrong store.
-_WITHIN_REACH = 2  # The solvers do not bring a plan back from further behind.
+Proposer = Callable[[Table], Iterator[Proposal]]
 
 
 @dataclass(frozen=True, eq=False)
 class Mapped:
-    store_bytes: int
-    runs: list[Run]
-    timed: list[Timed]
-    homes: dict[Value, Home]
+    division: Division
+    segments: Sequence[Segment]
+    sections: Sequence[tuple[Fitted, Timed]]
+    memory: MemoryMap
     seconds: float
-    predicted_seconds: float | None
-
-    @property
-    def cuts(self) -> list[int]:
-        return [0, *(run.stop for run in self.runs)]
+    predicted_seconds: float
+    launches: Sequence[Launch] = ()  # Once it is finished
+    gap: float = 0.0
 
 
-def _fastest(plans: Iterable[Mapped]) -> Mapped:
-    return min(plans, key=lambda plan: plan.seconds)
+def search(divisions: Sequence[Division], mapping: str, effort: float, is_greedy: bool) -> Mapped:
+    """`auto` also makes the pure mappings where they come within reach, so that it is not slower than they are."""
+    if not divisions[0].count:
+        return Mapped(divisions[0], (), (), _memory(Proposal(divisions[0], mapping, 0), (0,), []), 0.0, 0.0)
+    plans, refusals = list[Mapped](), []
+    proposers = [truer_homes] if is_greedy else [truer_homes, other_stores, finer_tiles]
+    for name in ("auto", "spatial", "temporal") if mapping == "auto" else (mapping,):
+        if plans and name == "spatial" and divisions[0].count > tuning.LONG_SECTION:
+            continue
+        progress.info(f"cutting {divisions[0].count:,} ops into sections ({name})")
+        stores = tuning.FIRST_STORES[: 1 if name == "spatial" else None]
+        tables = [Table(Proposal(division, name, share)) for division in divisions for share in stores]
+        reach = tuning.CONTENDER * min((plan.seconds for plan in plans), default=inf)
+        try:
+            if min(table.seconds for table in tables) <= reach or divisions[0].count <= tuning.SHORT_SECTION:
+                plans.append(_improved(_proposed(tables, proposers if name == "auto" else []), effort))
+        except DoesNotFitError as error:
+            refusals.append(error)
+    if not plans:
+        raise refusals[0]
+    progress.info("allocating, placing and routing")
+    reach = tuning.CONTENDER * min(plan.seconds for plan in plans)
+    finished = (_finished(plan, 0 if is_greedy else effort) for plan in plans if plan.seconds <= reach)
+    return min(finished, key=lambda plan: plan.seconds)
 
 
-class Search:
-    """`joined` holds the positions of the ops that were one with the op before them."""
+def other_stores(table: Table) -> Iterator[Proposal]:
+    """The sizes within a quarter of a PMU."""
+    near = (share for share in tuning.MORE_STORES if abs(share - table.proposal.store_share) <= 0.25)
+    return (replace(table.proposal, store_share=share) for share in near)
 
-    def __init__(self, catalog: Catalog, joined: Collection[int], effort: float) -> None:
-        self._catalog, self._joined, self._effort = catalog, joined, effort
-        self._graph, self._count = catalog.graph, len(catalog.graph.ops)
-        self._reconfiguration = catalog.floor.machine.socket.reconfiguration
-        self._sections = Sections(catalog, effort)
-        self._homes = Homes(catalog.graph, catalog.sharding.dims, catalog.floor)
-        self._tables = Tables(catalog, self._homes)
 
-    def mapped(self, mapping: str, with_solvers: bool = True) -> Mapped:
-        """`auto` also makes both pure mappings, so it is never slower than they are."""
-        if not self._count:
-            return self._evaluated([], 0, (), None)
-        ways = {"auto": self._mixed, "spatial": self._spatial, "temporal": self._temporal}
-        plans, refusals = [], []
-        for name, way in ways.items():
-            if mapping in (name, "auto"):
-                progress.info(f"cutting {self._count:,} ops into sections ({name})")
-                try:
-                    plans.append(way())
-                except DoesNotFitError as error:
-                    refusals.append(error)
-        if not plans:
-            raise refusals[0]
-        best = _fastest(plans)
-        if not with_solvers:
-            return best
-        if mapping == "auto" and self._count <= _MOST_OPS_WIDENED:
-            progress.info("trying more sizes of tile and of store")
-            plans += self._widened()
-        progress.info("allocating, placing and routing")
-        solved = (self._solved(plan) for plan in plans if plan.seconds <= _WITHIN_REACH * best.seconds)
-        return _fastest(solved)
+def finer_tiles(table: Table) -> Iterator[Proposal]:
+    yield replace(table.proposal, is_fine=True)
 
-    def _temporal(self) -> Mapped:
-        cuts = [at for at in range(self._count + 1) if at not in self._joined]
-        ranges, weights = list(pairwise(cuts)), self._catalog.weights
-        options = [self._tables.empty(share, self._tables.op_spans.keys() - weights) for share in _STORE_SHARES]
-        for tables in options:
-            tables.fill(range(self._count), 2)
-        options.sort(key=lambda tables: sum(tables.of(*each).min() for each in ranges))
-        return self._first_that_fits(options, lambda tables: self._planned(tables, ranges))
 
-    def _spatial(self) -> Mapped:
-        tables, ranges, start = self._tables.empty(0), [], 0
-        if self._count > LONG:
-            tables.fill(range(self._count), SHORT)
-        while start < self._count:
-            if start not in tables.rows or np.isfinite(tables.rows[start][:, SHORT // 2 :]).any():
-                tables.fill([start], self._catalog.floor.sites)
-            lengths = (1 + np.flatnonzero(np.isfinite(tables.rows[start]).any(axis=0))).tolist()
-            while lengths and not self._candidates(tables, start, start + lengths[-1]):
-                del lengths[len(lengths) * 15 // 16 :]
-            ranges.append((start, start := start + (lengths[-1] if lengths else 1)))
-        return self._planned(tables, ranges)
+def truer_homes(table: Table) -> Iterator[Proposal]:
+    """Those that its own cuts lead to, if they change the memories' traffic."""
+    division, proposal = table.proposal.division, replace(table.proposal, cuts=table.cuts)
+    floor, homes = division.prepared.floor, division.homes
+    prices = 1 / np.array([floor.memory_rate(space) for space in floor.spaces])
+    traffic = homes.passes(division.catalog.liveness.lifetimes(table.cuts)) * homes.sizes
+    if traffic @ abs(prices[proposal.spaces] - prices[table.proposal.spaces]) > tuning.WORTH_A_ROUND * table.seconds:
+        yield proposal
 
-    def _mixed(self) -> Mapped:
-        """Where the clock belies the estimates for one size of store, the next is tried too."""
-        options = sorted(map(self._tables.filled, _STORE_SHARES), key=lambda tables: tables.least_seconds)
-        plan = self._first_that_fits(options, self._repriced)
-        for tables in options:
-            if tables.store_bytes != plan.store_bytes and _BELIED * tables.least_seconds < plan.seconds:
-                with suppress(DoesNotFitError):
-                    return _fastest([plan, self._repriced(tables)])
-        return plan
 
-    def _widened(self) -> Iterator[Mapped]:
-        """More sizes of store, and at the best of them more sizes of tile, where the estimates promise a gain."""
-        promise = {share: self._tables.filled(share).least_seconds for share in _STORE_SHARES}
-        best, least = min(promise.items(), key=lambda item: item[1])
-        promise |= {s: self._tables.filled(s).least_seconds for s in _MORE_SHARES if abs(s - best) <= _NEAR_SHARE}
-        for share in sorted(promise, key=promise.__getitem__)[:_WIDENED]:
-            tables = self._tables.filled(share, is_wide=True)
-            if tables.least_seconds < _PROMISING * least:
-                if promise[share] >= _PROMISING * least:  # The gain is from the tiles, so the next would repeat it.
-                    least = tables.least_seconds
-                with suppress(DoesNotFitError):
-                    yield self._repriced(tables)
+def _proposed(tables: list[Table], proposers: Sequence[Proposer]) -> list[Table]:
+    """For as long as the best estimate gains, the proposers add more like it."""
+    record = inf
+    while (best := min(tables, key=lambda table: table.seconds)).seconds < (1 - tuning.WORTH_A_ROUND) * record:
+        record, known = best.seconds, {table.proposal for table in tables}
+        tables = tables + [Table(each) for propose in proposers for each in propose(best) if each not in known]
+    return tables
 
-    def _repriced(self, tables: Estimates) -> Mapped:
-        """The first estimates guess each tensor's home. Where a plan shows them wrong, they are made again."""
-        plans = [self._refined(tables)]
-        with suppress(DoesNotFitError):
-            for _ in range(_REPRICINGS):
-                if not (again := self._tables.repriced(tables, plans[-1].cuts, plans[-1].seconds)):
-                    break
-                plans.append(self._refined(tables := again))
-        return _fastest(plans)
 
-    def _refined(self, tables: Estimates) -> Mapped:
-        """Each round times the sections that the estimates favour. Their times replace the estimates of their like."""
-        rows, known, plans = tables.best_rows(), dict[Range, float](), list[Mapped]()
-        limit = self._sections.kernels_timed + self._effort * _KERNELS_PER_EFFORT
-        while len(plans) < _ROUNDS and self._sections.kernels_timed < limit:
-            ranges, _ = cheapest(rows)
-            is_stale = len(plans) > _PATIENCE and _fastest(plans) not in plans[-_PATIENCE:]
-            if is_stale or known.keys() >= set(ranges):
+def _improved(tables: Sequence[Table], effort: float) -> Mapped:
+    """Each round measures the cuts that promise most, corrects the tables by what it finds, and solves them again."""
+    plans, tried, refusals, misses = dict[Mapped, Table](), set[tuple[Table, Cuts]](), [], 0
+    clocks = {table.proposal.division.configurer.clock for table in tables}
+    budget, best = sum(clock.kernels_timed for clock in clocks) + effort * tuning.KERNELS_PER_EFFORT, None
+    while untried := [table for table in tables if (table, table.cuts) not in tried]:
+        table = min(untried, key=lambda table: table.seconds)
+        is_spent = misses == tuning.PATIENCE or sum(clock.kernels_timed for clock in clocks) > budget
+        if best and (is_spent or table.seconds > (1 - tuning.WORTH_A_ROUND) * best.seconds):
+            break
+        tried.add((table, table.cuts))
+        try:
+            plans[plan := _measured(table)] = table
+        except DoesNotFitError as error:
+            refusals.append(error)
+            continue
+        misses = 0 if not best or plan.seconds < best.seconds else misses + 1
+        best = plan if not misses else best
+        runs = {timed: (each.start, each.stop, timed.seconds) for each, (_, timed) in zip(plan.segments, plan.sections)}
+        for each, run in product(tables, runs.values()):
+            each.correct(*run, table)
+        # The clock never sees a run whose estimate is too high, so untimed runs have half the benefit of the doubt.
+        for each in tables:
+            each.solve((best.seconds / best.predicted_seconds) ** 0.5 or 1)
+    if not best:
+        raise refusals[0]
+    (table := plans[best]).solve(tuning.CONTENDER**2)  # The best of the timed runs, put together
+    with suppress(DoesNotFitError):
+        return best if (table, table.cuts) in tried else min(best, _measured(table), key=lambda plan: plan.seconds)
+    return best
+
+
+def _measured(table: Table) -> Mapped:
+    """Builds and times the table's cuts. Further schemes are timed only where their estimates leave room for a gain."""
+    division = table.proposal.division
+    segments, firsts = zip(*(each for run in pairwise(table.cuts) for each in _fitting(table, *run)))
+    cuts = (0, *(segment.stop for segment in segments))
+    memory = _memory(table.proposal, cuts, [stage for each in firsts for stage in each.problem.stages])
+    keys = [(first, tuple(memory.homes[v].tensor for v in each.values)) for first, each in zip(firsts, segments)]
+    counts, sections = Counter(keys), dict[Hashable, tuple[Fitted, Timed]]()
+    for (first, tensors), segment in dict(zip(keys, segments)).items():
+        best = first, division.configurer.timed(first, tensors)
+        negligible = tuning.SLIGHT * table.seconds / len(counts) / counts[first, tensors]
+        for estimate, fitted in islice(table.candidates(segment.start, segment.stop), tuning.SCHEMES_TIMED):
+            if not estimate < best[1].seconds - negligible:
                 break
-            try:
-                plans.append(plan := self._planned(tables, ranges))
-            except DoesNotFitError:
-                if not plans:
-                    raise
-                break
-            if len(plans) == 1 and plan.predicted_seconds and np.isfinite(plan.predicted_seconds):
-                rows = [row * _HOPE * (plan.seconds / plan.predicted_seconds) ** 0.5 for row in rows]
-            times = {(r.start, r.stop): t.seconds + self._reconfiguration for r, t in zip(plan.runs, plan.timed)}
-            known |= times
-            settled = set[Range]()
-            for start, stop in ranges:
-                length, seconds = stop - start, times.get((start, stop), np.inf)
-                rows[start][length - 1] = seconds
-                for other in tables.alike(start, stop) if (start, stop) not in settled else ():
-                    settled.add(like := (other, other + length))
-                    if like not in known and length <= len(rows[other]):
-                        rows[other][length - 1] = seconds
-        if len(plans) > 1 and (best := cover(known, self._count)):
-            with suppress(DoesNotFitError):
-                plans.append(self._planned(tables, best))
-        return _fastest(plans)
+            if fitted.problem.stages == first.problem.stages:  # The tensors' homes follow from them.
+                best = min(best, (fitted, division.configurer.timed(fitted, tensors)), key=lambda each: each[1].seconds)
+        sections[first, tensors] = best
+    seconds = division.total([sections[key][1].seconds for key in keys])
+    return Mapped(division, segments, [sections[key] for key in keys], memory, seconds, table.predicted(cuts))
 
-    def _first_that_fits(self, options: Sequence[Estimates], plan: Callable[[Estimates], Mapped]) -> Mapped:
-        for tables in options[:-1]:
-            with suppress(DoesNotFitError):
-                return plan(tables)
-        return plan(options[-1])
 
-    def _candidates(self, tables: Estimates, start: int, stop: int) -> list[Run]:
-        """The most promising schemes under which these ops fit."""
-        estimates, found = tables.of(start, stop), dict[object, Run]()
-        for scheme in estimates.argsort(kind="stable").tolist():
-            is_worse = found and (len(found) == _SCHEMES_TIMED or estimates[scheme] > _CLOSE * estimates.min())
-            if is_worse or (np.isinf(estimates[scheme]) and stop - start > 2):
-                break
-            tilings = [tables.schemes[scheme][form] for form in self._catalog.form_of[start:stop]]
-            if run := self._sections.run(start, tilings, tables.store_bytes):
-                found[run.fitted] = run
-        return list(found.values())
+def _memory(proposal: Proposal, cuts: Cuts, stage_of: Sequence[int]) -> MemoryMap:
+    homes, lifetimes = proposal.division.homes, proposal.division.catalog.liveness.lifetimes(cuts)
+    stages = homes.stages(np.array(stage_of, int))
+    spaces = homes.spaces(lifetimes, stages, proposal.store_bytes, proposal.mapping == "temporal")
+    return homes.placed(lifetimes, stages, spaces, proposal.store_bytes)
 
-    def _fitting(self, tables: Estimates, start: int, stop: int) -> Iterator[list[Run]]:
-        if runs := self._candidates(tables, start, stop):
-            yield runs
-        elif stop - start > 1:
-            yield from self._fitting(tables, start, (start + stop) // 2)
-            yield from self._fitting(tables, (start + stop) // 2, stop)
-        else:
-            op, floor = self._graph.ops[start], self._catalog.floor
-            room = format_bytes(floor.sites * (floor.machine.core.sram - tables.store_bytes))
-            raise DoesNotFitError(
-                f"no tile of the op {op.label!r} (factors {list(op.sizes)}) fits in the {room} that the PMUs have for "
-                "buffers. Use more tiles, or raise core.sram"
-            )
 
-    def _planned(self, tables: Estimates, ranges: Sequence[Range]) -> Mapped:
-        choices = [runs for each in ranges for runs in self._fitting(tables, *each)]
-        estimates = [float(tables.of(runs[0].start, runs[0].stop).min()) for runs in choices]
-        predicted = self._total(estimates)
-        return self._evaluated(
-            choices, tables.store_bytes, tables.barred, predicted if np.isfinite(predicted) else None
+def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, Fitted]]:
+    """A run that does not fit after all is halved."""
+    if first := next(table.candidates(start, stop), None):
+        yield table.proposal.division.catalog.segment(start, stop), first[1]
+    elif stop - start > 1:
+        table.correct(start, stop, inf, table)
+        yield from _fitting(table, start, (start + stop) // 2)
+        yield from _fitting(table, (start + stop) // 2, stop)
+    else:
+        prepared = table.proposal.division.prepared
+        op, floor = prepared.graph.ops[start], prepared.floor
+        room = format_bytes(floor.stage_sites * (floor.machine.core.sram - table.proposal.store_bytes))
+        raise DoesNotFitError(
+            f"no tile of the op {op.label!r} (factors {list(op.sizes)}) fits in the {room} that the PMUs have for "
+            "buffers. Use more tiles, or raise core.sram"
         )
 
-    def _evaluated(
-        self, choices: Sequence[Sequence[Run]], store_bytes: int, barred: Collection[Value], predicted: float | None
-    ) -> Mapped:
-        spans = lifetimes(self._graph, [0, *(runs[0].stop for runs in choices)])
-        homes = self._homes.placed(spans, self._homes.spaces(spans, store_bytes, barred), store_bytes)
-        runs, timed = [], []
-        for each in choices:
-            tensors = tuple(homes[value].tensor for value in each[0].values)
-            runs.append(min(each, key=lambda run: self._sections.timed(run, tensors).seconds))
-            timed.append(self._sections.timed(runs[-1], tensors))
-        return Mapped(store_bytes, runs, timed, homes, self._total([each.seconds for each in timed]), predicted)
 
-    def _solved(self, plan: Mapped) -> Mapped:
-        timed = [
-            self._sections.timed(run, each.configuration.tensors, True) for run, each in zip(plan.runs, plan.timed)
-        ]
-        return replace(plan, timed=timed, seconds=self._total([each.seconds for each in timed]))
-
-    def _total(self, seconds: Sequence[float]) -> float:
-        return sum(seconds) + self._reconfiguration * len(seconds) * (len(seconds) > 1)
+def _finished(plan: Mapped, effort: float) -> Mapped:
+    """With sites, places and routes from the solvers, and with prefetches."""
+    configurer = plan.division.configurer
+    timed = [configurer.solved(fitted, each.configuration.tensors, effort) for fitted, each in plan.sections]
+    launches = launches_of(plan.segments, timed, plan.memory, configurer.clock)
+    seconds = plan.division.total([launch.timed.seconds for launch in launches])
+    return replace(plan, launches=launches, seconds=seconds, gap=sum(each.gap_seconds for each in timed) / seconds)

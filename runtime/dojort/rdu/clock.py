@@ -54,7 +54,8 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     for number, load in enumerate(nodes):
         if isinstance(load, Load) and load.staging is not None:  # Only some of its tiles wait for the memory.
             elements, is_staged = wiring.loaded(load)[0].elements.max(axis=0), wiring.staged(load)
-            least[number] = np.maximum(cycle, elements * is_staged * traffic.staged_seconds.get(number, 0))
+            from_store = elements * traffic.staged_seconds.get(number, 0)
+            least[number] = np.where(is_staged, np.maximum(cycle, from_store), cycle * (not load.prefetch))
             if (fetched := elements * (is_staged == load.prefetch)).any():
                 leaving[number] = fetched / fetched.sum()
 

@@ -25,7 +25,8 @@ def check_code(code: RduCode, floor: Floor) -> None:
     checked = set()
     for number, section in enumerate(code.sections):
         configuration = code.configurations[section.configuration]
-        if section.configuration not in checked and (fault := _fault(configuration, code, floor)):
+        is_new, is_alone = section.configuration not in checked, len(code.sections) == 1
+        if is_new and (fault := configuration_fault(configuration, floor, code.store_bytes, is_alone)):
             raise ProgramError(f"in section {number}: {node_name(configuration, section.layers, fault[0])} {fault[1]}")
         checked.add(section.configuration)
     taken = {"ddr": sum(each.bytes(code.machine) for each in code.configurations)}
@@ -36,26 +37,29 @@ def check_code(code: RduCode, floor: Floor) -> None:
             raise ProgramError(f"a tensor lies at {home.address:#x} to {end:#x}, outside the {size} bytes of {space}")
 
 
-def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[int, str] | None:
+def configuration_fault(
+    configuration: Configuration, floor: Floor, store_bytes: int, is_alone: bool
+) -> tuple[int, str] | None:
+    """A node, and the rule that it breaks. It `is_alone` as a program's only section."""
     stored = configuration.written
     for number, node in enumerate(configuration.nodes):
         if isinstance(node, Load) and node.staging is not None:
             rows, length = configuration.tensors[node.staging].shape
-            boxes, _ = loaded(node.nest, node.access, configuration.tensors[node.tensor].shape, code.ranks)
+            boxes, _ = loaded(node.nest, node.access, configuration.tensors[node.tensor].shape, floor.ranks)
             if rows > boxes.count or length < boxes.elements.max():
                 return number, "has tiles that do not match the rows of its staging tensor"
             if node.prefetch and node.tensor in stored:
                 return number, "fetches a tensor ahead while the section changes it"
         if isinstance(node, Load) and node.once:
-            if len(code.sections) > 1:
+            if not is_alone:
                 return number, "runs only once, but other sections overwrite its buffers"
-            if node.tensor in stored or prod(node.nest.trips(code.ranks)) > 1:
+            if node.tensor in stored or prod(node.nest.trips(floor.ranks)) > 1:
                 return number, "runs only once, but what it brings changes"
     kernels = sorted(configuration.kernels.items(), key=lambda item: item[1].first_site)
     for (_, kernel), (number, following) in pairwise(kernels):
         if kernel.first_site + kernel.sites > following.first_site:
             return number, f"shares the site {following.first_site} with another kernel"
-    room = code.machine.core.sram - code.store_bytes
+    room = floor.machine.core.sram - store_bytes
     for number, kernel in kernels:
         if kernel.first_site < 0 or kernel.first_site + kernel.sites > floor.sites:
             return number, f"lies outside the {floor.sites} sites"
@@ -63,13 +67,13 @@ def _fault(configuration: Configuration, code: RduCode, floor: Floor) -> tuple[i
             return number, "lies on two sockets"
         if not 1 <= kernel.pcus <= kernel.sites:
             return number, f"cuts its tile for {kernel.pcus} PCUs, but has {kernel.sites}"
-        if not _covers(kernel.nest, code.ranks):
+        if not _covers(kernel.nest, floor.ranks):
             return number, "has counters that do not cover its factors"
-        if fault := _wrong_cut(kernel, code.ranks):
+        if fault := _wrong_cut(kernel, floor.ranks):
             return number, fault
         if kernel.scratch_bytes < scratch_bytes(task_of(kernel)):
             return number, "has too little scratch memory for its sums"
-        if (needed := sum(configuration.stripes(number, code.machine.pmu.row_bytes))) > room:
+        if (needed := sum(configuration.stripes(number, floor.machine.pmu.row_bytes))) > room:
             return number, f"needs {needed:,} bytes in each of its PMUs, which have {room:,}"
     return None
 

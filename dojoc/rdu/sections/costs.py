@@ -1,0 +1,128 @@
+"""A graph's ops and operands under every scheme, as arrays for the estimates. Most start with an axis of schemes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dojoc.analysis.repeats import numbered
+from dojoc.rdu.codegen.kernels import Catalog, Form, Tiled
+from dojoc.search import tuning
+from dojort.dtypes import Array
+from dojort.rdu.floor import Floor
+
+
+class Edges:
+    """Each op's operands in turn, followed by one edge that stands for its result and reads nothing."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        live, self._floor = catalog.liveness, catalog.floor
+        self.degrees = np.bincount(live.reader, minlength=live.ops) + 1
+        self.firsts, ops = self.degrees.cumsum() - self.degrees, np.repeat(np.arange(live.ops), self.degrees)
+        at = np.arange(len(ops)) - self.firsts[ops]
+        self.is_result, self._value = at == self.degrees[ops] - 1, ops.copy()
+        self._value[~self.is_result], at[self.is_result] = live.read, -1
+        self.source = np.where((self._value < live.ops) & ~self.is_result, self._value, -1)  # The op that makes it
+        keys = np.c_[catalog.form_of[ops], at, np.append(catalog.form_of, -1)[self.source]]
+        self.kinds, self.kind = np.unique(keys, axis=0, return_inverse=True)  # (reader's form, operand, source's form)
+        self.is_weight, latest = catalog.is_weight[self._value], np.zeros(len(live.values), int)
+        np.maximum.at(latest, self._value, np.arange(len(ops)))
+        self.is_last_use = (latest[self._value] == np.arange(len(ops))) & ~live.is_result[self._value]
+        # The edge that read the same before, and its op or -1
+        rows = numbered(zip(self._value.tolist(), (each for corners in catalog.corners for each in (*corners, None))))
+        order, self.earlier = np.argsort(rows, kind="stable"), np.full(len(ops), -1)
+        self.earlier[order[1:]] = np.where(np.diff(rows[order]) == 0, order[:-1], -1)
+        self.earlier_reader = np.append(ops, -1)[self.earlier]
+        # A random number for each operand of each form, for hashing runs of ops
+        _, operand = np.unique(keys[:, :2], axis=0, return_inverse=True)
+        self.salt = np.random.default_rng(0).integers(2**63, size=len(ops))[operand]
+
+    def prices(self, spaces: Array) -> Array:
+        """Per edge: the seconds for a byte that streams and for one that is looked up, the latency, and the space."""
+        floor = self._floor
+        on_chip = 1 / (floor.stages * floor.height * floor.machine.noc.bandwidth)
+        prices = [(on_chip, on_chip, 0.0, 0)]
+        for space, memory in floor.machine.memories.items():
+            each = 1 / floor.memory_rate(space) / floor.stages
+            prices.append((max(each, on_chip), max(each / memory.random_share, on_chip), memory.latency, len(prices)))
+        return np.array(prices)[spaces[self._value]].T
+
+
+class EdgeKinds(NamedTuple):
+    lead: Array  # These five apply if the source is in the section; see `Dependence`.
+    gap: Array
+    is_barrier: Array
+    room: Array
+    whole: Array
+    load_room: Array  # The rest apply if it is not.
+    load_refills: Array
+    loaded: Array  # Bytes
+    is_one_tile: Array
+    is_table: Array
+    boxes: Array  # Equal where one load could serve both
+
+
+class Forms(NamedTuple):
+    least: Array  # Seconds, on as many sites as help
+    work: Array  # Sites x seconds, at best
+    firings: Array
+    scratch: Array
+    stored: Array  # Bytes
+    store_room: Array
+    stores_one_tile: Array
+
+
+class Costs:
+    def __init__(self, catalog: Catalog, edges: Edges, schemes: Sequence[Sequence[Tiled]]) -> None:
+        self.catalog, self.edges, self.schemes, floor = catalog, edges, schemes, catalog.floor
+        boxes: dict[Hashable, int] = {}
+        by_kind = [[_edge_kind(scheme, *kind, boxes) for kind in edges.kinds.tolist()] for scheme in schemes]
+        self.kinds = EdgeKinds(*np.array(by_kind, float).transpose(2, 0, 1))
+        self.forms = Forms(*np.array([list(map(_form, scheme)) for scheme in schemes], float).transpose(2, 0, 1))
+        slowest = max(tiled.scaling.seconds[0] for scheme in schemes for tiled in scheme)
+        self.periods = np.geomspace(self.forms.least.min(), slowest * 1.01, tuning.PERIODS)
+        self.sites = np.array([list(map(self._sites_to_keep_up, scheme)) for scheme in schemes], np.int32)
+        self.route = _route_seconds(floor)
+        self.exchanges = np.array([_rounds(form) for form in catalog.forms]) * (floor.peer_latency + 2 * self.route)
+
+    def _sites_to_keep_up(self, tiled: Tiled) -> Array:
+        """For each of the periods, and more than there are if no number does."""
+        scaling = tiled.scaling
+        return np.append(scaling.sites, self.catalog.floor.sites + 1)[np.searchsorted(-scaling.seconds, -self.periods)]
+
+
+def _route_seconds(floor: Floor) -> float:
+    """A usual route goes a third of the way across the floor, and over that share of the edges between tiles."""
+    machine, across = floor.machine, floor.stage_width + floor.height - 2
+    hops = across / 3
+    edges = (floor.stage_width / machine.die.columns + floor.height / machine.die.rows - 2) * hops / max(across, 1)
+    return hops * machine.noc.hop_cycles / machine.core.clock + edges * machine.die.edge_latency
+
+
+def _rounds(form: Form) -> int:
+    """Of exchange among the ranks: one gathers, and two sum."""
+    return 0 if form.shard is None or not form.shares else 1 + (form.shard >= form.profile.op.rank)
+
+
+def _edge_kind(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: dict[Hashable, int]) -> list[float]:
+    if at < 0:
+        return [0.0] * len(EdgeKinds._fields)
+    tiled = scheme[form]
+    loading, inside = tiled.loadings[at], [0.0] * 5
+    if source >= 0:
+        stream = tiled.dependence_on(scheme[source], at)
+        inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes]
+    if tiled.form.tables[at]:
+        return [*inside, 0, 0, tiled.looked_up_bytes(at), False, True, boxes.setdefault(loading, len(boxes) + 1)]
+    stream = loading.dependence
+    loaded = stream.bytes / tiled.form.dtypes[at].bytes * tiled.op.operands[at].value.dtype.bytes
+    room = [stream.least_room, stream.bytes / max(stream.least_room, 1)]
+    return [*inside, *room, loaded, stream.is_one_tile, False, boxes.setdefault(loading.boxes, len(boxes) + 1)]
+
+
+def _form(tiled: Tiled) -> list[float]:
+    scaling, storing = tiled.scaling, tiled.storing
+    times = [scaling.seconds[-1], (scaling.sites * scaling.seconds).min()]
+    return [*times, tiled.firings, tiled.scratch_bytes, storing.bytes, storing.least_room, storing.is_one_tile]
