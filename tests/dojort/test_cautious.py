@@ -72,7 +72,7 @@ def test_the_cautious_time_is_that_of_the_cautious_machine_and_counts_no_traffic
     code = PROGRAMS[name]().code
     program = MeshProgram(code, None)
     seconds, afresh = program.timing.seconds, on(program, code.machine.at_cautious_ends()).timing.seconds
-    monkeypatch.delattr(costs, "demand_of")
+    monkeypatch.delattr(costs, "load_of")
     assert seconds < program.summary()["cautious_seconds"] == pytest.approx(afresh, rel=2e-3)
 
 

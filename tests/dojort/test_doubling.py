@@ -53,5 +53,5 @@ def test_only_the_scarce_resource_helps(text, overrides, resource):
 def test_no_traffic_is_counted_again(monkeypatch):
     program = dojort.load(PIPELINE)
     seconds = program.timing.seconds
-    monkeypatch.delattr(costs, "demand_of")
+    monkeypatch.delattr(costs, "load_of")
     assert min(program.summary()["seconds_if_doubled"].values()) < seconds

@@ -115,7 +115,7 @@ def test_the_targets_rates_apply(to, changes):
 def test_sharing_is_by_the_code_that_times_programs(monkeypatch):
     events = [event("WRITE_", (x, 1), (9, 1), 3200) for x in (1, 2)]
     shared = cycles(events)
-    monkeypatch.setattr(network, "fair_speeds", lambda usage: np.ones(len(usage)))
+    monkeypatch.setattr(network, "shared_speeds", lambda demands: [1.0] * len(demands))
     assert shared - cycles(events) == 101
 
 

@@ -13,7 +13,7 @@ from dojort.machine.load import load_machine
 from dojort.machine.mesh import EAST, NORTH, SOUTH, WEST, Fabric, Mesh
 from dojort.mesh.instructions import Buffer, Fetch, Shards, Store
 from dojort.mesh.split import Axis, Split, window
-from dojort.mesh.timing.network import demand_of
+from dojort.mesh.timing.demand import demand_of
 from dojort.mesh.timing.traffic import traffic_of
 
 ROWS, COLUMNS = 4, 6

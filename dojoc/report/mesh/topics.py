@@ -30,7 +30,7 @@ def topics_and_remedies(program: MeshProgram) -> tuple[Topics, list[Remedy]]:
     code, summary = program.code, program.summary()
     places, spilled = _places_of_weights(code), _spilled(code)
     in_dram = code.replicas * _bytes([*places[_STREAMED], *spilled])
-    delays = shorter_delays(summary, code.machine, lambda machine: retimed(code, program.timer, machine))
+    delays = shorter_delays(summary, code.machine, lambda machine: retimed(code, machine))
     remedies = [more_sram(summary, code, in_dram), *delays]
     solver = sentences.solver_outcome(summary, code.facts.strategy)
     topics = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -76,6 +77,23 @@ class Fabric:
         self.y = within[..., 1] + row // mesh.die_rows * machine.die.rows
         # Columns that share every link down the mesh need only one copy of a multicast between them.
         self.columns_per_link = mesh.die_columns if machine.die.shared_edges and machine.die.rows == 1 else 1
+
+    @cached_property
+    def geometry(self) -> Hashable:
+        """All that the bytes on each link, port and device depend on. No rate or latency is among it."""
+        machine, places = self.machine, (self.x.shape, self.x.tobytes(), self.y.tobytes(), self.height, self.width)
+        return *places, self.columns_per_link, machine.wraps, machine.dram.place, machine.dram_sides, machine.noc.packet
+
+    @cached_property
+    def link_costs(self) -> Array:
+        """How many times slower each physical link is than one within a die."""
+        return (self.machine.noc.link_rate / self.link_rates).astype(np.float32)
+
+    @cached_property
+    def lapped_arrivals(self) -> list[Array]:
+        """`arrival_seconds` for the lap before, this one and the next."""
+        laps = (np.array([-1, 0, 1]) * (lap or 0) for lap in self.lap_seconds)
+        return [np.add.outer(each, arrivals).ravel() for each, arrivals in zip(laps, self.arrival_seconds)]
 
     def no_loads(self) -> Array:
         """Zero for every logical link."""

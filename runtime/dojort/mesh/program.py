@@ -42,14 +42,14 @@ class MeshProgram(Program[Code, System]):
     def _cautious(self) -> float:
         if not (machine := self.code.machine).cautious:
             return self.timing.seconds
-        return retimed(self.code, self.timer, machine.at_cautious_ends())
+        return retimed(self.code, machine.at_cautious_ends())
 
     @cached_property
     def _precision_notes(self) -> list[str]:
         facts, formats = self.code.facts, self.code.machine.matrix.formats
         if not facts.flops or facts.precision != DType.F32 or DType.F32 in formats or DType.BF16 not in formats:
             return []
-        seconds = seconds_as_bf16(self.code, self.timer)
+        seconds = seconds_as_bf16(self.code)
         gain = f"{format_seconds(seconds)}, or {self.timing.seconds / seconds:.1f} times as fast"
         return [
             "The matrix units do not take fp32 and are idle, so the share of peak is of the vector units alone. "
@@ -58,7 +58,7 @@ class MeshProgram(Program[Code, System]):
 
     @cached_property
     def _doubled(self) -> dict[str, float]:
-        return seconds_if_doubled(self.code, self.timer)
+        return seconds_if_doubled(self.code)
 
     def _host_bytes(self) -> float:
         return host_bytes(self.code)

@@ -29,7 +29,8 @@ from dojort.messages import describe
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 2  # It adds repeats.
+VERSION = 2  # It adds repeats and twin stages.
+_TWINS = "twins"
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
 
@@ -42,9 +43,14 @@ def write_archive(
     path: str | Path, code: Code | RduCode, arrays: Mapping[str, Array] | None, is_untrained: bool = False
 ) -> None:
     is_rdu = isinstance(code, RduCode)
+    twins = [] if isinstance(code, RduCode) else _twins(code)
+    if isinstance(code, Code):
+        stages = (s if twins[at] == at else replace(s, setup=(), sections=()) for at, s in enumerate(code.stages))
+        code = replace(code, stages=tuple(stages))
     # pydantic's own writer turns an infinity or a NaN within a nested union into null.
     text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
     entries = {"rdu" if is_rdu else "code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
+    entries |= {_TWINS: np.array(twins, np.uint32)} if twins != list(range(len(twins))) else {}
     if arrays is not None:
         # safetensors puts wide types first, so that each array is aligned and can be used where it lies.
         data = [np.ravel(arrays[name]).view(f"u{arrays[name].itemsize}") for name in code.images]
@@ -61,6 +67,21 @@ def write_archive(
         draft.chmod(mode)
 
 
+def _twins(code: Code) -> list[int]:
+    """For each stage, the first with the very same instructions. Only that one's are written."""
+    firsts: dict[tuple[int, int], int] = {}
+    return [firsts.setdefault((id(stage.setup), id(stage.sections)), at) for at, stage in enumerate(code.stages)]
+
+
+def _with_twins(code: Code, twins: list[int]) -> Code:
+    if len(twins) != len(code.stages) or max(twins) >= len(twins):
+        raise ValueError("its stages' twins are not among them")
+    firsts = (code.stages[twin] for twin in twins)
+    return replace(
+        code, stages=tuple(replace(s, setup=f.setup, sections=f.sections) for s, f in zip(code.stages, firsts))
+    )
+
+
 @rare_collections()
 def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] | None]:
     """Arrays are checked when they are first used."""
@@ -72,10 +93,13 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
         code = _schema(is_rdu).validate_json(zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code")))
+        if _TWINS in archive.keys() and not is_rdu:  # noqa: SIM118
+            code = _with_twins(code, archive.get_tensor(_TWINS).tolist())
         if version == 1 and not is_rdu:
             code = _from_format_1(code)
         (check_rdu_consistency if is_rdu else check_consistency)(code)
-        return code, StoredArrays(path, code, archive.get_tensor("checksums")) if len(archive.keys()) > 1 else None
+        has_arrays = len({*archive.keys()} - {_TWINS}) > 1
+        return code, StoredArrays(path, code, archive.get_tensor("checksums")) if has_arrays else None
     except OSError as error:
         raise ProgramError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, zlib.error, ValueError, TypeError, OverflowError) as error:
@@ -95,7 +119,7 @@ def holds_training(path: str | Path) -> bool:
     """Whether the program may hold state that compiling again would not give. Format 1 need not say, and then may."""
     try:
         entries = safe_open(path, "numpy").keys()
-        if _UNTRAINED in entries or len(entries) == 1:
+        if _UNTRAINED in entries or len({*entries} - {_TWINS}) == 1:
             return False
         code, _ = read_archive(path)
     except (SafetensorError, ProgramError):

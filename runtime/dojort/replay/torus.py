@@ -11,7 +11,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.errors import TargetError, TraceError
 from dojort.machine.model import Machine
-from dojort.mesh.timing.network import Demand, drain
+from dojort.mesh.timing.demand import Demand, Use
 from dojort.replay.trace import Message, Node
 
 _ACROSS, _DOWN = range(2)
@@ -56,7 +56,7 @@ class Torus:
         latency = (noc.setup_cycles + laps * noc.hop_cycles) / machine.core.clock + in_dram * machine.dram.latency
         latency -= self.request_seconds(message)
         busy = {"DRAM": dram, "network ports": ports.ravel(), "links": links.ravel()}
-        return Demand(*drain(busy), latency, message.bytes * in_dram, message.bytes, {})
+        return Demand([Use.of(*each) for each in busy.items()], latency, message.bytes * in_dram, message.bytes, {})
 
     def request_seconds(self, message: Message) -> float:
         """From its issue until its sender hears of it."""

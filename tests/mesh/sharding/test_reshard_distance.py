@@ -13,7 +13,7 @@ from dojort.machine.load import load_machine
 from dojort.machine.mesh import Fabric, Mesh
 from dojort.mesh.instructions import Buffer, Fetch, Shards, View
 from dojort.mesh.split import Axis, Split, window
-from dojort.mesh.timing.network import demand_of
+from dojort.mesh.timing.demand import demand_of
 from tests.mesh.sharding.support import estimates_of, fetch_seconds
 from tests.passes.graphs import graph_of, weight
 

@@ -26,7 +26,8 @@ from dojort.mesh.instructions import (
 )
 from dojort.mesh.timing.compute import ComputeCost
 from dojort.mesh.timing.costs import Costs
-from dojort.mesh.timing.network import Demand, Network
+from dojort.mesh.timing.demand import Demand
+from dojort.mesh.timing.network import Network
 from dojort.mesh.turns import turn_of
 
 # A loop that has not settled by now is extrapolated from its latest round.

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
 
-import numpy as np
-
-from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store
 from dojort.mesh.timing.compute import ComputeCost, compute_cost
-from dojort.mesh.timing.network import Demand, demand_of, drain, latency_of, rates_of
+from dojort.mesh.timing.demand import Demand, demand_of, load_of
 from dojort.mesh.turns import turn_of
+
+
+class _Table(dict[Hashable, Any]):
+    """A plain dict cannot be referred to weakly."""
+
+
+_tables: WeakValueDictionary[Hashable, _Table] = WeakValueDictionary()
+
+
+def _shared(basis: Hashable) -> _Table:
+    """One table for all living `Costs` with that basis. So another rate, or another place, counts no traffic again."""
+    return _tables.setdefault(basis, _Table())
 
 
 class Costs:
@@ -22,7 +32,9 @@ class Costs:
         self._computes: dict[int, tuple[Compute, ComputeCost]] = {}
         self._transfers: dict[int, tuple[Fetch | Store, Demand]] = {}
         self._bodies: dict[tuple[int, int], tuple[Repeat, tuple[Instruction, ...]]] = {}
-        self._costs: dict[Hashable, ComputeCost] = {}
+        machine = fabric.machine
+        self._costs = _shared((machine.core, machine.matrix, machine.energy))
+        self._loads = _shared(fabric.geometry)
         self._demands: dict[Hashable, Demand] = {}
 
     def compute(self, compute: Compute) -> ComputeCost:
@@ -43,15 +55,13 @@ class Costs:
             self._bodies[id(repeat), turn] = repeat, turn_of(repeat, 0, reading_as=turn)
         return self._bodies[id(repeat), turn][1]
 
-    def by_kind(self, transfer: Fetch | Store, figures: Array) -> dict[str, Array]:
-        """Cuts an array that is ordered like a demand's `usage`."""
-        rates = rates_of(transfer, self.fabric)
-        return dict(zip(rates, np.split(figures, np.cumsum([len(each) for each in rates.values()])[:-1])))
-
     def _compute(self, compute: Compute) -> ComputeCost:
         views = [(v.access, v.buffer.shape, v.buffer.dtype) for v in (*compute.operands, compute.result)]
         key = (compute.split, compute.body, compute.accumulate, compute.scratch and compute.scratch.bytes, *views)
-        return self._costs.get(key) or self._costs.setdefault(key, compute_cost(compute, self.fabric.machine))
+        if key not in self._costs:
+            self._costs[key] = compute_cost(compute, self.fabric.machine)
+        cost: ComputeCost = self._costs[key]
+        return cost
 
     def _demand(self, transfer: Fetch | Store) -> Demand:
         """Identical layers differ only in addresses, so they share one."""
@@ -61,41 +71,7 @@ class Costs:
             home, detail = transfer.target, (transfer.combine,)  # type: ignore[assignment]
         key = (home.layout, home.buffer.space, home.buffer.dtype, transfer.buffer.dtype, transfer.split, detail)
         if key not in self._demands:
-            self._demands[key] = demand_of(transfer, self.fabric)
+            if key not in self._loads:
+                self._loads[key] = load_of(transfer, self.fabric)
+            self._demands[key] = demand_of(transfer, self.fabric, self._loads[key])
         return self._demands[key]
-
-
-class RescaledCosts(Costs):
-    """On a fabric of the same shape, with other rates, latencies or units. No traffic is counted again."""
-
-    def __init__(self, fabric: Fabric, known: Costs) -> None:
-        super().__init__(fabric)
-        self._known, self._bodies = known, known._bodies
-        new, old = fabric.machine, known.fabric.machine
-        reclocked = old.core.model_copy(update={"clock": new.core.clock})
-        self._has_same_units = (new.matrix, new.core) == (old.matrix, reclocked)
-
-    def _compute(self, compute: Compute) -> ComputeCost:
-        if not self._has_same_units:
-            return super()._compute(compute)
-        cost = self._known.compute(compute)
-        speedup = self.fabric.machine.core.clock / self._known.fabric.machine.core.clock
-        return cost if speedup == 1 else replace(cost, seconds=cost.seconds / speedup)
-
-    def _demand(self, transfer: Fetch | Store) -> Demand:
-        known = self._known.demand(transfer)
-        if known not in self._demands:
-            latency = latency_of(transfer, known.route, self.fabric)
-            self._demands[known] = replace(self._rescaled(known, transfer), latency=latency)
-        return self._demands[known]
-
-    def _rescaled(self, known: Demand, transfer: Fetch | Store) -> Demand:
-        old, new = rates_of(transfer, self._known.fabric), rates_of(transfer, self.fabric)
-        changed = [kind for kind in old if not np.array_equal(old[kind], new[kind])]
-        if not changed:
-            return known
-        shares = self.by_kind(transfer, known.usage.copy())
-        for kind in changed:
-            shares[kind] *= old[kind] / new[kind]
-        stretch, usage, limit = drain(shares)
-        return replace(known, seconds=known.seconds * stretch, usage=usage, limit=limit)

@@ -12,7 +12,7 @@ from dojort.dtypes import Array
 from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Statement, Store
 from dojort.mesh.timing.clock import Clock, Tally, as_timed, seconds_of
 from dojort.mesh.timing.costs import Costs
-from dojort.mesh.timing.network import Demand
+from dojort.mesh.timing.demand import Demand
 
 # A transfer that takes less of a resource than this is rounding error.
 _LEAST_LOAD = 1e-6
@@ -105,10 +105,10 @@ class _Recorder(Clock):
             spans.append(span)
 
     def busy_seconds(self, transfers: dict[Demand, float]) -> dict[str, Array]:
-        if not transfers:
-            return {}
-        total = sum(demand.usage.astype(float) * (demand.seconds * times) for demand, times in transfers.items())
-        return self.costs.by_kind(next(iter(self._transfers.values())), np.asarray(total))
+        total: dict[str, Array] = {}
+        for demand, times in transfers.items():
+            total = {kind: total.get(kind, 0) + times * each for kind, each in demand.busy_seconds().items()}
+        return total
 
     def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
         self._closed = {track: len(spans) for track, spans in self.spans.items()}
@@ -142,7 +142,10 @@ class _Recorder(Clock):
 
     def _loads_of(self, moving: list[tuple[Semaphore, Demand, float]]) -> dict[str, tuple[float, int]]:
         """For each track in use, the load of its busiest resource and which transfer puts most of it there."""
-        shares = [self.costs.by_kind(self._transfers[tag], demand.usage * speed) for (tag, _), demand, speed in moving]
+        shares = [
+            {kind: each * speed / (demand.seconds or 1) for kind, each in demand.busy_seconds().items()}
+            for _, demand, speed in moving
+        ]
         loads: dict[str, tuple[float, int]] = {}
         for kind in shares[0]:
             track, usage = "DRAM" if kind == "DRAM" else "network", np.array([share[kind] for share in shares])

@@ -22,7 +22,8 @@ from dojort.mesh.instructions import Fetch, Shards, Store
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
 
-Route = tuple[tuple[int, int], ...]  # The ends of a transfer's longest span down the mesh, and of that across it
+# Down the mesh and across it: the starts and ends of the spans in use that may be longest, counted over three laps
+Route = tuple[tuple[Array, Array], ...]
 
 
 @dataclass(frozen=True)
@@ -161,19 +162,17 @@ class _Lines:
             loads.append(self._scaled(changes.cumsum(axis=-1)[..., :-1].clip(0)))
         return np.stack(loads, axis=1)
 
-    def farthest(self) -> tuple[int, int]:
-        """The ends of the span in use whose latency is longest. Round a ring, one may lie on another lap."""
+    def farthest(self) -> tuple[Array, Array]:
+        """Each source in use, and the two ends of all that it reaches."""
         length = len(self._arrivals)
         starts = self._positions.clip(0, length - 1)[:, None]
         if self._lap is None:
-            ends = np.stack([self._groups.last, self._groups.first])[:, None] + 0 * starts
+            lows, highs = self._groups.first, self._groups.last
         else:
-            ends = starts + np.stack([self._reach(1)[-1], -self._reach(-1)[-1]])
-        laps = np.add.outer(np.array([-1, 0, 1]) * (self._lap or 0), self._arrivals).ravel()
-        is_used = self._amounts[0].reshape(-1, *ends.shape[1:]).any(axis=0)
-        spans = abs(laps[ends + length] - self._arrivals[starts]) * is_used
-        at = np.unravel_index(spans.argmax(), spans.shape)
-        return (int(starts[at[1], 0]), int(ends[at])) if spans[at] else (0, 0)
+            lows, highs = starts - self._reach(-1)[-1], starts + self._reach(1)[-1]
+        is_used = self._amounts[0].reshape(-1, len(starts), len(self._groups.first)).any(axis=0)
+        ends = [np.where(is_used, lows, starts).min(axis=1), np.where(is_used, highs, starts).max(axis=1)]
+        return starts[:, 0] + length, np.array(ends) + length
 
     def _reach(self, sign: int) -> Array:
         """(tie, source, group): the hops one way round a ring, without and with a reader that lies just opposite."""

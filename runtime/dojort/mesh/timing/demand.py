@@ -1,0 +1,126 @@
+"""What one transfer asks of the machine: the bytes that it puts on each resource, and the time that they take."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dojort.dtypes import Array
+from dojort.machine.mesh import Fabric
+from dojort.machine.model import Machine
+from dojort.mesh.instructions import Fetch, Store
+from dojort.mesh.timing.traffic import Route, traffic_of
+
+
+class Use(NamedTuple):
+    """A transfer keeps each of some resources busy for `amounts * costs * scale` seconds."""
+
+    kind: str
+    amounts: Array
+    scale: float
+    costs: Array | float  # The same for all transfers
+    longest: float
+
+    @staticmethod
+    def of(kind: str, amounts: Array, scale: float = 1.0, costs: Array | float = 1.0) -> Use:
+        return Use(kind, amounts, scale, costs, float((amounts * costs).max()) * scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    uses: Sequence[Use]  # Of the same resources, in the same order, for all transfers
+    latency: float
+    dram_bytes: float
+    noc_bytes: float
+    joules: dict[str, float]  # By unit
+    seconds: float = field(init=False)  # To drain with the machine to itself
+    limit: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        busiest = max(self.uses, key=lambda use: use.longest)
+        vars(self).update(seconds=busiest.longest, limit=busiest.kind)
+
+    def busy_seconds(self) -> dict[str, Array]:
+        """Of each resource, by kind."""
+        by_kind: dict[str, list[Array]] = {}
+        for use in self.uses:
+            by_kind.setdefault(use.kind, []).append(use.amounts.astype(float) * use.costs * use.scale)
+        return {kind: np.concatenate(parts) for kind, parts in by_kind.items()}
+
+
+@dataclass(frozen=True)
+class Load:
+    """A transfer's traffic on the physical machine. It is dear to count, and no rate or latency changes it."""
+
+    dram: Array
+    sent: Array
+    received: Array
+    links: Array
+    totals: tuple[float, float, float]  # In DRAM, at ports and on links
+    noc_bytes: float
+    route: Route
+
+
+def load_of(transfer: Fetch | Store, fabric: Fabric) -> Load:
+    traffic = traffic_of(transfer, fabric)
+    amounts = (traffic.dram, traffic.sent, traffic.received, fabric.routes @ traffic.links.ravel())
+    dram, sent, received, links = (each.ravel().astype(np.float32) for each in amounts)
+    totals = traffic.dram_bytes, float(traffic.sent.sum() + traffic.received.sum()), float(amounts[-1].sum())
+    return Load(dram, sent, received, links, totals, traffic.noc_bytes, traffic.route)
+
+
+def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None) -> Demand:
+    machine, load = fabric.machine, load or load_of(transfer, fabric)
+    sharers, share, skew = _sharers(transfer), 1.0, 1.0
+    if sharers > 1:
+        share = machine.noc.reduce_efficiency if isinstance(transfer, Store) else machine.noc.multicast_efficiency
+    port_rate = machine.noc.port_rate * share
+    if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
+        dtype = transfer.buffer.dtype
+        port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
+    dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
+    if isinstance(transfer, Fetch) and transfer.indices:  # The rows in demand lie with a few of their owners.
+        skew = min(machine.noc.lookup_skew, _row_owners(transfer, machine))
+        dram_rate *= machine.dram.random_share / skew
+    uses = (
+        Use.of("DRAM", load.dram, 1 / dram_rate),
+        Use.of("network ports", load.sent, skew / port_rate),
+        Use.of("network ports", load.received, 1 / port_rate),
+        Use.of("links", load.links, skew / share / machine.noc.link_rate, fabric.link_costs),
+    )
+    energy, (in_dram, at_ports, on_links) = machine.energy, load.totals
+    joules = {
+        "SRAM": at_ports * energy.sram_byte,
+        "links": on_links * energy.link_byte,
+        "DRAM": in_dram * energy.dram_byte,
+    }
+    return Demand(uses, _latency(transfer, sharers, load.route, fabric), in_dram, load.noc_bytes, joules)
+
+
+def _latency(transfer: Fetch | Store, sharers: int, route: Route, fabric: Fabric) -> float:
+    """The receivers' ready signal crosses the longest route one way, and then the data the other."""
+    machine, home = fabric.machine, transfer.source if isinstance(transfer, Fetch) else transfer.target
+    seconds = machine.noc.setup_cycles / machine.core.clock + (home.buffer.space == "dram") * machine.dram.latency
+    for (starts, ends), arrivals in zip(route, fabric.lapped_arrivals):
+        seconds += 2 * float(abs(arrivals[ends] - arrivals[starts]).max(initial=0))
+    return seconds + (sharers - 1).bit_length() * machine.noc.relay_latency
+
+
+def _sharers(transfer: Fetch | Store) -> int:
+    """The cores that get one message of a fetch, or whose parts add up to one of a store."""
+    if isinstance(transfer, Store):
+        varying: Collection[int] = range(len(transfer.buffer.shape))
+    else:
+        varying = transfer.access.factors.union(*(view.access.factors for view in transfer.indices))
+    return prod(axis.count for axis in transfer.split.axes if axis.factor not in varying)
+
+
+def _row_owners(fetch: Fetch, machine: Machine) -> int:
+    if fetch.source.buffer.space == "dram" and not machine.dram.is_local:
+        return 1  # Stripes are shorter than a row, so every row loads all devices.
+    dims = {dim for index in fetch.access.indexes if index.lookup is not None for dim in index.dims}
+    return prod(axis.count for axis in fetch.source.layout.axes if axis.factor in dims)
