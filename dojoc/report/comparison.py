@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import fsum
 from typing import Any
 
 from dojoc.report.describe import describe
@@ -209,7 +210,7 @@ def _stacked(layers: Mapping[str, Sequence[float]]) -> dict[str, list[float]]:
 def _abridged(parts: Mapping[str, list[float]]) -> dict[str, list[float]]:
     names = sorted(parts, key=lambda name: (-_spread(parts[name]), -parts[name][0]))
     shown, rest = (names, []) if len(names) <= _LAYERS_SHOWN + 1 else (names[:_LAYERS_SHOWN], names[_LAYERS_SHOWN:])
-    others = {f"({len(rest):,} others)": list(map(sum, zip(*map(parts.__getitem__, rest))))} if rest else {}
+    others = {f"({len(rest):,} others)": list(map(fsum, zip(*map(parts.__getitem__, rest))))} if rest else {}
     return {name: parts[name] for name in shown} | others
 
 

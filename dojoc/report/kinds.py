@@ -25,7 +25,8 @@ def kind_of(
     """`names` start with the heaviest part. A gradient has the kind of the layer that it goes back through."""
     functions = {step.fn for step in body}
     if "dot" in functions:
-        own = next((kinds for name in names if (kinds := [k for k in _MATMULS if k in by_layer.get(name, ())])), [])
+        matmuls = ([kind for kind in _MATMULS if kind in by_layer.get(name, ())] for name in names)
+        own: list[str] = next(filter(None, matmuls), [])
         if _named(names[0]) == "expert":
             return "expert"
         # One module may hold both attention and its projections, and only the first is repeated for each head.
