@@ -116,7 +116,10 @@ def _more_devices(options: Options) -> Iterator[Change]:
     machine = options.machine()
     if isinstance(machine, Rdu):
         for sockets in (machine.sockets << doublings for doublings in range(1, 7)):
-            yield Change(f"--set sockets={sockets}", {"overrides": options.overrides | {"sockets": sockets}})
+            if options.devices:
+                yield Change(f"--devices {sockets}", {"devices": sockets})
+            else:
+                yield Change(f"--set sockets={sockets}", {"overrides": options.overrides | {"sockets": sockets}})
         return
     own, (columns, rows) = load_machine(options.target), (machine.die_columns, machine.die_rows)
     built_in = {name: load_machine(name) for name in target_names()}
@@ -136,5 +139,9 @@ def _more_devices(options: Options) -> Iterator[Change]:
                 rows = min(2 * rows if whole.dram.is_local else rows + -(-rows // 4), whole.die_rows)
             else:
                 columns = min(2 * columns, whole.die_columns) if whole.dram.is_local else whole.die_columns
-            flags = f"-t {name} " * bool(name) + f"--slice {columns}x{rows}"
-            yield Change(flags, {"target": name or options.target, "slice": (columns, rows)})
+            flags = (
+                f"-t {name} " * bool(name)
+                + f"--slice {columns}x{rows}"
+                + " in place of --devices" * bool(options.devices)
+            )
+            yield Change(flags, {"target": name or options.target, "slice": (columns, rows), "devices": None})

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dojort.errors import OptionError
-from dojort.machine.load import load_machine
+from dojort.machine.load import load_machine, using_devices
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
 from dojort.messages import describe, suggestion
@@ -24,6 +24,7 @@ class Options(BaseModel):
     target: str | Path = "dojo-d1"
     overrides: dict[str, Any] = {}
     slice: tuple[Count, Count] | None = None
+    devices: Count | None = None
     dims: dict[str, Length] = {}
     shapes: dict[str, tuple[Length, ...]] = {}
     precision: Literal["fp32", "bf16", "cfp8"] | None = None
@@ -57,7 +58,14 @@ class Options(BaseModel):
             raise OptionError(describe(error)) from None
 
     def machine(self) -> Machine | Rdu:
-        return load_machine(self.target, self.overrides | ({"system.slice": self.slice} if self.slice else {}))
+        overrides = self.overrides | ({"system.slice": self.slice} if self.slice else {})
+        machine = load_machine(self.target, overrides)
+        if self.devices is None:
+            return machine
+        changes = using_devices(machine, self.devices)
+        if changes.keys() & overrides.keys():
+            raise OptionError(f"--devices sets {', '.join(changes)}, which is given too. Leave out one of the two")
+        return load_machine(self.target, overrides | changes)
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:

@@ -145,6 +145,7 @@ _COMPILE_OPTIONS = [
     click.option(
         "--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies, chips or RDU tiles."
     ),
+    click.option("--devices", type=int, metavar="N", help="Use N dies, chips or sockets, in the most compact shape."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION: a literal, else a string.", False),

@@ -16,7 +16,7 @@ from dojort.program.program import Program
 
 # The passes see the machine only as a `Fusion`, and none of these. Any other option is taken to matter to them.
 _FOR_THE_MAPPER = {
-    *("target", "overrides", "slice", "resolved", "plan", "time_limit"),
+    *("target", "overrides", "slice", "devices", "resolved", "plan", "time_limit"),
     *("strategy", "replicas", "stages", "microbatches", "recompute", "mapping"),
 }
 _GRAPHS_KEPT = 8

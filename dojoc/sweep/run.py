@@ -214,7 +214,7 @@ def _settled(options: Options) -> Settled:
                 raise OptionError(f"it cannot be read as JSON: {error}") from None
             if not isinstance(plan, dict):
                 raise OptionError("it is not a JSON object")
-    fields = options.model_dump(exclude={"target", "overrides", "slice", "plan"})
+    fields = options.model_dump(exclude={"target", "overrides", "slice", "devices", "plan"})
     return Settled(**fields, plan=plan, resolved=options.machine())
 
 

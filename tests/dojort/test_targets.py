@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from dojort.errors import TargetError
+from dojoc.options import Options
+from dojort.errors import OptionError, TargetError
 from dojort.machine.load import _field_names, load_machine, target_names, target_text
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
@@ -115,3 +116,25 @@ def test_an_editors_backup_is_no_built_in_target(tmp_path, monkeypatch):
 def test_keys_that_choose_the_machine_are_refused_by_name(overrides, message):
     with pytest.raises(TargetError, match=message):
         load_machine("dojo-d1", overrides)
+
+
+@pytest.mark.parametrize(
+    ("target", "devices", "overrides", "expected"),
+    [
+        ("tpu-v3", 32, {}, (4, 8)),
+        ("tpu-v3", 1024, {}, (32, 32)),
+        ("dojo-tray", 25, {}, (5, 5)),
+        ("dojo-tray", 120, {}, (12, 10)),
+        ("dojo-tile", 8, {"system.dead": [[1, 1]]}, (3, 3)),
+    ],
+)
+def test_devices_lie_in_the_squarest_slice(target, devices, overrides, expected):
+    assert Options(target=target, devices=devices, overrides=overrides).machine().system.slice == expected
+
+
+def test_devices_are_an_rdus_sockets_and_are_refused_where_no_slice_has_so_many():
+    assert Options(target="sn10", devices=4).machine().sockets == 4
+    with pytest.raises(TargetError, match="--devices 6 or 8"):
+        Options(target="dojo-tile", devices=7).machine()
+    with pytest.raises(OptionError, match="Leave out one"):
+        Options(target="dojo-tile", devices=4, slice=(2, 2)).machine()

@@ -12,6 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from dojort.errors import TargetError
@@ -72,6 +73,24 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
         energy = machine.energy.model_copy(update={"core_idle": machine.idle.total(machine.parts) / machine.cores})
         return machine.model_copy(update={"energy": energy})
     return machine
+
+
+def using_devices(machine: Machine | Rdu, count: int) -> dict[str, Any]:
+    """The overrides that leave so many sockets, or live dies in the squarest slice. DRAM at the edge favours rows."""
+    if isinstance(machine, Rdu):
+        return {"sockets": count}
+    live = np.ones((machine.die_rows, machine.die_columns), int)
+    for x, y in machine.dead_dies:
+        live[y, x] = 0
+    held = live.cumsum(axis=0).cumsum(axis=1)
+    if not (shapes := (np.argwhere(held == count) + 1).tolist()):
+        near = [*np.unique(held[(held < count) & (held > 0)])[-1:], *np.unique(held[held > count])[:1]]
+        raise TargetError(
+            f"no rectangle of {machine.name}'s {machine.die_columns}x{machine.die_rows} dies holds {count:,} live "
+            f"ones. Use --devices {' or '.join(map(str, near))}, or another target"
+        )
+    rows, columns = min(shapes, key=lambda shape: (sum(shape), shape[1]))
+    return {"system.slice": (columns, rows)}
 
 
 def doubled(machine: M, keys: Iterable[str]) -> M:
