@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -49,6 +49,7 @@ class Listing:
         self.blocks = self._lowered(roofline)
         self.lifetimes = self._lifetimes(lasting)
         self.ties = [tie for loop, body in zip(self._loops, self.bodies) for tie in self._ties(loop, body)]
+        self._reserve()
 
     def _aliased(self, task: Task) -> Task:
         buffers, aliases = self._storage.buffers, self.aliases
@@ -82,6 +83,21 @@ class Listing:
             for buffer in named.tolist():
                 need(buffer, body.start, body.stop - 1)
         return lifetimes
+
+    def _reserve(self) -> None:
+        """The planner counted on offloads and reloads having time, so their buffers get it before anything else can."""
+        origins, lifetimes = [task.origin for task in self._tasks], self.lifetimes
+        ties = {buffer: tie for tie in self.ties for buffer in tie}
+        for at, task in enumerate(self._tasks):
+            if task.reach and lifetimes[buffer := task.homes[task.kind == "reload"].buffer.address][0] >= 0:
+                (first, last), others = lifetimes[buffer], [lifetimes[each] for each in ties.get(buffer, ())]
+                if task.kind == "reload":
+                    floor = max((end + 1 for _, end in others if end < first), default=0)
+                    first = min(first, max(bisect_left(origins, task.origin - task.reach, hi=at), floor))
+                else:
+                    ceiling = min((start for start, _ in others if start > last), default=len(origins))
+                    last = max(last, min(bisect_right(origins, task.origin + task.reach), ceiling) - 1)
+                lifetimes[buffer] = first, last
 
     def _ties(self, loop: Rolled, body: range) -> list[tuple[int, ...]]:
         """The buffers that may be in use where one turn of the body meets the next."""

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     profile: Profile
     decided: OpPlan
     homes: tuple[Shards, ...]  # Those that it reads, and last the one that it writes
+    reach: int = 0  # The ops before a reload, or after an offload, for which the plan has room for its copy in SRAM
 
 
 def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
@@ -41,10 +42,10 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
     changed = {state.update: state.value for state in graph.state if state.update != state.value}
     offloaded = {task.op.result for task in ops if task.decided.home == "parked"}
     visits = {v: each for v, each in visits_of(graph, machine).items() if v in offloaded} if offloaded else {}
-    arrivals: dict[int, list[Value]] = defaultdict(list)
+    arrivals: dict[int, list[tuple[Value, int]]] = defaultdict(list)
     for value, (_, *later) in visits.items():
         for visit in later:
-            arrivals[visit.arrival].append(value)
+            arrivals[visit.arrival].append((value, visit.arrival - visit.first))
     in_dram = {value: storage.in_dram(value) for value in visits}
     for task in ops:
         _place_result(task, storage, changed, visits)
@@ -52,13 +53,14 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
     tasks, homes = [], storage.homes
     for task in ops:
         result = task.op.result
-        for value in arrivals.get(task.origin, ()):
+        for value, lead in arrivals.get(task.origin, ()):
             homes[value] = storage.visiting(value, homes[value].layout)
-            tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value])))
+            tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value]), reach=lead))
         sources = (_source(task, number, storage) for number in range(len(task.op.operands)))
         tasks.append(task._replace(homes=(*sources, homes[result])))
         if result in visits:
-            tasks.append(task._replace(kind="offload", homes=(homes[result], in_dram[result])))
+            lag = visits[result][0].last - task.origin
+            tasks.append(task._replace(kind="offload", homes=(homes[result], in_dram[result]), reach=lag))
     homes |= in_dram
     return tasks
 
