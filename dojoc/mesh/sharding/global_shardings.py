@@ -64,7 +64,7 @@ def globally_sharded(facts: StageFacts) -> dict[Kind, list[Array]]:
     # The first sharding is none at all. An op may leave any other, and then pays for the way there and back.
     totals = np.zeros(prod(map(len, prefixes)))
     heaviest = sorted(weights, key=lambda each: -weights[each] * facts.rough_seconds(each))
-    judges = ranked(heaviest[: 4 * tuning.CLASSES_WEIGHED], totals == 0, tuning.SPLITS_PROPOSED)
+    judges = ranked(heaviest[: 4 * tuning.CLASSES_WEIGHED], totals == 0, 2 * tuning.SPLITS_PROPOSED)
     for each, (_, numbers, seconds, compute) in judges.items():
         own = np.full(len(totals), 2 * seconds[0] - compute[0])
         np.minimum.at(own, numbers, seconds)
