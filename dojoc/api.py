@@ -6,11 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from dojoc.compiler import compile_graph
 from dojoc.ir.graph import Graph
+from dojoc.model_names import is_hugging_face
 from dojoc.options import Options
 from dojoc.progress import progress
 from dojort.errors import ModelError, OptionError
@@ -26,34 +28,45 @@ class Source:
     model: Any
     is_torch: bool
     example_inputs: tuple[Any, ...] | None = None
+    is_hugging_face: bool = False  # Then its examples have their shapes already.
+    has_weights: bool = True  # False for a config alone
 
 
 def compile(model: Any, example_inputs: tuple[Any, ...] | None = None, **options: Any) -> Program:
     """Compiles a model for a machine. docs/cli.md lists the options.
 
-    `model` is the path of an `.onnx` or `.pt2` file, `"FILE.py:FUNCTION"`, a ModelProto, an ExportedProgram, or an
-    `nn.Module` with its `example_inputs`. Every refusal is a `DojocError`.
+    `model` is the path of an `.onnx` or `.pt2` file, `"FILE.py:FUNCTION"`, `"hf:ORG/NAME"`, a folder with a
+    config.json or such a file, a ModelProto, an ExportedProgram, or an `nn.Module` with its `example_inputs`.
+    Every refusal is a `DojocError`.
     """
     checked = Options.from_keywords(**options)
     return compile_source(open_source(model, checked, example_inputs), checked)
 
 
 def compile_source(source: Source, options: Options) -> Program:
-    return compile_graph(import_graph(source, options), options)
+    return compile_graph(import_graph(source, options), options_for(source, options))
+
+
+def options_for(source: Source, options: Options) -> Options:
+    return options if source.has_weights else options.model_copy(update={"weights": False})
 
 
 def open_source(
     model: Any, options: Options, example_inputs: tuple[Any, ...] | None = None, args: Mapping[str, Any] | None = None
 ) -> Source:
-    """`args` are the keywords of a FUNCTION."""
+    """`args` are the keywords of a FUNCTION, or changes to a Hugging Face config."""
     options.machine()  # A mistyped target is refused before a slow model is loaded.
     progress.info("reading the model")
     is_path = isinstance(model, str | os.PathLike)
+    if is_hugging_face(model):
+        if example_inputs is not None:
+            raise OptionError("a Hugging Face model takes no example inputs; bind its dimensions with dims= or shapes=")
+        return _open_hugging_face(model, options, args or {})
     if is_path and _TORCH_PATH.fullmatch(os.fspath(model)):
         module, examples = _torch_frontend().load_source(os.fspath(model), args or {}, options.weights)
         return Source(module, True, examples if example_inputs is None else example_inputs)
     if args:
-        raise OptionError("--arg applies only to FILE.py:FUNCTION")
+        raise OptionError("--arg applies only to FILE.py:FUNCTION and to Hugging Face models")
     torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
     if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         return Source(model, True, example_inputs)
@@ -68,6 +81,10 @@ def open_source(
 
 def import_graph(source: Source, options: Options) -> Graph:
     training = options.train is not None
+    if source.is_hugging_face:
+        from dojoc.frontend.hf.layers import import_entry
+
+        return replace(import_entry(source.model, source.example_inputs or (), training), notes=source.model.notes)
     if source.is_torch:
         return _torch_frontend().import_torch(
             source.model, source.example_inputs, dims=options.dims, shapes=options.shapes, for_training=training
@@ -77,6 +94,22 @@ def import_graph(source: Source, options: Options) -> Graph:
     return import_onnx(
         source.model, dims=options.dims, shapes=options.shapes, training=training, weights=options.weights
     )
+
+
+def require_transformers() -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise ModelError("Hugging Face models need transformers: install dojoc with its extra, as dojoc[hf]")
+
+
+def _open_hugging_face(model: Any, options: Options, args: Mapping[str, Any]) -> Source:
+    require_transformers()
+    from dojoc.frontend.hf.architectures import load_model
+    from dojoc.frontend.hf.forward import Call
+    from dojoc.frontend.hf.repository import Repository
+
+    repository = Repository.open(os.fspath(model), args)
+    call = Call(load_model(repository, options), options)
+    return Source(call, True, call.examples, is_hugging_face=True, has_weights=repository.has_weights)
 
 
 def _torch_frontend() -> Any:

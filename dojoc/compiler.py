@@ -156,7 +156,7 @@ def _facts(
     bound = bound_seconds(graph, flops, precision, machine, in_sram)
     is_training, kinds = options.train is not None, layer_kinds(model)
     facts = Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
-    return replace(facts, notes=_randomness_notes(unfused))
+    return replace(facts, notes=(*model.notes, *_randomness_notes(unfused)))
 
 
 def _randomness_notes(graph: Graph) -> tuple[str, ...]:

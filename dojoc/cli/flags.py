@@ -21,8 +21,9 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Whoever opens the file says what is wrong with it, so that it is a refusal and not wrong usage.
 PATH = click.Path(path_type=Path, readable=False)
 
-MODEL_HELP = """MODEL is an .onnx file, a .pt2 file from torch.export.save, or FILE.py:FUNCTION, where the function
-returns (module, example_inputs_tuple). The last two can run code, so use only ones that you trust."""
+MODEL_HELP = """MODEL is hf:ORG/NAME, a folder with a config.json or such a file, an .onnx file, a .pt2 file from
+torch.export.save, or FILE.py:FUNCTION, where the function returns (module, example_inputs_tuple). The last two can run
+code, so use only ones that you trust."""
 
 _OPS = "dojoc.ops"
 
@@ -62,11 +63,6 @@ ops = click.option(
 def operator_files() -> tuple[Path, ...]:
     """Those that `--ops` has loaded."""
     return click.get_current_context().meta[_OPS]
-
-
-def model_file(model: str) -> Path:
-    """MODEL without its `:FUNCTION`."""
-    return Path(re.sub(r"(?<=\.py):\w*$", "", model))
 
 
 def checked_options(**keywords: Any) -> Options:
@@ -148,7 +144,7 @@ _COMPILE_OPTIONS = [
     click.option("--devices", type=int, metavar="N", help="Use N dies, chips or sockets, in the most compact shape."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
-    _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION: a literal, else a string.", False),
+    _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION, or a field of a config.", False),
     click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
     click.option("--train", type=click.Choice(["sgd", "adamw"]), help="Compile one training step, which gives `loss`."),
     click.option("--lr", type=float, help="The learning rate, unless a run gives the input `lr`.  [default: 0.001]"),

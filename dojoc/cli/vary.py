@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dojoc.cli import flags
+from dojoc.model_names import model_file
 from dojoc.options import Options
 from dojoc.sweep.points import Axis
 
@@ -46,7 +47,7 @@ def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, st
         return option, None, flags.rectangle if option == "slice" else str
     if not (match := re.fullmatch(r"(set|dim|shape|arg)s?[.:](.+)", key)):
         given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords[keyword])
-        usual = "set" if "." in key or key == "sockets" else "dim" if flags.model_file(model).suffix != ".py" else "arg"
+        usual = "set" if "." in key or key == "sockets" else "dim" if model_file(model).suffix != ".py" else "arg"
     prefix, entry = match.groups() if match else (next(given, usual), key)
     return _TABLES[prefix][0], entry, _TABLES[prefix][1]
 

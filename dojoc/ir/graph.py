@@ -201,6 +201,8 @@ class Graph:
     copies: Mapping[Value, int] = field(default_factory=dict)
     # Loops, whose boundaries are among the inputs and the outputs. Only the passes meet them.
     repeats: tuple[Repeat, ...] = ()
+    # What the frontend assumed, for the summary. Passes need not keep it.
+    notes: tuple[str, ...] = ()
 
     @property
     def section_ops(self) -> list[tuple[Op, ...]]:

@@ -30,6 +30,10 @@ def command(model: str, inputs: tuple[Path, ...], args: dict[str, Any], as_json:
 
         options = flags.checked_options(**keywords)
         source = open_source(model, options, args=args)
+        if not source.has_weights:
+            raise DojocError(f"{model} is a config without weights, so it has no values to check; `compile` times it")
+        if source.is_hugging_face:
+            source.model.stop_dropout()
         graph = import_graph(source, options)
         needed = [value.name for value in graph.inputs if value.name not in graph.defaults]
         given = read_inputs(inputs, needed + ["labels"] * bool(options.loss)) if inputs else None

@@ -13,6 +13,7 @@ from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import interruptible, working
 from dojoc.cli.streams import print_json, print_lines
 from dojoc.file_kinds import PLAN, PROGRAM
+from dojoc.model_names import model_file, model_stem
 from dojoc.progress import progress
 from dojort.errors import DoesNotFitError, DojocError
 
@@ -37,7 +38,7 @@ def command(
 ) -> None:
     """Compile a model, write its program and print a summary."""
     with working():
-        from dojoc.api import import_graph, open_source
+        from dojoc.api import import_graph, open_source, options_for
         from dojoc.compiler import compile_graph
         from dojoc.fitting import advice
         from dojoc.plan.file import write_plan
@@ -45,9 +46,9 @@ def command(
         from dojort.program.archive import holds_training
 
         options = flags.checked_options(weights=not no_weights, **keywords)
-        file = flags.model_file(model)
+        file = model_file(model)
         may_replace_training = force or output is not None
-        output = output or Path(f"{file.stem}.dojo")
+        output = output or Path(f"{model_stem(model)}.dojo")
         sources = {"the model": file, "the target": Path(options.target)}
         replaces = check_destination(output, PROGRAM, sources | {"the plan": keywords["plan"]})
         if replaces and not may_replace_training and holds_training(output):
@@ -55,7 +56,8 @@ def command(
                 f"will not write over {output}, which may hold trained weights. Choose a name with -o, or add --force."
             )
         check_destination(save_plan, PLAN, sources | {"the program": output})
-        graph = import_graph(open_source(model, options, args=args), options)
+        source = open_source(model, options, args=args)
+        graph, options = import_graph(source, options), options_for(source, options)
         started = time.process_time()
         try:
             program = interruptible(lambda: compile_graph(graph, options))
@@ -70,4 +72,4 @@ def command(
     if as_json:
         print_json({**summary, "program": str(output)})
     else:
-        print_lines([*summary_lines(program), "", f"Wrote {output}{' (timing only)' * no_weights}."])
+        print_lines([*summary_lines(program), "", f"Wrote {output}{' (timing only)' * (not options.weights)}."])

@@ -14,6 +14,7 @@ from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
 from dojoc.file_kinds import PLAN, PLOT, RESULTS, TARGET
+from dojoc.model_names import model_file, model_stem
 from dojoc.progress import progress
 from dojort.errors import DojocError, OptionError
 
@@ -66,7 +67,7 @@ def command(
         from dojoc.sweep.search import Search
         from dojoc.sweep.workers import started
 
-        axes, file = axes_of(vary, keywords, model), flags.model_file(model)
+        axes, file = axes_of(vary, keywords, model), model_file(model)
         keywords["weights"], varied = not no_weights, [axis.key for axis in axes]
         grid_size = prod(len(axis.texts) for axis in axes)
         try:
@@ -85,7 +86,7 @@ def command(
                 raise first.refusal or DojocError(f"no point meets the limits; the nearest breaks {first.breaks[0]}")
         except OptionError as error:
             raise click.UsageError(str(error)) from None
-        output = output or Path(f"{file.stem}.csv")
+        output = output or Path(f"{model_stem(model)}.csv")
         replaces = check_destination(output, RESULTS, {"the model": file, "the plot": plot})
         plot = plot or output.with_suffix(".png")
         check_plot(plot)

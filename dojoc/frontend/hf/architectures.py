@@ -1,0 +1,96 @@
+"""Which class of transformers a config stands for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
+
+from dojoc.frontend.hf.repository import Repository, needs_remote_code, quantization_method
+from dojoc.options import Options
+from dojort.errors import ModelError
+
+_PRECISIONS = {"fp32": torch.float32}  # Loaded so, since a model rounds some constants to the type that it is built in
+
+
+def load_model(repository: Repository, options: Options, generates: bool = False) -> Any:
+    architecture = _language_model(repository) if generates else _saved_architecture(repository)
+    model = repository.load(architecture, options.weights, _PRECISIONS.get(options.precision or ""))
+    _refuse_experts(repository.name, model)
+    return model
+
+
+def is_causal(model: Any) -> bool:
+    return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() and _is_decoder(model.config)
+
+
+def check_generates(model: Any) -> None:
+    """For a model that the user has built."""
+    name = f"the {type(model).__name__}"
+    if not is_causal(model):
+        raise _not_causal(name, model.config)
+    if model.training:
+        raise ModelError(f"{name} is in training mode, which is not for generating: call its eval() first")
+    _refuse_experts(name, model)
+
+
+def notes_on(model: Any) -> list[str]:
+    if not (method := quantization_method(model.config)):
+        return []
+    dtype = str(model.dtype).removeprefix("torch.")
+    return [f"Its config says that it is quantised by {method}, which is ignored: its weights count as {dtype}."]
+
+
+def _saved_architecture(repository: Repository) -> Any:
+    """That which was saved, or else the language model or the bare model of its type."""
+    config = repository.config
+    saved = [config.architectures] if isinstance(config.architectures, str) else config.architectures or []
+    if found := [each for name in saved if (each := _model_class(name)) and isinstance(config, each.config_class)]:
+        return found[0]
+    _refuse_own_code(repository, saved)
+    usual = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) if _is_decoder(config) else None
+    name = usual or MODEL_MAPPING_NAMES.get(config.model_type)
+    if not (architecture := _model_class(name[0] if isinstance(name, tuple) else name or "")):
+        raise ModelError(f"{repository.name} does not say which model it is: add `architectures` to its config")
+    return architecture
+
+
+def _language_model(repository: Repository) -> Any:
+    config = repository.config
+    _refuse_own_code(repository, config.architectures or [])
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not _is_decoder(config):
+        raise _not_causal(repository.name, config)
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _not_causal(name: str, config: Any) -> ModelError:
+    kind = "an encoder and a decoder" if config.is_encoder_decoder else "no causal language model"
+    return ModelError(
+        f"{name} is {kind} ({config.model_type}), and `generate` takes only decoders such as Llama. "
+        "`dojoc compile` times one call of it"
+    )
+
+
+def _is_decoder(config: Any) -> bool:
+    """BERT and its kin have a causal class too, which serves only if the config asks for it."""
+    is_masked = config.model_type in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return not config.is_encoder_decoder and (not is_masked or getattr(config, "is_decoder", False))
+
+
+def _model_class(name: str) -> Any:
+    found = getattr(transformers, name, None) if isinstance(name, str) and name[:1].isupper() else None
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model and found.config_class else None  # type: ignore[union-attr]
+
+
+def _refuse_own_code(repository: Repository, saved: list[str]) -> None:
+    """A model of its own may borrow a known type's config."""
+    if getattr(repository.config, "auto_map", None) and saved and not any(map(_model_class, saved)):
+        raise needs_remote_code(repository.name, saved[0])
+
+
+def _refuse_experts(name: str, model: Any) -> None:
+    if found := [path for path, _ in model.named_modules() if path.endswith(".experts")]:
+        raise ModelError(f"{name} is a mixture of experts ({found[0]}), which dojoc cannot compile yet")

@@ -1,0 +1,133 @@
+"""Caches for transformers' interface whose shapes never change: one that a prompt fills, and one that a token extends.
+
+Layers that keep a recurrent state use transformers' own classes, whose shapes are fixed already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+from dojort.errors import ModelError
+
+_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention")
+_RECURRENT = ("conv", "linear_attention")
+_BOTH = ("hybrid", "hybrid_sliding")
+ROW_AXIS = 2  # Of keys and values: (batch, heads, rows, depth)
+
+
+class _Attention(cache_utils.CacheLayerMixin):
+    """Position p has the row p, or within a window the row p % window. Attention does not mind their order."""
+
+    def __init__(self, window: int | None, is_chunked: bool) -> None:
+        super().__init__()
+        self.window, self.is_chunked, self.is_sliding = window, is_chunked, window is not None
+        self.position: torch.Tensor | None = None  # Of the one new token. None for a prompt
+
+    def lazy_initialization(self, *_: Any) -> None:
+        pass
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.position is None:
+            self.keys, self.values = self._last_window(keys), self._last_window(values)
+            return keys, values
+        row = (self.position % self.window if self._wraps else self.position).reshape(1)
+        self.keys, self.values = (
+            self.keys.index_copy(ROW_AXIS, row, keys),
+            self.values.index_copy(ROW_AXIS, row, values),
+        )
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length if self.position is None else self.keys.shape[ROW_AXIS], 0
+
+    def get_seq_length(self) -> Any:
+        return 0 if self.position is None else self.position
+
+    def get_max_length(self) -> int:
+        return self.window or -1
+
+    def last_visible_row(self) -> Any:
+        """Masks take it for the query's position, and so hide just the rows that are empty or of an earlier chunk."""
+        if self.position is None or not self._wraps:
+            return self.get_seq_length()
+        return (
+            self.position % self.window if self.is_chunked else self.position.clamp(max=self.keys.shape[ROW_AXIS] - 1)
+        )
+
+    @property
+    def _wraps(self) -> bool:
+        return self.keys.shape[ROW_AXIS] == self.window
+
+    def _last_window(self, rows: torch.Tensor) -> torch.Tensor:
+        if self.window is None or (length := rows.shape[ROW_AXIS]) <= self.window:
+            return rows
+        return rows[:, :, -self.window :].roll(length % self.window, ROW_AXIS)
+
+
+class _Both(cache_utils.LinearAttentionLayer, _Attention):
+    def __init__(self, window: int | None, number_of_states: int) -> None:
+        _Attention.__init__(self, window, False)
+        cache_utils.LinearAttentionLayer.__init__(self, number_of_states)
+
+    get_seq_length, get_max_length = _Attention.get_seq_length, _Attention.get_max_length
+
+
+class FixedCache(cache_utils.Cache):
+    """Empty, until it is told to `resume`. Its tensors are named like `3.keys` and `4.recurrent_0`."""
+
+    def __init__(self, config: Any) -> None:
+        kinds, settings = cache_utils.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+        super().__init__(layers=[_layer(kind, **each) for kind, each in zip(kinds, settings)])
+        self._position: Any = 0
+
+    def resume(self, tensors: Mapping[str, torch.Tensor], position: torch.Tensor) -> None:
+        self._position = position
+        for layer in self.layers:
+            layer.position = position
+        for name, tensor in tensors.items():
+            number, _, role = name.partition(".")
+            layer, (kind, _, place) = self.layers[int(number)], role.partition("_")
+            if not place:
+                setattr(layer, kind, tensor)
+                layer.is_initialized = True
+                continue
+            getattr(layer, f"{kind}_states")[int(place)] = tensor
+            getattr(layer, f"is_{kind}_states_initialized")[int(place)] = layer.has_previous_state[int(place)] = True
+            if kind == "conv":
+                layer.conv_kernel_size[int(place)] = tensor.shape[-1]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = {}
+        for number, layer in enumerate(self.layers):
+            found |= {f"{number}.{kind}": getattr(layer, kind, None) for kind in ("keys", "values")}
+            for kind in ("conv", "recurrent"):
+                found |= {f"{number}.{kind}_{at}": x for at, x in getattr(layer, f"{kind}_states", {}).items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def most_rows(self, name: str) -> float | None:
+        """How far a tensor grows along `ROW_AXIS`. None for a recurrent state."""
+        number, _, role = name.partition(".")
+        return (self.layers[int(number)].window or float("inf")) if role in ("keys", "values") else None
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self._position
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        layer = self.layers[layer_idx]
+        return layer.last_visible_row() if isinstance(layer, _Attention) else self._position
+
+
+def _layer(kind: str, sliding_window: int | None = None, number_of_states: int = 1) -> Any:
+    if kind in _ATTENTION:
+        return _Attention(sliding_window, kind == "chunked_attention")
+    if kind in _RECURRENT:
+        return cache_utils.LinearAttentionLayer(number_of_states)
+    if kind in _BOTH:
+        return _Both(sliding_window, number_of_states)
+    if kind == "dummy":
+        return cache_utils.DummyLayer()
+    raise ModelError(f"the model has layers of the kind {kind!r}, whose cache dojoc cannot keep")
