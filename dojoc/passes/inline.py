@@ -35,6 +35,10 @@ def overhangs(op: Op, operand: Operand) -> bool:
     return operand.access.overhangs(operand.value.shape, op.sizes)
 
 
+def is_concatenation(op: Op) -> bool:
+    return len(op.operands) > 1 and len(op.sizes) == op.rank and all(overhangs(op, o) for o in op.operands)
+
+
 def evaluations(op: Op, operand: Operand) -> int:
     """How many elements of `operand` would be computed if it were inlined in `op`, however `op` is split."""
     return prod(size for factor, size in enumerate(op.sizes) if factor < op.rank or factor in operand.access.factors)

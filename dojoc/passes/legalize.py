@@ -12,6 +12,7 @@ from dojoc.ir.graph import Graph, Op, Value
 from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.sweeps import Sweep, Sweeps, links_of
 from dojoc.passes.accesses import identity_access, normalize
+from dojoc.passes.inline import is_concatenation
 from dojoc.passes.rewrite import Namer, copy_op
 
 # Scalars derived from state (Adam's bias corrections) run early, or every update would wait for their turn.
@@ -151,6 +152,11 @@ class _Schedule:
 
     def _takes_memory(self, op: Op) -> bool:
         sources = {operand.value for operand in op.operands}
+        producers = self._graph.producers
+        if is_concatenation(op) and all(
+            source in producers and is_concatenation(producers[source]) for source in sources
+        ):
+            return True  # The upper levels of a stack would interrupt a scan's steps at uneven distances.
         freed = sum(value.bytes for value in sources & self._temporary if len(self._unread[value]) == 1)
         return op.result.bytes > max(freed, 0 if sources.isdisjoint(self._changing) else _NEGLIGIBLE_BYTES)
 

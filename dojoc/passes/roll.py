@@ -21,6 +21,8 @@ from dojort.kernel.access import Access
 
 Column = tuple[int, ...]  # One node for each turn
 
+_LEAST_SAVED = 1 / 8  # Of all ops. Checking and stamping out loops costs about that share of the passes' time.
+
 
 def roll(graph: Graph) -> Graph:
     graph = graph.pruned()
@@ -37,7 +39,8 @@ def roll(graph: Graph) -> Graph:
             except NotALoopError:
                 continue
             free[run.start : run.stop] = False
-    return _assembled(nodes, blocks).pruned() if blocks else graph
+    saved = sum(len(block.ops) * (block.run.turns - 1) for block in blocks)
+    return _assembled(nodes, blocks).pruned() if saved > _LEAST_SAVED * len(graph.ops) else graph
 
 
 def _with_early_reshapes(graph: Graph) -> Graph:

@@ -42,6 +42,9 @@ def training_step(
     Without `loss`, the first output is the loss. "mse" and "cross-entropy" compare it with a new input `labels` and
     take the mean. For cross-entropy these are int64 class numbers, of which -100 is ignored, shaped like the logits
     without the class axis.
+
+    In a repeat, one weight stands for each turn's, under all their keys in the state dict. So a setting that differs
+    between those keys must raise NotALoopError. The verifier does so for a sum over all the gradients.
     """
     if optimizer != "sgd" and momentum is not None:
         raise OptionError("--momentum applies only to --train sgd")

@@ -12,7 +12,7 @@ from typing import TypeVar
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.ir.repeat import at_turn, placeholder_of, read_in_turn
 from dojoc.ir.sweeps import Sweeps, own_outputs
-from dojoc.passes.inline import has_lookups, inline, is_collective, is_elementwise, overhangs
+from dojoc.passes.inline import has_lookups, inline, is_collective, is_concatenation, is_elementwise, overhangs
 from dojoc.passes.views import absorb_views
 from dojort.dtypes import Scalar, convert
 from dojort.errors import DojocError
@@ -22,7 +22,19 @@ _Stored = TypeVar("_Stored", Constant, State)
 
 
 def unroll(graph: Graph) -> Graph:
-    return unroll_with_seams(graph)[0]
+    flat, seams = unroll_with_seams(graph)
+    return _with_early_concatenations(flat, seams) if any(repeat.exits for repeat in graph.repeats) else flat
+
+
+def _with_early_concatenations(graph: Graph, seams: set[Value]) -> Graph:
+    """Stacks each few steps of a scan as soon as they are done, so that it overlaps the steps that follow."""
+    places: dict[Value, float] = {op.result: place for place, op in enumerate(graph.ops)}
+    updates = {item.update for item in graph.state}
+    for op in graph.ops:
+        sources = [operand.value for operand in op.operands]
+        if op.result not in updates and not seams.isdisjoint(sources) and is_concatenation(op):
+            places[op.result] = max(places.get(source, -1) for source in sources) + 0.5
+    return replace(graph, ops=tuple(sorted(graph.ops, key=lambda op: places[op.result])))
 
 
 def unroll_with_seams(graph: Graph) -> tuple[Graph, set[Value]]:
@@ -34,6 +46,7 @@ def unroll_with_seams(graph: Graph) -> tuple[Graph, set[Value]]:
     ends = {end for link in stamper.links.values() for end in (link.value, *link.sources)}
     seams = {value for end in ends for value in stamper.column(end)}
     if views := {op.result: op for op in flat.ops if op.result in seams and op.is_view}:
+        seams.update(view.operands[0].value for view in views.values())
         flat = replace(flat, ops=tuple(op if op.result in views else _through(op, views) for op in flat.ops))
     return flat.pruned(), seams
 
