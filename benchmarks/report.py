@@ -21,7 +21,7 @@ PICTURE = Path(__file__).parents[1] / "docs" / "report.png"
 def main() -> None:
     module, inputs = resnet(size="18", batch=64)
     program = dojoc.compile(module, inputs, precision="bf16", weights=False, replicas=1, stages=3, microbatches=8)
-    with TemporaryDirectory() as folder, chromium(width=1200, height=2400) as browser:
+    with TemporaryDirectory() as folder, chromium(width=1200, height=2900) as browser:
         path = Path(folder, "report.html")
         program.save(saved := Path(folder, "resnet18.dojo"))
         path.write_text(page(describe(dojort.load(saved)), saved.name), "utf-8")

@@ -118,3 +118,15 @@ def test_limits_as_people_write_them(text, cell, is_met):
 def test_a_refusal_comes_before_any_work(args, cause, status, compiled):
     assert cause in refusal(*SWEEP, *args, status=status)
     assert not compiled and [path.name for path in Path().iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.slow
+def test_a_cluster_searches_the_same_points():
+    from distributed import LocalCluster
+
+    search = [*SWEEP, "--vary", "matrix.units=1,2", "--minimize", "energy_joules", "--points", "10"]
+    dojoc(*search, "-o", "here.csv")
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0", "processes": False}
+    with LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster:
+        dojoc(*search, "-o", "there.csv", "--scheduler", cluster.scheduler_address)
+    assert read_rows("there.csv") == read_rows("here.csv") and len(read_rows("here.csv")) == 10
