@@ -28,13 +28,13 @@ def compiled(channels: int, side: int) -> Program:
 def dies_summed(program: Program) -> list[int]:
     """For each of batch norm's sums over the batch, how many dies hold a part of it."""
     (stage,) = program.code.stages
-    (band,) = stage.bands
+    (region,) = stage.regions
     counts = []
     for store in walk(stage.instructions):
         if isinstance(store, Store) and store.combine and "norm" in stage.layers[store.origin]:
             split, batch = store.split, store.split.sizes.index(BATCH)
-            rows = range(0, split.extent("y"), band.mesh.die_rows)
-            columns = range(0, split.extent("x"), band.mesh.die_columns)
+            rows = range(0, split.extent("y"), region.mesh.die_rows)
+            columns = range(0, split.extent("x"), region.mesh.die_columns)
             starts = {split.origin(row, column)[batch] for row, column in product(rows, columns)}
             counts.append(sum(start < BATCH for start in starts))
     return counts

@@ -20,7 +20,7 @@ _COLUMNS = (
     "Cautious, ms",
     "Share of peak",
     "Recomputed",
-    "DRAM of a band, GB",
+    "DRAM of a region, GB",
     "Compile, CPU s",
     "Host memory, GB",
 )

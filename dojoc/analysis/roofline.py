@@ -22,11 +22,11 @@ def touched_bytes(op: Op) -> int:
 
 
 class Roofline:
-    def __init__(self, band: Machine) -> None:
-        self.peaks = {dtype: band.peak_flops(dtype) * band.matrix.efficiency for dtype in DType}
+    def __init__(self, region: Machine) -> None:
+        self.peaks = {dtype: region.peak_flops(dtype) * region.matrix.efficiency for dtype in DType}
         # Assumed: the other work of an op handles a byte in each lane and cycle.
-        self.moving = band.cores * band.core.vector_lanes * band.core.clock
-        self.dram = band.dram_rate
+        self.moving = region.cores * region.core.vector_lanes * region.core.clock
+        self.dram = region.dram_rate
 
     def seconds(self, op: Op) -> float:
         flops = op.flops / self.peaks[multiplied_type(op)] if op.has_dot or op.call else 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -14,7 +15,6 @@ from dojoc.ir.graph import Graph, Op, Value
 from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
-from dojoc.mesh.pipeline.placement import band_starts
 from dojoc.options import Options
 from dojoc.plan.file import VERSION, Fusion, MeshEntry, MeshPlanFile, StageEntry
 from dojoc.plan.matching import described, in_other_layers, matches, mismatch_notes, named_ops
@@ -22,6 +22,7 @@ from dojoc.plan.mesh import OpPlan, Plan, Tiling
 from dojoc.plan.names import Names
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
+from dojort.machine.region import Rectangle, faults_of, floorplan_of
 from dojort.messages import abridged
 
 _WHOLE = "a plan of one stage, one replica and one micro-batch"
@@ -32,8 +33,7 @@ class Pins:
     """What a plan file decides for one graph on one machine."""
 
     parts: Partition
-    band_rows: int
-    first_rows: tuple[tuple[int, ...], ...]  # Per stage and replica
+    areas: tuple[tuple[Rectangle, ...], ...]  # Per stage and replica
     plans: tuple[Plan | None, ...]  # Per stage, with only the ops that are pinned; None if even its mesh is free
     notes: tuple[str, ...]
 
@@ -47,31 +47,36 @@ class Pins:
 
 def pins_of(file: MeshPlanFile, graph: Graph, machine: Machine, options: Options) -> Pins:
     """Or a refusal that says what is wrong with the plan."""
-    first_rows = tuple(stage.first_rows for stage in file.stages)
-    replicas, used = len(first_rows[0]), [row for rows in first_rows for row in rows]
+    replicas = len(file.stages[0].first_rows)
     shape = {"replicas": replicas, "stages": len(file.stages), "microbatches": file.microbatches}
     for name, decided in shape.items():
         if getattr(options, name) not in (None, decided):
             raise OptionError(f"it has {decided} {name}, but --{name} asks for {getattr(options, name)}")
-    starts = band_starts(machine, file.band_rows, len(used))
-    if {len(rows) for rows in first_rows} != {replicas} or len(set(used).intersection(starts)) < len(used):
-        raise OptionError(f"every stage needs {replicas} 'first_rows', all different, from among {starts}")
-    names = Names(graph)
-    parts, notes = _partition(file, graph, machine, options, names)
-    band = min((machine.band(start, file.band_rows) for start in used), key=lambda band: band.cores)
+    areas = tuple(_areas(stage, machine, replicas) for stage in file.stages)
+    if fault := next(faults_of(machine, chain(*areas)), None):
+        raise OptionError(f"{fault}; see its 'first_columns', 'first_rows', 'columns' and 'rows'")
+    names, weakest = Names(graph), list(map(floorplan_of(machine, frozenset(chain(*areas))).weakest, areas))
+    parts, notes = _partition(file, graph, machine, min(weakest, key=lambda own: own.cores), options, names)
     plans, entries, stale, unpinned = [], list[str](), list[str](), list[str]()
-    for stage, part in zip(file.stages, parts.stages):
+    for stage, part, region in zip(file.stages, parts.stages, weakest):
         traits = {name: entry.traits(name) for name, entry in (stage.ops or {}).items()}
         found = matches(traits, part.ops, names, weights_of(part), set(part.outputs.values()))
-        plans.append(plan := _stage_plan(stage, found, part, band, is_whole=set(shape.values()) == {1}))
+        plans.append(plan := _stage_plan(stage, found, part, region, is_whole=set(shape.values()) == {1}))
         entries += traits
         stale += [name for name in traits if name not in found]
         unpinned += [names.of(op.result) for op in part.ops if plan and op.result.name not in plan.ops]
-    return Pins(parts, file.band_rows, first_rows, tuple(plans), (*notes, *mismatch_notes(entries, stale, unpinned)))
+    return Pins(parts, areas, tuple(plans), (*notes, *mismatch_notes(entries, stale, unpinned)))
+
+
+def _areas(stage: StageEntry, machine: Machine, replicas: int) -> tuple[Rectangle, ...]:
+    columns = (0,) * replicas if stage.first_columns is None else stage.first_columns
+    if {len(columns), len(stage.first_rows)} != {replicas}:
+        raise OptionError(f"every stage needs {replicas} 'first_rows', and as many 'first_columns' if it has any")
+    return tuple(Rectangle(x, y, stage.columns or machine.width, stage.rows) for x, y in zip(columns, stage.first_rows))
 
 
 def _partition(
-    file: MeshPlanFile, graph: Graph, machine: Machine, options: Options, names: Names
+    file: MeshPlanFile, graph: Graph, machine: Machine, region: Machine, options: Options, names: Names
 ) -> tuple[Partition, list[str]]:
     shape = len(file.stages[0].first_rows), len(file.stages), file.microbatches
     decisions, notes = file.partition.model_dump(exclude_unset=True), []
@@ -95,12 +100,14 @@ def _partition(
         if options.recompute != "auto" and (lost or undecided):  # For another model, the flag means other values.
             decisions.pop("redone", None)
     parts = partition(
-        graph, machine, *shape, options.recompute, decisions, rows=file.band_rows, name_of=names.of, undecided=undecided
+        graph, machine, *shape, options.recompute, decisions, region=region, name_of=names.of, undecided=undecided
     )
     return parts, notes
 
 
-def _stage_plan(stage: StageEntry, found: Mapping[str, Op], graph: Graph, band: Machine, is_whole: bool) -> Plan | None:
+def _stage_plan(
+    stage: StageEntry, found: Mapping[str, Op], graph: Graph, region: Machine, is_whole: bool
+) -> Plan | None:
     """If the stage `is_whole`, it runs once, with no other stage or replica."""
     if stage.sram_inputs and (stage.ops is None or not is_whole):
         raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")
@@ -108,9 +115,11 @@ def _stage_plan(stage: StageEntry, found: Mapping[str, Op], graph: Graph, band: 
         return None
     if stage.mesh is None:
         raise OptionError("a stage that lists its 'ops' needs a 'mesh'")
-    if prod(stage.mesh) > band.die.live:
-        raise OptionError(f"the mesh {list(stage.mesh)} takes more than the {band.die.live} live cores of a die's band")
-    sides = (stage.mesh[0] * band.die_rows, stage.mesh[1] * band.die_columns)
+    if prod(stage.mesh) > region.die.live:
+        raise OptionError(
+            f"the mesh {list(stage.mesh)} takes more than the {region.die.live} live cores that the region has of a die"
+        )
+    sides = (stage.mesh[0] * region.die_rows, stage.mesh[1] * region.die_columns)
     weights, outputs = weights_of(graph), set(graph.outputs.values())
     fed = [value.name for value in graph.inputs if value not in weights]
     if unknown := [name for name in stage.sram_inputs if name not in fed]:
@@ -120,7 +129,7 @@ def _stage_plan(stage: StageEntry, found: Mapping[str, Op], graph: Graph, band: 
         entry, is_weight = stage.ops[name], [operand.value in weights for operand in op.operands]
         if fault := _fault(entry, op, sides, is_weight, op.result in outputs and not is_whole):
             raise OptionError(f"the op {name!r} ({op.label}) {fault}")
-        if "replicated" in entry.weights and not band.dram.is_local:
+        if "replicated" in entry.weights and not region.dram.is_local:
             raise OptionError(f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die")
         pinned[op.result] = OpPlan(Tiling(entry.y, entry.x, entry.trips, entry.outer), entry.home, entry.weights)
     ops = {op.result.name: pinned[op.result] for op in graph.ops if op.result in pinned}
@@ -158,8 +167,8 @@ def plan_file(
     names: Names,
     fusion: Fusion,
     parts: Partition,
-    band_rows: int,
-    first_rows: Sequence[Sequence[int]],
+    machine: Machine,
+    areas: Sequence[Sequence[Rectangle]],
     plans: Sequence[Plan],
 ) -> dict[str, Any]:
     """As plain JSON, since every compile writes it. Ops with equal decisions share their lists."""
@@ -171,17 +180,19 @@ def plan_file(
             fields = shared[decided] = {**cuts, "home": decided.home, "weights": list(decided.weights)}
         return described(op, decided.weights) | ({"output": True} if is_output else {}) | fields
 
-    def stage(graph: Graph, rows: Sequence[int], plan: Plan) -> dict[str, Any]:
+    def stage(graph: Graph, own: Sequence[Rectangle], plan: Plan) -> dict[str, Any]:
         outputs = set(graph.outputs.values())
         ops = {names.of(op.result): entry(op, plan.ops[op.result.name], op.result in outputs) for op in graph.ops}
-        return {"first_rows": list(rows), "mesh": list(plan.mesh), "sram_inputs": list(plan.sram_inputs), "ops": ops}
+        place = {"rows": own[0].rows, "first_rows": [area.y for area in own]}
+        if own[0].columns < machine.width:
+            place = {"columns": own[0].columns, "first_columns": [area.x for area in own], **place}
+        return {**place, "mesh": list(plan.mesh), "sram_inputs": list(plan.sram_inputs), "ops": ops}
 
     return {
         "format": VERSION,
         "kind": "mesh",
         "fusion": fusion.model_dump(),
         "microbatches": parts.microbatches,
-        "band_rows": band_rows,
         "partition": dict(parts.decisions),
-        "stages": list(map(stage, parts.stages, first_rows, plans)),
+        "stages": list(map(stage, parts.stages, areas, plans)),
     }

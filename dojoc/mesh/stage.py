@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 
 from dojoc.mesh.codegen.emit import emit
 from dojoc.mesh.pipeline.pipeline import Partition
@@ -15,28 +16,32 @@ from dojoc.mesh.twins import renamed, twins_of
 from dojoc.plan.mesh import Plan, Solved
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
-from dojort.mesh.code import Band, Stage
+from dojort.machine.region import Floorplan, Rectangle, floorplan_of
+from dojort.mesh.code import Region, Stage
 
 
 class StageMapper:
-    """Every stage is planned for the weakest band, so that any may be placed on any band."""
+    """Every stage is planned for the weakest region of its size, so that it may be placed on any of them."""
 
     def __init__(
         self,
         parts: Partition,
         machine: Machine,
-        starts: Sequence[int],
-        rows: int,
+        areas: Sequence[Sequence[Rectangle]],
         effort: Effort,
         pinned: Sequence[Plan | None] = (),
     ) -> None:
-        """`pinned` has, per stage, a plan of some or all of its ops."""
-        self._parts, self._machine, self._rows, self._effort = parts, machine, rows, effort
-        self._start = min(starts, key=lambda start: _strength(machine.band(start, rows)))
-        self.band = machine.band(self._start, rows)
+        """`areas` are by stage and replica. `pinned` has, per stage, a plan of some or all of its ops."""
+        self._parts, self._effort = parts, effort
+        self._floorplan = floorplan = floorplan_of(machine, frozenset(chain(*areas)))
+        sizes = [(own[0].columns, own[0].rows) for own in areas]
+        alike = {size: [a for own, its in zip(areas, sizes) if its == size for a in own] for size in set(sizes)}
+        weakest = {size: _weakest(floorplan, own) for size, own in alike.items()}
+        self._areas, self.machines = zip(*(weakest[size] for size in sizes))
         self._twins, self._graphs = twins_of(parts)
         self._pinned = {number: plan for number, plan in enumerate(pinned) if plan}
-        self._twins = [at if {at, twin} & self._pinned.keys() else twin for at, twin in enumerate(self._twins)]
+        keys = [(at,) if at in self._pinned else (twin, sizes[at]) for at, twin in enumerate(self._twins)]
+        self._twins = list(map(keys.index, keys))
         self._trials: dict[int, Trials] = {}
 
     def trials(self, number: int) -> Trials:
@@ -46,11 +51,11 @@ class StageMapper:
             graph, runs = self._graphs[first], Counter(section for section, _ in self._parts.schedule[first])
             pins = self._pinned.get(first)
             pinned = {value: pins.ops[value.name] for value in graph.producers if pins and value.name in pins.ops}
-            facts = StageFacts(graph, runs, self.band, pinned, pins.mesh if pins else None)
+            facts = StageFacts(graph, runs, self.machines[first], pinned, pins.mesh if pins else None)
             where = f" stage {first + 1} of {stages}" * (stages > 1)
-            title = f"{where}: {len(graph.ops):,} ops on {self.band.cores:,} cores"
+            title = f"{where}: {len(graph.ops):,} ops on {facts.machine.cores:,} cores"
             strategy, emit_plan = self._effort.options.strategy, partial(self.emit, first)
-            self._trials[first] = Trials(facts, strategy, emit_plan, self._machine, self._effort, title)
+            self._trials[first] = Trials(facts, strategy, emit_plan, self._floorplan, self._effort, title)
         return self._trials[first]
 
     def solve(self, number: int, thorough: bool = True) -> tuple[Solved, Stage]:
@@ -72,16 +77,25 @@ class StageMapper:
     def emit(self, number: int, plan: Plan) -> Stage:
         parts, plan = self._parts, self._with_inputs(number, plan)
         totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
-        stage = emit(self._graphs[number], plan, self.band, parts.schedule[number], totals, self._machine.dram.size)
-        return replace(stage, bands=self.bands(plan, [self._start]))
+        own, dram_size = self.machines[number], self._floorplan.machine.dram.size
+        stage = emit(self._graphs[number], plan, own, parts.schedule[number], totals, dram_size)
+        return replace(stage, regions=regions_of(self._floorplan, plan, [self._areas[number]]))
 
     def _with_inputs(self, number: int, plan: Plan) -> Plan:
         """The planner knows nothing of inputs that start in SRAM."""
         return replace(plan, sram_inputs=self._pinned[number].sram_inputs) if number in self._pinned else plan
 
-    def bands(self, plan: Plan, starts: Sequence[int]) -> tuple[Band, ...]:
-        return tuple(Band(at, self._rows, Mesh.fit(self._machine.band(at, self._rows), *plan.mesh)) for at in starts)
+
+def regions_of(floorplan: Floorplan, plan: Plan, areas: Sequence[Rectangle]) -> tuple[Region, ...]:
+    fitted = cache(lambda own: Mesh.fit(own, *plan.mesh))
+    return tuple(Region(a.x, a.y, a.columns, a.rows, fitted(floorplan.machine_of(a))) for a in areas)
 
 
-def _strength(band: Machine) -> tuple[int, int]:
-    return band.cores, -sum(band.tile_edges)
+def _weakest(floorplan: Floorplan, areas: Sequence[Rectangle]) -> tuple[Rectangle, Machine]:
+    """With no more DRAM than any of the others has."""
+    own, least = floorplan.weakest(areas), min(floorplan.machine_of(area).dram_addresses for area in areas)
+    area = next(area for area in areas if floorplan.machine_of(area) is own)
+    if least < own.dram_addresses:
+        dram = own.dram.model_copy(update={"size": own.dram.size * least // own.dram_addresses})
+        own = own.model_copy(update={"dram": dram})
+    return area, own

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from math import prod
+
+import numpy as np
 
 from dojoc.analysis.roles import phases_by_part
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pins import Pins, plan_file
+from dojoc.mesh.pipeline.estimates import too_many
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
-from dojoc.mesh.pipeline.placement import Placement, band_starts, place
+from dojoc.mesh.pipeline.placement import Placement, packed
 from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
-from dojoc.mesh.stage import StageMapper
+from dojoc.mesh.stage import StageMapper, regions_of
 from dojoc.mesh.trials import Effort
 from dojoc.plan.file import Fusion, blaming
 from dojoc.plan.mesh import Solved
 from dojoc.plan.names import Names
 from dojoc.progress import progress
+from dojoc.search import tuning
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.model import Machine
+from dojort.machine.region import Rectangle, chained, floorplan_of
 from dojort.mesh.code import Code, Link, Stage
-from dojort.mesh.timing.between import Spine
+from dojort.mesh.instructions import Shards
 from dojort.program.facts import Facts, Port
 
 _CANDIDATES_TRIED = 4
@@ -79,12 +86,14 @@ class _Shaped:
 
     def __init__(self, job: Job, shape: Candidate) -> None:
         progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
-        options, self._job, self._rows = job.effort.options, job, shape.rows
-        self._starts = band_starts(job.machine, shape.rows, shape.replicas * shape.stages)
+        options, self._job = job.effort.options, job
+        if (areas := packed(job.machine, [shape.size] * shape.replicas * shape.stages)) is None:
+            raise too_many(job.machine, shape.replicas * shape.stages)
+        self._areas, region = areas, floorplan_of(job.machine, frozenset(areas)).weakest(areas)
         self._parts = partition(
-            job.graph, job.machine, *shape[:3], options.recompute, rows=shape.rows, name_of=job.names.of
+            job.graph, job.machine, *shape[:3], options.recompute, region=region, name_of=job.names.of
         )
-        self._mapper = StageMapper(self._parts, job.machine, self._starts, shape.rows, job.effort)
+        self._mapper = StageMapper(self._parts, job.machine, _by_stage(areas, shape.replicas), job.effort)
 
     @cached_property
     def first_seconds(self) -> float:
@@ -94,47 +103,63 @@ class _Shaped:
         job, parts, mapper = self._job, self._parts, self._mapper
         solved, stages = zip(*(mapper.solve(number, thorough) for number in range(len(parts.stages))))
         progress.info("placing and timing the stages")
-        placements = _placements(job, parts, stages, self._starts, self._rows)
-        codes = [_code(job, parts, mapper, solved, stages, rows) for rows in placements]
+        placements = _placements(job, parts, mapper, stages, self._areas, thorough)
+        codes = [_code(job, parts, solved, stages, _by_stage(areas, parts.replicas)) for areas in placements]
         return min(codes, key=lambda code: job.effort.timer.step(code).seconds) if codes[1:] else codes[0]
 
 
 def map_pinned(job: Job, pins: Pins) -> Code:
-    starts = [row for rows in pins.first_rows for row in rows]
     with blaming(job.effort.options.plan):
-        mapper = StageMapper(pins.parts, job.machine, starts, pins.band_rows, job.effort, pins.plans)
+        mapper = StageMapper(pins.parts, job.machine, pins.areas, job.effort, pins.plans)
         solved, stages = zip(*(mapper.solve(number) for number in range(len(pins.plans))))
-        return _noted(_code(job, pins.parts, mapper, solved, stages, pins.first_rows), pins.notes)
+        return _noted(_code(job, pins.parts, solved, stages, pins.areas), pins.notes)
+
+
+def _by_stage(areas: Sequence[Rectangle], replicas: int) -> list[Sequence[Rectangle]]:
+    return [areas[at : at + replicas] for at in range(0, len(areas), replicas)]
 
 
 def _placements(
-    job: Job, parts: Partition, stages: Sequence[Stage], starts: Sequence[int], rows: int
-) -> list[list[Sequence[int]]]:
-    """The solver's placement and the row-major one, each as the first rows of every stage's replicas."""
-    replicas, items = parts.replicas, parts.replicas * len(stages)
-    row_major = list(range(items))
-    orders = [row_major]
-    if items > 1:
-        flows: dict[tuple[int, ...], float] = {}
-        sends = [(link, stages[link.source]) for link in _links(parts)]
-        for link, source in sends:
-            size = source.outputs[link.name].buffer.slot_bytes * source.runs[link.after]
-            for replica in range(replicas):
-                ends = (link.source * replicas + replica, link.target * replicas + replica)
-                flows[ends] = flows.get(ends, 0) + size
-        for number, stage in enumerate(stages):
-            if size := sum(2 * prod(t.home.layout.sizes) * t.home.buffer.dtype.bytes for t in stage.totals):
-                flows[tuple(range(number * replicas, (number + 1) * replicas))] = size
-        hops = Spine(job.machine).arrivals * job.machine.core.clock
-        positions = [round(hops[start + rows // 2]) + start for start in starts]
-        by_replica = [item % replicas * len(stages) + item // replicas for item in row_major]
-        solved = place(
-            Placement(positions, items, list(flows.items())), [row_major, by_replica], job.effort.options.time_limit
-        )
-        orders += [solved] * (solved != row_major)
-    return [
-        [[starts[slot] for slot in order[at : at + replicas]] for at in range(0, items, replicas)] for order in orders
+    job: Job, parts: Partition, mapper: StageMapper, stages: Sequence[Stage], areas: list[Rectangle], thorough: bool
+) -> list[list[Rectangle]]:
+    """Each lists the regions of every stage's replicas. Along a chain by stage or by replica, and then the ILP's."""
+    if len(stages) == 1:
+        return [areas]
+    machine, replicas, timer = job.machine, parts.replicas, job.effort.timer
+    flows: dict[tuple[int, ...], float] = defaultdict(float)
+    for link in _links(parts):
+        size = _bytes(stages[link.source].outputs[link.name]) * stages[link.source].runs[link.after]
+        for replica in range(replicas):
+            flows[link.source * replicas + replica, link.target * replicas + replica] += size
+    for number, stage in enumerate(stages):
+        if stage.totals:
+            flows[tuple(range(number * replicas, (number + 1) * replicas))] = sum(
+                2 * _bytes(t.home) for t in stage.totals
+            )
+    floorplan = floorplan_of(machine, frozenset(areas))
+    dram_bytes = [
+        sum(time.dram_bytes * stage.runs[section] for section, time in enumerate(timer.sections(floorplan, stage)))
+        for stage in stages
     ]
+    problem = Placement.around(machine, areas, list(flows.items()), np.repeat(dram_bytes, replicas).tolist())
+    found = [areas]
+    if len({(area.columns, area.rows) for area in areas}) == 1:
+        found = [along := [areas[at] for at in chained(areas)]]
+        found += [[area for number in range(len(stages)) for area in along[number :: len(stages)]]] * (replicas > 1)
+    start = min(found, key=problem.cost)
+    if not thorough:
+        return [start]
+    if len(areas) <= tuning.REGIONS_PLACED:
+        solved = problem.solved(start, job.effort.options.time_limit)
+        own = map(floorplan_of(machine, frozenset(solved)).machine_of, solved)
+        planned = (each for each in mapper.machines for _ in range(replicas))
+        if all(a.cores >= b.cores and a.dram_addresses >= b.dram_addresses for a, b in zip(own, planned)):
+            found += [solved] * (solved not in found)
+    return found
+
+
+def _bytes(home: Shards) -> int:
+    return prod(home.layout.sizes) * home.buffer.dtype.bytes
 
 
 def _links(parts: Partition) -> tuple[Link, ...]:
@@ -151,13 +176,13 @@ def _links(parts: Partition) -> tuple[Link, ...]:
 def _code(
     job: Job,
     parts: Partition,
-    mapper: StageMapper,
     solved: Sequence[Solved],
     stages: Sequence[Stage],
-    first_rows: Sequence[Sequence[int]],
+    areas: Sequence[Sequence[Rectangle]],
 ) -> Code:
+    floorplan = floorplan_of(job.machine, frozenset(chain(*areas)))
     placed = tuple(
-        replace(stage, bands=mapper.bands(each.plan, rows)) for stage, each, rows in zip(stages, solved, first_rows)
+        replace(stage, regions=regions_of(floorplan, each.plan, own)) for stage, each, own in zip(stages, solved, areas)
     )
     plans = [each.plan for each in solved]
     executed = parts.replicas * sum(
@@ -187,12 +212,12 @@ def _code(
         },
         state_dict={key: value.name for key, value in job.graph.state_dict.items()},
         facts=facts,
-        plan=plan_file(job.names, job.fusion, parts, placed[0].bands[0].rows, first_rows, plans),
+        plan=plan_file(job.names, job.fusion, parts, job.machine, areas, plans),
     )
 
 
 def _predicted_seconds(solved: Sequence[Solved], microbatches: int, machine: Machine) -> float | None:
-    """The stages' own estimates, with the time to fill the pipeline. Transfers between bands are left out."""
+    """The stages' own estimates, with the time to fill the pipeline. Transfers between regions are left out."""
     stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
     if len(stages) < len(solved):
         return None

@@ -18,7 +18,7 @@ from dojoc.progress import progress
 from dojoc.search import tuning
 from dojoc.search.loop import search
 from dojort.errors import DoesNotFitError
-from dojort.machine.model import Machine
+from dojort.machine.region import Floorplan
 from dojort.mesh.code import Stage
 from dojort.mesh.timing.step import Timer
 
@@ -57,11 +57,11 @@ class Trials:
         facts: StageFacts,
         strategy: str,
         emit: Callable[[Plan], Stage],
-        machine: Machine,
+        floorplan: Floorplan,
         effort: Effort,
         title: str,
     ) -> None:
-        self._facts, self._emit, self._machine, self._effort, self._title = facts, emit, machine, effort, title
+        self._facts, self._emit, self._floorplan, self._effort, self._title = facts, emit, floorplan, effort, title
         self._planner = Planner(facts, strategy, effort.options.time_limit)
         self._measured: dict[Answer, Trial] = {}
 
@@ -76,7 +76,7 @@ class Trials:
         best = search(self, self.first)
         is_small = len(self._facts.classes) <= self._effort.options.time_limit / 2
         for strategy in BASELINES[: None if is_small else 1] if self._planner.strategy == "auto" else ():
-            rival = Trials(self._facts, strategy, self._emit, self._machine, self._effort, self._title)
+            rival = Trials(self._facts, strategy, self._emit, self._floorplan, self._effort, self._title)
             with suppress(DoesNotFitError):
                 if rival._planner.compute_floor() < best.seconds and (is_small or rival.first.seconds < best.seconds):
                     best = min(best, rival.fastest, key=lambda trial: trial.seconds)
@@ -95,7 +95,7 @@ class Trials:
             progress.info(f"emitting and timing{self._title}")
             try:
                 stage = self._emit(answer.plan)
-                seconds = self._effort.timer.busy_seconds(self._machine, stage)
+                seconds = self._effort.timer.busy_seconds(self._floorplan, stage)
                 self._measured[solved] = Trial(self._planner.strategy, answer, stage, seconds)
             except SramOverflowError as overflow:
                 if answer.capacity <= answer.formulation.frugal[1]:
@@ -107,7 +107,7 @@ class Trials:
     def corrected(self, measured: Trial) -> Answer | None:
         """A plan that fills SRAM leaves fetches no room to start early, as its estimate assumed that they would."""
         answer = measured.answer
-        capacity = answer.capacity - tuning.MORE_ROOM * self._machine.core.sram
+        capacity = answer.capacity - tuning.MORE_ROOM * self._facts.machine.core.sram
         is_expected = measured.seconds < answer.seconds * (1 + tuning.SURPRISE)
         if (
             is_expected

@@ -68,7 +68,10 @@ class MeshEntry(OpEntry):
 
 
 class StageEntry(_Table):
-    first_rows: tuple[int, ...] = Field(min_length=1)  # Per replica
+    columns: Count | None = None  # Of cores, in each replica's region. If left out, the machine's whole width
+    rows: Count
+    first_columns: tuple[int, ...] | None = None  # Per replica. If left out, 0
+    first_rows: tuple[int, ...] = Field(min_length=1)
     mesh: tuple[Count, Count] | None = None
     sram_inputs: tuple[str, ...] = ()
     ops: dict[str, MeshEntry] | None = None  # If left out, the stage is planned afresh
@@ -90,7 +93,6 @@ class PlanFile(_Table):
 class MeshPlanFile(PlanFile):
     kind: Literal["mesh"] = "mesh"
     microbatches: Count
-    band_rows: Count
     partition: PartitionEntry
     stages: tuple[StageEntry, ...] = Field(min_length=1)
 
@@ -139,7 +141,7 @@ def read_plan(source: Path | dict[str, Any], model: type[P]) -> P:
             raise OptionError(f"it has format {fields['format']!r}, but this dojoc reads {VERSION}. Upgrade dojoc")
         if isinstance(fields, dict) and ("sections" if model is MeshPlanFile else "stages") in fields:
             raise OptionError("plans for meshes and for PCU/PMU machines differ, and this one is for the other kind")
-        return model.model_validate(_migrated(fields))
+        return model.model_validate(_with_regions(_migrated(fields)))
     except ValidationError as error:
         raise OptionError(describe(error)) from None
     except (OSError, ValueError, RecursionError) as error:
@@ -158,6 +160,14 @@ def _migrated(fields: Any) -> Any:
                     entry["layer"] = ""
                 if entry.get("sizes") == [] and entry.get("y"):  # Only the op of a scalar has no factors.
                     del entry["sizes"]
+    return fields
+
+
+def _with_regions(fields: Any) -> Any:
+    """`band_rows` gave all stages one height."""
+    with suppress(AttributeError, KeyError, TypeError):  # Validation names what is malformed.
+        stages = [stage | {"rows": fields["band_rows"]} for stage in fields["stages"]]
+        return {key: value for key, value in fields.items() if key != "band_rows"} | {"stages": stages}
     return fields
 
 

@@ -74,3 +74,10 @@ SLACK_TILES = 0.25  # For the latency of a route. It makes a double buffer a tri
 BARRIER_SHARE = 0.75  # A reader that needs this much of its source before it starts waits for all before it.
 SHORT_REDUCTION = 64  # Points. A smaller one is not worth a kernel of its own.
 CROSSING_SHARE = 0.25  # Of large results, which are taken to cross a cut, and so go to DRAM, before the cuts are known
+
+# Meshes: shapes and placement
+
+LARGEST_REGION = 60_000  # Cores. Counting the traffic of a larger one takes minutes.
+PLACES_PER_REGION = 2  # That the ILP chooses among
+REGIONS_PLACED = 24  # By the ILP. More lie along a chain, which it no longer improves in the time that it has.
+PLACEMENT_WORK = 0.005  # For each second of --time-limit

@@ -19,7 +19,7 @@ Plan = dict[str, Any]
 # A program for less of these is valid as it stands: it leaves the rest alone.
 _CAPACITIES = ("sram", "size", "sockets")
 
-# Where row r of a band of n rows goes in one of m: at the top, in the middle, or spread along the DRAM's ports
+# Where row r of a region of n rows goes in one of m: at the top, in the middle, or spread along the DRAM's ports
 _ROW_PLACES: tuple[Callable[[int, int, int], int], ...] = (
     lambda r, n, m: r,
     lambda r, n, m: r + (m - n) // 2,
@@ -44,7 +44,7 @@ def offers(plan: Plan, lender: Any, machine: Any) -> Iterator[tuple[Plan, Any]]:
         # Where a die's cores share its DRAM, leaving some out would hand their shares to the others.
         if lender.die.live != machine.die.live and not machine.dram.is_local:
             parts[1:] = [cut | {"die.dead": _left_out(plan, lender, machine, place)} for place in _ROW_PLACES]
-        plan = _with_bands_of(plan, lender, machine)
+        plan = _with_regions_of(plan, lender, machine)
     seen = []
     for changes in parts:
         with suppress(ValidationError):  # Such as a slice that holds a dead die
@@ -76,28 +76,33 @@ def _dies(machine: Any) -> tuple[int, int]:
     return (machine.die_columns, machine.die_rows) if isinstance(machine, Machine) else machine.tiles
 
 
-def _band_heights(plan: Plan, lender: Machine, machine: Machine) -> tuple[int, int]:
-    """Within one die, before and after. A band keeps its share of the die's rows, and so of the DRAM beside them."""
-    before = min(plan["band_rows"], lender.die.rows)
-    return before, before if lender.die.rows == machine.die.rows else machine.die.rows // (lender.die.rows // before)
+def _sides(length: int, theirs: int, ours: int) -> tuple[int, int]:
+    """Of a region within one die, before and after. It keeps its share of the die, and so of the DRAM beside it."""
+    before = min(length, theirs)
+    return before, before if theirs == ours else ours // (theirs // before)
 
 
-def _with_bands_of(plan: Plan, lender: Machine, machine: Machine) -> Plan:
-    before, after = _band_heights(plan, lender, machine)
+def _region_heights(plan: Plan, lender: Machine, machine: Machine) -> tuple[int, int]:
+    return _sides(min(stage["rows"] for stage in plan["stages"]), lender.die.rows, machine.die.rows)
 
-    def moved(row: int) -> int:
-        die, within = divmod(row, lender.die.rows)
-        return die * machine.die.rows + within // before * after
 
-    stages = [stage | {"first_rows": list(map(moved, stage["first_rows"]))} for stage in plan["stages"]]
-    return plan | {"band_rows": plan["band_rows"] // before * after, "stages": stages}
+def _with_regions_of(plan: Plan, lender: Machine, machine: Machine) -> Plan:
+    def moved(stage: Plan, side: str) -> Plan:
+        if side not in stage:
+            return {}
+        theirs, ours = getattr(lender.die, side), getattr(machine.die, side)
+        before, after = _sides(stage[side], theirs, ours)
+        firsts = [at // theirs * ours + at % theirs * after // before for at in stage[f"first_{side}"]]
+        return {side: stage[side] // before * after, f"first_{side}": firsts}
+
+    return plan | {"stages": [stage | moved(stage, "columns") | moved(stage, "rows") for stage in plan["stages"]]}
 
 
 def _left_out(
     plan: Plan, lender: Machine, machine: Machine, place: Callable[[int, int, int], int]
 ) -> list[tuple[int, int]]:
     """The cores of a die that are not needed to lay out the lender's live ones."""
-    before, after = _band_heights(plan, lender, machine)
+    before, after = _region_heights(plan, lender, machine)
     theirs, ours, used = lender.die.live_cores(), machine.die.live_cores(), set()
     for row in range(lender.die.rows // before * before):
         y = row // before * after + place(row % before, before, after)

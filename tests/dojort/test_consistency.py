@@ -36,9 +36,9 @@ def edited(source, ending, value):
 @pytest.mark.parametrize(
     ("ending", "value", "words"),
     [
-        (("stages",), [], "stages lack bands"),
+        (("stages",), [], "stages lack regions"),
         (("microbatches",), 10**9, "1000000000 micro-batches"),
-        (("first_row",), 7, "from row 7 are not a band"),
+        (("y",), 7, "does not lie within"),
         (("table", 0), [9, 9], "live cores"),
         (("schedule", 0, 0), 4, "runs section 4"),
         (("outputs", "y", "shape"), [5], r"'y' has the shape \(5,\)"),

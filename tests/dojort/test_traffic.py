@@ -140,7 +140,6 @@ def test_a_slice_is_a_ring_only_where_it_spans_the_pod():
         (True, False),
         (False, False),
     )
-    assert load_machine("tpu-v2").band(8, 4).wraps == (False, True)
 
 
 def reduction(fabric, side, count):

@@ -123,7 +123,7 @@ def test_more_microbatches_shrink_the_bubble():
 
 def test_a_core_lists_its_stage(pipeline):
     code = pipeline[-1].code
-    text = "\n".join(listing(code, 0, code.stages[1].bands[1].first_row))
+    text = "\n".join(listing(code, code.stages[1].regions[1].x, code.stages[1].regions[1].y))
     assert all(part in text for part in ("stage 1, replica 1", "await", "allreduce", "to stage 0"))
 
 

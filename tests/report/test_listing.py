@@ -10,7 +10,7 @@ import dojoc
 from dojoc.report.mesh.listing import listing
 from dojoc.report.mesh.peers import cores_in_words, is_within, peers_of
 from dojort.machine.mesh import Fabric, Mesh
-from dojort.mesh.code import Band
+from dojort.mesh.code import Region
 from dojort.mesh.execute import blocks
 from dojort.mesh.instructions import Compute, Fetch, walk
 from tests.cli.support import embedding
@@ -26,7 +26,7 @@ def code():
 
 
 def test_peers_are_the_cores_whose_data_the_executor_delivers(code):
-    fabric = Fabric(code.machine, code.stages[0].bands[0].mesh)
+    fabric = Fabric(code.machine, code.stages[0].regions[0].mesh)
     cores = list(product(range(fabric.rows), range(fabric.columns)))
     fetches = [
         each
@@ -53,7 +53,7 @@ def test_peers_are_the_cores_whose_data_the_executor_delivers(code):
 
 
 def test_each_core_lists_its_own_tiles_and_waits_for_its_transfers(code):
-    fabric = Fabric(code.machine, code.stages[0].bands[0].mesh)
+    fabric = Fabric(code.machine, code.stages[0].regions[0].mesh)
     first = next(each for each in walk(code.stages[0].instructions) if isinstance(each, Compute))
     for core in product(range(first.split.extent("y")), range(first.split.extent("x"))):
         text = "\n".join(listing(code, fabric.x[core], fabric.y[core]))
@@ -66,7 +66,9 @@ def test_each_core_lists_its_own_tiles_and_waits_for_its_transfers(code):
 
 def test_cores_without_instructions(code):
     assert "is dead" in listing(code, 1, 1)[0]
-    narrow = replace(code, stages=(replace(code.stages[0], bands=(Band(0, 3, Mesh(1, 1, ((0, 0),))),)),))
+    narrow = replace(
+        code, stages=(replace(code.stages[0], regions=(Region(0, 0, code.machine.width, 3, Mesh(1, 1, ((0, 0),))),)),)
+    )
     assert "is a spare" in listing(narrow, 3, 2)[0]
     for x, y in [(4, 0), (0, 3), (-1, 0)]:
         with pytest.raises(dojoc.DojocError, match=r"out of range.*0 to 3.*0 to 2"):

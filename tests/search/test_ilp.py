@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from dojoc.mesh.pipeline.placement import Placement, band_starts, place
 from dojoc.search import ilp
 from dojoc.search.problem import Problem, Table, greedy
-from dojort.errors import OptionError
-from dojort.machine.load import load_machine
 
 
 def random_problem(rng):
@@ -41,21 +38,3 @@ def test_a_solver_out_of_effort_says_so():
     solution = ilp.solve(problem, [0] * 5, effort=1e-4)
     assert solution.status == "heuristic"
     assert problem.fits(solution.picks)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_placement_matches_brute_force(seed):
-    rng = np.random.default_rng(seed)
-    positions = np.cumsum(rng.integers(1, 20, 6)).tolist()
-    flows = [(rng.choice(5, rng.integers(2, 4), replace=False).tolist(), 10.0 * rng.integers(1, 11)) for _ in range(6)]
-    problem = Placement(positions, 5, flows)
-    best = min(map(problem.cost, itertools.permutations(range(6), 5)))
-    assert problem.cost(place(problem, [range(5)], effort=100)) == pytest.approx(best)
-
-
-def test_bands_avoid_dead_dies():
-    machine = load_machine("dojo-tray", {"system.dead": [[7, 2]]})
-    assert band_starts(machine, 40, 4) == [0, 60, 100, 140]
-    assert band_starts(machine, 8, 1)[:5] == [0, 8, 20, 28, 60]
-    with pytest.raises(OptionError, match="has room for 4"):
-        band_starts(machine, 40, 5)

@@ -41,7 +41,7 @@ SWEEPS = {
     "memory and rates": (["core.sram=4KiB,1MiB", "noc.bandwidth=8GB/s,1TB/s", "dram.bandwidth=1e10,1e12"], {}),
     "die": (["die.columns=3,9", "die.rows=4,7,10"], {}),
     "dead cores": (["die.rows=4,6", "die.dead=[[1,1],[2,0]],[[0,3]],[]"], {}),
-    "bands": (["die.rows=4,12"], {"replicas": 2, "stages": 2, "microbatches": 2}),
+    "regions": (["die.rows=4,12"], {"replicas": 2, "stages": 2, "microbatches": 2}),
     "targets": (["target=dojo-d1,dojo-tile,dojo-tray"], {}),
     "slices": (["slice=1x1,2x4,default"], {"target": "tpu-v2", "overrides": {}}),
 }
@@ -65,9 +65,11 @@ def test_a_larger_machine_runs_a_smaller_one_s_plan_as_fast(name, tmp_path):
         assert program.summary()["step_seconds"] == row.seconds >= row.summary["bound_seconds"]
         if row.part.system == row.machine.system:  # The same instructions on the same cores of the row's own machine
             live = set(map(tuple, row.machine.die.live_cores().tolist()))
-            bands = [band for stage in program.code.stages for band in stage.bands]
+            regions = [region for stage in program.code.stages for region in stage.regions]
             assert {
-                (x, (y + band.first_row) % row.machine.die.rows) for band in bands for x, y in band.mesh.table
+                ((x + region.x) % row.machine.die.columns, (y + region.y) % row.machine.die.rows)
+                for region in regions
+                for x, y in region.mesh.table
             } <= live
             whole = type(program)(replace(program.code, machine=row.machine), None).summary()
             for key in ("step_seconds", "peak_flops", "utilization", "energy_joules", "watts"):
@@ -90,7 +92,7 @@ def test_plans_are_not_borrowed_across_options_and_a_slower_row_is_reported(tmp_
     cells = read_rows(tmp_path / "rows.csv")[1]
     assert (cells["borrowed"][:13], cells["own_step_seconds"]) == ("plan of row 1", "")
     assert cells["notes"].endswith("The search failed here: no plan was found")
-    # Three bands have a third of the DRAM's rate each on three rows, but only a fifth on five.
+    # Three regions have a third of the DRAM's rate each on three rows, but only a fifth on five.
     keywords = {"overrides": {"die.columns": 2, "dram.bandwidth": 1e9}, "replicas": 3}
     rows = swept(SearchesOnce(mlp(300, 8, 8)), tmp_path, "die.rows=3,5", **keywords)
     assert rows[1].seconds > 1.02 * rows[0].seconds

@@ -40,10 +40,10 @@ def emit(
     totals: Sequence[tuple[int, Value, str]],
     dram_size: int,
 ) -> Stage:
-    """For a `machine` the size of one band. The stage is yet to be given its bands.
+    """For a `machine` the size of one region. The stage is yet to be given its regions.
 
     `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce. `dram_size` is the
-    target's own `dram.size`, of which a band may have only a share.
+    target's own `dram.size`, of which a region may have only a share.
     """
     storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
@@ -88,7 +88,7 @@ def emit(
     changed = [state.value for state in graph.state if state.update != state.value]
     zeroed = {state.value for state in graph.state if not state.persistent}
     return Stage(
-        bands=(),
+        regions=(),
         setup=tuple(map(relocation.instruction, storage.setup)),
         sections=tuple(map(without_idle_waits, listing.sections(scheduled, relocation, addresses))),
         schedule=tuple(runs),

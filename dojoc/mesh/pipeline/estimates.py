@@ -1,32 +1,52 @@
-"""The bands that stages run on, for decisions that come before any sharding."""
+"""The regions that stages run on, for decisions that come before any sharding."""
 
 from __future__ import annotations
 
-from dojoc.mesh.pipeline.placement import band_starts, whole_runs
+from dojoc.mesh.pipeline.placement import Size, packed, room_for
+from dojoc.search import tuning
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
+from dojort.machine.region import floorplan_of
 
-# Beyond this, timing one band's program takes too long.
-MAX_BAND_CORES = 25_000
 # Assumed: what an op takes on top of its work
 OP_CYCLES = 500
 
 
-def band_rows(machine: Machine, bands: int) -> int:
-    """The most rows of cores that each of so many bands can have: whole dies, or an equal part of one."""
-    die_rows = len(machine.whole_die_rows)
-    if bands <= die_rows:
-        most = max(MAX_BAND_CORES // (machine.die.live * machine.die_columns), 1)
-        runs = whole_runs(machine)
-        fitting = (dies for dies in range(1, most + 1) if sum(len(run) // dies for run in runs) >= bands)
-        return max(fitting) * machine.die.rows
-    if bands > die_rows * machine.die.rows:
-        raise OptionError(
-            f"each replica of each stage needs a row of cores to itself: that is {bands} rows, and {machine.name} has "
-            f"{die_rows * machine.die.rows}. Use fewer stages or replicas, or a taller slice or target"
-        )
-    return machine.die.rows // -(-bands // die_rows)
+def region_sizes(machine: Machine) -> dict[Size, int]:
+    """Those that are worth trying, each with how many the machine holds."""
+    die, tile = machine.die, machine.tile
+    dead_x, dead_y = zip(*machine.dead_dies) if machine.dead_dies else ((), ())
+    across = _lengths(machine.die_columns, die.columns, tile.columns, dead_x)
+    down = _lengths(machine.die_rows, die.rows, tile.rows, dead_y)
+    cores = {(w, h): w * h * die.live / die.columns / die.rows for w in across for h in down}
+    rooms = {size: room_for(machine, size) for size in cores if cores[size] <= max(tuning.LARGEST_REGION, die.live)}
+    return {size: room for size, room in rooms.items() if room}
 
 
-def band_of(machine: Machine, rows: int) -> Machine:
-    return machine.band(band_starts(machine, rows, 1)[0], rows)
+def _lengths(dies: int, side: int, per_tile: int, dead: tuple[int, ...]) -> list[int]:
+    """In cores: equal parts of the machine, powers of two, tiles, what dead dies leave, and equal parts of a die."""
+    whole = {dies // parts for parts in range(1, dies + 1)} | {2**power for power in range(dies.bit_length())}
+    whole |= {per_tile, 2 * per_tile, *dead, *(dies - 1 - at for at in dead)}
+    return sorted({count * side for count in whole if 0 < count <= dies} | {side // k for k in range(1, side + 1)})
+
+
+def largest_size(machine: Machine, count: int) -> Size:
+    """Of which the machine holds so many."""
+    sizes = region_sizes(machine)
+    if count > max(sizes.values(), default=0):
+        raise too_many(machine, count)
+    return max((size for size, room in sizes.items() if room >= count), key=lambda size: (size[0] * size[1], size[0]))
+
+
+def too_many(machine: Machine, count: int) -> OptionError:
+    return OptionError(
+        f"each replica of each stage needs a region of its own: that is {count:,}, and {machine.name} has no room for "
+        "so many. Use fewer stages or replicas, or a larger slice or target"
+    )
+
+
+def weakest_region(machine: Machine, count: int) -> Machine:
+    """Of so many equal ones, as large as they can be."""
+    if (areas := packed(machine, [largest_size(machine, count)] * count)) is None:
+        raise too_many(machine, count)
+    return floorplan_of(machine, frozenset(areas)).weakest(areas)

@@ -14,7 +14,7 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.pipeline.assemble import assemble
 from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
-from dojoc.mesh.pipeline.estimates import OP_CYCLES, band_of, band_rows
+from dojoc.mesh.pipeline.estimates import OP_CYCLES, weakest_region
 from dojoc.mesh.pipeline.flow import Flow
 from dojoc.mesh.pipeline.order import with_late_updates
 from dojoc.mesh.pipeline.pipeline import Partition
@@ -29,7 +29,7 @@ Recompute = Literal["auto", "none", "all"]
 NameOf = Callable[[Value], str]
 
 _ELEMENTS_TO_ACCUMULATE = 2048  # Per core
-_WEIGHT_SHARE = 0.7  # Of a band's DRAM; saved activations need the rest
+_WEIGHT_SHARE = 0.7  # Of a region's DRAM; saved activations need the rest
 
 
 def partition(
@@ -41,11 +41,11 @@ def partition(
     recompute: Recompute = "auto",
     pinned: Mapping[str, Any] | None = None,
     *,
-    rows: int | None = None,
+    region: Machine | None = None,
     name_of: NameOf = lambda value: value.name,
     undecided: Set[Value] = frozenset(),
 ) -> Partition:
-    """Each stage gets a band of `machine` with `rows` rows of cores: by default, as many as it can have.
+    """Each stage gets a part of `machine` like `region`: by default, as large as it can be.
 
     `pinned` is an earlier result's `decisions`, which call values by `name_of`. Whether the `undecided` values are
     redone is chosen afresh all the same.
@@ -53,21 +53,21 @@ def partition(
     if min(replicas, stages, microbatches) < 1:
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
     decided = PartitionEntry.model_validate(pinned or {})
-    band = band_of(machine, rows or band_rows(machine, replicas * stages))
+    region = region or weakest_region(machine, replicas * stages)
     flow = Flow(split_batch(graph, replicas, microbatches))
 
     if decided.cuts is None:
-        cuts = _estimated_cuts(flow, band, stages, microbatches)
+        cuts = _estimated_cuts(flow, region, stages, microbatches)
     else:
         cuts = _pinned_cuts(flow, decided.cuts, stages, name_of)
     stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
     saved = Saved(flow, stage_of, stages, microbatches)
     asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
-    redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, band)
+    redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
-    fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * band.cores
+    fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * region.cores
     fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
@@ -101,15 +101,15 @@ def _build(
     return assemble(split, known, backward, replicas, stages, microbatches, fused_size)
 
 
-def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -> list[int]:
+def _estimated_cuts(flow: Flow, region: Machine, stages: int, microbatches: int) -> list[int]:
     if stages == 1:
         return []
     if stages > len(flow.spine):
         most = max(len(flow.spine), 1)
         raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
-    rates, work = Roofline(band), np.zeros(len(flow.spine))
+    rates, work = Roofline(region), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
-        seconds = rates.seconds(op) + OP_CYCLES / band.core.clock
+        seconds = rates.seconds(op) + OP_CYCLES / region.core.clock
         work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
     # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
     chain = Chain(
@@ -117,7 +117,7 @@ def _estimated_cuts(flow: Flow, band: Machine, stages: int, microbatches: int) -
         flow.crossing_bytes() / rates.dram,
         max(microbatches, 2),
         _held_bytes(flow),
-        _WEIGHT_SHARE * band.dram_bytes,
+        _WEIGHT_SHARE * region.dram_bytes,
     )
     return choose_cuts(chain, stages, flow.repeats)
 
@@ -149,14 +149,14 @@ def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int, name_of: NameOf)
 
 
 def _redone(
-    saved: Saved, pinned: set[Value] | None, undecided: Set[Value], recompute: Recompute, band: Machine
+    saved: Saved, pinned: set[Value] | None, undecided: Set[Value], recompute: Recompute, region: Machine
 ) -> tuple[set[Value], tuple[str, ...]]:
     """With notes for the user."""
     notes: tuple[str, ...] = ()
     if recompute != "auto":
         redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
     elif pinned is None or undecided:
-        redone, notes = saved.cheapest(band)
+        redone, notes = saved.cheapest(region)
         redone = redone if pinned is None else pinned | (redone & undecided)
     else:
         redone = set(pinned)

@@ -1,78 +1,147 @@
-"""Places each replica of each stage on a band of the machine."""
+"""Places each replica of each stage on a region of the machine, near its memory and the regions that it talks to."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
+from itertools import islice
+from math import gcd
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojoc.search.solvers import LinearProgram
-from dojort.errors import OptionError
+from dojort.dtypes import Array
+from dojort.machine.mesh import borders_of, hop_seconds
 from dojort.machine.model import Machine
+from dojort.machine.region import Rectangle, fault_of
 
-_WEIGHT_STEPS = 1000
-_WORK_PER_EFFORT = 0.05
+Size = tuple[int, int]  # Columns and rows of cores
 
-
-def whole_runs(machine: Machine) -> list[list[int]]:
-    """The rows of dies that have no dead one, in stretches of neighbours."""
-    stretches = groupby(enumerate(machine.whole_die_rows), lambda item: item[1] - item[0])
-    return [[row for _, row in stretch] for _, stretch in stretches]
+_WEIGHT_STEPS = 1000  # CP-SAT takes whole numbers.
 
 
-def band_starts(machine: Machine, rows: int, count: int) -> list[int]:
-    """The first rows of the bands of that height that the machine has room for. None holds a dead die."""
-    height = machine.die.rows
-    whole = machine.whole_die_rows
-    if rows < height:
-        starts = [die * height + at for die in whole for at in range(0, height - rows + 1, rows)]
-        starts = [start for start in starts if machine.band(start, rows).cores]
+def room_for(machine: Machine, size: Size) -> int:
+    """How many regions of that size the machine holds."""
+    die = machine.die
+    whole = max(size[0], die.columns), max(size[1], die.rows)
+    count = (machine.width // whole[0]) * (machine.height // whole[1])
+    if machine.dead_dies:
+        count = max(len(list(_first_fits(machine, [whole] * count, order))) for order in range(3))
+    return count * (whole[0] // size[0]) * (whole[1] // size[1])
+
+
+def packed(machine: Machine, sizes: Sequence[Size]) -> list[Rectangle] | None:
+    """Regions of these sizes: as near to DRAM as they can lie, or as near to each other if each die has its own."""
+    by_area = sorted(range(len(sizes)), key=lambda at: -sizes[at][0] * sizes[at][1])
+    for order in range(3):
+        if len(found := list(_first_fits(machine, [sizes[at] for at in by_area], order))) == len(sizes):
+            return [area for _, area in sorted(zip(by_area, found))]
+    return None
+
+
+def places_for(machine: Machine, size: Size, sizes: Sequence[Size], order: int = 0) -> Iterator[Rectangle]:
+    """Wherever it may start among regions of all these `sizes`: best first (0), by rows (1) or by columns (2)."""
+    starts = []
+    for axis, (side, whole) in enumerate([(machine.die.columns, machine.width), (machine.die.rows, machine.height)]):
+        within = np.arange(0, max(side - size[axis], 0) + 1, gcd(*(each[axis] for each in sizes)))
+        starts.append(np.add.outer(np.arange(0, whole - max(size[axis], side) + 1, side), within).ravel())
+    x, y = (each.ravel() for each in np.meshgrid(*starts))
+    if machine.dram.is_local:
+        best = (x, y, np.maximum(x // machine.die.columns, y // machine.die.rows))
     else:
-        dies = rows // height
-        runs = whole_runs(machine)
-        starts = [row * height for run in runs for row in run[: len(run) // dies * dies : dies] if rows % height == 0]
-    if len(starts) < count:
-        raise OptionError(
-            f"{count} band(s) of {rows} row(s) of cores are needed, one for each replica of each stage, but "
-            f"{machine.name} has room for {len(starts)}. A band is whole rows of dies, or a part of one."
-        )
-    return starts
+        gaps = np.take([x, machine.width - size[0] - x], machine.setting.dram_ends, axis=0)
+        best = (y, gaps.argmin(axis=0), gaps.min(axis=0))
+    ranks = np.lexsort([best, (x, y), (y, x)][order])
+    return (Rectangle(*corner, *size) for corner in zip(x[ranks].tolist(), y[ranks].tolist()))
+
+
+def _first_fits(machine: Machine, sizes: Sequence[Size], order: int) -> Iterator[Rectangle]:
+    """It stops at the first that finds no room."""
+    taken, distinct = np.zeros((machine.height, machine.width), bool), list(set(sizes))
+    places = {size: places_for(machine, size, distinct, order) for size in distinct}
+    for size in sizes:
+        free = (area for area in places[size] if not (taken[area.y, area.x] or taken[area.cells].any()))
+        if (area := next((area for area in free if not fault_of(machine, area)), None)) is None:
+            return
+        taken[area.cells] = True
+        yield area
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Put each item in a slot of its own, for the least sum of bytes x distance."""
+    """Give each item one of its places, so that none overlap, for the least sum of bytes x distance."""
 
-    positions: Sequence[int]  # Per slot, ascending. Slow edges between slots count as distance.
-    items: int
+    machine: Machine
+    places: Sequence[Sequence[Rectangle]]  # Per item
     flows: Sequence[tuple[Sequence[int], float]]  # The items that a transfer spans, and its bytes
+    dram_bytes: Sequence[float]  # Per item
 
-    def cost(self, slots: Sequence[int]) -> float:
-        assert len(set(slots)) == self.items
-        return sum(size * np.ptp([self.positions[slots[item]] for item in items]) for items, size in self.flows)
+    @staticmethod
+    def around(
+        machine: Machine,
+        start: Sequence[Rectangle],
+        flows: Sequence[tuple[Sequence[int], float]],
+        dram: Sequence[float],
+    ) -> Placement:
+        """Among the places that the `start` takes, and the best of the others."""
+        sizes = [(area.columns, area.rows) for area in start]
+        places = {}
+        for size in set(sizes):
+            sound = (area for area in places_for(machine, size, sizes) if not fault_of(machine, area))
+            own = [area for area, its in zip(start, sizes) if its == size]
+            places[size] = list(dict.fromkeys([*own, *islice(sound, tuning.PLACES_PER_REGION * len(start))]))
+        return Placement(machine, [places[size] for size in sizes], flows, dram)
 
+    @cached_property
+    def _positions(self) -> list[Array]:
+        """Of each x and each y, in cycles, so that slow edges count as distance. The last is that of a whole lap."""
+        cycles = np.maximum(np.rint(hop_seconds(self.machine) * self.machine.core.clock), 1).astype(int)
+        return [np.cumsum([0, *np.roll(cycles[borders], -1)]) for borders in borders_of(self.machine)[::-1]]
 
-def place(problem: Placement, starts: Sequence[Sequence[int]], effort: float) -> list[int]:
-    """Each item's slot. It is no worse than any of `starts`."""
-    best, lp, positions = list(min(starts, key=problem.cost)), LinearProgram(), np.array(problem.positions)
-    positions -= positions[0]
-    chosen = np.array([lp.one_of(len(positions)) for _ in range(problem.items)])
-    lp.add(lp.constraints(len(positions), high=1), chosen)
-    at = lp.variables(problem.items, high=positions[-1], integral=True)
-    lp.add(lp.constraints(problem.items, 1, low=0, high=0), np.column_stack([chosen, at]), [*positions, -1])
-    lp.hint(chosen, np.equal.outer(best, range(len(positions))))
-    lp.hint(at, positions[best])
-    nearest, heaviest = min(np.diff(positions), default=0), max((size for _, size in problem.flows), default=1)
-    for items, size in problem.flows:
-        north, south = ends = lp.variables(2, high=positions[-1], integral=True)
-        for end, sign in ((north, 1), (south, -1)):
-            lp.add(within := lp.constraints(len(items), low=0), at[list(items)], sign)
-            lp.add(within, end, -sign)
-        lp.add(lp.constraints(low=nearest * (len(items) - 1)), ends, [-1, 1])
-        lp.cost(ends, np.array([-1, 1]) * round(_WEIGHT_STEPS * size / heaviest + 0.5))
-        lp.hint(ends, np.sort(positions[best][list(items)])[[0, -1]])
-    if (values := lp.search(effort * _WORK_PER_EFFORT).values) is None:
-        return best
-    return min(best, values[chosen].argmax(axis=1).tolist(), key=problem.cost)
+    def _lap(self, axis: int) -> int:
+        return int(self._positions[axis][-1]) * self.machine.wraps[1 - axis]
+
+    def _to_dram(self, area: Rectangle) -> int:
+        across = self._positions[0]
+        gaps = across[area.x], across[-2] - across[area.x + area.columns - 1]
+        return 0 if self.machine.dram.is_local else int(min(gaps[end] for end in self.machine.setting.dram_ends))
+
+    def cost(self, areas: Sequence[Rectangle]) -> float:
+        total = sum(size * self._to_dram(area) for size, area in zip(self.dram_bytes, areas))
+        for axis, positions in enumerate(self._positions):
+            for items, size in self.flows:
+                at = np.sort(positions[[areas[item].middle[axis] for item in items]])
+                round_the_back = self._lap(axis) - np.diff(at).max() if self._lap(axis) else np.inf
+                total += size * min(at[-1] - at[0], round_the_back)
+        return float(total)
+
+    def solved(self, start: Sequence[Rectangle], effort: float) -> list[Rectangle]:
+        """No worse than the `start`."""
+        lp = LinearProgram()
+        heaviest = max([*self.dram_bytes, *(size for _, size in self.flows), 1])
+        chosen = [lp.one_of(len(places)) for places in self.places]
+        # Two regions overlap just if one holds a point whose x and y are each those of some region's corner.
+        xs, ys = (np.unique([getattr(a, side) for places in self.places for a in places]) for side in "xy")
+        points = lp.constraints(len(xs), len(ys), high=1)
+        for variables, places, size, taken in zip(chosen, self.places, self.dram_bytes, start):
+            for variable, a in zip(variables, places):
+                across, down = np.searchsorted(xs, [a.x, a.x + a.columns]), np.searchsorted(ys, [a.y, a.y + a.rows])
+                lp.add(points[slice(*across), slice(*down)], variable)
+            lp.cost(variables, [round(_WEIGHT_STEPS * size / heaviest) * self._to_dram(area) for area in places])
+            lp.hint(variables, [area == taken for area in places])
+        for axis, positions in enumerate(self._positions):
+            middles = [positions[[area.middle[axis] for area in places]] for places in self.places]
+            for items, size in self.flows:
+                first, last = ends = lp.variables(2, high=2 * positions[-1], integral=True)
+                lp.cost(ends, np.array([-1, 1]) * max(round(_WEIGHT_STEPS * size / heaviest), 1))
+                for item in items:  # Round a ring, it may be counted on the next lap.
+                    later = lp.variables(high=bool(self._lap(axis)), integral=True)
+                    for end, sign in ((first, 1), (last, -1)):
+                        lp.add(within := lp.constraints(low=0), chosen[item], sign * middles[item])
+                        lp.add(within, [later, end], [sign * self._lap(axis), -sign])
+        if (values := lp.search(effort * tuning.PLACEMENT_WORK).values) is None:
+            return list(start)
+        found = [places[values[variables].argmax()] for variables, places in zip(chosen, self.places)]
+        return min(list(start), found, key=self.cost)

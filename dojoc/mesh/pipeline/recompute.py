@@ -130,10 +130,10 @@ class Saved:
             kinds[value] = keys.setdefault((own[value], tuple(map(own.get, sources(op))), readers, roles), len(keys))
         return kinds
 
-    def _problem(self, band: Machine) -> Saving:
-        kinds, rates = self._kinds, Roofline(band)
+    def _problem(self, region: Machine) -> Saving:
+        kinds, rates = self._kinds, Roofline(region)
         count = max(kinds.values()) + 1
-        fixed, room = self._fixed_bytes(), SRAM_SHARE * band.cores * band.core.sram
+        fixed, room = self._fixed_bytes(), SRAM_SHARE * region.cores * region.core.sram
         seconds, (sizes, written) = np.zeros((count, len(CHOICES))), np.zeros((2, self._stages, count))
         for value, kind in kinds.items():
             # What is too large for SRAM goes through DRAM whether it is saved or not.
@@ -152,18 +152,18 @@ class Saved:
         limits: list[tuple[list[int], Array, Array]] = [
             # Weights that leave too little SRAM are streamed instead.
             ([SRAM], sizes, np.maximum(room - fixed, room / 4)),
-            ([DRAM, PARK], sizes, np.maximum(DRAM_SHARE * band.dram_bytes - fixed, 0)),
+            ([DRAM, PARK], sizes, np.maximum(DRAM_SHARE * region.dram_bytes - fixed, 0)),
             # The forward pass hides only what DRAM can take while it runs.
             ([PARK], written, self._per_stage(hidden)),
         ]
         held = np.concatenate([each[:, :, None] * np.isin(CHOICES, choices) for choices, each, _ in limits])
         return Saving(seconds, np.array(reads, int).reshape(-1, 2), held, np.concatenate([c for *_, c in limits]))
 
-    def cheapest(self, band: Machine) -> tuple[set[Value], tuple[str, ...]]:
+    def cheapest(self, region: Machine) -> tuple[set[Value], tuple[str, ...]]:
         """What to redo, and notes for the user."""
         if not self.wanted:
             return set(), ()
-        picks, proven = solve(self._problem(band))
+        picks, proven = solve(self._problem(region))
         if picks is not None:
             notes = () if proven else ("The recomputation solver ran out of effort; its best choice so far is used.",)
             return {value for value, kind in self._kinds.items() if picks[kind] == REDO}, notes

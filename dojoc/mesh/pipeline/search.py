@@ -11,15 +11,17 @@ import numpy as np
 from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
-from dojoc.mesh.pipeline.estimates import OP_CYCLES, band_of, band_rows
+from dojoc.mesh.pipeline.estimates import OP_CYCLES, region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.partition import Recompute
 from dojoc.mesh.pipeline.phases import phases_of
+from dojoc.mesh.pipeline.placement import Size, packed
 from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojoc.mesh.sharding.rates import Rates
 from dojoc.search import tuning
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
+from dojort.machine.region import Floorplan
 
 # These estimates are rough. The plainest shape that the pins allow is taken unless another gains the first of these
 # factors, and both are compiled unless it gains the second.
@@ -27,7 +29,7 @@ _POSSIBLE_GAIN, _CLEAR_GAIN = 1.1, 1.3
 _LIMIT_PER_SHAPE = 60  # Of --time-limit, for each further one that is compiled
 # A result of more than this share of the SRAM for data goes to DRAM, and each of its readers waits for it.
 _LARGEST_HELD = 0.6
-# Ops may keep to a corner of a band, with sides of these shares. Only some of them wait for its far end.
+# Ops may keep to a corner of a region, with sides of these shares. Only some of them wait for its far end.
 _CORNERS = 0.5 ** np.arange(6)
 _WAITING_SHARE = 0.5
 _MOST_MICROBATCHES = 2**12  # That are chosen, not pinned. Each is scheduled and timed on its own.
@@ -38,7 +40,7 @@ class Candidate(NamedTuple):
     stages: int
     microbatches: int
     seconds: float
-    rows: int  # Of cores, in each band
+    size: Size
 
 
 def ranked(
@@ -51,18 +53,19 @@ def ranked(
 ) -> list[Candidate]:
     """Best first. If none seems to fit in DRAM, those that come closest are given, with infinite times."""
     batch, pinned_parts = batch_size(graph), (replicas or 1) * (microbatches or 1)
-    band_rows(machine, (replicas or 1) * (stages or 1))
+    if (replicas or 1) * (stages or 1) > (most_regions := max(region_sizes(machine).values())):
+        raise too_many(machine, (replicas or 1) * (stages or 1))
     try:
         split = split_batch(graph, 1, batch if batch % pinned_parts == 0 else pinned_parts)
     except OptionError:
         split, batch = split_batch(graph, replicas or 1, microbatches or 1), pinned_parts
     step = _Step(Flow(split), batch, machine, recompute)
 
-    most_bands = len(machine.whole_die_rows) * machine.die.rows
+    most_regions = max(min(most_regions, machine.height), (replicas or 1) * (stages or 1))
     found: list[tuple[float, Candidate]] = []
-    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1), most_bands):
-        for depth in [stages] if stages else range(1, min(step.layers, most_bands // copies) + 1):
-            if copies * depth <= most_bands:
+    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1), most_regions):
+        for depth in [stages] if stages else range(1, min(step.layers, most_regions // copies) + 1):
+            if copies * depth <= most_regions:
                 counts = [microbatches] if microbatches else _divisors(batch // copies, _MOST_MICROBATCHES)
                 found += step.estimates(copies, depth, counts)
 
@@ -79,12 +82,12 @@ def ranked(
 def rivals_of(best: Candidate, others: Sequence[Candidate], time_limit: float) -> list[Candidate]:
     """Of the `others` that the estimates cannot tell from the `best`: the plainest, and more if there is time.
 
-    Each further one has other bands.
+    Each further one has other regions.
     """
     close = [shape for shape in others if shape.seconds < _CLEAR_GAIN * best.seconds]
     plainest = min([best, *others], key=lambda shape: shape.replicas * shape.stages * shape.microbatches)
-    by_bands = {shape[:2]: shape for shape in reversed(close) if shape[:2] != best[:2] and shape != plainest}
-    further = sorted(by_bands.values(), key=lambda shape: shape.seconds)[: int(time_limit // _LIMIT_PER_SHAPE)]
+    by_regions = {shape[:2]: shape for shape in reversed(close) if shape[:2] != best[:2] and shape != plainest}
+    further = sorted(by_regions.values(), key=lambda shape: shape.seconds)[: int(time_limit // _LIMIT_PER_SHAPE)]
     return [plainest] * (plainest in close) + further
 
 
@@ -97,8 +100,8 @@ class _Step:
 
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
         graph, split = flow.graph, flow.split
-        self._machine = machine
-        self._bands: dict[int, tuple[Machine, Roofline, Rates]] = {}
+        self._machine, self._rooms = machine, region_sizes(machine)
+        self._regions: dict[Size, tuple[Machine, Roofline, Rates]] = {}
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
         self._flops = dict.fromkeys(map(multiplied_type, work), 0)
@@ -136,24 +139,30 @@ class _Step:
 
     def estimates(self, replicas: int, stages: int, counts: list[int]) -> Iterator[tuple[float, Candidate]]:
         """Each with the factor by which the DRAM would have to grow, less one."""
-        rows = band_rows(self._machine, replicas * stages)
-        if rows not in self._bands:
-            band = band_of(self._machine, rows)
-            height = min(band.die.rows, band.die.live)
-            self._bands[rows] = band, Roofline(band), Rates(band, (height, band.die.live // height))
-        band, rates, mesh = self._bands[rows]
+        fitting = [size for size, room in self._rooms.items() if room >= replicas * stages]
+        if not self._machine.dead_dies:
+            fitting = [(w, h) for w, h in fitting if w == self._machine.width and w * h <= 25_500] or fitting
+        rows = max(fitting, key=lambda size: (size[0] * size[1], size[0]))
+        if rows not in self._regions:
+            areas = packed(self._machine, [rows]) or []
+            region = Floorplan(self._machine, areas).weakest(areas)
+            height = min(region.die.rows, region.die.live)
+            self._regions[rows] = region, Roofline(region), Rates(region, (height, region.die.live // height))
+        region, rates, mesh = self._regions[rows]
         share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
         matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / tuning.ROOFLINE_EFFICIENCY
-        hops = (band.die_columns + band.die_rows - 2) * band.die.edge_latency
-        fixed = OP_CYCLES / band.core.clock
-        latency = fixed + hops + 2 * sqrt(band.cores) * band.noc.hop_cycles / band.core.clock
-        sram = SRAM_SHARE * band.cores * band.core.sram
+        hops = (region.die_columns + region.die_rows - 2) * region.die.edge_latency
+        fixed = OP_CYCLES / region.core.clock
+        latency = fixed + hops + 2 * sqrt(region.cores) * region.noc.hop_cycles / region.core.clock
+        sram = SRAM_SHARE * region.cores * region.core.sram
         # Nothing hides a link's four DRAM accesses: the store, the link's read and write, and the fetch.
-        handover = 4 * band.dram.latency * (2 if self._saved else 1) * (stages > 1)
+        handover = 4 * region.dram.latency * (2 if self._saved else 1) * (stages > 1)
         reduce = 0.0
         if replicas > 1:
-            edge = min(rates.dram, band.die_columns * band.tile.edge_bandwidth)
-            reduce = 4 * share * self._gradients / edge + self._phases * log2(replicas) * (latency + band.dram.latency)
+            edge = min(rates.dram, region.die_columns * region.tile.edge_bandwidth)
+            reduce = 4 * share * self._gradients / edge + self._phases * log2(replicas) * (
+                latency + region.dram.latency
+            )
         for count in counts:
             part = share / (replicas * count)
             sums = share * self._gradients * (replicas * count > 1)
@@ -177,7 +186,7 @@ class _Step:
                 updates = share * self._once / (rates.dram if streamed else rates.moving)
                 seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
                 held = share * self._stored + sums + max(saved * in_flight - sram, 0)
-                options.append((max(held / max(DRAM_SHARE * band.dram_bytes, 1) - 1, 0), seconds))
+                options.append((max(held / max(DRAM_SHARE * region.dram_bytes, 1) - 1, 0), seconds))
             excess, seconds = min(options)
             yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)
 

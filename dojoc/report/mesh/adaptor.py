@@ -30,6 +30,7 @@ from dojoc.report.mesh.occupancy import Occupancy
 from dojoc.report.mesh.topics import topics_and_remedies
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
+from dojort.machine.region import Rectangle
 from dojort.mesh.code import Code, Stage
 from dojort.mesh.instructions import Compute, walk
 from dojort.mesh.program import MeshProgram
@@ -45,17 +46,17 @@ _RESOLUTION = 1 / 20_000
 
 @dataclass(frozen=True)
 class _Replicas:
-    """Those of a stage whose bands are alike."""
+    """Those of a stage whose regions are alike."""
 
     fabric: Fabric
-    first_rows: list[int]
+    areas: list[Rectangle]
     recordings: list[Recording]  # By section
 
 
 def describe_mesh(program: MeshProgram) -> Description:
     code, seconds = program.code, program.timing.seconds
     grid = grid_of(code.machine)
-    heat = Heat(grid, seconds, is_banded=len(code.stages) * code.replicas > 1)
+    heat = Heat(grid, seconds, is_divided=len(code.stages) * code.replicas > 1)
     events: dict[int, list[Event]] = defaultdict(list)
     for event in program.timer.events(code):
         events[event[0].stage].append(event)
@@ -78,15 +79,15 @@ def describe_mesh(program: MeshProgram) -> Description:
 
 
 def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
-    """For each stage. As in the timer, stages with the same instructions on bands that are alike are walked once."""
+    """For each stage. As in the timer, stages with the same instructions on regions that are alike are walked once."""
     known: dict[Hashable, dict[Clock, list[Recording]]] = {}
     for stage in program.code.stages:
-        rows: dict[Clock, list[int]] = defaultdict(list)
-        for band in stage.bands:
-            rows[program.timer.clock(program.code.machine, band)].append(band.first_row)
+        areas: dict[Clock, list[Rectangle]] = defaultdict(list)
+        for region in stage.regions:
+            areas[program.timer.clock(program.code.machine_of(region), region.mesh)].append(region)
         walks = known.setdefault(stage.sections, {})
-        walks |= {clock: [record(s, clock.costs) for s in stage.sections] for clock in rows if clock not in walks}
-        yield [_Replicas(clock.costs.fabric, first_rows, walks[clock]) for clock, first_rows in rows.items()]
+        walks |= {clock: [record(s, clock.costs) for s in stage.sections] for clock in areas if clock not in walks}
+        yield [_Replicas(clock.costs.fabric, own, walks[clock]) for clock, own in areas.items()]
 
 
 class _StageView:
@@ -116,20 +117,20 @@ class _StageView:
             computing = np.zeros((fabric.rows, fabric.columns))
             for split, seconds in by_split.items():
                 computing[: split.extent("y"), : split.extent("x")] += seconds * self._working[split]
-            heat.add(fabric, group.first_rows, computing, self._sram.peaks(fabric.rows, fabric.columns), busy)
+            heat.add(fabric, group.areas, computing, self._sram.peaks(fabric.rows, fabric.columns), busy)
 
     def regions(self) -> list[Region]:
         """The cores that compute, for each replica."""
-        placed: dict[int, Cells] = {}
+        placed: dict[tuple[int, int], Cells] = {}
         for group in self._groups:
             used = np.zeros((group.fabric.rows, group.fabric.columns), bool)
             for working in self._working.values():
                 used[: len(working), : working.shape[1]] |= working
-            placed |= {patch.y: [patch] for patch in patches(group.fabric, group.first_rows, used)}
+            placed |= {(patch.x, patch.y): [patch] for patch in patches(group.fabric, group.areas, used)}
         title = self._name if len(self._code.stages) > 1 else "in use"
         return [
-            Region(title + f", replica {replica}" * (len(placed) > 1), placed[band.first_row], title)
-            for replica, band in enumerate(self._stage.bands)
+            Region(title + f", replica {replica}" * (len(placed) > 1), placed[region.x, region.y], title)
+            for replica, region in enumerate(self._stage.regions)
         ]
 
     def layers(self, first_detail: int) -> list[Layer]:
@@ -189,12 +190,12 @@ class _StageView:
             runs.append(
                 replace(kinds_of_run[run.section, activity], start=start, seconds=seconds, microbatch=microbatch)
             )
-        band = self._slowest.fabric.machine
+        region = self._slowest.fabric.machine
         spaces = [
-            ("SRAM of the fullest core", band.core.sram, self._sram),
+            ("SRAM of the fullest core", region.core.sram, self._sram),
             (
-                "DRAM of the fullest core" if band.dram.is_local else "DRAM",
-                band.dram_addresses,
+                "DRAM of the fullest core" if region.dram.is_local else "DRAM",
+                region.dram_addresses,
                 Occupancy(stage, "dram"),
             ),
         ]
@@ -208,9 +209,7 @@ class _StageView:
         used = self._working[split]
         key = (used.shape, used.tobytes())
         if key not in self._cells:
-            self._cells[key] = [
-                each for group in self._groups for each in patches(group.fabric, group.first_rows, used)
-            ]
+            self._cells[key] = [each for group in self._groups for each in patches(group.fabric, group.areas, used)]
         return self._cells[key]
 
 
@@ -233,12 +232,18 @@ def _detail(recording: Recording, first_layer: int) -> Detail:
 
 
 def _roofline(code: Code) -> Roofline:
-    bands = [code.machine_of(band) for band in code.stages[0].bands]
-    scope = "one stage's bands" if len(code.stages) > 1 else "the bands in use" if len(bands) > 1 else "the band in use"
+    regions = [code.machine_of(region) for region in code.stages[0].regions]
+    scope = (
+        "one stage's regions"
+        if len(code.stages) > 1
+        else "the regions in use"
+        if len(regions) > 1
+        else "the region in use"
+    )
     return Roofline(
-        peak_flops=sum(band.peak_flops(code.facts.precision) for band in bands),
-        dram_rate=sum(band.dram_rate for band in bands),
-        noc_rate=sum(band.cores * band.noc.port_rate for band in bands),
+        peak_flops=sum(region.peak_flops(code.facts.precision) for region in regions),
+        dram_rate=sum(region.dram_rate for region in regions),
+        noc_rate=sum(region.cores * region.noc.port_rate for region in regions),
         caption=f"The roofs are those of {scope}: the {code.facts.precision} peak, DRAM, and all network ports. "
         "An op can lie above a slope if its data was fetched while others ran.",
     )

@@ -10,6 +10,7 @@ from dojoc.report.description import Block, Device, Grid, HeatMap, Kind, Patch
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
+from dojort.machine.region import Rectangle
 from dojort.machine.units import format_si
 
 _CAPTIONS = {
@@ -41,50 +42,53 @@ def grid_of(machine: Machine) -> Grid:
     return Grid(kinds, blocks, devices, "; ".join(notes))
 
 
-def on_band(fabric: Fabric, values: Array, fill: float) -> Array:
-    """From the mesh's (row, column), which may stop short, to the band's [y, x]."""
+def on_region(fabric: Fabric, values: Array, fill: float) -> Array:
+    """From the mesh's (row, column), which may stop short, to the region's [y, x]."""
     rows, columns = values.shape
     placed = np.full((fabric.height, fabric.width), fill, values.dtype)
     placed[fabric.y[:rows, :columns], fabric.x[:rows, :columns]] = values
     return placed
 
 
-def patches(fabric: Fabric, first_rows: Sequence[int], used: Array) -> list[Patch]:
-    mask = on_band(fabric, used, False)
-    return [Patch(mask, 0, row) for row in first_rows]
+def patches(fabric: Fabric, areas: Sequence[Rectangle], used: Array) -> list[Patch]:
+    mask = on_region(fabric, used, False)
+    return [Patch(mask, area.x, area.y) for area in areas]
 
 
 class Heat:
-    """The maps of a whole machine, filled in band by band."""
+    """The maps of a whole machine, filled in region by region."""
 
-    def __init__(self, grid: Grid, step_seconds: float, is_banded: bool) -> None:
-        self._kinds, self._seconds, self._is_banded = grid.kinds, step_seconds or 1.0, is_banded
+    def __init__(self, grid: Grid, step_seconds: float, is_divided: bool) -> None:
+        self._kinds, self._seconds, self._is_divided = grid.kinds, step_seconds or 1.0, is_divided
         self._maps: dict[str, Array] = {}
 
     def add(
-        self, fabric: Fabric, first_rows: Sequence[int], computing: Array, sram_bytes: Array, busy: dict[str, Array]
+        self, fabric: Fabric, areas: Sequence[Rectangle], computing: Array, sram_bytes: Array, busy: dict[str, Array]
     ) -> None:
         """`computing` is in seconds for each core of the mesh, and `busy` for each resource, by kind."""
         machine, mesh = fabric.machine, (fabric.rows, fabric.columns)
         found = {
-            "Compute": on_band(fabric, computing / self._seconds, 0),
-            "SRAM": on_band(fabric, sram_bytes / machine.core.sram, 0),
+            "Compute": on_region(fabric, computing / self._seconds, 0),
+            "SRAM": on_region(fabric, sram_bytes / machine.core.sram, 0),
         }
         if busy:
             found["Links"] = _by_node(fabric, busy["links"]) / self._seconds
             ports = busy["network ports"].reshape(-1, *mesh).max(axis=0)
-            found["Network ports"] = on_band(fabric, ports / self._seconds, 0)
+            found["Network ports"] = on_region(fabric, ports / self._seconds, 0)
             if machine.dram.is_local:
-                found["DRAM"] = on_band(fabric, busy["DRAM"].reshape(mesh) / self._seconds, 0)
+                found["DRAM"] = on_region(fabric, busy["DRAM"].reshape(mesh) / self._seconds, 0)
         for name, shares in found.items():
             whole = self._maps.setdefault(name, np.zeros(self._kinds.shape, np.float32))
-            whole[np.add.outer(first_rows, np.arange(fabric.height))] = shares
+            for area in areas:
+                whole[area.cells] = shares
 
     def maps(self) -> list[HeatMap]:
         found = []
         for name, shares in self._maps.items():
             if name == "Links":  # A dead core's router still forwards.
-                note = " Transfers between bands are left out." * self._is_banded
+                note = (
+                    " Transfers between regions, and those that only pass through one, are left out." * self._is_divided
+                )
                 found.append(HeatMap(name, _CAPTIONS[name] + note, shares))
             else:
                 found.append(HeatMap(name, _CAPTIONS[name], np.where(self._kinds == Kind.CORE, shares, np.nan)))

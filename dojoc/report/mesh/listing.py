@@ -21,7 +21,7 @@ from dojort.mesh.split import Split, window
 def listing(code: Code, x: int, y: int) -> list[str]:
     """For the core at physical column `x` and row `y`."""
     machine = code.machine
-    width, height = machine.die_columns * machine.die.columns, machine.die_rows * machine.die.rows
+    width, height = machine.width, machine.height
     name = f"Core ({x},{y}) of {machine.name}"
     if not (0 <= x < width and 0 <= y < height):
         raise ProgramError(
@@ -33,10 +33,13 @@ def listing(code: Code, x: int, y: int) -> list[str]:
     if (x % machine.die.columns, y % machine.die.rows) in machine.die.dead:
         return [f"{name} is dead (die.dead). It has no instructions; its router still forwards traffic."]
     for number, stage in enumerate(code.stages):
-        for replica, band in enumerate(stage.bands):
-            if band.first_row <= y < band.first_row + band.rows:
-                fabric = Fabric(code.machine_of(band), band.mesh)
-                fabric.y = fabric.y + band.first_row  # Peers are named by their places in the whole machine.
+        for replica, region in enumerate(stage.regions):
+            if 0 <= x - region.x < region.columns and 0 <= y - region.y < region.rows:
+                fabric = Fabric(code.machine_of(region), region.mesh)
+                fabric.x, fabric.y = (
+                    fabric.x + region.x,
+                    fabric.y + region.y,
+                )  # Peers are named as in the whole machine.
                 for row, column in np.argwhere((fabric.x == x) & (fabric.y == y)).tolist():
                     place = f"row {row}, column {column} of the {fabric.rows} x {fabric.columns} mesh"
                     owner = f" of stage {number}, replica {replica}" * (len(code.stages) * code.replicas > 1)

@@ -102,12 +102,14 @@ def _bytes(homes: Iterable[Shards]) -> int:
 
 
 def _pipeline(code: Code) -> str:
+    sizes = " or ".join(dict.fromkeys(f"{s.regions[0].columns} x {s.regions[0].rows}" for s in code.stages))
     if code.replicas == len(code.stages) == code.microbatches == 1:
-        return ""
+        is_whole = sizes == f"{code.machine.width} x {code.machine.height}"
+        return "" if is_whole else f"It runs on a region of {sizes} cores."
     batches = f"{code.microbatches:,} micro-batch{'es' * (code.microbatches > 1)}"
     return (
         f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
-        f"Each runs on a band of {counted(code.stages[0].bands[0].rows, 'row')} of cores."
+        f"Each runs on a region of {sizes} cores."
     )
 
 
@@ -120,10 +122,10 @@ def _slowest_stage(code: Code, timing: Timing) -> str:
 
 
 def _mesh(code: Code, summary: Summary) -> str:
-    band = code.stages[0].bands[0]
-    fabric = Fabric(code.machine_of(band), band.mesh)
+    region = code.stages[0].regions[0]
+    fabric = Fabric(code.machine_of(region), region.mesh)
     meshes = "a mesh" if code.replicas == len(code.stages) == 1 else "meshes"
-    ops, dies = sum(len(stage.layers) for stage in code.stages), fabric.x.size // len(band.mesh.table)
+    ops, dies = sum(len(stage.layers) for stage in code.stages), fabric.x.size // len(region.mesh.table)
     used = f"{summary['cores_used']:,} of {counted(summary['cores'], 'core')}"
     return (
         f"{counted(ops, 'op')} on {meshes} of {counted(fabric.rows, 'row')} by {counted(fabric.columns, 'column')}"

@@ -1,6 +1,6 @@
-"""What whole bands do together: links between stages, and the replicas' all-reduces.
+"""What whole regions do together: links between stages, and the replicas' all-reduces.
 
-Each begins once every member of the bands that send has reached it.
+Each begins once every member of the regions that send has reached it.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from dojort.checked.transfers import combined
 from dojort.checked.ways import Ways
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access
+from dojort.machine.region import chained
 from dojort.mesh.code import Code, Link, Total
 
-_BETWEEN = "between bands"  # The tag that a band holds and waits by
+_BETWEEN = "between regions"  # The tag that a region holds and waits by
 
 
 class Finish(Order):
@@ -119,8 +120,8 @@ class LinkOrder(_Collective):
                 landings[parcel.workers[0]].elements[parcel.in_tile()] = convert(payload, dtype)
             (landed if sink == ARRIVED else left)(seconds)
 
-        def lanes(bands: Sequence[Routes], parcel: Parcel, by_ethernet: bool) -> list[Lane]:
-            return link_lanes(bands[0], parcel.owner, bands[1], parcel.workers[0], by_ethernet)
+        def lanes(regions: Sequence[Routes], parcel: Parcel, by_ethernet: bool) -> list[Lane]:
+            return link_lanes(regions[0], parcel.owner, regions[1], parcel.workers[0], by_ethernet)
 
         messages = []
         for parcel in parcels:
@@ -154,7 +155,8 @@ class TotalOrder(_Collective):
         return total_text(self._total)
 
     def run(self, core: Core) -> bool:
-        teams = sorted(core.team.world.teams[core.team.stage], key=lambda team: team.routes.band.first_row)
+        replicas = core.team.world.teams[core.team.stage]
+        teams = [replicas[at] for at in chained([team.routes.region for team in replicas])]
         parcels = block_parcels(Home.of(self._total.home, core.team.routes))
         if core.member in parcels:
             region = core.memories[self._slot.buffer.space].read(self._slot)
@@ -173,8 +175,8 @@ class TotalOrder(_Collective):
                 regions[sink].elements[...] = payload
             releases[sink](seconds)
 
-        def lanes(bands: Sequence[Routes], parcel: Parcel, by_ethernet: bool) -> list[Lane]:
-            return all_reduce_lanes(bands, parcel.owner, buffer.space, by_ethernet)
+        def lanes(regions: Sequence[Routes], parcel: Parcel, by_ethernet: bool) -> list[Lane]:
+            return all_reduce_lanes(regions, parcel.owner, buffer.space, by_ethernet)
 
         messages = []
         for parcel in parcels:

@@ -1,4 +1,4 @@
-"""A core with its own clock, memories and place in its listing, and the band that it belongs to."""
+"""A core with its own clock, memories and place in its listing, and the region that it belongs to."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Order:
 
 @dataclass(eq=False)
 class World:
-    """What all the bands share."""
+    """What all the regions share."""
 
     has_values: bool
     network: Network | None = None  # Without one, messages arrive at once.
@@ -62,7 +62,7 @@ class World:
 
 
 class Team:
-    """The members of one band."""
+    """The members of one region."""
 
     def __init__(self, world: World, routes: Routes, stage: int, replica: int, used: dict[Space, int]) -> None:
         self.world, self.routes, self.stage, self.replica = world, routes, stage, replica
@@ -88,7 +88,7 @@ class Team:
 
 
 class Core:
-    """The DRAM at a band's edge is one too: it owns what lies there, follows the same stream, and computes nothing."""
+    """The DRAM at a region's edge is one too: it owns what lies there, follows the stream, and computes nothing."""
 
     def __init__(self, team: Team, member: int, memories: dict[Space, Memory]) -> None:
         self.team, self.member, self.memories = team, member, memories

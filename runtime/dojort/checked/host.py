@@ -1,4 +1,4 @@
-"""The host's part: putting tensors into a band's memories, and reading them out."""
+"""The host's part: putting tensors into a region's memories, and reading them out."""
 
 from __future__ import annotations
 

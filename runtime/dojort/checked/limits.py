@@ -38,7 +38,7 @@ def too_large(excess: str, remedy: str = "Compile for a smaller machine (--slice
 
 
 def require_small(code: Code, has_values: bool) -> None:
-    cores = [prod(mesh_shape(stage.bands[0], code.machine)) for stage in code.stages]
+    cores = [prod(mesh_shape(stage.regions[0], code.machine)) for stage in code.stages]
     if (total := code.replicas * sum(cores)) > MAX_CORES:
         raise too_large(f"it has {total:,} cores, and the limit is {MAX_CORES:,}")
     if (events := estimated_events(code)) > MAX_EVENTS:
@@ -59,7 +59,7 @@ def require_small(code: Code, has_values: bool) -> None:
 def estimated_events(code: Code) -> float:
     total = 0.0
     for stage in code.stages:
-        shape = mesh_shape(stage.bands[0], code.machine)
+        shape = mesh_shape(stage.regions[0], code.machine)
         sections = [(stage.setup, 1), *((section, stage.runs[at]) for at, section in enumerate(stage.unrolled))]
         for section, runs in sections:
             for instruction, trips in _with_trips(section, runs):

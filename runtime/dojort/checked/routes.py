@@ -1,4 +1,4 @@
-"""The routes of messages within a band.
+"""The routes of messages within a region.
 
 A multicast runs along its owner's row of the logical mesh and forks into its readers' columns. A store climbs the
 same tree from the leaves, and adds where branches meet.
@@ -13,7 +13,8 @@ from typing import NamedTuple
 from dojort.checked.network import STORED, Lane, Leg
 from dojort.checked.wires import Path, Place, Wires
 from dojort.machine.model import Machine
-from dojort.mesh.code import Band
+from dojort.machine.region import Floorplan, feeds_of
+from dojort.mesh.code import Region
 from dojort.mesh.instructions import Space
 
 Spot = tuple[int, int]  # (row, column) of the logical mesh
@@ -44,25 +45,26 @@ def overlapping(first: int, second: int) -> Iterator[tuple[int, int, float]]:
             yield one, other, width / (first * second)
 
 
-def mesh_shape(band: Band, machine: Machine) -> Spot:
-    return band.mesh.die_rows * -(-band.rows // machine.die.rows), band.mesh.die_columns * machine.die_columns
+def mesh_shape(region: Region, machine: Machine) -> Spot:
+    columns, rows = region.dies(machine)
+    return region.mesh.die_rows * len(rows), region.mesh.die_columns * len(columns)
 
 
 class Routes:
-    """A band's members are its cores, numbered row by row, and after them the DRAM at its edge."""
+    """A region's members are its cores, numbered row by row, and after them the DRAM at its edge."""
 
-    def __init__(self, wires: Wires, band: Band) -> None:
-        self.wires, self.band = wires, band
-        self.machine = machine = wires.machine.band(band.first_row, band.rows)
-        self.rows, self.columns = mesh_shape(band, wires.machine)
+    def __init__(self, wires: Wires, floorplan: Floorplan, region: Region) -> None:
+        self.wires, self.floorplan, self.region = wires, floorplan, region
+        self.machine = machine = floorplan.machine_of(region)
+        self.rows, self.columns = mesh_shape(region, wires.machine)
         self.edge = self.rows * self.columns
-        mesh, die = band.mesh, machine.die
+        mesh, die = region.mesh, machine.die
         self.places: list[Place] = []
         for member in range(self.edge):
             row, column = divmod(member, self.columns)
             (die_row, row), (die_column, column) = divmod(row, mesh.die_rows), divmod(column, mesh.die_columns)
             x, y = mesh.table[row * mesh.die_columns + column]
-            self.places.append((die_column * die.columns + x, band.first_row + die_row * die.rows + y))
+            self.places.append((region.x + die_column * die.columns + x, region.y + die_row * die.rows + y))
         # Where a die's columns all leave it by one link, a multicast takes one of them and forks within each die.
         self._strip = mesh.die_columns if die.shared_edges and die.rows == 1 else 1
         self._rings = machine.wraps
@@ -102,19 +104,23 @@ class Routes:
             return Door(place, (wires.port(place, "out"),), (wires.port(place, "in"),))
         rate = min(machine.dram.rate, machine.dram.link_rate) / machine.die.live
         own = (wires.link(("dram", place), rate, machine.dram.latency, STORED),)
-        die = (place[0] // machine.die.columns, (place[1] - self.band.first_row) // machine.die.rows)
-        return Door(place, own, own, (self.band.first_row, die))
+        die = ((place[0] - self.region.x) // machine.die.columns, (place[1] - self.region.y) // machine.die.rows)
+        return Door(place, own, own, (self.region.middle, die))
 
     def _edge_doors(self) -> list[Door]:
         """The devices at one end of a row of dies share its ports, and are striped too finely to tell apart."""
-        wires, machine, doors = self.wires, self.machine, []
-        rate = machine.dram.devices * machine.dram.rate
-        for side in range(machine.dram_sides):
-            for row in range(self.band.rows):
-                y, device = self.band.first_row + row, (self.band.first_row, side, row // machine.die.rows)
-                dram = wires.link(("dram", device), rate, machine.dram.latency, STORED)
-                out, into = (dram, wires.rim(side, y, "in")), (wires.rim(side, y, "out"), dram)
-                doors.append(Door((side * (wires.size[0] - 1), y), out, into, device))
+        wires, region, doors = self.wires, self.region, []
+        rate, height = self.machine.dram.devices * self.machine.dram.rate, wires.machine.die.rows
+        for end, *rows in feeds_of(wires.machine, region):
+            device = (region.middle, end, rows[0])
+            dram = wires.link(("dram", device), rate, wires.machine.dram.latency, STORED)
+            rim, own = end * (wires.size[0] - 1), region.x + end * (region.columns - 1)
+            for within in range(region.y % height, region.y % height + self.machine.die.rows):
+                y, at_device, via = (row * height + within for row in rows)
+                legs = ((rim, at_device), (rim, via)), ((rim, via), (own, y))
+                out = (dram, wires.rim(end, at_device, "in"), *wires.route(*legs[0]), *wires.route(*legs[1]))
+                into = (*wires.retrace(*legs[1]), *wires.retrace(*legs[0]), wires.rim(end, at_device, "out"), dram)
+                doors.append(Door((own, y), out, into, device))
         return doors
 
     def _starts(self, owner: int, space: Space) -> list[tuple[Door, Spot, float]]:
@@ -123,11 +129,11 @@ class Routes:
         if owner != self.edge:
             return [(doors[0], divmod(owner, self.columns), 1.0)]
         # Device by device in turn, so that the first bursts of a message keep them all busy
-        ports = sorted(overlapping(self.band.rows, self.rows), key=lambda way: way[0] % self.machine.die.rows)
+        ports = sorted(overlapping(self.region.rows, self.rows), key=lambda way: way[0] % self.machine.die.rows)
         return [
-            (doors[side * self.band.rows + port], (row, side * (self.columns - 1)), share)
+            (doors[side * self.region.rows + port], (row, end * (self.columns - 1)), share)
             for port, row, share in ports
-            for side in range(self.machine.dram_sides)
+            for side, end in enumerate(self.machine.setting.dram_ends)
         ]
 
     def _trunk(self, door: Door, root: Spot, tree: Sequence[_Branch]) -> _Branch:

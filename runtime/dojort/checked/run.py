@@ -78,7 +78,10 @@ class _Machine:
         for number, stage in enumerate(code.stages):
             used = used_bytes(stage)
             world.teams.append(
-                [Team(world, Routes(wires, band), number, at, used) for at, band in enumerate(stage.bands)]
+                [
+                    Team(world, Routes(wires, code.floorplan, region), number, at, used)
+                    for at, region in enumerate(stage.regions)
+                ]
             )
         decoders = [Decoder(code, number, teams[0].routes) for number, teams in enumerate(world.teams)]
         self._setups, self._steps = [each.setup() for each in decoders], [each.step() for each in decoders]

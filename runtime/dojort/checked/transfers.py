@@ -35,7 +35,7 @@ def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array
 
 
 class _Meeting:
-    """One band's progress in one transfer."""
+    """One region's progress in one transfer."""
 
     def __init__(self, manifest: Manifest, position: int) -> None:
         self.manifest, self.position = manifest, position

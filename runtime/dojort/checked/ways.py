@@ -1,4 +1,4 @@
-"""Sends what passes between bands through the mesh or over Ethernet, whichever ends sooner on an idle machine."""
+"""Sends what passes between regions through the mesh or over Ethernet, whichever ends sooner on an idle machine."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from dojort.checked.parcels import Parcel
 from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
 
-_CHANNEL = "between bands"
+_CHANNEL = "between regions"
 
-# A parcel's lanes among these bands, by Ethernet or not
+# A parcel's lanes among these regions, by Ethernet or not
 Router = Callable[[Sequence[Routes], Parcel, bool], list[Lane]]
 
 
@@ -34,22 +34,22 @@ class Ways:
         sinks: Sequence[int],
     ) -> None:
         """The parcels leave from `slot`, and each reports to all the `sinks`."""
-        world, bands, buffer = teams[0].world, [team.routes for team in teams], slot.buffer
+        world, regions, buffer = teams[0].world, [team.routes for team in teams], slot.buffer
         if world.network is None:
             for (_, arrive), sink in product(messages, sinks):
                 arrive(sink, seconds)
             return
-        machine = bands[0].wires.machine
+        machine = regions[0].wires.machine
 
-        def start(network: Network, bands: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
+        def start(network: Network, regions: Sequence[Routes], by_ethernet: bool, ends: Sequence[Arrive]) -> None:
             for number, ((parcel, _), arrive) in enumerate(zip(messages, ends)):
-                lanes = router(bands, parcel, by_ethernet)
+                lanes = router(regions, parcel, by_ethernet)
                 bursts = bursts_of(parcel, number, lanes, slot, buffer.dtype, network.packet, LEAST_BURSTS * len(lanes))
                 network.send(seconds + teams[0].setup_seconds, bursts, _CHANNEL, arrive, (0, number))
 
         def trial(by_ethernet: bool) -> float:
             network, wires, times = Network(machine.noc.packet), Wires(machine), [0.0]
-            idle = [Routes(wires, routes.band) for routes in bands]
+            idle = [Routes(wires, routes.floorplan, routes.region) for routes in regions]
             start(network, idle, by_ethernet, [lambda _, seconds: times.append(seconds)] * len(messages))
             network.run()
             return max(times)
@@ -58,4 +58,4 @@ class Ways:
         if key not in self._by_ethernet:
             self._by_ethernet[key] = bool(machine.ethernet) and buffer.space == "dram" and trial(True) < trial(False)
         world.messages += len(messages)
-        start(world.network, bands, self._by_ethernet[key], [arrive for _, arrive in messages])
+        start(world.network, regions, self._by_ethernet[key], [arrive for _, arrive in messages])

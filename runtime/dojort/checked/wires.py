@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
+from itertools import pairwise
 
 from dojort.checked.network import SUMS, WIRE, Link
 from dojort.errors import ProgramError
 from dojort.machine.model import Machine
+from dojort.machine.region import Rectangle
 
 Place = tuple[int, int]  # A router's (x, y). Past the machine's sides lies the next lap of a torus.
 Path = tuple[Link, ...]
 
 
 class Wires:
-    """Links are made when first used, and every band shares them."""
+    """Links are made when first used, and every region shares them."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.size = (machine.die_columns * machine.die.columns, machine.die_rows * machine.die.rows)
+        self.size = (machine.width, machine.height)
         self._hop_seconds = machine.noc.hop_cycles / machine.core.clock
         self._dead_dies = machine.dead_dies
         self._links: dict[Hashable, Link] = {}
@@ -46,35 +49,49 @@ class Wires:
         """From `end` back to `start`, through the routers of their `route`."""
         return self._straight(end, 1, start[1]) + self._straight((end[0], start[1]), 0, start[0])
 
-    def across_bands(self, start: Place, end: Place) -> Path:
-        """Down or up the column of `start`, the shorter way on a torus and round dead dies, and then along a row."""
-        last = self.nearest_lap(start[1], end[1])
-        (x, y), sign = start, 1 if last > start[1] else -1
-        path: Path = ()
-        while y != last:
-            column = self._open_column(x, y, y + sign)
-            path += self.route((x, y), (column, y + sign))
-            x, y = column, y + sign
-        return path + self.route((x, y), (end[0], y))
+    def between(self, start: Place, end: Place) -> Path:
+        """Down or up the column of `start` and then along a row, the shorter way on a torus and round dead dies."""
+        x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
+        places = [start]
+        for axis, last in ((1, y), (0, x)):
+            while (here := places[-1])[axis] != last:
+                step = here[axis] + (1 if last > here[axis] else -1)
+                places.append((here[0], step) if axis else (step, here[1]))
+        if any(map(self._is_dead, places)):
+            places = self._detour(start, (x, y))
+        return tuple(link for hop in pairwise(places) for link in self.route(*hop))
 
-    def nearest_lap(self, start: int, end: int) -> int:
-        """The row `end`, on the lap of a torus that is nearest to the row `start`."""
-        laps = (0, -self.size[1], self.size[1]) if self.machine.wraps[0] else (0,)
-        return min((end + lap for lap in laps), key=lambda y: abs(y - start))
+    def hops_to_leave(self, area: Rectangle, start: Place, end: Place) -> int:
+        """How many of the links `between` a place in the area and one outside it lead out of the area."""
+        x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
+        if not area.y <= y < area.y + area.rows:
+            return start[1] - area.y + 1 if y < start[1] else area.y + area.rows - start[1]
+        return abs(y - start[1]) + (start[0] - area.x + 1 if x < start[0] else area.x + area.columns - start[0])
 
-    def _open_column(self, x: int, y: int, next_y: int) -> int:
-        """The nearest column to `x` by which a packet can go on from row `y`."""
+    def _nearest_lap(self, axis: int, start: int, end: int) -> int:
+        laps = (0, -self.size[axis], self.size[axis]) if self.machine.wraps[1 - axis] else (0,)
+        return min((end + lap for lap in laps), key=lambda at: abs(at - start))
 
-        def is_dead(column: int, row: int) -> bool:
-            return (column // self.machine.die.columns, row % self.size[1] // self.machine.die.rows) in self._dead_dies
+    def _is_dead(self, place: Place) -> bool:
+        die = self.machine.die
+        return (place[0] % self.size[0] // die.columns, place[1] % self.size[1] // die.rows) in self._dead_dies
 
-        if not is_dead(x, next_y):
-            return x
-        for column in sorted(range(self.size[0]), key=lambda column: abs(column - x)):
-            between = range(min(x, column), max(x, column) + 1)
-            if not is_dead(column, next_y) and not any(is_dead(each, y) for each in between):
-                return column
-        raise ProgramError(f"dead dies (system.dead) block the way from row {y} to row {next_y}")
+    def _detour(self, start: Place, end: Place) -> list[Place]:
+        """A shortest way through live dies, at the same place within each."""
+        die, came_from, queue = self.machine.die, {start: start}, deque([start])
+        xs, ys = (range(-n, 2 * n) if ring else range(n) for n, ring in zip(self.size, self.machine.wraps[::-1]))
+        while queue:
+            x, y = here = queue.popleft()
+            if (x // die.columns, y // die.rows) == (end[0] // die.columns, end[1] // die.rows):
+                places = [end, here]
+                while places[-1] != start:
+                    places.append(came_from[places[-1]])
+                return places[::-1]
+            for there in ((x, y + die.rows), (x, y - die.rows), (x + die.columns, y), (x - die.columns, y)):
+                if there not in came_from and there[0] in xs and there[1] in ys and not self._is_dead(there):
+                    came_from[there] = here
+                    queue.append(there)
+        raise ProgramError(f"dead dies (system.dead) block the way from the core {start} to the core {end}")
 
     def _straight(self, start: Place, axis: int, end: int) -> Path:
         if (start, axis, end) not in self._straights:

@@ -44,8 +44,8 @@ def _fitted(die: Grid, die_rows: int, die_columns: int) -> Mesh:
         table = _by_lines(cores, 0, die_columns, die_rows)
         table = None if table is None else table.swapaxes(0, 1)
     if table is None:
-        bands = cores[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
-        table = np.take_along_axis(bands, np.argsort(bands[..., :1], axis=1, kind="stable"), axis=1)
+        lines = cores[: die_rows * die_columns].reshape(die_rows, die_columns, 2)
+        table = np.take_along_axis(lines, np.argsort(lines[..., :1], axis=1, kind="stable"), axis=1)
     numbers = np.arange(max(die.rows, die.columns), dtype=object)  # Shared, so that each core costs only its pair
     return Mesh(die_rows, die_columns, tuple(zip(*numbers[table.reshape(-1, 2).T].tolist())))
 
@@ -70,7 +70,7 @@ class Fabric:
     def __init__(self, machine: Machine, mesh: Mesh) -> None:
         self.machine = machine
         self.rows, self.columns = mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns
-        self.height, self.width = machine.die.rows * machine.die_rows, machine.die.columns * machine.die_columns
+        self.height, self.width = machine.height, machine.width
         row, column = np.indices((self.rows, self.columns), sparse=True)
         within = np.tile(mesh.positions, (machine.die_rows, machine.die_columns, 1))
         self.x = within[..., 0] + column // mesh.die_columns * machine.die.columns
@@ -82,7 +82,14 @@ class Fabric:
     def geometry(self) -> Hashable:
         """All that the bytes on each link, port and device depend on. No rate or latency is among it."""
         machine, places = self.machine, (self.x.shape, self.x.tobytes(), self.y.tobytes(), self.height, self.width)
-        return *places, self.columns_per_link, machine.wraps, machine.dram.place, machine.dram_sides, machine.noc.packet
+        return (
+            *places,
+            self.columns_per_link,
+            machine.wraps,
+            machine.dram.place,
+            machine.setting.dram_ends,
+            machine.noc.packet,
+        )
 
     @cached_property
     def link_costs(self) -> Array:
@@ -104,7 +111,8 @@ class Fabric:
         """Bytes a second of each physical link, flattened."""
         machine, die = self.machine, self.machine.die
         rates = []
-        for border, side, shape in zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1))):
+        sides = zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1)), machine.setting.passing[::-1])
+        for border, side, shape, passing in sides:
             edges = [
                 np.inf,
                 die.edge_bandwidth,
@@ -112,6 +120,10 @@ class Fabric:
                 machine.dram.link_rate * machine.dram.devices,
             ]
             along = np.minimum(np.take(edges, border) / (1 if die.shared_edges else side), machine.noc.link_rate)
+            if passing:
+                whole = machine.dram.rate * machine.dram.devices / machine.setting.dram_share
+                per_link = whole / np.where(die.shared_edges & (border > 0), 1, die.rows)
+                along -= passing * np.minimum(per_link, along) * (border < 3)
             rates += [np.broadcast_to(along.reshape(shape), (self.height, self.width + 1))] * 2
         return np.ravel(rates)
 
@@ -139,9 +151,7 @@ class Fabric:
 
     @cached_property
     def _hop_seconds(self) -> list[Array]:
-        machine = self.machine
-        hop = machine.noc.hop_cycles / machine.core.clock
-        return [np.take([hop, machine.die.edge_latency, machine.tile.edge_latency, hop], at) for at in self._borders]
+        return [hop_seconds(self.machine)[at] for at in self._borders]
 
     @cached_property
     def routes(self) -> sparse.csr_array:
@@ -175,17 +185,9 @@ class Fabric:
     @cached_property
     def _borders(self) -> tuple[Array, Array]:
         """For each x and each y, what its incoming link crosses: 0 nothing, 1 a die's edge, 2 a tile's, 3 the rim."""
-        die, tile, system = self.machine.die, self.machine.tile, self.machine.system
-
-        def borders(at: Array, per_die: int, dies_per_tile: int) -> Array:
-            return (at % per_die == 0).astype(int) + (at % (per_die * dies_per_tile) == 0)
-
-        across = borders(np.arange(self.width + 1), die.columns, tile.columns)
-        across[[0, -1]] = 3
-        down = borders(np.arange(self.height) + system.slice_row * die.rows, die.rows, tile.rows)
-        for side, tiles, wraps in zip((down, across), (system.rows, system.columns), self.machine.wraps):
-            if wraps:
-                side[0] = 1 + (tiles > 1)
+        down, across = borders_of(self.machine)
+        across = np.append(across, 3)
+        across[0] = across[0] if self.machine.wraps[1] else 3
         return across, down
 
     def _hops(self, start: tuple[Array, Array], end: tuple[Array, Array], y_first: bool = False) -> tuple[Array, Array]:
@@ -202,6 +204,22 @@ class Fabric:
         horizontal = (np.where(x1 > x0, EAST, WEST)[across] * self.height + row) * (self.width + 1) + x
         vertical = (np.where(y1 > y0, SOUTH, NORTH)[down] * self.height + y) * (self.width + 1) + column
         return np.concatenate([horizontal, vertical]), np.concatenate([across, down])
+
+
+def borders_of(machine: Machine) -> tuple[Array, Array]:
+    """For each y and each x, what its incoming link crosses: 0 nothing, 1 a die's edge, 2 a tile's."""
+    die, system = machine.die, machine.system
+    down, across = np.zeros(machine.height, int), np.zeros(machine.width, int)
+    sides = zip((down, across), (die.rows, die.columns), (system.rows, system.columns), machine.setting.tile_edges)
+    for side, step, tiles, tile_edges in sides:
+        side[::step] = 1 + np.array([tiles > 1, *tile_edges])
+    return down, across
+
+
+def hop_seconds(machine: Machine) -> Array:
+    """By the kind of border. The rim is 3."""
+    hop = machine.noc.hop_cycles / machine.core.clock
+    return np.array([hop, machine.die.edge_latency, machine.tile.edge_latency, hop])
 
 
 def expand_ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from functools import cache
+from typing import Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
 from dojort.dtypes import DType
 from dojort.machine.cautious import Uncertain
 from dojort.machine.costs import Area, Idle, Parts, Price
-from dojort.machine.fields import Energy, Section, Tier
+from dojort.machine.fields import Energy, Tier
 from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Replay, System
 
 MAX_CORES = 2**24
 
 
-def _scaled(section: Section, share: float, *fields: str) -> Section:
-    values = {field: getattr(section, field) for field in fields if getattr(section, field)}
-    return section.model_copy(update={field: type(value)(value * share) for field, value in values.items()})
+class Setting(NamedTuple):
+    """What a machine owes to where it lies in a larger one. Pairs are down and across."""
+
+    tile_edges: tuple[tuple[bool, ...], tuple[bool, ...]]  # Between each two dies, whether a tile ends there
+    wraps: tuple[bool, bool]
+    dram_ends: tuple[int, ...]  # The edges whose DRAM it uses: 0 west, 1 east
+    passing: tuple[float, float] = (0.0, 0.0)  # The share of that DRAM whose traffic only passes through its links,
+    dram_share: float = 1.0  # and the share that is its own
+
+
+@cache
+def _tile_edges(first: int, dies: int, per_tile: int) -> tuple[bool, ...]:
+    return tuple((first + at) % per_tile == 0 for at in range(1, dies))
 
 
 class Machine(Uncertain):
@@ -49,8 +60,8 @@ class Machine(Uncertain):
         for x, y in self.system.dead:
             if not (0 <= x < columns and 0 <= y < rows):
                 raise ValueError(f"system.dead names [{x}, {y}], outside its {columns}x{rows} dies")
-        if not self.whole_die_rows:
-            raise ValueError("system.dead leaves no whole row of dies")
+        if not self.cores:
+            raise ValueError("system.dead leaves no live die")
         if self.system.wrap and not self.dram.is_local:
             raise ValueError('system.wrap joins the edges at which the DRAM lies; set dram.place = "die"')
         return self
@@ -68,9 +79,26 @@ class Machine(Uncertain):
         return (self.system.slice or self._all_dies)[1]
 
     @property
-    def tile_edges(self) -> tuple[bool, ...]:
-        """Between each two rows of dies, whether a tile ends there."""
-        return tuple((self.system.slice_row + row) % self.tile.rows == 0 for row in range(1, self.die_rows))
+    def width(self) -> int:
+        """In cores."""
+        return self.die_columns * self.die.columns
+
+    @property
+    def height(self) -> int:
+        return self.die_rows * self.die.rows
+
+    @property
+    def setting(self) -> Setting:
+        """A slice is a ring only where it spans the machine, and reaches the east edge only if it is as wide."""
+        (columns, rows), tile, wrap = self._all_dies, self.tile, self.system.wrap
+        return Setting(
+            (
+                _tile_edges(self.system.slice_row, self.die_rows, tile.rows),
+                _tile_edges(0, self.die_columns, tile.columns),
+            ),
+            (wrap and self.die_rows == rows > 1, wrap and self.die_columns == columns > 1),
+            (0, 1)[: self.dram.sides if self.die_columns == columns else 1],
+        )
 
     @property
     def dead_dies(self) -> set[tuple[int, int]]:
@@ -79,24 +107,16 @@ class Machine(Uncertain):
         return {(x, y) for x, y in moved if x < self.die_columns and 0 <= y < self.die_rows}
 
     @property
-    def whole_die_rows(self) -> list[int]:
-        broken = {y for _, y in self.dead_dies}
-        return [row for row in range(self.die_rows) if row not in broken]
-
-    @property
     def cores(self) -> int:
         return self.die.live * (self.die_columns * self.die_rows - len(self.dead_dies))
 
     @property
     def wraps(self) -> tuple[bool, bool]:
-        """Down and across. A slice is a ring only where it spans the machine."""
-        columns, rows = self._all_dies
-        return self.system.wrap and self.die_rows == rows > 1, self.system.wrap and self.die_columns == columns > 1
+        return self.setting.wraps
 
     @property
     def dram_sides(self) -> int:
-        """A slice reaches the east edge only if it is as wide as the machine."""
-        return self.dram.sides if self.die_columns == self._all_dies[0] else 1
+        return len(self.setting.dram_ends)
 
     @property
     def dram_devices(self) -> int:
@@ -133,25 +153,6 @@ class Machine(Uncertain):
             dram_gb=self.dram_bytes / 1e9,
             dram_gb_s=self.dram_devices * self.dram.bandwidth / 1e9,
         )
-
-    def band(self, first_row: int, rows: int) -> Machine:
-        """So many rows of cores, at full width, as a machine: whole rows of dies, or a part of one row.
-
-        A part of a die gets that share of the links along the die's side, and of the DRAM behind them.
-        """
-        die, dram = self.die, self.dram
-        die_row, within = divmod(first_row, die.rows)
-        assert within + rows <= die.rows or (within == 0 and rows % die.rows == 0)
-        dies = {"slice": (self.die_columns, -(-rows // die.rows)), "slice_row": self.system.slice_row + die_row}
-        changes: dict[str, Section] = {"system": self.system.model_copy(update=dies)}
-        if rows < die.rows:
-            dead = tuple((x, y - within) for x, y in die.dead if within <= y < within + rows)
-            changes |= {
-                "die": _scaled(die, rows / die.rows, "edge_bandwidth").model_copy(update={"rows": rows, "dead": dead}),
-                "tile": _scaled(self.tile, rows / die.rows, "edge_bandwidth"),
-                "dram": _scaled(dram, rows / die.rows, "size", "bandwidth", "link_bandwidth"),
-            }
-        return self.model_copy(update=changes)
 
     @property
     def launch_seconds(self) -> float:

@@ -12,17 +12,16 @@ from pydantic import ConfigDict, with_config
 
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
+from dojort.machine.region import Floorplan, Rectangle, floorplan_of
 from dojort.mesh.instructions import Instruction, Shards, Statement
 from dojort.mesh.turns import unrolled
 from dojort.program.facts import Facts, Port
 
 
 @dataclass(frozen=True)
-class Band:
-    """Rows of cores across the machine's full width, with the DRAM beside them."""
+class Region(Rectangle):
+    """Where one replica of one stage runs."""
 
-    first_row: int
-    rows: int
     mesh: Mesh
 
 
@@ -37,9 +36,9 @@ class Total:
 
 @dataclass(frozen=True)
 class Stage:
-    """One stage of a pipeline. Each replica runs the same instructions on a band of its own."""
+    """One stage of a pipeline. Each replica runs the same instructions on a region of its own."""
 
-    bands: tuple[Band, ...]
+    regions: tuple[Region, ...]
     setup: tuple[Instruction, ...]  # Loads what stays in SRAM; not part of a step's time
     sections: tuple[tuple[Statement, ...], ...]
     schedule: tuple[tuple[int, int], ...]  # One step: (section, micro-batch) in order
@@ -99,12 +98,17 @@ class Code:
 
     @property
     def replicas(self) -> int:
-        return len(self.stages[0].bands)
+        return len(self.stages[0].regions)
 
     @cached_property
     def images(self) -> dict[str, Shards]:
         """One image of each of the program's arrays."""
         return {name: image for stage in self.stages for name, image in stage.images.items()}
 
-    def machine_of(self, band: Band) -> Machine:
-        return self.machine.band(band.first_row, band.rows)
+    @cached_property
+    def floorplan(self) -> Floorplan:
+        areas = (Rectangle(r.x, r.y, r.columns, r.rows) for stage in self.stages for r in stage.regions)
+        return floorplan_of(self.machine, frozenset(areas))
+
+    def machine_of(self, region: Region) -> Machine:
+        return self.floorplan.machine_of(region)

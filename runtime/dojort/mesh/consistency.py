@@ -7,8 +7,10 @@ from functools import cache
 from math import prod
 
 from dojort.kernel.body import COMBINES
+from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
-from dojort.mesh.code import Band, Code, Stage
+from dojort.machine.region import faults_of
+from dojort.mesh.code import Code, Stage
 from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Repeat, Shards, Store, walk
 from dojort.mesh.split import Split
 from dojort.mesh.turns import all_buffers, turn_of
@@ -26,10 +28,12 @@ from dojort.program.facts import Port
 
 def check_consistency(code: Code) -> None:
     stages = code.stages
-    require(bool(stages) and {len(stage.bands) for stage in stages} == {code.replicas} != {0}, "stages lack bands")
+    require(bool(stages) and {len(stage.regions) for stage in stages} == {code.replicas} != {0}, "stages lack regions")
     steps = sum(len(stage.schedule) for stage in stages)
     require(1 <= code.microbatches <= max(steps, 1), "it has {} micro-batches", code.microbatches)
     check_facts(code.facts)
+    for fault in faults_of(code.machine, (region for stage in stages for region in stage.regions)):
+        raise InconsistentError(fault)
     for number, stage in enumerate(stages):
         try:
             _StageCheck(code, stage).run()
@@ -57,12 +61,8 @@ def _check_port(code: Code, name: str, port: Port, homes: Iterable[Shards]) -> N
         require(whole == port.shape, "{!r} has the shape {}, but is stored as {}", name, port.shape, whole)
 
 
-def _check_band(machine: Machine, band: Band) -> None:
-    height, mesh = machine.die.rows, band.mesh
-    inside = 0 <= band.first_row < band.first_row + band.rows <= height * machine.die_rows
-    aligned = band.first_row % height + band.rows <= height or band.first_row % height == band.rows % height == 0
-    require(inside and aligned, "{} rows from row {} are not a band of the machine", band.rows, band.first_row)
-    die, cores = machine.band(band.first_row, band.rows).die, set(mesh.table)
+def _check_mesh(mesh: Mesh, machine: Machine) -> None:
+    die, cores = machine.die, set(mesh.table)
     is_full = mesh.die_rows > 0 and 0 < mesh.die_rows * mesh.die_columns == len(cores) == len(mesh.table)
     is_live = cores.isdisjoint(die.dead) and all(0 <= x < die.columns and 0 <= y < die.rows for x, y in cores)
     require(is_full and is_live, "its mesh is not {} x {} live cores", mesh.die_rows, mesh.die_columns)
@@ -71,9 +71,9 @@ def _check_band(machine: Machine, band: Band) -> None:
 class _StageCheck:
     def __init__(self, code: Code, stage: Stage) -> None:
         self._code, self._stage = code, stage
-        for band in stage.bands:
-            _check_band(code.machine, band)
-        meshes = [(band.mesh, code.machine_of(band)) for band in stage.bands]
+        meshes = {(region.mesh, code.machine_of(region)) for region in stage.regions}
+        for mesh, machine in meshes:
+            _check_mesh(mesh, machine)
         self._sides = {
             "y": min(mesh.die_rows * machine.die_rows for mesh, machine in meshes),
             "x": min(mesh.die_columns * machine.die_columns for mesh, machine in meshes),

@@ -1,4 +1,4 @@
-"""The instruction set. A band's cores share one stream, and each takes part where an instruction's split has it."""
+"""The instruction set. A region's cores share one stream, and each takes part where an instruction's split has it."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,7 @@ from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
+from dojort.machine.model import Machine
 from dojort.mesh.code import Code
 from dojort.mesh.consistency import check_consistency
 from dojort.mesh.instructions import without_idle_waits
@@ -29,7 +31,7 @@ from dojort.messages import describe
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 2  # It adds repeats and twin stages.
+VERSION = 3  # 2 adds repeats and twin stages, and 3 has regions.
 _TWINS = "twins"
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
@@ -92,7 +94,8 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         if version > VERSION:
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
-        code = _schema(is_rdu).validate_json(zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code")))
+        text = zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code"))
+        code = _schema(is_rdu).validate_json(text if is_rdu or version > 2 else _with_regions(text))
         if _TWINS in archive.keys() and not is_rdu:  # noqa: SIM118
             code = _with_twins(code, archive.get_tensor(_TWINS).tolist())
         if version == 1 and not is_rdu:
@@ -107,6 +110,16 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
         ) from None
+
+
+def _with_regions(text: bytes) -> str:
+    """Formats 1 and 2 have bands, which are regions of the machine's full width."""
+    code = json.loads(text)
+    with suppress(AttributeError, LookupError, TypeError, ValidationError):  # Validation names what is malformed.
+        width = Machine.model_validate(code["machine"]).width
+        for stage in code["stages"]:
+            stage["regions"] = [{"x": 0, "y": b.pop("first_row"), "columns": width, **b} for b in stage.pop("bands")]
+    return json.dumps(code)
 
 
 def _from_format_1(code: Code) -> Code:

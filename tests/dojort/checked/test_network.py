@@ -7,7 +7,8 @@ from dojort.checked.routes import Routes
 from dojort.checked.wires import Wires
 from dojort.machine.load import load_machine
 from dojort.machine.mesh import Mesh
-from dojort.mesh.code import Band
+from dojort.machine.region import Floorplan, Rectangle
+from dojort.mesh.code import Region
 from tests.machines import small
 
 
@@ -42,7 +43,8 @@ def test_a_channel_keeps_its_order_and_channels_share_a_link():
 def routes_on(target, overrides):
     machine = load_machine(target, overrides)
     mesh = Mesh.fit(machine, machine.die.rows, machine.die.live // machine.die.rows)
-    return Routes(Wires(machine), Band(0, machine.die.rows * machine.die_rows, mesh))
+    whole = 0, 0, machine.width, machine.height
+    return Routes(Wires(machine), Floorplan(machine, [Rectangle(*whole)]), Region(*whole, mesh))
 
 
 def test_a_multicast_crosses_each_link_once_and_passes_a_dead_core():
@@ -68,7 +70,7 @@ def test_a_ring_is_taken_the_shorter_way_and_both_ways_to_its_far_side():
     assert len(opposite) == 2
 
 
-def test_a_route_between_bands_goes_round_a_dead_die():
+def test_a_route_between_regions_goes_round_a_dead_die():
     dies = small(1, 1, tile__columns=2, tile__rows=3)
     whole, broken = (Wires(load_machine("dojo-d1", dies | {"system.dead": dead})) for dead in ([], [[0, 1]]))
-    assert [len(wires.across_bands((0, 0), (0, 2))) for wires in (whole, broken)] == [2, 4]
+    assert [len(wires.between((0, 0), (0, 2))) for wires in (whole, broken)] == [2, 4]

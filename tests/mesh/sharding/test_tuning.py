@@ -108,7 +108,7 @@ def test_the_solvers_figures_describe_the_plan_in_use():
     assert re.fullmatch(r"[\d,]+ tilings proposed for \d+ classes of op", summary["solver"]["among"])
 
 
-def test_a_thin_band_is_held_back_by_its_links():
+def test_a_thin_region_is_held_back_by_its_links():
     def network(x):
         for number, shape in enumerate([(768, 3072), (3072, 768)] * 12):
             matrix = x.builder.weight(f"w{number}", shape, x.dtype, partial(np.zeros, shape), trainable=True)
@@ -119,12 +119,12 @@ def test_a_thin_band_is_held_back_by_its_links():
     options = Options(target="dojo-tray", train="sgd", precision="bf16", weights=False)
     _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
     (thin,) = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
-    # Each micro-batch takes a stage's weights along the band's four rows twice, and their gradients once.
-    assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.rows * 900e9 / 20)
-    assert ranked(graph, tray)[0].rows >= tray.die.rows
+    # Each micro-batch takes a stage's weights along the region's four rows twice, and their gradients once.
+    assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.size[1] * 900e9 / 20)
+    assert ranked(graph, tray)[0].size[1] >= tray.die.rows
 
 
-def test_a_longer_time_limit_tries_other_bands():
+def test_a_longer_time_limit_tries_other_regions():
     best, *others = (
         Candidate(*shape, seconds, 20)
         for *shape, seconds in [

@@ -1,4 +1,4 @@
-"""Runs instructions on the memories of all the cores of one band."""
+"""Runs instructions on the memories of all the cores of one region."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Executor:
         return twin
 
     def put(self, home: Shards, array: Array, microbatch: int = 0) -> None:
-        """Writes a tensor from outside the band."""
+        """Writes a tensor from outside the region."""
         self._begin(microbatch)
         if array.size:
             layout, dtype, tensor = blocks.shared(home.layout), home.buffer.dtype, Value()

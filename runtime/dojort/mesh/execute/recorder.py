@@ -1,4 +1,4 @@
-"""Follows instructions through a band's memories: refuses any fault, and writes down the NumPy calls that they mean."""
+"""Follows instructions through a region's memories: refuses any fault, and writes down their NumPy calls."""
 
 from __future__ import annotations
 

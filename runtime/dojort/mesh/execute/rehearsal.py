@@ -43,24 +43,24 @@ _Write = tuple[Buffer, Grid, int]  # With the trip whose slot it takes
 def rehearse(code: Code) -> None:
     alike = {tuple(map(id, stage.sections)): number for number, stage in reversed(list(enumerate(code.stages)))}
     for number in sorted(alike.values()):
-        stage, band = code.stages[number], _Band(code, code.stages[number])
+        stage, region = code.stages[number], _Region(code, code.stages[number])
         arriving = [link for link in code.links if link.target == number]
         leaving = [link for link in code.links if link.source == number]
         fed = [home for name, home in stage.inputs.items() if name in code.inputs]
-        band.put([*fed, *stage.images.values(), *stage.zeroed])
-        band.run(stage.setup)
-        band.put(fed)
+        region.put([*fed, *stage.images.values(), *stage.zeroed])
+        region.run(stage.setup)
+        region.put(fed)
         for section in dict.fromkeys(section for section, _ in stage.schedule):
-            band.put(stage.inputs[link.name] for link in arriving if link.before == section)
-            band.run(stage.sections[section])
-            band.get(total.home for total in stage.totals if total.section == section)
-            band.get(stage.outputs[link.name] for link in leaving if link.after == section)
-        band.get([*stage.state.values(), *(home for name, home in stage.outputs.items() if name in code.outputs)])
+            region.put(stage.inputs[link.name] for link in arriving if link.before == section)
+            region.run(stage.sections[section])
+            region.get(total.home for total in stage.totals if total.section == section)
+            region.get(stage.outputs[link.name] for link in leaving if link.after == section)
+        region.get([*stage.state.values(), *(home for name, home in stage.outputs.items() if name in code.outputs)])
 
 
-class _Band:
+class _Region:
     def __init__(self, code: Code, stage: Stage) -> None:
-        machine, self._layers = code.machine_of(stage.bands[0]), stage.layers
+        machine, self._layers = code.machine_of(stage.regions[0]), stage.layers
         self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
         self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
         self._filling: list[Extent] = []  # Tile by tile, in the running loop

@@ -1,4 +1,4 @@
-"""Runs a whole step: an executor per band, with the host's transfers, the links and the all-reduces between them."""
+"""Runs a whole step: an executor per region, with the host's transfers, the links and the all-reduces between them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class System:
     def loaded(code: Code, array: Callable[[str], Array], feeds: Mapping[str, Array]) -> System:
         """With its weights in place. Some of them may be among the `feeds`."""
         executors = [
-            [Executor(code.machine_of(band), stage.layers, replica) for replica, band in enumerate(stage.bands)]
+            [Executor(code.machine_of(region), stage.layers, replica) for replica, region in enumerate(stage.regions)]
             for stage in code.stages
         ]
         system = System(code, executors)

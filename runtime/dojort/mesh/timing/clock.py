@@ -75,7 +75,7 @@ def as_timed(section: Sequence[Statement]) -> Iterator[Instruction]:
 
 
 class Clock:
-    """Of one band."""
+    """Of one region."""
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs

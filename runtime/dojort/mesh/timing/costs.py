@@ -1,4 +1,4 @@
-"""What each instruction costs on one band, worked out once."""
+"""What each instruction costs on one region, worked out once."""
 
 from __future__ import annotations
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
-from dojort.machine.mesh import Fabric
+from dojort.machine.mesh import Fabric, Mesh
 from dojort.machine.model import Machine
-from dojort.mesh.code import Band, Code, Link, Stage, Total
+from dojort.machine.region import Floorplan, chained
+from dojort.mesh.code import Code, Link, Stage, Total
 from dojort.mesh.order import Run, run_order
-from dojort.mesh.timing.between import Exchange, Spine, span_of
+from dojort.mesh.timing.between import Between, Exchange, Way
 from dojort.mesh.timing.clock import Clock, SectionTime
 from dojort.mesh.timing.costs import Costs
 
-# A run, one of its activities (its SECTION, or a transfer between bands that follows it), and its start and seconds
+# A run, one of its activities (its SECTION, or a transfer between regions that follows it), and its start and seconds
 Event = tuple[Run, str, float, float]
 SECTION = "section"
 
@@ -40,27 +43,28 @@ class Timing:
 
 
 class Timer:
-    """Remembers what it has timed: stages with the same instructions, on bands that are alike, are timed once."""
+    """Remembers what it has timed: stages with the same instructions, on regions that are alike, are timed once."""
 
     def __init__(self) -> None:
         self._clocks: dict[Hashable, Clock] = {}
         self._times: dict[Hashable, dict[Clock, list[SectionTime]]] = {}
         self._known: dict[int, tuple[Hashable, dict[Clock, list[SectionTime]]]] = {}
 
-    def sections(self, machine: Machine, stage: Stage) -> list[SectionTime]:
-        """On the slowest of its replicas' bands, since the others wait for that one."""
-        clocks = dict.fromkeys(self.clock(machine, band) for band in stage.bands)
+    def sections(self, floorplan: Floorplan, stage: Stage) -> list[SectionTime]:
+        """On the slowest of its replicas' regions, since the others wait for that one."""
+        alike = {(id(own := floorplan.machine_of(each)), id(each.mesh)): (own, each.mesh) for each in stage.regions}
+        clocks = dict.fromkeys(self.clock(*each) for each in alike.values())
         if id(stage.sections) not in self._known:  # Hashing instructions is slow, so it is done once.
             self._known[id(stage.sections)] = stage.sections, self._times.setdefault(stage.sections, {})
         times = self._known[id(stage.sections)][1]
         found = [times.get(clock) or times.setdefault(clock, list(map(clock.time, stage.sections))) for clock in clocks]
         return max(found, key=lambda times: _busy_seconds(stage, times))
 
-    def busy_seconds(self, machine: Machine, stage: Stage) -> float:
-        return _busy_seconds(stage, self.sections(machine, stage))
+    def busy_seconds(self, floorplan: Floorplan, stage: Stage) -> float:
+        return _busy_seconds(stage, self.sections(floorplan, stage))
 
     def step(self, code: Code) -> Timing:
-        times = [self.sections(code.machine, stage) for stage in code.stages]
+        times = [self.sections(code.floorplan, stage) for stage in code.stages]
         exchanges = _exchanges(code)
         seconds = 0.0
         outside: list[dict[str, float]] = [defaultdict(float, launch=code.machine.launch_seconds) for _ in code.stages]
@@ -84,17 +88,13 @@ class Timer:
         return Timing(seconds, dram_bytes, noc_bytes, joules, busiest, spent, {**outside[busiest], **bubble})
 
     def events(self, code: Code) -> Iterator[Event]:
-        return _events(code, [self.sections(code.machine, stage) for stage in code.stages], _exchanges(code))
+        return _events(code, [self.sections(code.floorplan, stage) for stage in code.stages], _exchanges(code))
 
-    def clock(self, machine: Machine, band: Band) -> Clock:
-        own = machine.band(band.first_row, band.rows)
-        key = (own.model_copy(update={"system": None}), own.system.slice, own.tile_edges, band.mesh)
-        if key not in self._clocks:
-            self._clocks[key] = Clock(self._costs(own, band))
-        return self._clocks[key]
-
-    def _costs(self, own: Machine, band: Band) -> Costs:
-        return Costs(Fabric(own, band.mesh))
+    def clock(self, own: Machine, mesh: Mesh) -> Clock:
+        """Of a region, which is the machine `own`."""
+        if (own, mesh) not in self._clocks:
+            self._clocks[own, mesh] = Clock(Costs(Fabric(own, mesh)))
+        return self._clocks[own, mesh]
 
 
 def _events(
@@ -128,28 +128,33 @@ def _busy_seconds(stage: Stage, times: list[SectionTime]) -> float:
 
 
 def _exchanges(code: Code) -> dict[tuple[int, Link | Total], Exchange]:
-    """By the stage that starts each. Links in one direction, or all-reduces, share whatever rows they both cross."""
-    spine, stages = Spine(code.machine), code.stages
+    """By the stage that starts each. Links in one direction, or all-reduces, share whatever they both cross."""
+    if not code.links and not any(stage.totals for stage in code.stages):
+        return {}
+    between, stages = Between(code.floorplan), code.stages
     found: dict[tuple[int, Link | Total], Exchange] = {}
-    spans = {
-        (link.source, link.target): [
-            span_of(ends) for ends in zip(stages[link.source].bands, stages[link.target].bands)
-        ]
-        for link in code.links
-    }
-    streams = {
-        (link.source, link.target) for link in code.links if stages[link.source].runs[link.after] == code.microbatches
-    }
+    hops = {(k.source, k.target): list(zip(stages[k.source].regions, stages[k.target].regions)) for k in code.links}
+    streams = {(k.source, k.target) for k in code.links if stages[k.source].runs[k.after] == code.microbatches}
+    sharers = cache(lambda rivals: between.sharers([hop for ends in rivals for hop in hops[ends]]))
+
+    @cache
+    def way(ends: tuple[int, int]) -> Way:
+        alike = frozenset(other for other in streams if (other[0] < other[1]) == (ends[0] < ends[1])) | {ends}
+        return between.way(hops[ends], sharers(alike), max)
+
     for link in code.links:
-        ends, source = (link.source, link.target), stages[link.source]
-        alike = {other for other in streams if (other[0] < other[1]) == (link.source < link.target)} | {ends}
-        rivals = [span for other in alike for span in spans[other]]
-        homes = source.outputs[link.name], stages[link.target].inputs[link.name]
-        sends = [spine.send(*homes, span, source.bands[0], rivals) for span in spans[ends]]
-        found[link.source, link] = max(sends, key=lambda send: send.busy_seconds + send.latency)
-    rivals = [span_of(stage.bands) for stage in stages]
-    for number, stage in enumerate(stages):
-        found |= {(number, total): spine.all_reduce(total.home, stage.bands, rivals) for total in stage.totals}
+        source, target = stages[link.source], stages[link.target]
+        homes = source.outputs[link.name], target.inputs[link.name]
+        found[link.source, link] = between.send(*homes, source.regions, target.regions, way((link.source, link.target)))
+    chains = {
+        number: list(pairwise(stage.regions[at] for at in chained(stage.regions)))
+        for number, stage in enumerate(stages)
+        if stage.totals
+    }
+    crowd = between.sharers([hop for chain in chains.values() for hop in chain])
+    for number, chain in chains.items():
+        along = between.way(chain, crowd, sum)
+        found |= {(number, t): between.all_reduce(t.home, stages[number].regions, along) for t in stages[number].totals}
     return found
 
 

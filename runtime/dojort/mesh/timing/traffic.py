@@ -65,7 +65,7 @@ def _fetch_traffic(
     from_rows, from_columns = np.arange(layout.extent("y")), np.arange(layout.extent("x"))
     from_edge = in_dram and not machine.dram.is_local
     if from_edge:  # An equal share enters at the ends of every row.
-        from_rows, from_columns = np.arange(fabric.rows), np.array([-1, fabric.columns][: machine.dram_sides])
+        from_rows, from_columns = np.arange(fabric.rows), np.take([-1, fabric.columns], machine.setting.dram_ends)
     (at_row, at_column), (lap_down, lap_across) = fabric.arrival_seconds, fabric.lap_seconds
     across = _Lines(parts, owner_rows, owner_columns, column_groups, from_columns, at_column, lap_across)
     down = _Lines(parts, column_groups.keys, owner_rows, row_groups, from_rows, at_row, lap_down)
