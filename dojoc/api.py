@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from dojoc.compiler import compile_graph
+from dojoc.frontend.fixed_inputs import with_fixed_inputs
 from dojoc.ir.graph import Graph
 from dojoc.model_names import is_hugging_face
 from dojoc.options import Options
@@ -80,20 +81,20 @@ def open_source(
 
 
 def import_graph(source: Source, options: Options) -> Graph:
-    training = options.train is not None
+    training, sizes = options.train is not None, options.model_dump(include={"dims", "shapes"})
+    if not source.is_torch:
+        from dojoc.frontend.onnx import import_onnx
+
+        return import_onnx(
+            source.model, **sizes, constants=options.constants, training=training, weights=options.weights
+        )
     if source.is_hugging_face:
         from dojoc.frontend.hf.layers import import_entry
 
-        return replace(import_entry(source.model, source.example_inputs or (), training), notes=source.model.notes)
-    if source.is_torch:
-        return _torch_frontend().import_torch(
-            source.model, source.example_inputs, dims=options.dims, shapes=options.shapes, for_training=training
-        )
-    from dojoc.frontend.onnx import import_onnx
-
-    return import_onnx(
-        source.model, dims=options.dims, shapes=options.shapes, training=training, weights=options.weights
-    )
+        graph = replace(import_entry(source.model, source.example_inputs or (), training), notes=source.model.notes)
+    else:
+        graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
+    return with_fixed_inputs(graph, options.constants)
 
 
 def require_transformers() -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from dojort.errors import OptionError
 from dojort.machine.load import load_machine, using_devices
@@ -18,6 +19,13 @@ Length = Annotated[int, Field(ge=0)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+def _numbers(given: Any) -> Any:
+    """As plain Python, which can be compared and written as JSON."""
+    if (array := np.asarray(given)).dtype.kind not in "biuf":
+        raise ValueError(f"{given!r} is not a number, true, false or a list of them")
+    return array.tolist()
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -27,6 +35,7 @@ class Options(BaseModel):
     devices: Count | None = None
     dims: dict[str, Length] = {}
     shapes: dict[str, tuple[Length, ...]] = {}
+    constants: dict[str, Annotated[Any, BeforeValidator(_numbers)]] = {}
     precision: Literal["fp32", "bf16", "cfp8"] | None = None
     weights: bool = True
     train: Literal["sgd", "adamw"] | None = None

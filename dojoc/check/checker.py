@@ -67,6 +67,7 @@ class Checker:
         progress.info("computing values")
         outputs = program.run(feeds)
         progress.info(f"running {reference.name}")
+        feeds |= self._graph.fixed_inputs
         if self._options.train:
             comparisons, notes = reference.compare_step(feeds, outputs["loss"], program.state_dict, tolerance)
         else:
@@ -115,7 +116,7 @@ class Checker:
         accepted, refusals = [], []
         for feeds in candidates:
             try:
-                outputs = self._reference.outputs(feeds | kept)
+                outputs = self._reference.outputs({**feeds, **kept, **graph.fixed_inputs})
             except ModelError as error:
                 refusals.append(error)
                 continue

@@ -57,7 +57,8 @@ def measure_roundings(model: OpenModel, options: Options, feeds: Arrays, expecte
     tapped = deepcopy(model.proto)
     tapped.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in cuts if name not in expected)
     source = Source(replace(model, proto=tapped), is_torch=False)
-    ours = compile_source(source, options.model_copy(update={"plan": None, "dump_ir": None})).run(feeds)
+    program = compile_source(source, options.model_copy(update={"plan": None, "dump_ir": None}))
+    ours = program.run({name: feeds[name] for name in program.code.inputs})
 
     progress.info("running onnxruntime from each rounding to the next")
     given = {name: ours[name] for name in cuts}

@@ -144,6 +144,7 @@ _COMPILE_OPTIONS = [
     click.option("--devices", type=int, metavar="N", help="Use N dies, chips or sockets, in the most compact shape."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
+    _pairs("--constant", "constants", "INPUT=VALUE", target_value, "Fix an input's value while compiling.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION, or a field of a config.", False),
     click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
     click.option("--train", type=click.Choice(["sgd", "adamw"]), help="Compile one training step, which gives `loss`."),

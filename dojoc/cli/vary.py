@@ -18,9 +18,10 @@ _TABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "set": ("overrides", flags.target_value),
     "dim": ("dims", flags.length),
     "shape": ("shapes", flags.shape),
+    "constant": ("constants", flags.target_value),
     "arg": ("args", flags.python_value),
 }
-_NOT_VARIED = ("overrides", "dims", "shapes", "weights", "dump_ir")
+_NOT_VARIED = ("overrides", "dims", "shapes", "constants", "weights", "dump_ir")
 
 
 def axes_of(given: Sequence[str], keywords: Mapping[str, Any], model: str) -> list[Axis]:
@@ -45,7 +46,7 @@ def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, st
     option = key.lstrip("-").replace("-", "_")
     if option in Options.model_fields and option not in _NOT_VARIED:
         return option, None, flags.rectangle if option == "slice" else str
-    if not (match := re.fullmatch(r"(set|dim|shape|arg)s?[.:](.+)", key)):
+    if not (match := re.fullmatch(r"(set|dim|shape|constant|arg)s?[.:](.+)", key)):
         given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords[keyword])
         usual = "set" if "." in key or key == "sockets" else "dim" if model_file(model).suffix != ".py" else "arg"
     prefix, entry = match.groups() if match else (next(given, usual), key)

@@ -13,6 +13,7 @@ _NOT_FOR_GENERATION = {
     "steps": "--steps is the length of a training run; give --new-tokens",
     "dims": "--dim is for `compile`; give --batch and --prompt-tokens",
     "shapes": "--shape is for `compile`; give --batch and --prompt-tokens",
+    "constants": "--constant is for `compile`",
     "plan": "--plan pins one program, and generation has two",
 }
 _MOST = 2**31

@@ -203,6 +203,8 @@ class Graph:
     repeats: tuple[Repeat, ...] = ()
     # What the frontend assumed, for the summary. Passes need not keep it.
     notes: tuple[str, ...] = ()
+    # The model's inputs that the user made constants, for whatever it is compared with. Passes need not keep them.
+    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def section_ops(self) -> list[tuple[Op, ...]]:

@@ -14,6 +14,7 @@ import onnx
 from onnx import AttributeProto, NodeProto
 
 import dojoc.frontend.onnx.operators  # noqa: F401  (fills the registry)
+from dojoc.frontend.fixed_inputs import fixed_array
 from dojoc.frontend.onnx.custom import convert_user_operator, user_operator
 from dojoc.frontend.onnx.expansion import Expansion
 from dojoc.frontend.onnx.files import (
@@ -33,10 +34,11 @@ from dojoc.frontend.onnx.schemas import misuse
 from dojoc.frontend.onnx.static import LimitedBuilder
 from dojoc.frontend.onnx.structure import check_text, in_order, keeps_condition, label
 from dojoc.frontend.onnx.support import domain_of, functions_of, is_supported, opsets_of, unsupported_operators
+from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
-from dojoc.ir.graph import Graph, Value
+from dojoc.ir.graph import Graph, Shape, Value
 from dojoc.ir.limits import MAX_OPERATIONS, check_limit
-from dojort.dtypes import DType
+from dojort.dtypes import Array, DType
 from dojort.errors import DojocError, ModelError
 
 _PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
@@ -47,19 +49,20 @@ def import_onnx(
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
     training: bool = False,
     weights: bool = False,
 ) -> Graph:
     """The model as a Graph whose weights have not been read.
 
-    `dims` binds symbolic dimensions, and `shapes` gives whole shapes by input.
+    `dims` binds symbolic dimensions, `shapes` gives whole shapes by input, and `constants` values.
     With `training`, batch normalisation uses the batch's statistics and keeps the running ones as state.
     With `weights`, external data that is absent is refused now, and not when it is read.
     """
     model = source if isinstance(source, OpenModel) else open_model(source)
     if weights:
         checked_external_files(model)
-    graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}), training)
+    graph, outputs = import_bound(model, Bindings(dims or {}, shapes or {}, constants=constants or {}), training)
     for name, parts in outputs.items():
         if parts != name:
             raise ModelError(f"the output {name!r} is a sequence or is empty, which only dojoc.onnx_backend can give")
@@ -101,6 +104,7 @@ class _Importer:
         self._state_dict: dict[str, Value] = {}
         self._run_counter: Tensor | None = None
         self._nodes_run = 0
+        self._fixed_inputs: dict[str, Array] = {}
 
     def run(self, bindings: Bindings) -> tuple[Graph, dict[str, Parts]]:
         graph = self._model.graph
@@ -127,7 +131,8 @@ class _Importer:
             elif item is not None:
                 parts[name] = names = element_names(name, len(item))
                 outputs.update(zip(names, item))
-        return replace(self.builder.finish(outputs), state_dict=self._state_dict).pruned(), parts
+        built = replace(self.builder.finish(outputs), state_dict=self._state_dict, fixed_inputs=self._fixed_inputs)
+        return built.pruned(), parts
 
     def random_key(self, seed: float | None) -> Tensor:
         if self._run_counter is None:
@@ -141,24 +146,34 @@ class _Importer:
         return state
 
     def _add_inputs(self, scope: _Scope, bindings: Bindings) -> None:
-        graph, values = self._model.graph, bindings.values
+        graph, values, constants = self._model.graph, bindings.values, bindings.constants
         inputs = flattened(graph.input, bindings.containers)
-        check_names(values, [info.name for info in inputs], "input")
-        stored = {header(tensor).name for tensor in initializers(graph)}.difference(values, bindings.overridden)
-        shapes = {**bindings.shapes, **{name: np.shape(array) for name, array in values.items()}}
+        check_names([*values, *constants], [info.name for info in inputs], "input")
+        stored = {header(tensor).name for tensor in initializers(graph)}.difference(
+            values, constants, bindings.overridden
+        )
+        shapes = {name: np.shape(given) for name, given in constants.items() if np.ndim(given)}
+        shapes |= {**bindings.shapes, **{name: np.shape(array) for name, array in values.items()}}
         bound = bind_inputs([info for info in inputs if info.name not in stored], bindings.dims, shapes)
         for name, (shape, dtype) in bound.items():
             try:
-                given = name in values
-                scope.values[name] = (
-                    self.builder.constant(values[name], dtype, name)
-                    if given
-                    else self.builder.input(name, shape, dtype)
-                )
+                if name in constants:
+                    scope.values[name] = self._fixed_input(name, constants[name], shape, dtype)
+                elif name in values:
+                    scope.values[name] = self.builder.constant(values[name], dtype, name)
+                else:
+                    scope.values[name] = self.builder.input(name, shape, dtype)
             except ModelError as error:
                 raise ModelError(f"input {name!r}: {error}") from None
         for name, parts in bindings.containers.items():
             scope.values[name] = None if parts is None else [cast(Tensor, scope.values.pop(part)) for part in parts]
+
+    def _fixed_input(self, name: str, given: Any, shape: Shape, dtype: DType) -> Tensor:
+        array = self._fixed_inputs[name] = fixed_array(name, given, shape, dtype)
+        if np.ndim(given) or not array.size:
+            return self.builder.constant(array, dtype, name)
+        with self.builder.layer(name):
+            return ops.full(self.builder, shape, array.flat[0].item(), dtype)
 
     def _add_parameters(self, scope: _Scope) -> Sequence[NodeProto]:
         """Adds the main graph's initializers, and returns the nodes that are left to run."""

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from typing import Any
 
 import onnx
 
@@ -34,6 +35,7 @@ class Bindings:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     containers: Mapping[str, list[str] | None] = field(default_factory=dict)  # Sequences and empty optionals
+    constants: Mapping[str, Any] = field(default_factory=dict)  # As users type them: a number fills the whole input.
     overridden: frozenset[str] = frozenset()  # Inputs that are fed although they have an initializer
 
 
