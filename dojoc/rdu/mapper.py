@@ -83,7 +83,7 @@ def _divisions(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options
     """The ILP's costs are rough, so `auto` also tries the baselines that come close, and a stage on each socket."""
     separating, machine = cache(partial(prepare, graph, floor, fusion, names)), floor.machine
     sram = floor.stage_sites * machine.core.sram
-    apart = frozenset(worth_separating(graph, sram))
+    apart = frozenset(worth_separating(graph, floor))
     if floor.ranks == 1:
         yield separating(apart)
         return

@@ -103,7 +103,7 @@ def _separated(
     found = named_ops(wanted, known, [everything.producers[total] for total in whole], names, weights_of(graph))
     apart = {whole[op.result].name for op in found.values()}
     if new := {value.name for value in in_other_layers(graph.ops, entries.values())}:
-        apart |= new.intersection(worth_separating(graph, floor.stage_sites * floor.machine.core.sram))
+        apart |= new.intersection(worth_separating(graph, floor))
     return frozenset(apart), [name for total, name in wanted.items() if total not in found]
 
 

@@ -76,8 +76,12 @@ def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
     return {value: factors for value, factors in found.items() if factors}
 
 
-def worth_separating(graph: Graph, sram_bytes: int) -> list[str]:
-    """Those that sum over the rows that stream past them, or whose terms or operands are too much to hold."""
+def worth_separating(graph: Graph, floor: Floor) -> list[str]:
+    """Those that sum over the rows that stream past them, or whose terms or operands are too much to hold.
+
+    Also matmuls that compute for long on a result too small for all PCUs, which can then divide the sum.
+    """
+    pcu, sram_bytes = floor.machine.pcu, floor.stage_sites * floor.machine.core.sram
 
     def is_worth(op: Op, factors: tuple[int, ...]) -> bool:
         depth = prod(op.sizes[factor] for factor in factors)
@@ -85,6 +89,9 @@ def worth_separating(graph: Graph, sram_bytes: int) -> list[str]:
             any(f in factors for f in axes_of(graph)[op.result].rows[:1])
             and depth * op.result.size > tuning.SHORT_REDUCTION
         ):
+            return True
+        is_small = op.result.size < floor.stage_sites * pcu.lanes * pcu.stages
+        if is_small and depth >= tuning.DEEP_SUM and op.flops > pcu.lanes * sum(o.value.bytes for o in op.operands):
             return True
         summed = [o.value.bytes for o, own in zip(op.operands, op.operand_factors) if own.intersection(factors)]
         whole = min(summed, default=0) if op.has_dot else 0

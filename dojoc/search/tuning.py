@@ -73,6 +73,7 @@ USABLE_SHARE = 0.85  # Of a memory, while the gaps and the rounding in it are no
 SLACK_TILES = 0.25  # For the latency of a route. It makes a double buffer a triple one.
 BARRIER_SHARE = 0.75  # A reader that needs this much of its source before it starts waits for all before it.
 SHORT_REDUCTION = 64  # Points. A smaller one is not worth a kernel of its own.
+DEEP_SUM = 2048  # Terms. A PCU takes about a microsecond over so many, far longer than one more kernel adds.
 CROSSING_SHARE = 0.25  # Of large results, which are taken to cross a cut, and so go to DRAM, before the cuts are known
 
 # Meshes: shapes and placement

@@ -33,7 +33,6 @@ class Timed:
     seconds: float
     link_seconds: float  # Of the busiest
     memory_seconds: dict[Space, float]  # For which each DRAM works
-    gap_seconds: float = 0.0  # The most that another allocation could save, by the allocation's own model
 
 
 class Clock:
@@ -57,8 +56,7 @@ class Clock:
 class Configurer:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._floor, self.clock = catalog, catalog.floor, Clock(catalog.floor)
-        self.netlist, self.fitted = cache(self._netlist), cache(self._fitted)
-        self.timed, self.solved = cache(self._timed), cache(self._solved)
+        self.netlist, self.fitted, self.timed = cache(self._netlist), cache(self._fitted), cache(self._timed)
 
     def _netlist(self, subgraph: Subgraph, tilings: tuple[Tiled, ...]) -> Netlist:
         return Netlist(subgraph, tilings, self._catalog.ample_bytes)
@@ -72,9 +70,12 @@ class Configurer:
     def _timed(self, fitted: Fitted, tensors: tuple[Tensor, ...]) -> Timed:
         return self.clock.timed(fitted.netlist.configured(self._patches(fitted, fitted.picks), tensors))
 
-    def _solved(self, fitted: Fitted, tensors: tuple[Tensor, ...], effort: float) -> Timed:
-        """The solvers start from the first allocation and the order of the ops. The clock judges their answers."""
-        problem, picks, best = fitted.problem, fitted.picks, self.timed(fitted, tensors)
+    def solved(self, fitted: Fitted, best: Timed, effort: float) -> tuple[Timed, float]:
+        """The solvers start from the first allocation and the order of the ops. The clock judges their answers.
+
+        With the section come the seconds that another allocation could save at most, by the allocation's own model.
+        """
+        problem, picks, tensors = fitted.problem, fitted.picks, best.configuration.tensors
         is_solved, bound = effort > 0 and 1 < len(picks) <= tuning.MOST_SOLVED, problem.bound
 
         def gains(patches: Sequence[Patch]) -> bool:
@@ -89,8 +90,7 @@ class Configurer:
             picks = better if gains(self._patches(fitted, better)) else picks
         if is_solved and best.link_seconds >= tuning.MATTERS * best.seconds:
             gains(list(self._placed(fitted, self._patches(fitted, picks), int(effort))))
-        best = self.clock.with_routes(best) if effort else best
-        return replace(best, gap_seconds=max(problem.makespan(picks) - max(bound, *best.memory_seconds.values()), 0))
+        return best, max(problem.makespan(picks) - max(bound, *best.memory_seconds.values()), 0.0)
 
     def _patches(self, fitted: Fitted, picks: Sequence[int]) -> list[Patch]:
         """Sites that are left over widen the kernels that hold most, which gives their loads more links."""

@@ -37,9 +37,9 @@ class Placement:
 
     def costs(self, orders: Array) -> Array:
         firsts, (sources, readers, sizes) = self.firsts(orders), self.flows.T
-        sums = np.pad(self.points.cumsum(axis=0), [(1, 0), (0, 0)]).T
-        centres = (sums[:, firsts + self.sites] - sums[:, firsts]) / self.sites.clip(1)
-        return abs(centres[..., sources] - centres[..., readers]).sum(axis=0) @ sizes
+        sums, firsts = np.pad(self.points.cumsum(axis=0), [(1, 0), (0, 0)]).T, firsts.T.copy()
+        centres = ((each[firsts + self.sites[:, None]] - each[firsts]) / self.sites.clip(1)[:, None] for each in sums)
+        return sizes.astype(float) @ sum(abs(each[sources] - each[readers]) for each in centres)
 
 
 def site_points(floor: Floor) -> Array:
@@ -54,9 +54,9 @@ def placed(problem: Placement, rounds: int) -> Array:
     order = np.arange(len(problem.sites))
     for _ in range(rounds):
         orders = order[_moves(len(order))]
-        if not (best := problem.costs(orders).argmin()):
+        order = orders[(costs := problem.costs(orders)).argmin()]
+        if costs.min() >= (1 - tuning.SLIGHT) * costs[0]:
             break
-        order = orders[best]
     return problem.firsts(order)
 
 

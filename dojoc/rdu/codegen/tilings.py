@@ -25,14 +25,11 @@ class Tilings:
     def streamed(self, order: Sequence[int], tiles: int, side: int = 1) -> Nest:
         """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next.
 
-        A length that is near a multiple of `side` becomes that multiple, and no tile is cut to fewer points than that.
+        A length that is near a multiple of `side` becomes that multiple, and no tile has far fewer points than that.
         """
         tile, loops = list(self._block), list[int]()
-        tiles = (
-            min(tiles, -(-prod(tile[factor] for factor in order if factor < self._op.rank) // side))
-            if side > 1
-            else tiles
-        )
+        if side > 1:
+            tiles = min(tiles, ceil(prod(tile[f] for f in order if f < self._op.rank) / (tuning.USABLE_SHARE * side)))
         for factor in order:
             is_within_a_sum = loops and loops[-1] >= self._op.rank > factor
             if tiles > 1 and tile[factor] > 1 and self._profile.splittable[factor] and not is_within_a_sum:

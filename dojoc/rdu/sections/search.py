@@ -107,8 +107,10 @@ def _improved(tables: Sequence[Table], effort: float) -> Mapped:
         except DoesNotFitError as error:
             refusals.append(error)
             continue
-        misses = 0 if not best or plan.seconds < best.seconds else misses + 1
-        best = plan if not misses else best
+        if not best or plan.seconds < best.seconds:
+            best, misses = plan, 0
+        else:
+            misses += 1
         runs = {timed: (each.start, each.stop, timed.seconds) for each, (_, timed) in zip(plan.segments, plan.sections)}
         for each, run in product(tables, runs.values()):
             each.correct(*run, table)
@@ -170,9 +172,15 @@ def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, Fit
 
 
 def _finished(plan: Mapped, effort: float) -> Mapped:
-    """With sites, places and routes from the solvers, and with prefetches."""
-    configurer = plan.division.configurer
-    timed = [configurer.solved(fitted, each.configuration.tensors, effort) for fitted, each in plan.sections]
+    """With routes and prefetches, and with sites and places from the solvers where the step could gain by them."""
+    configurer, counts, finished = plan.division.configurer, Counter(plan.sections), {}
+    for (fitted, first), count in counts.items():
+        may_gain = (
+            count * (first.seconds - max(first.memory_seconds.values())) * len(counts) > tuning.SLIGHT * plan.seconds
+        )
+        solved, gap_seconds = configurer.solved(fitted, first, effort * may_gain)
+        finished[first] = configurer.clock.with_routes(solved), gap_seconds
+    timed, gaps = zip(*(finished[first] for _, first in plan.sections))
     launches = launches_of(plan.segments, timed, plan.memory, configurer.clock)
     seconds = plan.division.total([launch.timed.seconds for launch in launches])
-    return replace(plan, launches=launches, seconds=seconds, gap=sum(each.gap_seconds for each in timed) / seconds)
+    return replace(plan, launches=launches, seconds=seconds, gap=sum(gaps) / seconds)
