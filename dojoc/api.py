@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
+from pydantic import Field
+
 from dojoc.compiler import compile_graph
 from dojoc.frontend.fixed_inputs import with_fixed_inputs
 from dojoc.ir.graph import Graph
 from dojoc.model_names import is_hugging_face
-from dojoc.options import Options
+from dojoc.options import OPTIMIZER_SETTINGS, Options
 from dojoc.progress import progress
+from dojoc.recipes import Recipe
 from dojort.errors import ModelError, OptionError
 from dojort.program.program import Program
 
@@ -40,7 +43,9 @@ def compile(model: Any, example_inputs: tuple[Any, ...] | None = None, **options
     config.json or such a file, a ModelProto, an ExportedProgram, or an `nn.Module` with its `example_inputs`.
     Every refusal is a `DojocError`.
     """
-    checked = Options.from_keywords(**options)
+    torch = sys.modules.get("torch")
+    has_optimizer = torch and isinstance(options.get("train"), torch.optim.Optimizer)
+    checked = _with_optimizer(model, **options) if has_optimizer else Options.from_keywords(**options)
     return compile_source(open_source(model, checked, example_inputs), checked)
 
 
@@ -100,6 +105,22 @@ def import_graph(source: Source, options: Options) -> Graph:
 def require_transformers() -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise ModelError("Hugging Face models need transformers: install dojoc with its extra, as dojoc[hf]")
+
+
+class _GivenRecipe(Options):
+    given: Any = Field(None, exclude=True)
+
+    def recipe(self) -> Recipe:
+        return self.given
+
+
+def _with_optimizer(model: Any, train: Any, **keywords: Any) -> Options:
+    from dojoc.frontend.torch.optimizer import optimizer_name, recipe_of
+
+    options = Options.from_keywords(train=optimizer_name(train), **keywords)
+    if twice := [name for name in OPTIMIZER_SETTINGS if getattr(options, name) is not None]:
+        raise OptionError(f"the optimizer has its own settings, so leave out {twice[0]}=")
+    return _GivenRecipe(**dict(options), given=recipe_of(train, model, options.max_grad_norm))
 
 
 def _open_hugging_face(model: Any, options: Options, args: Mapping[str, Any]) -> Source:

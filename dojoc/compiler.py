@@ -108,10 +108,10 @@ def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]
     """In order, those that make the step which the user asked for, and those that prepare it for a mapper."""
     step = [Pass("roll", roll), Pass("simplify", simplify, takes_repeats=True)]
     if options.train:
-        settings = options.model_dump(include={"lr", "momentum", "weight_decay", "loss", "class_axis"})
+        settings = options.model_dump(include={"loss", "class_axis"})
         step += [
             Pass("defer_quotients", defer_quotients, takes_repeats=True),
-            Pass("differentiate", partial(training_step, optimizer=options.train, **settings), takes_repeats=True),
+            Pass("differentiate", partial(training_step, optimizer=options.recipe(), **settings), takes_repeats=True),
             Pass("simplify", simplify, takes_repeats=True),
         ]
     sram_bytes = fusion.sram_bytes // _narrowing(options)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from dojoc.recipes import Recipe, plain_recipe
 from dojort.errors import OptionError
 from dojort.machine.load import load_machine, using_devices
 from dojort.machine.model import Machine
@@ -17,6 +18,9 @@ from dojort.messages import describe, suggestion
 Count = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 
 
 def _numbers(given: Any) -> Any:
@@ -42,6 +46,9 @@ class Options(BaseModel):
     lr: NotNegative | None = None
     momentum: NotNegative | None = None
     weight_decay: NotNegative | None = None
+    betas: tuple[Beta, Beta] | None = None
+    eps: NotNegative | None = None
+    max_grad_norm: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     loss: Literal["cross-entropy", "mse"] | None = None
     class_axis: int | None = None
     steps: Annotated[int, Field(ge=1, le=10**18)] | None = None
@@ -76,9 +83,13 @@ class Options(BaseModel):
             raise OptionError(f"--devices sets {', '.join(changes)}, which is given too. Leave out one of the two")
         return load_machine(self.target, overrides | changes)
 
+    def recipe(self) -> Recipe:
+        assert self.train
+        return plain_recipe(self.train, **self.model_dump(include={*OPTIMIZER_SETTINGS, "max_grad_norm"}))
+
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        for name in ("lr", "momentum", "weight_decay", "loss"):
+        for name in (*OPTIMIZER_SETTINGS, "max_grad_norm", "loss"):
             if getattr(self, name) is not None and not self.train:
                 raise ValueError(f"--{name.replace('_', '-')} applies to training only; add --train sgd or adamw")
         if self.class_axis is not None and self.loss != "cross-entropy":

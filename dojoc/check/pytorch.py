@@ -70,7 +70,9 @@ class TorchReference(Eager):
         for key, gradient in gradients.items():
             masters[key].grad = gradient
         optimizer = torch.optim.SGD if self._options.train == "sgd" else torch.optim.AdamW
-        settings = self._options.model_dump(include={"momentum", "weight_decay"}, exclude_none=True)
+        settings = self._options.model_dump(include={"momentum", "weight_decay", "betas", "eps"}, exclude_none=True)
+        if self._options.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(masters.values(), self._options.max_grad_norm)
         optimizer(masters.values(), lr, **settings).step()
 
         step = max(largest(to_numpy(masters[key] - weights[key])) for key in weights)

@@ -113,6 +113,12 @@ def rectangle(text: str) -> tuple[int, ...]:
     return sides
 
 
+def two_numbers(text: str) -> tuple[float, ...]:
+    if len(parts := text.strip("[]() ").split(",")) != 2:
+        raise ValueError(f"write A,B, such as 0.9,0.95, not {text!r}")
+    return tuple(map(float, parts))
+
+
 def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help: str, from_right: bool) -> Decorator:
     """A repeatable KEY=VALUE flag, as a dict. A model's own names may hold `=`, so those are split `from_right`."""
 
@@ -151,6 +157,9 @@ _COMPILE_OPTIONS = [
     click.option("--lr", type=float, help="The learning rate, unless a run gives the input `lr`.  [default: 0.001]"),
     click.option("--momentum", type=float, help="For sgd.  [default: 0]"),
     click.option("--weight-decay", type=float, help="[default: 0 for sgd, 0.01 for adamw]"),
+    click.option("--betas", type=two_numbers, metavar="A,B", help="For adamw.  [default: 0.9,0.999]"),
+    click.option("--eps", type=float, help="For adamw.  [default: 1e-8]"),
+    click.option("--max-grad-norm", type=float, help="Scale the gradients so that their joint norm is at most this."),
     click.option(
         "--loss",
         type=click.Choice(["cross-entropy", "mse"]),

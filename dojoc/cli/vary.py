@@ -45,7 +45,7 @@ def axes_of(given: Sequence[str], keywords: Mapping[str, Any], model: str) -> li
 def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, str | None, Callable[[str], Any]]:
     option = key.lstrip("-").replace("-", "_")
     if option in Options.model_fields and option not in _NOT_VARIED:
-        return option, None, flags.rectangle if option == "slice" else str
+        return option, None, {"slice": flags.rectangle, "betas": flags.two_numbers}.get(option, str)
     if not (match := re.fullmatch(r"(set|dim|shape|constant|arg)s?[.:](.+)", key)):
         given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords[keyword])
         usual = "set" if "." in key or key == "sockets" else "dim" if model_file(model).suffix != ".py" else "arg"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -13,64 +15,56 @@ from dojoc.ir import ops
 from dojoc.ir.autodiff import gradients_of
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
-from dojoc.ir.repeat import placeholder_of
+from dojoc.ir.repeat import NotALoopError, placeholder_of, reader_by_turn
 from dojoc.ir.sweeps import Sweeps, own_outputs
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.losses import objective_of
-from dojoc.passes.optimizers import adamw, sgd
-from dojort.dtypes import DType, convert
-from dojort.errors import ModelError, OptionError
+from dojoc.passes.optimizers import Optimizer, clipping_factor
+from dojoc.recipes import Recipe, Rule, plain_recipe
+from dojort.dtypes import Array, DType, convert
+from dojort.errors import ModelError
 from dojort.kernel.body import Step
-
-_LR = 1e-3  # The default of torch.optim
 
 
 def training_step(
-    graph: Graph,
-    optimizer: str,
-    *,
-    lr: float | None = None,
-    momentum: float | None = None,
-    weight_decay: float | None = None,
-    loss: str | None = None,
-    class_axis: int | None = None,
+    graph: Graph, optimizer: str | Recipe, *, loss: str | None = None, class_axis: int | None = None, **settings: Any
 ) -> Graph:
     """A graph that gives `loss` and any written inputs, and whose state holds the weights and the optimizer's moments.
 
-    `optimizer` is "sgd" or "adamw", as in `torch.optim`. The learning rate is the default of a new input `lr`.
+    `optimizer` is a recipe, or the name of a plain one with its `settings`. It adds an input `lr`, with a default.
 
     Without `loss`, the first output is the loss. "mse" and "cross-entropy" compare it with a new input `labels` and
     take the mean. For cross-entropy these are int64 class numbers, of which -100 is ignored, shaped like the logits
     without the class axis.
-
-    In a repeat, one weight stands for each turn's, under all their keys in the state dict. So a setting that differs
-    between those keys must raise NotALoopError. The verifier does so for a sum over all the gradients.
     """
-    if optimizer != "sgd" and momentum is not None:
-        raise OptionError("--momentum applies only to --train sgd")
+    recipe = plain_recipe(optimizer, **settings) if isinstance(optimizer, str) else optimizer
+    if recipe.max_grad_norm is not None and graph.repeats:
+        raise NotALoopError("no turn can be updated before every turn has its gradients")
     _check_names(graph, ["lr", "labels"] if loss else ["lr"])
-    graph, weight_values = _weights_as_state(graph)
+    keys = _keys_by_turn(graph)
+    rules = {value: rule for value, turns in keys.items() if (rule := _rule(recipe, turns))}
+    graph, masters = _weights_as_state(graph, rules)
     builder = Builder.resume(graph)
-    weights = [Tensor(builder, value) for value in weight_values]
-    rate = builder.input("lr", (), DType.F32, np.asarray(_LR if lr is None else lr, np.float32))
+    weights = [Tensor(builder, masters[value]) for value in rules]
+    rate = builder.input("lr", (), DType.F32, np.asarray(recipe.lr, np.float32))
     with builder.layer("optimizer"):
         rate = ops.cast(rate, DType.F64 if any(weight.dtype is DType.F64 for weight in weights) else DType.F32)
-        if optimizer == "sgd":
-            update = sgd(rate, momentum or 0, weight_decay or 0)
-        else:
-            update = adamw(rate) if weight_decay is None else adamw(rate, weight_decay)
+        updates = Optimizer(rate, list(rules.values()), recipe.steps_taken)
     with builder.layer("loss"):
         objective = objective_of(builder, graph, loss, class_axis)
         gradients, backward = gradients_of(objective, weights, graph)
-    if all(gradient is None for gradient in gradients):
+    if not (found := [gradient for gradient in gradients if gradient is not None]):
         raise ModelError("there is nothing to train: the loss depends on no trainable weight")
 
-    for weight, gradient in zip(weights, gradients):
+    with builder.layer("optimizer"):
+        factor = None if recipe.max_grad_norm is None else clipping_factor(found, recipe.max_grad_norm, rate.dtype)
+    for (value, rule), weight, gradient in zip(rules.items(), weights, gradients):
         if gradient is not None:
             with builder.layer(weight.value.name):
-                builder.update(weight, update(weight, gradient))
+                clipped = gradient if factor is None else gradient * ops.cast(factor, gradient.dtype)
+                builder.update(weight, updates.updated(weight, clipped, rule, partial(_resumed, recipe, keys[value])))
     step = builder.finish({"loss": objective} | {name: Tensor(builder, v) for name, v in written_inputs(graph).items()})
-    ordered = _with_early_updates(backward, step.ops[len(backward.ops) :])
+    ordered = step.ops if factor else _with_early_updates(backward, step.ops[len(backward.ops) :])
     own = own_outputs(graph)
     return replace(
         step,
@@ -81,6 +75,34 @@ def training_step(
         state_dict=graph.state_dict,
         repeats=backward.repeats,
     )
+
+
+def _keys_by_turn(graph: Graph) -> dict[Value, list[list[str]]]:
+    """Of each weight that can be trained. One in a repeat stands for each turn's, and a tied one has several keys."""
+    found: dict[Value, list[list[str]]] = {
+        each.value: [[] for _ in range(1 if each.repeat is None else graph.repeats[each.repeat].turns)]
+        for each in graph.constants
+        if each.trainable and each.value.dtype.is_float
+    }
+    turns = {key: turn for repeat in graph.repeats for key, turn in repeat.keys.items()}
+    for key, value in graph.state_dict.items():
+        if value in found:
+            found[value][turns.get(key, 0)].append(key)
+    return found
+
+
+def _rule(recipe: Recipe, turns: list[list[str]]) -> Rule | None:
+    rules = {next((recipe.rules[key] for key in keys if key in recipe.rules), recipe.usual) for keys in turns}
+    if len(rules) > 1:
+        raise NotALoopError("the turns are updated by different rules")
+    return rules.pop()
+
+
+def _resumed(recipe: Recipe, turns: list[list[str]], moment: str) -> Callable[[], Array] | None:
+    found = [recipe.moments[key, moment] for keys in turns for key in keys if (key, moment) in recipe.moments]
+    if 0 < len(found) < len(turns):
+        raise NotALoopError("only some turns have been updated before")
+    return reader_by_turn(found) if len(found) > 1 else next(iter(found), None)
 
 
 def _in_its_repeat(item: State, graph: Graph) -> State:
@@ -121,10 +143,9 @@ def _check_names(graph: Graph, added: list[str]) -> None:
             raise ModelError(f"training adds an input {value.name!r}, but the model uses that name. Rename it{remedy}")
 
 
-def _weights_as_state(graph: Graph) -> tuple[Graph, list[Value]]:
+def _weights_as_state(graph: Graph, trained: Collection[Value]) -> tuple[Graph, dict[Value, Value]]:
     """A narrow weight gets an fp32 master under its name, which the model reads through a cast."""
-    trainable = [constant for constant in graph.constants if constant.trainable and constant.value.dtype.is_float]
-    masters = {constant.value: _master(constant) for constant in trainable}
+    masters = {constant.value: _master(constant) for constant in graph.constants if constant.value in trained}
     narrow = {old: replace(old, name=f"{old.name}#{old.dtype}") for old in masters if old.dtype != old.dtype.wide}
 
     def read(value: Value) -> Value:
@@ -140,7 +161,7 @@ def _weights_as_state(graph: Graph) -> tuple[Graph, list[Value]]:
         outputs={name: read(value) for name, value in graph.outputs.items()},
         state=(*state, *(State(master, master.value) for master in masters.values())),
         state_dict={key: masters[old].value if old in masters else old for key, old in graph.state_dict.items()},
-    ), [master.value for master in masters.values()]
+    ), {old: master.value for old, master in masters.items()}
 
 
 def _master(weight: Constant) -> Constant:

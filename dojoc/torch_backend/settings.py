@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dojoc.options import Options
+from dojoc.options import OPTIMIZER_SETTINGS, Options
 from dojort.errors import OptionError
 
 # PyTorch supplies the shapes, weights, loss and optimizer here.
-_WHOLE_MODEL_ONLY = ("dims", "shapes", "weights", "train", "loss", "class_axis", "lr", "momentum", "weight_decay")
+_WHOLE_MODEL_ONLY: tuple[str, ...] = ("dims", "shapes", "constants", "weights")
+_WHOLE_MODEL_ONLY += ("train", "loss", "class_axis", "max_grad_norm", *OPTIMIZER_SETTINGS)
 
 
 def parse(keywords: Mapping[str, Any]) -> tuple[Options, bool]:
