@@ -114,6 +114,6 @@ def _homes(pins: Pins, liveness: Liveness, cuts: Sequence[int], stage_of: Array)
         raise OptionError(f"{values[is_barred.argmax()].name!r} is an input or an output, so its home must be in DRAM")
     spaces = np.where(is_asked & ~is_barred, asked, homes.spaces(lifetimes, stages, pins.store_bytes))
     memory = homes.placed(lifetimes, stages, spaces, pins.store_bytes, may_move=bool(pins.unsettled))
-    elsewhere = (at for at in np.flatnonzero(is_asked) if memory.homes[at].tensor.space != names[asked[at]])
+    elsewhere = (at for at in np.flatnonzero(is_asked).tolist() if memory.homes[at].tensor.space != names[asked[at]])
     moved = [prepared.names.of(values[at]) for at in elsewhere]
     return memory, [f"The plan's homes no longer hold {abridged(moved, 4)}, so they lie further out."] * bool(moved)

@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojort.dtypes import Array
-
-_SWEEPS = 12
 
 
 def beliefs(own: Sequence[Array], pairs: Mapping[tuple[int, int], Array]) -> list[Array]:
@@ -24,7 +23,7 @@ def beliefs(own: Sequence[Array], pairs: Mapping[tuple[int, int], Array]) -> lis
     # What has been moved from the table between a node and another onto the node
     taken = [{other: np.zeros(len(costs)) for other in others} for costs, others in zip(own, tables)]
     found = list(own)
-    for sweep in range(_SWEEPS):
+    for sweep in range(tuning.SWEEPS):
         way = -1 if sweep % 2 else 1
         for node in range(len(own))[::way]:
             ahead = [other for other in tables[node] if way * other > way * node]

@@ -97,7 +97,8 @@ class LinearProgram:
         constraints, variables, coefficients = _joined(self._entries, 3)
         matrix = sparse.csr_matrix((coefficients, (constraints, variables)), (len(self._ranges), count), float)
         matrix.eliminate_zeros()
-        objective = np.bincount(*_joined(self._costs, 2), count).astype(float)
+        costed, costs = _joined(self._costs, 2)
+        objective = np.bincount(costed, costs, count).astype(float)
         lows, highs = np.array(self._ranges, float).reshape(-1, 2).T
         model, solver = ortools.ModelBuilderHelper(), ortools.ModelSolverHelper(name)
         model.fill_model_from_sparse_data(np.zeros(count), np.array(self._highs, float), objective, lows, highs, matrix)

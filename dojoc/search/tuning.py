@@ -9,19 +9,22 @@ WORTH_A_ROUND = 0.02  # The share of the time that a round of the search must sa
 ROUNDS = 3  # After the first
 SURPRISE = 0.03  # By which a measured time may exceed its estimate before the estimates are corrected
 CORRECTIONS = 2
-WIDENINGS = (0, 2, 6)  # Beyond the relaxation's support, each integer solve admits so many more options for each node.
+WIDENINGS = (0, 2)  # Beyond the relaxation's support, each integer solve admits so many more options for each node.
 PIVOTS_PER_EFFORT = 20_000  # Of the simplex method, for each second of --time-limit
+SWEEPS = 12  # Of message passing, which shortlists the options
 
 # Meshes: proposals
 
 SPLITS_WEIGHED = 128  # Of an op's thousands, a rough score leaves so many to be estimated.
 SPLITS_PROPOSED = 3  # By each proposer, for each op
 CLASSES_WEIGHED = 8  # The heaviest op classes choose the mesh. Four times as many rank the global shardings.
-GLOBAL_SHARDINGS = 10
+GLOBAL_SHARDINGS = 12
 FACTORS_TRIED = 4  # The largest of an op, and the most widespread groups of dimensions
 SRAM_SHARES = (inf, 0.9, 0.45, 0.15, 0.04)  # Each split is offered with the fastest loops within each of these.
 LARGE_SHARE = 0.25  # Of all SRAM: a larger tensor is expected to come from DRAM.
 WORTH_REFINING = 0.002  # The share of the step for which an op class must wait
+CORES_OF_MESHES_TRIED = 2**16  # Each shape is routed core by core, and a large die gains little from another.
+SLIGHT_SHIFT = 0.25  # Of a block, by which a result's parts may lie off the cores that compute them
 
 # Meshes: estimates
 
@@ -36,6 +39,9 @@ SRAM_PLANNED = 0.96  # The rest is for the gaps between buffers.
 MORE_ROOM = 0.12  # The further share of SRAM that is left for early fetches, when a plan proves slow without it
 LARGEST_RESULT = 0.75  # Of SRAM. A larger one leaves its readers no room, and the relaxation would keep a fraction.
 RESIDENCE_STEP = 0.03  # Of SRAM, between the options for how many of a class's tensors stay in it
+OFFLOAD_ROOM = 2.0  # A tensor on its way to or from DRAM has room in SRAM for so many times the transfer's duration.
+RELOAD_LEAD = 0.25  # Of that duration: it is back so long before it is read, so that its readers can fetch ahead.
+DRAM_FOR_SPEED = 0.5  # The share of a core's DRAM for replicas of weights, and for tensors that lie on few cores
 
 # RDUs: the search
 

@@ -101,7 +101,7 @@ class FixedCache(cache_utils.Cache):
                 layer.conv_kernel_size[int(place)] = tensor.shape[-1]
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = {}
+        found: dict[str, Any] = {}
         for number, layer in enumerate(self.layers):
             found |= {f"{number}.{kind}": getattr(layer, kind, None) for kind in ("keys", "values")}
             for kind in ("conv", "recurrent"):

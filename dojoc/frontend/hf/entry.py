@@ -15,8 +15,8 @@ class Entry(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        vars(self).update(model_itself=model, _modules=dict(model._modules), training=model.training)
-        vars(self).update(_parameters=model._parameters, _buffers=model._buffers)
+        self.__dict__.update(model_itself=model, _modules=dict(model._modules), training=model.training)
+        self.__dict__.update(_parameters=model._parameters, _buffers=model._buffers)
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
         self.accepted = list(inspect.signature(model.forward).parameters)
 

@@ -94,7 +94,7 @@ def _live_functions() -> _Functions:
     return {(c.co_filename, line): each.__name__ for each, c in codes.items() if c for _, _, line in c.co_lines()}
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -143,5 +143,5 @@ class Placement:
                         lp.add(within, [later, end], [sign * self._lap(axis), -sign])
         if (values := lp.search(effort * tuning.PLACEMENT_WORK).values) is None:
             return list(start)
-        found = [places[values[variables].argmax()] for variables, places in zip(chosen, self.places)]
+        found = [places[int(values[variables].argmax())] for variables, places in zip(chosen, self.places)]
         return min(list(start), found, key=self.cost)

@@ -54,8 +54,11 @@ class Estimates:
         self.results = product(self.tile, is_kept)
 
     @staticmethod
-    def of(table: OpTable, rates: Rates, tilings: Tilings, **settings: bool) -> Estimates:
-        return Estimates(table, rates, *table.flat(tilings), **settings)
+    def of(
+        table: OpTable, rates: Rates, tilings: Tilings, will_loop: bool = False, with_leads: bool = False
+    ) -> Estimates:
+        owners, counts = table.flat(tilings)
+        return Estimates(table, rates, owners, counts, will_loop, with_leads)
 
     @cached_property
     def ranges(self) -> dict[Kind, slice]:
@@ -119,7 +122,7 @@ class Estimates:
         is_cut = (readers.is_cut_within[:, :, flows.row] & flows.varies).any(1)
         shuffled = _ALL_TO_ALL * is_cut * inner / extents
         crossing = [flows.multicast[side] + shuffled[side] * rates.relief(side, inner[side]) for side in (0, 1)]
-        drain = self._drain(_EVERY, *extents, crossing)
+        drain = self._drain(_EVERY, extents, crossing)
         hops = np.maximum(flows.reach, readers.inner_hops[:, flows.row] * ~flows.is_result)
 
         at = flows.results
@@ -180,7 +183,7 @@ class Estimates:
         way = travel(owners, self.readers, self.flows, readers, self.rates.arrivals, shapes)
         in_dram = np.concatenate([np.arange(len(each)) < count for _, _, each, count in edges])
         seconds = self._fetch_seconds(readers[way.reader], owners, way.owner, way, in_dram[way.owner])
-        moves, bounds = way.hops.any(0), pairwise(accumulate((heights * widths).tolist(), initial=0))
+        moves, bounds = np.asarray(way.hops.any(0)), pairwise(accumulate((heights * widths).tolist(), initial=0))
         return [(seconds[a:b].reshape(shape), moves[a:b].reshape(shape)) for (a, b), shape in zip(bounds, shapes)]
 
     def _fetch_seconds(self, at: Array, owners: Owners, owner: Array, way: Travel, in_dram: Array | bool) -> Array:
@@ -193,7 +196,7 @@ class Estimates:
         )
         per_byte = np.minimum(messages / flows.tile_bytes[at], 1 / self.table.element_bytes[stream])
         crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
-        drain = self._drain(at, *owners.read_extents[:, owner], crossing, in_dram)
+        drain = self._drain(at, owners.read_extents[:, owner], crossing, in_dram)
         drain *= np.maximum(per_byte * rates.machine.noc.packet, 1)
         latency = rates.latency_of(way, self.readers.must_cross(rates.shape)[:, row])
         share = np.where(in_dram, flows.dram_share[at], flows.share[at])
@@ -201,8 +204,9 @@ class Estimates:
         # With loops, the caller knows exactly what is read where it lies.
         return seconds * (way.hops.any(0) | in_dram) if self._will_loop else seconds
 
-    def _drain(self, at: Array, rows: Array, columns: Array, crossing: Any, in_dram: Array | bool = False) -> Array:
+    def _drain(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> Array:
         """Seconds for one transfer to leave owners of that extent."""
+        rows, columns = extents
         flows, rates, distinct = self.flows, self.rates, self.flows.distinct_bytes[at]
         each = distinct / (rows * columns)
         ports = np.maximum(np.maximum(flows.tile_bytes[at], each) / rates.port, each / rates.own_dram * in_dram)

@@ -8,11 +8,9 @@ from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Operand, Value
 from dojoc.mesh.sharding.layout import result_layout, sharded_layout, split_of, spread_layout
 from dojoc.plan.mesh import Plan
+from dojoc.search import tuning
 from dojort.machine.model import Machine
 from dojort.mesh.split import Split
-
-# The share of a core's DRAM that may be spent on speed, by replicas and by tensors that lie on few cores
-_SPENT_ON_SPEED = 0.5
 
 
 class DramBudget:
@@ -24,7 +22,7 @@ class DramBudget:
         given = sum(value.bytes * graph.copies.get(value, 1) for value in reads if value not in graph.producers)
         made = sum(value.bytes * graph.copies.get(value, 1) for value in graph.producers)
         spare = machine.dram_addresses - (given + made) / prod(self._sides)
-        self._share = _SPENT_ON_SPEED * spare / max(given, 1)
+        self._share = tuning.DRAM_FOR_SPEED * spare / max(given, 1)
 
     def allowance(self, value: Value) -> float:
         """The bytes of each core's DRAM that it may take for one reader."""

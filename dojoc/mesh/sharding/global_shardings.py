@@ -50,7 +50,8 @@ def globally_sharded(facts: StageFacts) -> dict[Kind, list[Array]]:
         """Splits with their sharding's number, their seconds and their compute, by that number and then best first."""
         splits, numbers = {}, {}
         for each in classes:
-            counts, number = _splits(each.profile, *sides(each), wanted.reshape(len(prefixes[0]), -1))
+            along_y, along_x = sides(each)
+            counts, number = _splits(each.profile, along_y, along_x, wanted.reshape(len(prefixes[0]), -1))
             kept = _best(number, rough_seconds(each.profile, rates, counts, each.weights), most)
             splits[each], numbers[each] = counts[kept], number[kept]
         estimates = Estimates.of(facts.table, rates, splits, will_loop=True, with_leads=True)

@@ -11,12 +11,11 @@ import numpy as np
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Operand, Shape
 from dojoc.plan.mesh import ROWS, Tiling
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.kernel.access import Access, Index
 from dojort.mesh.instructions import aligned
 from dojort.mesh.split import Axis, Side, Split, window
-
-_SLIGHT_SHIFT = 0.25  # Of a block
 
 # Layers, the rounds of a search and the points of a sweep all ask for the same ones.
 _remembered = lru_cache(maxsize=2**16)
@@ -107,7 +106,7 @@ def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -
         """Padding within the parts of a slower axis shifts them all, away from where the neighbours have theirs."""
         part = -(-block[dim] // new.count)
         is_inner = any(axis.factor == dim and axis.stride > new.stride for axis in axes)
-        return is_inner and part * new.count > (1 + _SLIGHT_SHIFT) * block[dim], part / block[dim], -block[dim]
+        return is_inner and part * new.count > (1 + tuning.SLIGHT_SHIFT) * block[dim], part / block[dim], -block[dim]
 
     for axis in split.axes if shape else ():
         if (axis.side, axis.stride) not in taken:

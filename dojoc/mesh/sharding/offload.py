@@ -11,14 +11,11 @@ from itertools import accumulate, groupby
 
 from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
+from dojoc.search import tuning
 from dojort.machine.model import Machine
 
 # Assumed: the share of a parking transfer's time that shows, since it slows the transfers that it runs beside
 EXPOSED_SHARE = 0.125
-# A visit has room in SRAM for so many times its transfer's own duration.
-_MARGIN = 2.0
-# The share of that duration by which a result is back before it is read, so that its readers can fetch ahead
-_LEAD = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,11 +37,11 @@ def visits_of(graph: Graph, machine: Machine) -> dict[Value, list[Visit]]:
     def visit(uses: list[int], seconds: float, is_first: bool) -> Visit:
         low, high = bounds[sections[uses[0]] : sections[uses[0]] + 2]
         if is_first:
-            written = bisect_left(starts, starts[uses[0] + 1] + _MARGIN * seconds) - 1
+            written = bisect_left(starts, starts[uses[0] + 1] + tuning.OFFLOAD_ROOM * seconds) - 1
             return Visit(uses[0], uses[0] + 1, max(min(written, high - 1), uses[-1]))
         first, arrival = (
             min(max(bisect_right(starts, starts[uses[0]] - share * seconds) - 1, low), uses[0])
-            for share in (_MARGIN, _LEAD)
+            for share in (tuning.OFFLOAD_ROOM, tuning.RELOAD_LEAD)
         )
         return Visit(first, arrival, uses[-1])
 

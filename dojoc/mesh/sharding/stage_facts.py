@@ -24,8 +24,6 @@ from dojort.machine.model import Machine
 
 Allowed = Mapping[Kind, tuple[bool, ...]]
 
-_CORES_OF_MESHES_TRIED = 2**16  # Each shape is routed core by core, and a large die gains little from another.
-
 
 class StageFacts:
     def __init__(
@@ -59,7 +57,7 @@ class StageFacts:
         """On the shape of logical mesh that suits the heaviest ops best, among those close to the die's own."""
         machine, live, height = self.machine, self.machine.die.live, self.machine.die.rows
         near = range(max(1, min(int(height * 0.75), live)), min(int(height * 1.15), live) + 1)
-        nearest = sorted(near, key=lambda rows: abs(rows - height))[: max(_CORES_OF_MESHES_TRIED // live, 1)]
+        nearest = sorted(near, key=lambda rows: abs(rows - height))[: max(tuning.CORES_OF_MESHES_TRIED // live, 1)]
         meshes = [self._mesh] if self._mesh else [(rows, live // rows) for rows in sorted(nearest)]
         first, counts = dict[object, Kind](), Counter[Kind]()
         for each in self.classes:

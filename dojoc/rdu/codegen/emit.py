@@ -45,8 +45,8 @@ def emit(
     by_batch = [op for op in graph.ops if factors.get(op.result, -1) == prepared.axes[op.result].batch]
     is_replicated = sum(prod(op.sizes) for op in by_batch) > sum(prod(op.sizes) for op in graph.ops) / 2
     stored = (*graph.constants, *(state.initial for state in graph.state))
-    ends = list(accumulate((len(section.layers) for section in sections), initial=0))
-    phases = phases_by_part(graph, (graph.ops[start:end] for start, end in pairwise(ends)))
+    cuts = list(accumulate((len(section.layers) for section in sections), initial=0))
+    phases = phases_by_part(graph, (graph.ops[start:end] for start, end in pairwise(cuts)))
     return RduCode(
         floor.machine,
         floor.sockets,

@@ -78,7 +78,10 @@ class Costs:
     def __init__(self, catalog: Catalog, edges: Edges, schemes: Sequence[Sequence[Tiled]]) -> None:
         self.catalog, self.edges, self.schemes, floor = catalog, edges, schemes, catalog.floor
         boxes: dict[Hashable, int] = {}
-        by_kind = [[_edge_kind(scheme, *kind, boxes) for kind in edges.kinds.tolist()] for scheme in schemes]
+        by_kind = [
+            [_edge_kind(scheme, form, at, source, boxes) for form, at, source in edges.kinds.tolist()]
+            for scheme in schemes
+        ]
         self.kinds = EdgeKinds(*np.array(by_kind, float).transpose(2, 0, 1))
         self.forms = Forms(*np.array([list(map(_form, scheme)) for scheme in schemes], float).transpose(2, 0, 1))
         slowest = max(tiled.scaling.seconds[0] for scheme in schemes for tiled in scheme)

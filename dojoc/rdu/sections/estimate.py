@@ -85,7 +85,7 @@ class Estimates:
         self._add_traffic(step, forms)
         self._latest, self._count, self.length = latest, new.stop, self.length + 1
         self._seconds[:, new], self._stored[new] = self._section_seconds(), self._traffic[4].min(axis=0)
-        may_fit = (self._wanted[..., -1] <= self._floor.sites).any(axis=0)
+        may_fit = self._wanted[..., -1].min(axis=0) <= self._floor.sites
         self.keep(may_fit[latest] & (self._starts[self.alive] + self.length < len(self._form_of)))
         return self._seconds[:, new].min(axis=0)[self._latest]
 

@@ -113,8 +113,10 @@ class Traffic:
         if load.staging is not None:
             self._add_memory(number, load.staging, staged, ())
         if load.staging is not None and load.prefetch:
-            ends = (floor.entrances(self._wiring.configuration.tensors[each]) for each in (load.tensor, load.staging))
-            self.tails[number] = self.delays[number] + self._add_route(number, *ends, size=staged * load.dtype.bytes)
+            home, store = (
+                floor.entrances(self._wiring.configuration.tensors[each]) for each in (load.tensor, load.staging)
+            )
+            self.tails[number] = self.delays[number] + self._add_route(number, home, store, staged * load.dtype.bytes)
 
     def _add_stream(self, number: int, stream: Stream) -> float:
         """Gives its route's latency."""
