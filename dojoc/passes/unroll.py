@@ -27,13 +27,14 @@ def unroll(graph: Graph) -> Graph:
 
 
 def _with_early_concatenations(graph: Graph, seams: set[Value]) -> Graph:
-    """Stacks each few steps of a scan as soon as they are done, so that it overlaps the steps that follow."""
+    """Stacks each few steps of a scan once nothing else reads them, so that it overlaps the steps that follow."""
     places: dict[Value, float] = {op.result: place for place, op in enumerate(graph.ops)}
     updates = {item.update for item in graph.state}
     for op in graph.ops:
         sources = [operand.value for operand in op.operands]
         if op.result not in updates and not seams.isdisjoint(sources) and is_concatenation(op):
-            places[op.result] = max(places.get(source, -1) for source in sources) + 0.5
+            others = (reader.result for source in sources for reader in graph.consumers[source] if reader is not op)
+            places[op.result] = min(places[op.result], max(places.get(each, -1) for each in (*sources, *others)) + 0.5)
     return replace(graph, ops=tuple(sorted(graph.ops, key=lambda op: places[op.result])))
 
 
