@@ -36,7 +36,8 @@ def overhangs(op: Op, operand: Operand) -> bool:
 
 
 def is_concatenation(op: Op) -> bool:
-    return len(op.operands) > 1 and len(op.sizes) == op.rank and all(overhangs(op, o) for o in op.operands)
+    is_filled = sum(operand.value.size for operand in op.operands) == op.result.size
+    return is_filled and len(op.operands) > 1 and len(op.sizes) == op.rank
 
 
 def evaluations(op: Op, operand: Operand) -> int:

@@ -66,7 +66,8 @@ class _Walk(Gradients):
     def through_loop(self, repeat: Repeat, ops: Sequence[Op]) -> Repeat:
         """A turn that got zeros for want of a gradient would decay weights that should rest. So all must get one."""
         found, inputs, turns = self.found, self._inputs, range(repeat.turns)
-        self._totals = totals = {}
+        totals: dict[Value, Carry] = {}
+        self._totals = totals
         entries = []
         for name in repeat.exits:
             given = [found[value] for turn in turns if (value := inputs.get(at_turn(name, turn))) in found]
