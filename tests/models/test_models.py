@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from models import MODELS
+from models.mamba import scan
 
 
 def parameters(name, size):
@@ -27,6 +28,7 @@ def parameters(name, size):
         ("gpt", "medium", 354_823_168),
         ("gpt", "large", 774_030_080),
         ("gpt", "xl", 1_557_611_200),
+        ("mamba", "130M", 129_135_360),
         ("llama-prefill", "8B", 8_030_261_248),
         ("llama-decode", "8B", 8_030_261_248),
         ("llama-prefill", "70B", 70_553_706_496),
@@ -80,3 +82,11 @@ def test_decoding_token_by_token_equals_prefill():
     decode.load_state_dict(prefill.state_dict(), strict=False)
     logits = [decode(ids[:, [at]], torch.full((2, 1), at)) for at in range(ids.shape[1])]
     torch.testing.assert_close(torch.cat(logits, 1), prefill(ids))
+
+
+@pytest.mark.parametrize("length", [1, 7, 12])
+def test_the_scan_of_mamba_equals_a_loop(length):
+    log_decay, added = -torch.rand(2, length, 3, 2), torch.randn(2, length, 3, 2)
+    state = torch.zeros(2, 3, 2)
+    states = [state := log_decay[:, at].exp() * state + added[:, at] for at in range(length)]
+    torch.testing.assert_close(scan(log_decay, added), torch.stack(states, 1))
