@@ -44,10 +44,12 @@ def axes_of(given: Sequence[str], keywords: Mapping[str, Any], model: str) -> li
 
 def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, str | None, Callable[[str], Any]]:
     option = key.lstrip("-").replace("-", "_")
+    if option in keywords.get("request", ()):
+        return "request", option, flags.length
     if option in Options.model_fields and option not in _NOT_VARIED:
         return option, None, {"slice": flags.rectangle, "betas": flags.two_numbers}.get(option, str)
     if not (match := re.fullmatch(r"(set|dim|shape|constant|arg)s?[.:](.+)", key)):
-        given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords[keyword])
+        given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords.get(keyword, ()))
         usual = "set" if "." in key or key == "sockets" else "dim" if model_file(model).suffix != ".py" else "arg"
     prefix, entry = match.groups() if match else (next(given, usual), key)
     return _TABLES[prefix][0], entry, _TABLES[prefix][1]

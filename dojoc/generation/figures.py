@@ -72,6 +72,9 @@ def figures(steps: Steps, prefill: dict[str, Any], decode: dict[str, Any], memor
             "The time to the first token is that of the last user."
         )
 
+    for name, own, other in (("Prefill", prefill, decode), ("Decode", decode, prefill)):
+        notes += [note if note in other["notes"] else f"{name}: {note}" for note in own["notes"] if note not in notes]
+
     def whole(key: str) -> Any:
         return None if prefill[key] is None else prefills * prefill[key] + request.decode_steps * decode[key]
 
@@ -89,7 +92,7 @@ def figures(steps: Steps, prefill: dict[str, Any], decode: dict[str, Any], memor
         "largest_batch": memory.largest_batch,
         "joules_per_token": whole("energy_joules") / tokens,
         "dollars_per_million_tokens": None if dollars is None else 1e6 * dollars / tokens,
-        "notes": list(dict.fromkeys([*notes, *prefill["notes"], *decode["notes"]])),
+        "notes": notes,
         "prefill": prefill,
         "decode": decode,
     }

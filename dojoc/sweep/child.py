@@ -10,19 +10,27 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
+from dojoc.model_names import is_hugging_face
 from dojoc.sweep.processes import Outcome, source_digest
 from dojort.errors import DojocError
 
 
-def load(*arguments: Any) -> Outcome:
-    from dojoc.sweep.workload import load
+def load(model: str, args: Any, options: Any, code: Any) -> Outcome:
+    from dojoc.sweep import generation, workload
 
-    return load(*arguments)
+    if is_hugging_face(model):  # Its weights would have to be downloaded.
+        options = options.model_copy(update={"weights": False})
+    if options.request:
+        return generation.load(model, args, options, options.request)
+    return workload.load(model, args, options, code)
 
 
 def time(options: Any, workload: bytes) -> Outcome:
+    from dojoc.sweep import generation
     from dojoc.sweep.reuse import compiled
 
+    if getattr(options, "request", None):
+        return generation.time(options, workload)
     program = compiled(workload, options)
     summary = program.summary()
     summary.pop("solver", None)  # Its seconds differ from run to run.

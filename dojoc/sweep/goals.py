@@ -17,13 +17,20 @@ from dojort.messages import suggestion
 Columns = Mapping[str, Any]
 
 # The summary's numbers, by the kind of quantity that may be written for them
-FIGURES = {
+STEP_FIGURES = {
     **dict.fromkeys(["step_seconds", "bound_seconds", "cautious_seconds", "stall_seconds", "run_seconds"], "time"),
     **dict.fromkeys(["sram_peak_bytes", "sram_bytes", "dram_peak_bytes", "dram_bytes", "noc_bytes"], "size"),
     **dict.fromkeys(["cores", "cores_used", "flops", "peak_flops", "utilization", "flops_per_watt"], ""),
     **dict.fromkeys(["area_mm2", "price_dollars", "dollars_per_step", "run_dollars"], ""),
     **{"own_step_seconds": "time", "energy_joules": "energy", "watts": "power"},
 }
+GENERATION_FIGURES = {
+    **dict.fromkeys(["first_token_seconds", "token_seconds", "request_seconds"], "time"),
+    **dict.fromkeys(["tokens_per_second_per_user", "tokens_per_second", "largest_batch"], ""),
+    **{"weight_bytes": "size", "cache_bytes": "size", "joules_per_token": "energy", "dollars_per_million_tokens": ""},
+}
+MACHINE_FIGURES = ("cores", "peak_flops", "sram_bytes", "area_mm2", "price_dollars")  # Which both kinds of sweep have
+FIGURES = STEP_FIGURES | GENERATION_FIGURES
 _KINDS = ("size", "rate", "frequency", "time", "energy", "power")
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
     **{"<=": operator.le, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
@@ -101,6 +108,15 @@ def column_of(varied_key: str) -> str:
     """A dimension or an argument may be named like another column."""
     others = ("bottleneck", "notes", "breaks", "borrowed", "error")
     return f"varied.{varied_key}" if varied_key in FIGURES or varied_key in others else varied_key
+
+
+def check_figures(keys: Collection[str], generates: bool) -> None:
+    for key in keys:
+        if key in GENERATION_FIGURES and not generates:
+            raise OptionError(f"{key} is a figure of generation; add --prompt-tokens N and --new-tokens N")
+        if key in STEP_FIGURES and key not in MACHINE_FIGURES and generates:
+            listed = ", ".join([*GENERATION_FIGURES, *MACHINE_FIGURES])
+            raise OptionError(f"a sweep of generation has no column {key!r}. It has {listed}")
 
 
 def _known_key(key: str, varied: Collection[str], others: Sequence[str] = ()) -> str:

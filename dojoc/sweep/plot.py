@@ -12,7 +12,7 @@ from typing import Any
 
 from dojoc.file_kinds import PLOT_TITLE
 from dojoc.report.machine_fields import fields_of
-from dojoc.report.text import area, printable
+from dojoc.report.text import area, dollars, printable
 from dojoc.sweep.hardware import direction
 from dojoc.sweep.points import Axis
 from dojoc.sweep.run import Row
@@ -73,7 +73,7 @@ def write_plot(path: Path, title: str, axes: Sequence[Axis], rows: Sequence[Row]
             if best:
                 spot = cost.values[numbers.index(best)], rows[best - 1].seconds
                 legend["best"] = panel.scatter(*spot, s=420, marker="*", facecolor="none", edgecolor="black", zorder=4)
-        panels[0].set_ylabel("step time (modelled)")
+        panels[0].set_ylabel(f"{'time of a token' if rows[0].point.generates else 'step time'} (modelled)")
         _scale(panels[0].yaxis, panels[0].set_yscale, [row.seconds for row in timed], format_seconds)
         figure.suptitle(f"{printable(title)}: points are numbered by row")
         figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
@@ -92,11 +92,25 @@ def _costs(axes: Sequence[Axis], rows: Sequence[Row]) -> list[_Cost]:
     cores = [row.summary["cores"] for row in rows]
     if len(set(cores)) > 1 and not any(len(set(zip(cores, c.values))) == len(set(c.values)) for c in costs):
         costs.append(_size(rows))
+    if rows[0].point.generates:
+        last = _serving_costs(rows)
+        return [*costs[: _MAX_PANELS - len(last)], *last]
     energy = _Cost("energy of a step", [row.summary["energy_joules"] for row in rows], partial(format_si, unit="J"))
     areas = [row.summary["area_mm2"] for row in rows]
     is_a_design = None not in areas and len(set(areas)) > 1 and any(axis.keyword == "overrides" for axis in axes)
     last = [_Cost("area", areas, area), energy] if is_a_design else [energy]
     return [*costs[: _MAX_PANELS - len(last)], *last]
+
+
+def _serving_costs(rows: Sequence[Row]) -> list[_Cost]:
+    """What is traded against each user's speed: the rate of all users together, and the cost of a token."""
+    rates, prices, joules = (
+        [row.summary[key] for row in rows]
+        for key in ("tokens_per_second", "dollars_per_million_tokens", "joules_per_token")
+    )
+    costs = [_Cost("tokens a second, for all users", rates, "{:,.0f}".format, -1)]
+    costs += [] if None in prices else [_Cost("cost of a million tokens", prices, dollars)]
+    return [*costs, _Cost("energy of a token", joules, partial(format_si, unit="J"))]
 
 
 def _size(rows: Sequence[Row]) -> _Cost:

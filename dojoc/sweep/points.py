@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from dojoc.generation.request import Request, check_options
 from dojoc.options import Options
 from dojort.errors import OptionError
 
@@ -17,7 +18,7 @@ _WORK = ("args", "dims", "shapes", "constants", "train", "loss", "class_axis")
 @dataclass(frozen=True)
 class Axis:
     key: str  # As the user wrote it, like the texts
-    keyword: str  # A compile keyword, or `args`
+    keyword: str  # A compile keyword, `args` or `request`
     entry: str | None  # Within that keyword's table, if it is one
     texts: tuple[str, ...]
     values: tuple[Any, ...]  # None stands for a compile keyword's default
@@ -31,10 +32,27 @@ class Point:
     @property
     def work(self) -> str:
         """Equal for points whose times can be compared."""
-        return repr([self.keywords.get(name) for name in _WORK])
+        lengths = [count for name, count in self.keywords.get("request", {}).items() if name != "batch"]
+        return repr([*(self.keywords.get(name) for name in _WORK), *lengths])
+
+    @property
+    def reading(self) -> str:
+        """Equal for points that share the model's graphs. In fp32, a Hugging Face model is built anew."""
+        return repr([self.work, self.keywords.get("request"), self.keywords.get("precision") == "fp32"])
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.keywords.get("request"))
+
+    def request(self) -> Request | None:
+        return Request(**self.keywords["request"]) if self.generates else None
 
     def options(self) -> Options:
-        options = Options.from_keywords(**{name: value for name, value in self.keywords.items() if name != "args"})
+        options = Options.from_keywords(
+            **{k: value for k, value in self.keywords.items() if k not in ("args", "request")}
+        )
+        if self.generates:
+            check_options(options)
         if options.dump_ir:
             raise OptionError("--dump-ir is for one compilation; use `dojoc compile`")
         return options

@@ -13,7 +13,7 @@ from typing import Any
 from dojoc.report.cells import inert
 from dojoc.report.machine_fields import fields_of
 from dojoc.report.text import area, counted, dollars, percent, table
-from dojoc.sweep.goals import FIGURES, Goal, column_of
+from dojoc.sweep.goals import FIGURES, GENERATION_FIGURES, Goal, column_of
 from dojoc.sweep.run import Row
 from dojort.files import replacing
 from dojort.machine.units import format_seconds, format_si
@@ -31,12 +31,21 @@ _SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
     "utilization": ("of peak", percent),
     "energy_joules": ("energy", partial(format_si, unit="J")),
 }
+_SHOWN_OF_GENERATION: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "cores": _SHOWN["cores"],
+    "first_token_seconds": ("first token", format_seconds),
+    "token_seconds": ("each further (modelled)", format_seconds),
+    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+    "joules_per_token": ("energy of a token", partial(format_si, unit="J")),
+    "dollars_per_million_tokens": ("a million", dollars),
+}
 _SHOWN_IF_VARYING = {"area_mm2": ("area", area), "price_dollars": ("price", dollars)}
 
 
 def write_csv(path: Path, rows: Sequence[Row], has_limits: bool = False) -> None:
     numbers = (name for row in rows for name, value in row.summary.items() if _is_number(value))
-    figures = list(dict.fromkeys([*_FIRST_NUMBERS, *numbers, *_COSTS]))
+    first, costs = (GENERATION_FIGURES, _COSTS[:2]) if rows[0].point.generates else (_FIRST_NUMBERS, _COSTS)
+    figures = list(dict.fromkeys([*first, *numbers, *costs]))
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         names = map(column_of, rows[0].point.cells)
@@ -79,12 +88,13 @@ def best_in_words(rows: Sequence[Row], number: int, goal: Goal) -> str:
     row = rows[number - 1]
     cells, value = ", ".join(f"{key}={text}" for key, text in row.point.cells.items()), row.columns[goal.key]
     figure = f"{value:.6g}" if _is_number(value) else value
-    return f"Best: row {number} ({cells}) has {goal}, {figure}. A step takes {format_seconds(row.seconds)} (modelled)."
+    time = f"A {'token' if row.point.generates else 'step'} takes {format_seconds(row.seconds)} (modelled)."
+    return f"Best: row {number} ({cells}) has {goal}, {figure}. {time}"
 
 
 def table_lines(rows: Sequence[Row], keys: Collection[str] = ()) -> list[str]:
     """`keys` are further columns to show. Points that a limit kept from being compiled are only counted."""
-    shown = dict(_SHOWN)
+    shown = dict(_SHOWN_OF_GENERATION if rows[0].point.generates else _SHOWN)
     for key, column in _SHOWN_IF_VARYING.items():
         if key in keys or len({row.summary.get(key) for row in rows if row.summary}) > 1:
             shown[key] = column
@@ -92,11 +102,11 @@ def table_lines(rows: Sequence[Row], keys: Collection[str] = ()) -> list[str]:
     has_breaks = any(row.breaks and row.summary for row in rows)
     titles = [title for title, _ in shown.values()]
     cells = [["row", *rows[0].point.cells, *titles, "limited by", "borrowed", "breaks" * has_breaks]]
-    notes = []
+    notes, slower = [], "is slower" if rows[0].point.generates else "cannot run its plan as fast"
     for number, row in enumerate(rows, 1):
         if row.breaks and not row.summary:
             continue
-        figures = ["failed" * (key == "step_seconds") for key in shown]
+        figures = ["failed" * (key in ("step_seconds", "token_seconds")) for key in shown]
         if row.summary:
             values = map(row.columns.get, shown)
             figures = ["unknown" if value is None else text(value) for value, (_, text) in zip(values, shown.values())]
@@ -105,7 +115,7 @@ def table_lines(rows: Sequence[Row], keys: Collection[str] = ()) -> list[str]:
         if row.error:
             notes.append(f"Row {number} failed: {_one_line(row.error)}")
         if row.beaten_by and row.seconds > _WORTH_A_NOTE * rows[row.beaten_by - 1].seconds:
-            notes.append(f"Row {number} has more hardware than row {row.beaten_by}, but cannot run its plan as fast.")
+            notes.append(f"Row {number} has more hardware than row {row.beaten_by}, but {slower}.")
     if skipped := sum(bool(row.breaks and not row.summary) for row in rows):
         notes.append(f"Not compiled, for breaking a limit: {skipped:,} of {counted(len(rows), 'point')}.")
     return [*table(cells), *[""] * bool(notes), *notes]

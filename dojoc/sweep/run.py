@@ -11,6 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from dojoc.generation.request import Request
 from dojoc.options import Options
 from dojoc.progress import progress
 from dojoc.sweep.borrow import for_whole, offers
@@ -31,6 +32,7 @@ class Settled(Options):
     """Options that name no file, and so mean the same on any computer."""
 
     resolved: Any = None
+    request: Request | None = None
 
     def machine(self) -> Any:
         return self.resolved
@@ -62,13 +64,13 @@ class Row:
 
     @property
     def seconds(self) -> float:
-        return self.summary.get("step_seconds", math.inf)
+        return self.summary.get("token_seconds" if self.point.generates else "step_seconds", math.inf)
 
 
 def screened(point: Point, limits: Sequence[Limit]) -> Settled | Row:
     """Its options, or its row if it is refused or breaks a limit on what is known before compiling."""
     try:
-        options = _settled(point.options())
+        options = _settled(point.options(), point.request())
     except DojocError as error:
         return Row(point, error=str(error), refusal=error)
     row = Row(point, options.resolved)
@@ -149,12 +151,12 @@ class Sweep:
         if "error" in (own := await self._timed(loaded, options)):
             row = replace(row, error=own["error"], own_error=own["error"])
         else:
-            row = replace(row, **own, part=row.machine, own_seconds=own["summary"]["step_seconds"])
+            row = replace(row, **own, part=row.machine, own_seconds=own["summary"].get("step_seconds"))
         if options.plan is not None:  # The user asked for this plan's time.
             return row
         smaller = {other: await self._tasks[other] for other in self._options if self._is_smaller(other, at)}
         lenders = sorted(smaller.items(), key=lambda item: item[1].seconds)
-        for other, lender in lenders[:_LENDERS_TRIED]:
+        for other, lender in lenders[: 0 if point.generates else _LENDERS_TRIED]:
             row = await self._borrowing(row, loaded, options, lender, lender.borrowed_from or other + 1)
         beaten = [other + 1 for other, lender in lenders if lender.seconds * _SAME_TIME < row.seconds]
         return replace(row, beaten_by=next(iter(beaten), None))
@@ -180,10 +182,10 @@ class Sweep:
         return row
 
     async def _loaded(self, point: Point, options: Settled) -> Outcome:
-        if point.work not in self._loads:
+        if point.reading not in self._loads:
             request = (self._model, point.keywords.get("args", {}), options, self._code)
-            self._loads[point.work] = asyncio.create_task(self._workers.load(*request))
-        return await self._loads[point.work]
+            self._loads[point.reading] = asyncio.create_task(self._workers.load(*request))
+        return await self._loads[point.reading]
 
     async def _timed(self, loaded: Outcome, options: Settled) -> Outcome:
         facts = (source_digest(), loaded["digest"], _described(options), options.resolved.model_dump_json())
@@ -202,7 +204,7 @@ class Sweep:
         return outcome
 
 
-def _settled(options: Options) -> Settled:
+def _settled(options: Options, request: Request | None) -> Settled:
     plan = options.plan
     if isinstance(plan, Path):
         from dojoc.plan.file import blaming
@@ -215,7 +217,7 @@ def _settled(options: Options) -> Settled:
             if not isinstance(plan, dict):
                 raise OptionError("it is not a JSON object")
     fields = options.model_dump(exclude={"target", "overrides", "slice", "devices", "plan"})
-    return Settled(**fields, plan=plan, resolved=options.machine())
+    return Settled(**fields, plan=plan, resolved=options.machine(), request=request)
 
 
 def _described(options: Settled) -> str:

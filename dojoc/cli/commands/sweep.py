@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from dojoc.cli.destinations import check_destination
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
 from dojoc.file_kinds import PLAN, PLOT, RESULTS, TARGET
-from dojoc.model_names import model_file, model_stem
+from dojoc.model_names import is_hugging_face, model_file, model_stem
 from dojoc.progress import progress
 from dojort.errors import DojocError, OptionError
 
 _UNFINISHED = "not finished; run the same command to resume"
 _VARY_HELP = """A target field (core.sram), a compile option (target, precision, slice...), dim.NAME, shape.INPUT or
-arg.NAME, with its values. Repeat it to sweep every combination."""
+arg.NAME, or with --new-tokens also batch, prompt-tokens or new-tokens, with its values.
+Repeat it to sweep every combination."""
 
 
 @click.command("sweep", epilog=flags.MODEL_HELP)
@@ -36,6 +38,9 @@ arg.NAME, with its values. Repeat it to sweep every combination."""
 @flags.path("--save-plans", metavar="FOLDER", help="Write each row's plan and target there, to compile its program.")
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Local processes.  [default: one for each CPU]")
 @click.option("--scheduler", metavar="ADDRESS", help="Time the points on this Dask cluster.")
+@click.option("--new-tokens", type=int, metavar="N", help="Sweep `generate`, with answers of this length.")
+@click.option("--prompt-tokens", type=int, metavar="N", help="For --new-tokens.")
+@click.option("--batch", type=int, metavar="N", help="For --new-tokens: the users.  [default: 1]")
 @flags.compile_options
 @click.option("--no-weights", is_flag=True, help="Call FUNCTION on the meta device. A sweep needs no weights.")
 def command(
@@ -51,6 +56,9 @@ def command(
     save_plans: Path | None,
     jobs: int | None,
     scheduler: str | None,
+    new_tokens: int | None,
+    prompt_tokens: int | None,
+    batch: int | None,
     no_weights: bool,
     **keywords: Any,
 ) -> None:
@@ -58,7 +66,7 @@ def command(
     with working():
         from dojoc.cli.vary import axes_of
         from dojoc.report.text import counted
-        from dojoc.sweep.goals import Goal, Limit
+        from dojoc.sweep.goals import Goal, Limit, check_figures
         from dojoc.sweep.journal import Journal
         from dojoc.sweep.plot import check_plot, write_plot
         from dojoc.sweep.points import points_of
@@ -67,12 +75,16 @@ def command(
         from dojoc.sweep.search import Search
         from dojoc.sweep.workers import started
 
+        keywords["request"] = _request(vary, batch, prompt_tokens, new_tokens)
+        if keywords["request"] and save_plans:
+            raise click.UsageError("--save-plans writes one program's plan for each row, and generation has two")
         axes, file = axes_of(vary, keywords, model), model_file(model)
         keywords["weights"], varied = not no_weights, [axis.key for axis in axes]
         grid_size = prod(len(axis.texts) for axis in axes)
         try:
             limits, goal = [Limit.parse(text, varied) for text in where], Goal.parse(minimize, maximize, varied)
             tested = [limit.key for limit in limits] + ([goal.key] if goal else [])
+            check_figures(tested, bool(keywords["request"]))
             if most and not goal:
                 raise OptionError("--points needs a goal to search for; add --minimize KEY or --maximize KEY")
             if {"run_seconds", "run_dollars"}.intersection(tested) and not (keywords["steps"] or "steps" in varied):
@@ -114,7 +126,7 @@ def command(
             write_csv(output, rows, bool(limits))
         if any(row.summary for row in rows):
             progress.info(f"drawing {plot}")
-            write_plot(plot, Path(model).name, axes, rows, best)
+            write_plot(plot, model_stem(model) if is_hugging_face(model) else Path(model).name, axes, rows, best)
             written.append(plot)
             if save_plans:
                 write_plans(save_plans, rows)
@@ -131,6 +143,20 @@ def command(
         raise DojocError(
             f"there is no best point: {f'{goal.key} is unknown' if are_within else 'none meets the limits'}"
         )
+
+
+def _request(
+    vary: Sequence[str], batch: int | None, prompt_tokens: int | None, new_tokens: int | None
+) -> dict[str, Any]:
+    """Empty unless it sweeps `generate`. A length that is varied need not be given too."""
+    varied = {text.partition("=")[0].strip().lstrip("-").replace("-", "_") for text in vary}
+    if new_tokens is None and "new_tokens" not in varied:
+        if batch is not None or prompt_tokens is not None:
+            raise click.UsageError("--batch and --prompt-tokens are for sweeps of `generate`; add --new-tokens N")
+        return {}
+    if prompt_tokens is None and "prompt_tokens" not in varied:
+        raise click.UsageError("--new-tokens needs the length of the prompt; add --prompt-tokens N")
+    return {"batch": 1 if batch is None else batch, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
 
 
 def _processors() -> int:
