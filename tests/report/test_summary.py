@@ -76,3 +76,12 @@ def test_says_whether_sockets_divide_the_work_or_repeat_it(strategy, latency, di
     program = dojoc.compile(chain("abc"), strategy=strategy, **small(sockets=2, socket__latency=latency))
     assert sum(kernel.nest.shard is not None for kernel in kernels(program)) == divided
     assert f"2 sockets mostly {words}" in "\n".join(summary_lines(program))
+
+
+def test_a_plan_far_above_its_bound_says_why():
+    def text(rows):
+        graph = f"g (float[{rows}, 64] x) => (float[{rows}, 64] y) {{ y = MatMul(x, w) }}"
+        return "\n".join(summary_lines(dojoc.compile(model(graph, w=(64, 64)), overrides=SMALL)))
+
+    assert "far above its bound because its ops are too short" in text(2)
+    assert "far above" not in text(4096)

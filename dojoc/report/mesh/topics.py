@@ -21,6 +21,18 @@ from dojort.mesh.timing.step import Timing
 _RESIDENT, _STREAMED = "stay in SRAM", "are read from DRAM during each step"
 _LOOKED_UP = "are tables in DRAM, of which a step reads some rows"
 
+_FAR_FROM_BOUND = 4
+_REASONS = {
+    "latency": "its ops are too short to hide the time that their data takes to arrive",
+    "matrix unit": "its matrix units also work on padding, or on what is recomputed",
+    "vector unit": "much of its work is for the vector units, which the bound does not count",
+    "SRAM ports": "its tiles do little work for each byte that they load",
+    "DRAM": "it moves more through DRAM than the bound counts, or reaches only a part of the DRAM",
+    "links": "its ops exchange more data than the links carry while they compute",
+    "network ports": "each core takes in more data than its port carries while it computes",
+    "pipeline bubble": "its stages idle while the pipeline fills and drains",
+}
+
 
 def mesh_topics(program: MeshProgram) -> Topics:
     return topics_and_remedies(program)[0]
@@ -38,7 +50,12 @@ def topics_and_remedies(program: MeshProgram) -> tuple[Topics, list[Remedy]]:
         "Fit": [_sram(summary), _weights(code, places), _activations(spilled)],
         "Mapping": [_pipeline(code), _mesh(code, summary), sentences.recomputation(summary), solver],
         "Time": sentences.step_time(summary, str(code.facts.precision)),
-        "Limits": [sentences.limits(summary), _slowest_stage(code, program.timing), sentences.traffic(summary)],
+        "Limits": [
+            sentences.limits(summary),
+            _why_far(summary),
+            _slowest_stage(code, program.timing),
+            sentences.traffic(summary),
+        ],
         "What would help": [*sentences.what_would_help(summary), *(remedy.sentence for remedy in remedies)],
         "Energy": sentences.energy(summary),
         "Cost": sentences.cost(summary, code.facts.steps),
@@ -111,6 +128,17 @@ def _pipeline(code: Code) -> str:
         f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
         f"Each runs on a region of {sizes} cores."
     )
+
+
+def _why_far(summary: Summary) -> str:
+    """From its bound, which takes every core to be at its peak."""
+    if not summary["bound_seconds"] or summary["step_seconds"] < _FAR_FROM_BOUND * summary["bound_seconds"]:
+        return ""
+    spent, used, cores = summary["seconds_by_limit"], summary["cores_used"], summary["cores"]
+    reasons = [f"it computes on only {used:,} of the {cores:,} cores"] * (2 * used <= cores)
+    main = [limit for limit in spent if spent[limit] >= summary["step_seconds"] / 4] or list(spent)[:1]
+    reasons += [_REASONS.get(limit, f"it waits on {limit}") for limit in main]
+    return f"It is far above its bound because {'; and '.join(reasons)}."
 
 
 def _slowest_stage(code: Code, timing: Timing) -> str:
