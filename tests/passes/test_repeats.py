@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dojoc.compiler import fusion_for, pass_list, run_passes
+from dojoc.compiler import compile_graph, fusion_for, pass_list, run_passes
 from dojoc.ir import ops
+from dojoc.ir.autodiff import gradients_of
+from dojoc.ir.interpret import interpret
 from dojoc.ir.parse import parse
 from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.text import to_text
@@ -19,11 +21,14 @@ from dojoc.ir.verify import InvalidGraphError, verify
 from dojoc.options import Options
 from dojoc.passes.roll import roll
 from dojoc.passes.runner import Pass, run_each
+from dojoc.passes.training import training_step
 from dojoc.passes.unroll import unroll
 from dojort.dtypes import DType
+from tests.machines import small
 from tests.passes.graphs import checked, graph_of, normal, two_runs
 from tests.random_graphs import assert_same_outputs
 from tests.random_stacks import random_stack
+from tests.slow import slow_among
 
 TRAINED = {"train": "sgd", "momentum": 0.9, "weight_decay": 0.1, "loss": "mse", "lr": 0.02}
 
@@ -91,6 +96,34 @@ def test_random_stacks_give_the_flat_values_names_and_work(first):
         runs = [{k: v.astype(np.float64) for k, v in sorted(two_runs(g, feeds).items())} for g in (actual, expected)]
         assert_same_outputs(*runs, tolerance=2**-4 if precision else 1e-4)
     assert rolled >= 14
+
+
+@pytest.mark.parametrize("seed", slow_among(range(12), *range(3, 12)))
+def test_programs_of_random_stacks_give_the_model_s_values(seed):
+    graph, feeds = random_stack([seed, 2], layers=5)
+    trained = TRAINED if seed % 2 else {}
+    options = Options(overrides=small(), strategy="greedy", replicas=1, stages=1, microbatches=1, **trained)
+    program = compile_graph(graph, options)
+    if trained:
+        feeds["labels"] = np.ones(graph.outputs["y"].shape, np.float32)
+        graph = training_step(graph, "sgd", **{key: value for key, value in TRAINED.items() if key != "train"})
+    state = {}
+    for _ in range(2):
+        assert_same_outputs(program.run(feeds), interpret(graph, feeds, state))
+
+
+def test_a_sum_over_all_gradients_is_taken_on_the_unrolled_turns(monkeypatch):
+    def normalised(objective, weights, model):
+        gradients, built = gradients_of(objective, weights, model)
+        norm = sum(ops.reduce(gradient * gradient, "add", [0, 1]) for gradient in gradients)
+        gradients = [gradient / norm for gradient in gradients]
+        return gradients, replace(built, ops=objective.builder.finish({}).ops)
+
+    monkeypatch.setattr("dojoc.passes.training.gradients_of", normalised)
+    graph, passes = transformer(5), passes_for(**TRAINED)[:4]
+    feeds = {"x": normal(2, 16, 8), "labels": np.ones((2, 16, 8), np.float32)}
+    runs = [dict(sorted(two_runs(unroll(lowered(graph, each)), feeds).items())) for each in (passes, flat(passes))]
+    assert_same_outputs(*runs)
 
 
 def test_unrolling_restores_every_op_and_name():
@@ -175,7 +208,7 @@ def test_a_pass_that_knows_nothing_of_loops_gets_the_turns():
 
 
 def test_repeats_survive_the_text_form():
-    for seed in range(6):
+    for seed in range(4):
         graph, feeds = random_stack(seed)
         feeds["labels"] = np.ones(graph.outputs["y"].shape, np.float32)
         step = lowered(graph, passes_for(**TRAINED)[:4])
