@@ -141,7 +141,7 @@ class Estimates:
         flows, rates, machine = self.flows, self.rates, self.rates.machine
         distinct, (rows, columns) = flows.distinct_bytes, flows.extents
         if machine.dram.is_local:  # One copy lies among the cores that use it.
-            drain = self._drain(_EVERY, rows, columns, flows.multicast, in_dram=True)
+            drain = self._drain(_EVERY, flows.extents, flows.multicast, in_dram=True)
             latency = rates.latency(*np.where(flows.multicast > 0, flows.extents, 1))
             return self._exposed(_EVERY, drain, machine.dram.latency + latency, flows.dram_share)
         # It enters on all rows, and each column's part climbs to the rows in use.
