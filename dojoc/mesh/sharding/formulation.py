@@ -32,7 +32,9 @@ class Formulation:
         self._facts, self._machine, self._offloadable = facts, facts.machine, facts.liveness.offloadable
         self._estimates = estimates = Estimates.of(facts.table, facts.rates, tilings, with_leads=True)
         self._node, self._at = facts.table.number, estimates.ranges
-        self.described = f"{len(estimates.owners):,} tilings proposed for {len(tilings):,} classes of op"
+        self.described = (
+            f"{len(estimates.owners):,} tilings proposed for {len(tilings):,} distinct op{'s' * (len(tilings) != 1)}"
+        )
         self._work = np.array([estimates.work_bytes(spilled) for spilled in (False, True)])
         homes = {each: decided.home for each, decided in facts.pinned.items()}
         self._ops = {

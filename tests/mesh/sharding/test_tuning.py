@@ -105,7 +105,7 @@ def test_the_solvers_figures_describe_the_plan_in_use():
     summary = program.summary()
     assert summary["solver"]["predicted_seconds"] == pytest.approx(summary["step_seconds"], rel=0.15)
     assert (summary["solver"]["status"] == "optimal") == (summary["solver"]["gap"] < 1e-6)
-    assert re.fullmatch(r"[\d,]+ tilings proposed for \d+ classes of op", summary["solver"]["among"])
+    assert re.fullmatch(r"[\d,]+ tilings proposed for \d+ distinct ops", summary["solver"]["among"])
 
 
 def test_a_thin_region_is_held_back_by_its_links():
