@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -9,6 +11,7 @@ import click
 
 from dojoc.cli import commands
 from dojoc.cli.refusals import RefusingGroup
+from dojort.collecting import rare_collections
 
 
 @click.group(cls=RefusingGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -16,6 +19,8 @@ from dojoc.cli.refusals import RefusingGroup
 @click.option("--debug", is_flag=True, help="Show Python's traceback for any error.")
 def main(debug: bool) -> None:
     """Compile ONNX and PyTorch models into per-core programs for spatial dataflow machines, and run them."""
+    click.get_current_context().with_resource(rare_collections())  # Importing PyTorch alone makes a million objects,
+    atexit.register(gc.freeze)  # which Python would search for cycles several more times as it ends.
 
 
 for module in iter_modules(commands.__path__):

@@ -1,4 +1,4 @@
-"""Turns a module into an exported program."""
+"""Traces a module: by recording its operators where that can follow it, and otherwise with `torch.export`."""
 
 from __future__ import annotations
 
@@ -15,31 +15,30 @@ from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.assignments import writing_assignments
-from dojoc.frontend.torch.gradients import tracing_gradients
+from dojoc.frontend.torch.fakes import Fakes
+from dojoc.frontend.torch.gradients import refusing_hooks, tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
-from dojoc.frontend.torch.naming import named_outputs, parameter_names
+from dojoc.frontend.torch.naming import named_outputs
 from dojoc.frontend.torch.python_state import trace_steadily
+from dojoc.frontend.torch.recorder import UnfollowedError, record
 from dojoc.frontend.torch.storage import exact_copy
 from dojoc.frontend.torch.tensors import cause
 from dojoc.frontend.torch.threads import holding_stderr, replacing, tracing_alone
+from dojoc.frontend.torch.trace import Trace
 from dojoc.frontend.torch.unknowns import refusing_chance
+from dojoc.progress import progress
 from dojort.errors import ModelError
 
 _NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 @tracing_alone()
-def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
-    """A program that returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
-    _refuse_scripts(module)
-    parameter_names(module, example_inputs)
-    # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
-    inputs = pytree.tree_map_only(torch.Tensor, exact_copy, example_inputs)
+def trace_module(module: torch.nn.Module, example_inputs: tuple[Any, ...], fakes: Fakes, for_training: bool) -> Trace:
+    """It returns the dict of `named_outputs`. Other objects, such as a Hugging Face cache, are left out."""
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         writing_assignments(module),
@@ -48,12 +47,23 @@ def export(module: torch.nn.Module, example_inputs: tuple[Any, ...], for_trainin
         replacing(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),
         # Export cannot follow a read of `.data`, and ignores an assignment.
         mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
-        meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext(),
     ):
-        return trace_steadily(module, partial(_trace, module, inputs, for_training), for_training)
+        try:
+            return trace_steadily(module, partial(_record, module, example_inputs, fakes, for_training), for_training)
+        except UnfollowedError as reason:
+            progress.info("Tracing with torch.export, which is slower (%s)", reason)
+        # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
+        inputs = pytree.tree_map_only(torch.Tensor, exact_copy, example_inputs)
+        with meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext():
+            return trace_steadily(module, partial(_export, module, inputs, for_training), for_training)
 
 
-def _trace(module: torch.nn.Module, inputs: tuple[Any, ...], for_training: bool) -> ExportedProgram:
+def _record(module: torch.nn.Module, inputs: tuple[Any, ...], fakes: Fakes, for_training: bool) -> Trace:
+    with refusing_hooks(module) if for_training else nullcontext(), refusing_chance():
+        return record(module, inputs, fakes, for_training)
+
+
+def _export(module: torch.nn.Module, inputs: tuple[Any, ...], for_training: bool) -> Trace:
     with (
         tracing_gradients(module) if for_training else nullcontext(),
         refusing_chance(),
@@ -62,16 +72,7 @@ def _trace(module: torch.nn.Module, inputs: tuple[Any, ...], for_training: bool)
         program = torch.export.export(module, inputs)
     if any(isinstance(constant, torch.Generator) for constant in program.constants.values()):
         raise ModelError("forward draws from its own torch.Generator, which a program cannot follow: leave it out")
-    return program
-
-
-def _refuse_scripts(module: torch.nn.Module) -> None:
-    for name, part in module.named_modules():
-        if isinstance(part, torch.jit.ScriptModule):
-            raise ModelError(
-                f"{f'the layer {name}' if name else 'the model'} is a TorchScript ScriptModule, which torch.export "
-                "cannot trace: give the nn.Module that it was made from, or export it to ONNX"
-            )
+    return Trace.of(program)
 
 
 def _batch_norm(forward: Callable[..., torch.Tensor], norm: _BatchNorm, input: torch.Tensor) -> torch.Tensor:

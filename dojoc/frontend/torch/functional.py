@@ -8,29 +8,27 @@ PyTorch's own functionalization goes by what operators declare, and misses the v
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import no_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dojoc.frontend.torch.decompose import decompose, mutates, written_arguments
+from dojoc.frontend.torch.fakes import CPU, Fakes, tensors_in
 from dojoc.frontend.torch.lowering import layer_name, op_name
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout, contains, empty, read_view, write_view
 from dojoc.frontend.torch.tensors import cause
-from dojoc.frontend.torch.threads import tracing_alone
 from dojort.errors import ModelError
 
 aten = torch.ops.aten
-_CPU = torch.device("cpu")
 _STALE = -1
 _DETACHING = (aten.detach.default, aten.detach_.default)
 
@@ -54,13 +52,13 @@ class _Seen:
 
 
 class Functional:
-    """Builds `module.graph`, in which each node's `meta["val"]` is its fake tensor. Use it within `tracing`."""
+    """Builds `module.graph`, in which each node's `meta["val"]` is its fake tensor. Use it with active `fakes`."""
 
-    def __init__(self, for_training: bool) -> None:
+    def __init__(self, fakes: Fakes, for_training: bool) -> None:
         self.module = torch.nn.Module()  # A GraphModule would spend time on Python code that is never run.
         self.module.graph = self._graph = fx.Graph()
         self.assignments: list[tuple[torch.Tensor, fx.Node]] = []  # To be written once the outputs are read
-        self._for_training = for_training
+        self._fakes, self._for_training = fakes, for_training
         self._storages: dict[torch.UntypedStorage, _Storage] = {}
         self._seen: dict[int, _Seen] = {}
         self._activations: set[fx.Node] = set()  # What a gradient flows through, on its way to a parameter
@@ -68,31 +66,26 @@ class Functional:
         self._has_gradients = True
         self._has_symbols = False
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        # PyTorch's Python kernels copy where its native ones return their argument.
-        with tracing_alone(), FakeTensorMode(), no_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
-            yield
-
     def placeholder(self, layout: Layout, is_trained: bool = False) -> torch.Tensor:
-        fake, node = empty(layout), self._graph.placeholder("input")
-        node.meta["val"] = fake.detach()
+        fake, node = self._fakes.new(layout), self._graph.placeholder("input")
+        node.meta["val"] = self._fakes.sample(layout)
         self._activations.update([node] * is_trained)
         self._register(fake, node, None)
         return fake
 
     def alias(self, base: torch.Tensor, layout: Layout, is_detached: bool) -> torch.Tensor:
         """Another tensor in the memory of a placeholder."""
-        fake, storage = empty(layout, base), self._storage(base)
+        fake, storage = self._fakes.new(layout, base), self._storage(base)
         self._seen[id(fake)] = _Seen(fake, storage.node, _STALE, object() if is_detached else storage.history)
         return fake
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any], is_own: bool = True) -> Any:
+    def run(self, module: torch.nn.Module, inputs: Sequence[Any], is_own: bool = True) -> Any:
         """The graph's results as fake tensors. Errors and layers are named after the model's own nodes."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        had_gradients = self._has_gradients
 
         def argument(x: Any) -> Any:
-            return values[x] if isinstance(x, fx.Node) else _CPU if isinstance(x, torch.device) else x
+            return values[x] if isinstance(x, fx.Node) else CPU if isinstance(x, torch.device) else x
 
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -103,7 +96,9 @@ class Functional:
                 self.assignments.append((values[node.args[0]], self.node(values[node.args[1]])))
             elif node.op == "call_function":
                 self._source = node if is_own else self._source
+                self._has_gradients = node.meta.get("has_gradients", self._has_gradients)
                 values[node] = self._run_node(node, *fx.node.map_aggregate((node.args, node.kwargs), argument))
+        self._has_gradients = had_gradients
         return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
     def node(self, fake: Any) -> Any:
@@ -193,13 +188,13 @@ class Functional:
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self._call(op, args, kwargs)
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tensors = tensors_in([*args, *kwargs.values()])
         if torch.Tag.inplace_view in op.tags or op is aten.as_strided.default:
             return self._restrided(op, op(*args, **kwargs), tensors[-1 if op.overloadpacket is aten.set_ else 0])
         if written := written_arguments(op, args, kwargs):
             return self._call_in_place(op, args, kwargs, tensors, written)
         nodes = fx.node.map_aggregate((args, kwargs), self.node)
-        result = op(*args, **kwargs)
+        result = self._fakes.call(op, args, kwargs)
         self._record(op, nodes, result, tensors)
         return result
 
@@ -291,7 +286,8 @@ class Functional:
 
     def _snapshot(self, x: Any) -> Any:
         """Operators such as `t_` change a fake tensor's shape later on."""
-        return x.detach() if isinstance(x, torch.Tensor) and not (self._has_symbols and is_symbolic(x)) else x
+        is_fixed = isinstance(x, torch.Tensor) and not (self._has_symbols and is_symbolic(x))
+        return self._fakes.sample(Layout.of(x)) if is_fixed else x
 
     def _place(self) -> str:
         return f"{op_name(self._source)} (at {layer_name(self._source)})"

@@ -23,6 +23,21 @@ USE_THE_BACKEND = 'or train with torch.compile(backend="dojoc")'
 @contextmanager
 def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
     """Refuses a model whose export would have other gradients."""
+    with (
+        refusing_hooks(module),
+        module.register_forward_hook(lambda _module, _args, result: _inspect_backward(result)),
+        replacing(CheckpointFunction, "apply", _without_checkpoint),
+        inference_as_grad_mode(),
+        replacing(torch.autograd, "grad", partial(_gradient, torch.autograd.grad)),
+        replacing(torch.autograd, "backward", _refuse_backward),
+        _Watch(),
+    ):
+        yield
+
+
+@contextmanager
+def refusing_hooks(module: torch.nn.Module) -> Iterator[None]:
+    """Those on its weights, on its layers and on saved tensors."""
     refuse_hooks_on_weights(dict(module.named_parameters()))
     for name, part in module.named_modules():
         if part._backward_hooks or part._backward_pre_hooks:
@@ -35,15 +50,16 @@ def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
             refuse_hook("forward sets a hook on the tensors that are saved for gradients (saved_tensors_hooks)")
         enter_hooks(hooks)
 
+    with replacing(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks):
+        yield
+
+
+@contextmanager
+def inference_as_grad_mode() -> Iterator[None]:
+    """A trace records a change of the grad mode, but none of the inference mode."""
     with (
-        module.register_forward_hook(lambda _module, _args, result: _inspect_backward(result)),
-        replacing(CheckpointFunction, "apply", _without_checkpoint),
-        replacing(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks),
         replacing(torch.inference_mode, "__enter__", _enter_as_grad_mode),
         replacing(torch.inference_mode, "__exit__", _exit_as_grad_mode),
-        replacing(torch.autograd, "grad", partial(_gradient, torch.autograd.grad)),
-        replacing(torch.autograd, "backward", _refuse_backward),
-        _Watch(),
     ):
         yield
 
@@ -130,7 +146,6 @@ def _without_checkpoint(run: Any, _preserves_random_state: bool, *args: Any) -> 
 
 
 def _enter_as_grad_mode(region: Any) -> None:
-    """Export records a change of the grad mode, but none of the inference mode."""
     region.had_gradients = torch.is_grad_enabled()
     torch.set_grad_enabled(not region.mode)
 

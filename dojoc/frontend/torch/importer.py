@@ -10,30 +10,31 @@ import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.export import export
+from dojoc.frontend.torch.export import trace_module
 from dojoc.frontend.torch.exported_gradients import refuse_lost_gradients
+from dojoc.frontend.torch.fakes import Fakes
 from dojoc.frontend.torch.functional import Functional
 from dojoc.frontend.torch.lowering import lower, unpacked
-from dojoc.frontend.torch.naming import named_outputs, program_input_names
+from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
 from dojoc.frontend.torch.registry import Context
 from dojoc.frontend.torch.rules.complex_numbers import Complex
-from dojoc.frontend.torch.shapes import concrete_inputs, example_leaves
+from dojoc.frontend.torch.shapes import concrete_inputs, example_leaves, resized
 from dojoc.frontend.torch.sharing import Shared, is_trainable, overlapping, shared_memory
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout
 from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.frontend.torch.threads import tracing_alone
+from dojoc.frontend.torch.trace import Trace
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph
+from dojort.collecting import rare_collections
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
-
+@rare_collections()
 @tracing_alone()
 def import_torch(
     model: torch.nn.Module | ExportedProgram,
@@ -50,52 +51,47 @@ def import_torch(
     """
     if isinstance(example_inputs, torch.Tensor):
         example_inputs = (example_inputs,)
+    fakes = Fakes()
     if isinstance(model, torch.nn.Module):
         model = getattr(model, "_orig_mod", model)  # What torch.compile wraps
         if example_inputs is None:
             raise ModelError("a torch.nn.Module needs a tuple of example inputs")
-        example_inputs = tuple(example_inputs)
-        program = export(model, example_inputs, for_training)
-        if shapes:
-            example_inputs = _resized(program, example_inputs, shapes)
-            program = export(model, example_inputs, for_training)
-        given, example_inputs, state_dict = pytree.tree_leaves(example_inputs), None, model.state_dict(keep_vars=True)
+        _refuse_scripts(model)
+        names = input_names(parameter_names(model, example_inputs), example_inputs)
+        example_inputs = resized(names, tuple(example_inputs), dims or {}, shapes or {})
+        trace = trace_module(model, example_inputs, fakes, for_training)
+        examples = given = pytree.tree_leaves(example_inputs)
+        state_dict = model.state_dict(keep_vars=True)
     elif isinstance(model, ExportedProgram):
         if for_training:
             refuse_lost_gradients(model)
-        program, given, state_dict = model, example_leaves(model, example_inputs) or [], model.state_dict
+        names, given = program_input_names(model), example_leaves(model, example_inputs) or []
+        examples = concrete_inputs(model, example_inputs, dims or {}, shapes or {})
+        trace, state_dict = Trace.of(model), model.state_dict
     else:
         raise ModelError(f"expected a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
-    examples = concrete_inputs(program, example_inputs, dims or {}, shapes or {})
     keyed = {name: x for name, x in state_dict.items() if isinstance(x, torch.Tensor)}
-    held = _held_tensors(program, keyed)
+    held = _held_tensors(trace, keyed)
     stored = shared_memory(held)
     if for_training:
-        _require_trainable(held, stored, keyed, is_module=program is not model)
-    names = program_input_names(program)
-    flat = _flatten(program, dict(zip(names, examples)), held, stored, keyed, for_training)
+        _require_trainable(held, stored, keyed, is_module=isinstance(model, torch.nn.Module))
+    flat = _flatten(trace, dict(zip(names, examples)), held, stored, keyed, fakes, for_training)
     _require_own_memory([name for name in names if name in flat.new_inputs], dict(zip(names, given)), held)
-    return _build(program, flat, held, stored, keyed, for_training)
+    return _build(trace, flat, held, stored, keyed, for_training)
 
 
-def _resized(program: ExportedProgram, examples: tuple[Any, ...], shapes: Mapping[str, Sequence[int]]) -> Any:
-    """A module can be traced again for any shapes that it accepts."""
-    leaves, structure = pytree.tree_flatten(examples)
-    named = zip(program_input_names(program), leaves)
-    return structure.unflatten(
-        [x.new_zeros(tuple(shapes[name])) if name in shapes and isinstance(x, torch.Tensor) else x for name, x in named]
-    )
+def _refuse_scripts(module: torch.nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise ModelError(
+                f"{f'the layer {name}' if name else 'the model'} is a TorchScript ScriptModule, which torch.export "
+                "cannot trace: give the nn.Module that it was made from, or export it to ONNX"
+            )
 
 
-def _held_tensors(program: ExportedProgram, keyed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _held_tensors(trace: Trace, keyed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The state dict, and whatever else the graph reads that is no input."""
-    held, others = dict(keyed), {**program.constants, **program.state_dict}
-    for spec in program.graph_signature.input_specs:
-        if spec.kind is not InputKind.USER_INPUT and spec.target not in held:
-            if not isinstance(others.get(spec.target), torch.Tensor):
-                kind = spec.kind.name.lower()
-                raise ModelError(f"the exported program holds {spec.arg.name}, a {kind} and not a tensor")
-            held[spec.target] = others[spec.target]
+    held = {**keyed, **{name: trace.tensors[name] for name in trace.held.values() if name not in keyed}}
     if sparse := [name for name, x in held.items() if x.layout != torch.strided]:
         raise ModelError(f"{sparse[0]} is a sparse tensor: store it with to_dense()")
     return held
@@ -148,51 +144,48 @@ class _Flat:
 
 
 def _flatten(
-    program: ExportedProgram,
+    trace: Trace,
     examples: Mapping[str, Any],
     held: Mapping[str, torch.Tensor],
     stored: Sequence[Shared],
     keyed: Mapping[str, torch.Tensor],
+    fakes: Fakes,
     for_training: bool,
 ) -> _Flat:
-    signature, functional = program.graph_signature, Functional(for_training)
-    placeholders = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-    fed = dict(zip((node for node, spec in placeholders.items() if spec.kind is InputKind.USER_INPUT), examples))
+    functional, fed = Functional(fakes, for_training), dict(zip(trace.inputs, examples))
     layouts = {
         name: _input_layout(examples[name], node.meta.get("val"))
         for node, name in fed.items()
         if isinstance(examples[name], torch.Tensor)
     }
     bases = {shared.name: Layout.of(shared.base) for shared in stored}
-    with functional.tracing():
+    with fakes.active():
         inputs = {name: functional.placeholder(layout) for name, layout in layouts.items()}
-        fakes: dict[str, torch.Tensor] = {}
+        kept: dict[str, torch.Tensor] = {}
         for shared in stored:
             base = functional.placeholder(bases[shared.name], for_training and is_trainable(shared.base))
             for name, view in shared.views.items():
                 if name != shared.name:
-                    fakes[name] = functional.alias(
+                    kept[name] = functional.alias(
                         base, view, is_trainable(shared.base) and not held[name].requires_grad
                     )
-            fakes[shared.name] = base
-        arguments = {node.name: inputs.get(name, examples[name]) for node, name in fed.items()}
-        ordered = [arguments[node.name] if node in fed else fakes[spec.target] for node, spec in placeholders.items()]
-        results = functional.run(program.graph_module, ordered)
-        pairs = list(zip(signature.output_specs, results, strict=True))
-        # A program that is functional already lists its writes among its outputs.
-        outputs = [functional.node(x) for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
-        for spec, new in [(spec, functional.node(x)) for spec, x in pairs if spec.kind in _MUTATIONS]:
-            functional.write((arguments if spec.kind is OutputKind.USER_INPUT_MUTATION else fakes)[spec.target], new)
+            kept[shared.name] = base
+        arguments = {node: inputs.get(name, examples[name]) for node, name in fed.items()}
+        arguments |= {node: kept[name] for node, name in trace.held.items()}
+        results = functional.run(trace.module, [arguments[node] for node in trace.graph.find_nodes(op="placeholder")])
+        outputs = [functional.node(results[at]) for at in trace.returned]
+        for node, new in [(node, functional.node(results[at])) for at, node in trace.writes.items()]:
+            functional.write(arguments[node], new)
         for buffer, new in functional.assignments:
             functional.write(buffer, new)
         new_inputs = {name: new for name, fake in inputs.items() if (new := functional.written(fake))}
         new_state: dict[str, fx.Node] = {}
         for shared in stored:
-            if reshaped := [name for name, view in shared.views.items() if Layout.of(fakes[name]) != view]:
+            if reshaped := [name for name, view in shared.views.items() if Layout.of(kept[name]) != view]:
                 raise ModelError(f"forward changes the shape or strides of {reshaped[0]} in place, but both are fixed")
-            if new := functional.written(fakes[shared.name]):
+            if new := functional.written(kept[shared.name]):
                 listed = (name for name, view in shared.views.items() if name in keyed and view != bases[shared.name])
-                new_state |= {shared.name: new} | {name: functional.node(fakes[name]) for name in listed}
+                new_state |= {shared.name: new} | {name: functional.node(kept[name]) for name in listed}
     functional.finish([outputs, list(new_inputs.values()), list(new_state.values())])
     return _Flat(functional.module, layouts, outputs, new_inputs, new_state)
 
@@ -207,7 +200,7 @@ def _input_layout(example: torch.Tensor, traced: torch.Tensor) -> Layout:
 
 
 def _build(
-    program: ExportedProgram,
+    trace: Trace,
     flat: _Flat,
     held: Mapping[str, torch.Tensor],
     stored: Sequence[Shared],
@@ -238,7 +231,7 @@ def _build(
     if any(isinstance(result, Complex) for result in results):
         raise ModelError("the model returns a complex tensor: pass it through torch.view_as_real")
     updated = {name: built[node] for name, node in flat.new_inputs.items()}
-    outputs = named_outputs(program.call_spec.out_spec.unflatten(results), Tensor, updated)
+    outputs = named_outputs(trace.structure.unflatten(results), Tensor, updated)
     return replace(builder.finish(outputs), state_dict={key: weights[key].value for key in keyed})
 
 

@@ -54,6 +54,8 @@ def op_name(node: fx.Node) -> str:
 
 def layer_name(node: fx.Node) -> str:
     """The path of the module that the node came from, or else the node's own name."""
+    if "path" in node.meta:
+        return node.meta["path"] or node.name
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next((path for path, _ in reversed(stack.values())), "")
     # Dynamo spells a path as the expression that reaches it: L['self']._modules['layers'][0].

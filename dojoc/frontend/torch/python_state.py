@@ -18,12 +18,14 @@ import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.attributes import MISSING, Variable, fingerprint, restorer, variables_of
 from dojoc.frontend.torch.decompose import mutates
+from dojoc.frontend.torch.recorder import recorded_node
+from dojoc.frontend.torch.tensors import memory_key
+from dojoc.frontend.torch.trace import Trace
 from dojoc.frontend.torch.unknowns import Unknown, refuse_chance
 from dojort.errors import ModelError
 from dojort.messages import abridged
@@ -42,7 +44,7 @@ class _Call:
     varying: set[Hashable] = field(default_factory=set)  # Those that hold a tensor which another call would change
 
 
-def trace_steadily(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool) -> ExportedProgram:
+def trace_steadily(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool) -> Trace:
     """`trace()`, if every later call would give the same. The model's variables are left as they were."""
     numpy_state = fingerprint(np.random.random)
     first = _observe(module, trace, is_trained, [])
@@ -70,7 +72,7 @@ def trace_steadily(module: torch.nn.Module, trace: Callable[[], ExportedProgram]
     )
 
 
-def _is_cached(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool, first: _Call) -> bool:
+def _is_cached(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool, first: _Call) -> bool:
     """Whether the second call does the first one's work, less that of making constants, and settles."""
     second = _observe(module, trace, is_trained, [(first.changed[key], value) for key, value in first.left.items()])
     uses: list[str] = []
@@ -81,8 +83,11 @@ def _is_cached(module: torch.nn.Module, trace: Callable[[], ExportedProgram], is
     if uses or not second.changed.keys() <= unsettled:
         return False
     kept = [value for key, value in first.left.items() if key not in unsettled]
-    if not any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(kept)):
+    if not (cached := {memory_key(x) for x in pytree.tree_leaves(kept) if isinstance(x, torch.Tensor)}):
         return _work(second.program) == _work(first.program)
+    written = [second.program.tensors[name] for node, name in second.program.held.items() if any(_writers(node))]
+    if cached.intersection(map(memory_key, written)):
+        return False
     earlier = iter(_operations(first.program))
     return all(operation in earlier for operation in _operations(second.program))
 
@@ -96,7 +101,7 @@ def _blinded(name: str, key: Hashable, first: _Call, second: _Call, uses: list[s
 
 
 def _observe(
-    module: torch.nn.Module, trace: Callable[[], ExportedProgram], is_trained: bool, given: list[tuple[Variable, Any]]
+    module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool, given: list[tuple[Variable, Any]]
 ) -> _Call:
     """Traces with the `given` values. It looks from within the call, since export puts some things back after it."""
     call = _Call()
@@ -171,9 +176,10 @@ def _real(value: Any) -> Any:
 
 
 def _nodes(tree: Any) -> list[fx.Node]:
-    tracer = get_proxy_mode().tracer
-    slots = (get_proxy_slot(x, tracer, None) for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor))
-    return [slot.proxy.node for slot in slots if slot]
+    tensors = [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    if (export := get_proxy_mode()) is None:
+        return list(filter(None, map(recorded_node, tensors)))
+    return [slot.proxy.node for x in tensors if (slot := get_proxy_slot(x, export.tracer, None))]
 
 
 def _varies(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> bool:
@@ -201,14 +207,16 @@ def _writers(node: fx.Node) -> Iterator[fx.Node]:
                 yield from _writers(user)
 
 
-def _work(program: ExportedProgram) -> list[Any]:
+def _work(program: Trace) -> list[Any]:
     """Equal for programs that compute the same."""
-    code = [module.code for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
-    literals = [x for name, x in program.constants.items() if "lifted_tensor" in name and type(x) is torch.Tensor]
+    graphs = [part.graph for part in program.module.modules() if hasattr(part, "graph")]
+    code = [(node.format_node(), node.meta.get("has_gradients")) for graph in graphs for node in graph.nodes]
+    code += [(name, None) for name in program.held.values()]
+    literals = [x for name, x in program.tensors.items() if "lifted_tensor" in name and type(x) is torch.Tensor]
     return [code, [repr(x.tolist()) for x in literals if not x.is_meta]]
 
 
-def _operations(program: ExportedProgram) -> list[str]:
+def _operations(program: Trace) -> list[str]:
     """Without views and without the tensors that they take, which may come from a cache or not."""
     return [
         f"{node.target}{fx.node.map_arg(node.args, lambda _: None)}"

@@ -1,4 +1,4 @@
-"""Chooses the one shape for which each input of an exported program is compiled."""
+"""Chooses the one shape for which each input is compiled."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -34,6 +33,29 @@ def _symbol_names(shape_env: Any, symbol: Any) -> list[str]:
     return [str(symbol), *filter(None, given)]
 
 
+def _described(tensors: Mapping[str, torch.Tensor]) -> str:
+    return ", ".join(f"{name}{list(value.shape)}" for name, value in tensors.items())
+
+
+def require_known(
+    tensors: Mapping[str, torch.Tensor], symbols: Mapping[str, Any], dims: Mapping[str, int], shapes: Mapping[str, Any]
+) -> None:
+    for kind, given, known in (("dimension", dims, symbols), ("input", shapes, tensors)):
+        if unknown := sorted(given.keys() - known.keys()):
+            raise ModelError(f"the model has no {kind} named {unknown[0]!r}; its inputs are {_described(tensors)}")
+
+
+def resized(
+    names: Sequence[str], examples: tuple[Any, ...], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> tuple[Any, ...]:
+    """A module can be traced for any shapes that it accepts, but has no named dimensions."""
+    leaves, structure = pytree.tree_flatten(examples)
+    tensors = {name: x for name, x in zip(names, leaves) if isinstance(x, torch.Tensor)}
+    tensors |= {name: tensors[name].new_zeros(tuple(shape)) for name, shape in shapes.items() if name in tensors}
+    require_known(tensors, {}, dims, shapes)
+    return structure.unflatten([tensors.get(name, x) for name, x in zip(names, leaves)])
+
+
 def concrete_inputs(
     program: ExportedProgram,
     example_inputs: tuple[Any, ...] | None,
@@ -41,6 +63,8 @@ def concrete_inputs(
     shapes: Mapping[str, Sequence[int]],
 ) -> list[Any]:
     """A meta tensor or plain value for each user input. `shapes` overrides `dims`, which overrides the examples."""
+    from torch._export.utils import _check_input_constraints_for_graph
+
     names = program_input_names(program)
     specs = program.graph_signature.input_specs
     nodes = program.graph.find_nodes(op="placeholder")
@@ -55,10 +79,7 @@ def concrete_inputs(
         for symbol in length.node.expr.free_symbols
         for name in _symbol_names(length.node.shape_env, symbol)
     }
-    described = ", ".join(f"{name}{list(value.shape)}" for name, value in tensors.items())
-    for kind, given, known in (("dimension", dims, symbols), ("input", shapes, tensors)):
-        if unknown := sorted(given.keys() - known.keys()):
-            raise ModelError(f"the model has no {kind} named {unknown[0]!r}; its inputs are {described}")
+    require_known(tensors, symbols, dims, shapes)
 
     def length_of(name: str, length: int | torch.SymInt, example: int | None) -> int:
         if isinstance(length, torch.SymInt):
@@ -84,5 +105,5 @@ def concrete_inputs(
         paths = [((pytree.SequenceKey(0), pytree.MappingKey(name)), x) for name, x in zip(names, inputs)]
         _check_input_constraints_for_graph(nodes, paths, program.range_constraints)
     except RuntimeError as error:
-        raise ModelError(f"the model was exported for {described}. {cause(error)}") from None
+        raise ModelError(f"the model was exported for {_described(tensors)}. {cause(error)}") from None
     return inputs

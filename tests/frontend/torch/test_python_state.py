@@ -101,9 +101,9 @@ def remembering_the_first_input(self, x):
     return x - self.origin
 
 
-def filling_a_lazy_cache(self, x):
+def filling_a_lazy_cache(self, x, shape=(3,)):
     if self.total is None:
-        self.total = torch.zeros(3)
+        self.total = torch.zeros(shape)
     self.total.add_(1)
     return x * self.total
 
@@ -195,6 +195,7 @@ REFUSED = {
     "hidden state": (lambda: Keeping(recurrent, hidden=None), "self.hidden"),
     "new attribute": (lambda: Keeping(remembering_the_first_input), "self.origin"),
     "lazy state": (lambda: Keeping(filling_a_lazy_cache, total=None), "self.total"),
+    "lazy count": (lambda: Keeping(lambda self, x: filling_a_lazy_cache(self, x, ()), total=None), "self.total"),
     "lazy noise": (lambda: Keeping(drawing_once, noise=None), "self.noise"),
     "list": (lambda: Keeping(averaging_history, history=[]), "self.history"),
     "layer drop": (lambda: Keeping(dropping_layers, rate=0.001), r"random.uniform\(\)"),

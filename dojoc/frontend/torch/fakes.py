@@ -1,0 +1,152 @@
+"""Tensors without values, on which each operator is run once for each distinct kind of arguments.
+
+PyTorch takes up to milliseconds to find the shape of one result, and layers ask the same questions again and again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from dojoc.frontend.torch.storage import Layout
+from dojoc.frontend.torch.threads import tracing_alone
+
+CPU, _META = torch.device("cpu"), torch.device("meta")
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class _Result(NamedTuple):
+    layout: Layout | None  # None for the argument itself. The offset of a view counts from the argument's.
+    argument: int | None  # Which of the tensors that were given has its memory
+
+
+class Fakes:
+    """All are on the CPU, and share storage exactly where eager PyTorch's would. Use it within `active`."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode()
+        self._results: dict[Hashable, _Result | list[_Result | None]] = {}
+        self._samples: dict[Layout, torch.Tensor] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # PyTorch's Python kernels copy where its native ones return their argument.
+        with tracing_alone(), self._mode, no_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
+            self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+            yield
+
+    def new(self, layout: Layout, within: torch.Tensor | None = None, requires_grad: bool = False) -> torch.Tensor:
+        """In new memory, or in that of `within`."""
+        with torch._C._DisableTorchDispatch():
+            if within is None and not layout.offset:
+                meta = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)
+            else:
+                length = layout.offset + layout.span if within is None else 0
+                meta = torch.empty(length, dtype=layout.dtype, device=_META)
+                storage = (meta if within is None else within).untyped_storage()
+                meta.set_(storage, layout.offset, layout.shape, layout.strides)
+            fake = FakeTensor(self._mode, meta, CPU, requires_grad=requires_grad)
+        if layout.is_conjugate or layout.is_negative:
+            torch._C._set_conj(fake, layout.is_conjugate)
+            torch._C._set_neg(fake, layout.is_negative)
+        return fake
+
+    def sample(self, layout: Layout) -> torch.Tensor:
+        """One that stands for all with that layout, and is only looked at."""
+        if layout not in self._samples:
+            self._samples[layout] = self.new(layout)
+        return self._samples[layout]
+
+    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tensors: list[torch.Tensor] = []
+        key = (op, _described(args, tensors), tuple(kwargs), _described(kwargs.values(), tensors))
+        if (known := self._results.get(key)) is None:
+            return self._learn(key, op, args, kwargs, tensors)
+        if isinstance(known, _Result):
+            return self._rebuilt(known, tensors)
+        return [each and self._rebuilt(each, tensors) for each in known]
+
+    def _learn(self, key: Hashable, op: OpOverload, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+        before = [Layout.of(x) for x in tensors]
+        # Autograd's keys choose the native kernels of composite operators.
+        with torch._C._ForceDispatchKeyGuard(*self._keys), torch.no_grad():
+            result = op(*args, **kwargs)
+        is_list = isinstance(result, tuple | list)
+        parts = list(result) if is_list else [result]
+        present = [x for x in parts if x is not None or not is_list]
+        if _goes_by_shapes(op) and before == [Layout.of(x) for x in tensors] and _can_be_rebuilt(present, tensors):
+            known = [None if x is None else _result(x, tensors) for x in parts]
+            self._results[key] = known if is_list else _result(result, tensors)
+        return result
+
+    def _rebuilt(self, known: _Result, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        layout, source = known.layout, None if known.argument is None else tensors[known.argument]
+        if layout is None:
+            return source
+        if source is not None and (offset := source.storage_offset()):
+            layout = replace(layout, offset=layout.offset + offset)
+        return self.new(layout, source)
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """Those among an operator's arguments, in order."""
+    found = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            found.append(x)
+        elif isinstance(x, list | tuple):
+            found += tensors_in(x)
+    return found
+
+
+def _described(values: Any, tensors: list[torch.Tensor]) -> Hashable:
+    """Without offsets, in which alone the steps of a scan differ. `tensors` gains those that are met."""
+    parts: list[Hashable] = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            tensors.append(x)
+            parts.append((x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()))
+        elif isinstance(x, list | tuple):
+            parts.append(_described(x, tensors))
+        else:
+            parts.append((type(x), x) if isinstance(x, _PLAIN) else object())
+    return tuple(parts)
+
+
+@cache
+def _goes_by_shapes(op: OpOverload) -> bool:
+    return torch.Tag.inplace_view not in op.tags and "as_strided" not in op.name()
+
+
+def _can_be_rebuilt(results: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
+    """Each is a tensor in memory of its own, or in that of just one argument, with elements as wide."""
+    if not all(type(x) is FakeTensor and x.layout == torch.strided for x in results):
+        return False
+    for x in results:
+        if sources := _sharing(x, tensors):
+            if len(sources) > 1 or tensors[sources[0]].itemsize != x.itemsize:
+                return False
+        elif len(_sharing(x, results)) > 1:
+            return False
+    return True
+
+
+def _result(x: torch.Tensor, tensors: Sequence[torch.Tensor]) -> _Result:
+    layout = Layout.of(x)
+    for at in _sharing(x, tensors):
+        moved = replace(layout, offset=layout.offset - tensors[at].storage_offset())
+        return _Result(None if x is tensors[at] else moved, at)
+    return _Result(layout, None)
+
+
+def _sharing(x: torch.Tensor, others: Sequence[torch.Tensor]) -> list[int]:
+    storage = x.untyped_storage()
+    return [at for at, other in enumerate(others) if other.untyped_storage() is storage]
