@@ -20,6 +20,7 @@ from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8
+from dojoc.passes.extents import masked_flops
 from dojoc.passes.fuse import fusion_passes
 from dojoc.passes.legalize import legalize
 from dojoc.passes.precision import to_bf16, to_fp32
@@ -150,7 +151,8 @@ def _dump(graph: Graph, name: str, options: Options) -> None:
 def _facts(
     model: Graph, unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
 ) -> Facts:
-    flops = min(unfused.flops, graph.flops)  # Fusion recomputes some products, and folds those of weights alone.
+    # Fusion recomputes some products, and folds those of weights alone.
+    flops = min(unfused.flops - masked_flops(unfused), graph.flops)
     types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
     precision = max(types, key=machine.peak_flops)
     bound = bound_seconds(graph, flops, precision, machine, in_sram)
