@@ -6,11 +6,21 @@ import transformers
 SIZES = {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
 USUAL = SIZES | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
 ALTERNATING = {"num_hidden_layers": 4, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
 
 FAMILIES = {
     "llama": USUAL,
     "qwen3": USUAL,
     "gemma3_text": USUAL | ALTERNATING,
+    "mixtral": USUAL | EXPERTS,
+    "qwen3_moe": USUAL | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "deepseek_v3": SIZES
+    | LATENT
+    | GROUPED
+    | {"intermediate_size": 24, "moe_intermediate_size": 8, "num_key_value_heads": 4},
+    "gpt_oss": USUAL | EXPERTS | ALTERNATING,
     "gpt2": SIZES | {"scale_attn_by_inverse_layer_idx": True},
     "mamba": {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "mistral": USUAL | {"sliding_window": 7},

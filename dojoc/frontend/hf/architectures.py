@@ -17,9 +17,7 @@ _PRECISIONS = {"fp32": torch.float32}  # Loaded so, since a model rounds some co
 
 def load_model(repository: Repository, options: Options, generates: bool = False) -> Any:
     architecture = _language_model(repository) if generates else _saved_architecture(repository)
-    model = repository.load(architecture, options.weights, _PRECISIONS.get(options.precision or ""))
-    _refuse_experts(repository.name, model)
-    return model
+    return repository.load(architecture, options.weights, _PRECISIONS.get(options.precision or ""))
 
 
 def is_causal(model: Any) -> bool:
@@ -33,7 +31,6 @@ def check_generates(model: Any) -> None:
         raise _not_causal(name, model.config)
     if model.training:
         raise ModelError(f"{name} is in training mode, which is not for generating: call its eval() first")
-    _refuse_experts(name, model)
 
 
 def notes_on(model: Any) -> list[str]:
@@ -89,8 +86,3 @@ def _refuse_own_code(repository: Repository, saved: list[str]) -> None:
     """A model of its own may borrow a known type's config."""
     if getattr(repository.config, "auto_map", None) and saved and not any(map(_model_class, saved)):
         raise needs_remote_code(repository.name, saved[0])
-
-
-def _refuse_experts(name: str, model: Any) -> None:
-    if found := [path for path, _ in model.named_modules() if path.endswith(".experts")]:
-        raise ModelError(f"{name} is a mixture of experts ({found[0]}), which dojoc cannot compile yet")

@@ -2,6 +2,7 @@
 
 from dojoc.ir.ops.contraction import contract, einsum, matmul
 from dojoc.ir.ops.elementwise import apply, cast, detach, full, iota, uniform, where
+from dojoc.ir.ops.grouped import grouped_matmul, grouped_outer
 from dojoc.ir.ops.indexing import gather, gather_elements, scatter
 from dojoc.ir.ops.movement import broadcast_to, concat, delayed, dilate, flip, pad, reshape, slice_axis, transpose, view
 from dojoc.ir.ops.reduction import cumprod, cumsum, mean, reduce, softmax
@@ -28,6 +29,8 @@ __all__ = [
     "full",
     "gather",
     "gather_elements",
+    "grouped_matmul",
+    "grouped_outer",
     "iota",
     "matmul",
     "mean",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dojoc.frontend.torch.registry import Call, rule
+from dojoc.frontend.torch.registry import Call, Results, rule
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.dtypes import Scalar
+from dojort.errors import ModelError
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot", "matmul")
@@ -29,6 +30,29 @@ def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     rows, columns = range(x.rank - 1), ["n"] * (weight.rank - 1)
     product = ops.einsum([(call.tensor(x), [*rows, "k"]), (call.tensor(weight), [*columns, "k"])], [*rows, *columns])
     return product if bias is None else product + call.tensor(bias)
+
+
+@rule("_grouped_mm", "transformers.grouped_mm_fallback")
+def grouped_matmul(
+    call: Call, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None = None, _dtype: object = None
+) -> Tensor:
+    """`ends` cuts the rows of a matrix `a`, the columns of a matrix `b` or, if both are matrices, their sum."""
+    a, b = call.tensor(a), call.tensor(b)
+    if bias is not None:
+        raise ModelError("a grouped product takes no bias; add it to the result")
+    if ends is None:
+        return ops.matmul(a, b)
+    if a.rank == 3:
+        return ops.transpose(ops.grouped_matmul(ops.transpose(b, [1, 0]), ops.transpose(a, [0, 2, 1]), ends), [1, 0])
+    return ops.grouped_matmul(a, b, ends) if b.rank == 3 else ops.grouped_outer(ops.transpose(a, [1, 0]), b, ends)
+
+
+@rule("transformers.grouped_mm_fallback_backward")
+def grouped_matmul_backward(_: Call, x: Tensor, matrices: Tensor, ends: Tensor, cotangent: Tensor) -> Results:
+    return [
+        lambda: ops.grouped_matmul(cotangent, ops.transpose(matrices, [0, 2, 1]), ends),
+        lambda: ops.grouped_outer(x, cotangent, ends),
+    ]
 
 
 @rule("einsum", "dojoc.einsum")
