@@ -30,7 +30,7 @@ from dojoc.passes.runner import Pass, run_each
 from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
-from dojoc.passes.unroll import unroll
+from dojoc.passes.unroll import stamp, unroll
 from dojoc.plan.file import Fusion, MeshPlanFile, RduPlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
@@ -135,7 +135,7 @@ def run_passes(model: Graph, fusion: Fusion, options: Options) -> tuple[Graph, G
         _dump(graph, f"{count + 1:02}-{name}", options)
         if count == len(step):
             unfused = graph
-    return unroll(unfused), graph
+    return stamp(unfused), graph
 
 
 def _dump(graph: Graph, name: str, options: Options) -> None:

@@ -229,9 +229,11 @@ class _Block:
         made: Constant | State
         if values[0] in facts.constants:
             made = self._constant(column, [facts.constants[value] for value in values])
-            if values[0] in facts.positions and is_looked_at(values[0].size, made.trainable):
+            if is_looked_at(values[0].size, made.trainable):
                 with suppress(OSError, DojocError):
-                    made.read()  # Raises if they differ by turn: known positions make a lookup a plain access.
+                    # Known positions make a lookup a plain access, and a tensor of one number becomes that number.
+                    if values[0] in facts.positions or any(_is_uniform(facts.constants[value]) for value in values):
+                        made.read()  # Raises if they differ by turn
         elif values[0] in facts.state:
             items = [facts.state[value] for value in values]
             initial = self._constant(column, [item.initial for item in items])
@@ -319,6 +321,10 @@ class _Block:
 
     def _final(self, place: int) -> Value:
         return replace(self._result(place), name=self._carries[place][0].final)
+
+
+def _is_uniform(constant: Constant) -> bool:
+    return constant.value.size > 1 and bool(((array := np.asarray(constant.read())) == array.flat[0]).all())
 
 
 def _assembled(nodes: Nodes, blocks: Sequence[_Block]) -> Graph:
