@@ -78,7 +78,7 @@ class Fakes:
         before = [Layout.of(x) for x in tensors]
         # Autograd's keys choose the native kernels of composite operators.
         with torch._C._ForceDispatchKeyGuard(*self._keys), torch.no_grad():
-            result = op(*args, **kwargs)
+            result = _FOR_EVERY_TYPE.get(op, op)(*args, **kwargs)
         is_list = isinstance(result, tuple | list)
         parts = list(result) if is_list else [result]
         present = [x for x in parts if x is not None or not is_list]
@@ -94,6 +94,16 @@ class Fakes:
         if source is not None and (offset := source.storage_offset()):
             layout = replace(layout, offset=layout.offset + offset)
         return self.new(layout, source)
+
+
+def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: torch.dtype | None = None) -> Any:
+    """PyTorch's kernel for shapes admits only bfloat16, although its kernel for values takes other types too."""
+    rows, columns = a.shape[-2], b.shape[-1]
+    shape = (rows, columns) if a.dim() != b.dim() else (len(a if offs is None else offs), rows, columns)
+    return a.new_empty(shape, dtype=out_dtype)
+
+
+_FOR_EVERY_TYPE = {torch.ops.aten._grouped_mm.default: _grouped_mm}
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

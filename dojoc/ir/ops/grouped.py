@@ -5,17 +5,23 @@ blocks as the worst lengths need. A block looks its matrix up, and no row is eve
 
     rows      a a a a a b c c
     blocks    [a a] [a a] [a .] [b .] [c c]
+
+A machine would skip the blocks that stay empty, so a graph that is only to be timed has just those of a stated load.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from math import ceil
 
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.contraction import dot
-from dojoc.ir.ops.elementwise import apply, cast, iota, where
+from dojoc.ir.ops.elementwise import apply, cast, full, iota, where
 from dojoc.ir.ops.indexing import gather, scatter
-from dojoc.ir.ops.movement import broadcast_to, pad, reshape, slice_axis
+from dojoc.ir.ops.movement import pad, reshape, slice_axis
 from dojoc.ir.ops.reduction import cumsum, reduce
 from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
@@ -23,6 +29,12 @@ from dojort.kernel.body import Step
 
 _BALANCED_ROWS = 256  # Multiplying so many takes an accelerator about as long as reading the matrix.
 _UNHIDDEN = 0.25  # Of the shorter of those two times
+_ASSUMED = ContextVar[tuple[float | None, list[str]]]("load")
+_STATED_LOAD = "The expert load is taken to be {:g}: the busiest expert's tokens over the mean. --expert-load sets it."
+_ANY_LOAD = (
+    "The experts have room for any load, so that no token is dropped, which up to doubles their time. "
+    "--no-weights times them at the load that --expert-load gives."
+)
 
 
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -51,25 +63,39 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return scatter(sums, reshape(blocks.groups, (shape[0], 1, 1)), 0, ends.size, "add") if blocks.groups else sums
 
 
-def block_shape(rows: int, groups: int) -> tuple[int, int]:
-    """How many blocks of how many rows. Longer ones read fewer matrices, and multiply more padding."""
+@contextmanager
+def assuming_load(load: float | None) -> Iterator[list[str]]:
+    """`load` is the longest run over the mean, or None for any. Gives the notes that say what came of it."""
+    token = _ASSUMED.set((load, notes := list[str]()))
+    try:
+        yield notes
+    finally:
+        _ASSUMED.reset(token)
 
-    def count(length: int) -> int:
-        return min(rows, groups * -(-rows // length), (rows + groups * (length - 1)) // length)
 
-    def cost(length: int) -> float:
+def _block_length(rows: int, groups: int) -> tuple[int, bool]:
+    """And whether one block holds any run. Longer blocks read fewer matrices, and multiply more padding."""
+    load, notes = _ASSUMED.get((None, []))
+    notes[:] = [_ANY_LOAD if load is None else _STATED_LOAD.format(load)]
+    if load is not None:
+        return (min(ceil(load * rows / groups), rows), True) if rows > groups else (1, False)
+
+    def cost(length: int, is_whole: bool) -> float:
         shorter, longer = sorted((1, length / _BALANCED_ROWS))
-        return count(length) * (longer + _UNHIDDEN * shorter)
+        return _block_count(rows, groups, length, is_whole) * (longer + _UNHIDDEN * shorter)
 
-    length = min((*(1 << power for power in range(rows.bit_length())), rows), key=cost)
-    return count(length), length
+    return min((*((1 << power, False) for power in range(rows.bit_length())), (rows, True)), key=lambda x: cost(*x))
+
+
+def _block_count(rows: int, groups: int, length: int, is_whole: bool) -> int:
+    return groups if is_whole else min(rows, (rows + groups * (length - 1)) // length)
 
 
 @dataclass(frozen=True)
 class _Blocks:
     shape: tuple[int, int]
     groups: Tensor | None  # Of each block. None if each group has one block, its own.
-    sources: Tensor | None  # (block, row): the row that lies there. None if a block is one row, or all of them.
+    sources: Tensor | None  # (block, row): the row that lies there. None if each row is a block.
     places: Tensor | None  # Of each row, among those of all blocks
     is_real: Tensor  # (block, row)
     useful: float
@@ -77,29 +103,26 @@ class _Blocks:
     @staticmethod
     def of(ends: Tensor, rows: int) -> _Blocks:
         builder, ends = ends.builder, cast(ends, DType.I64)
-        shape = count, length = block_shape(rows, ends.size)
-        row, useful = iota(builder, (rows,), 0), rows / (count * length)
+        length, is_whole = _block_length(rows, ends.size)
+        count = _block_count(rows, ends.size, length, is_whole)
+        shape, row, useful = (count, length), iota(builder, (rows,), 0), rows / (count * length)
         group_of_row = _run_of(row, ends)
-        if length == 1:
-            is_real = reshape(row < slice_axis(ends, 0, -1, None), shape)
-            return _Blocks(shape, group_of_row, None, None, is_real, useful)
+        if length == 1 and not is_whole:
+            return _Blocks(shape, group_of_row, None, None, reshape(row < slice_axis(ends, 0, -1, None), shape), useful)
         starts = pad(slice_axis(ends, 0, 0, -1), [(1, 0)], 0)
-        if length == rows:
-            every = iota(builder, shape, 1)
-            is_real = (reshape(starts, (count, 1)) <= every) & (every < reshape(ends, (count, 1)))
-            return _Blocks(shape, None, None, group_of_row * length + row, is_real, useful)
-        taken = apply("div", ends - starts + (length - 1), length)
+        taken = (
+            full(builder, (count,), 1, DType.I64) if is_whole else apply("div", ends - starts + (length - 1), length)
+        )
         block_ends = cumsum(taken, 0)
-        shifts, groups = (block_ends - taken) * length - starts, _run_of(iota(builder, (count,), 0), block_ends)
-        shift, end = (reshape(gather(each, groups, 0), (count, 1)) for each in (shifts, ends))
+        shifts = (block_ends - taken) * length - starts
+        groups = None if is_whole else _run_of(iota(builder, (count,), 0), block_ends)
+        shift, end = (reshape(gather(x, groups, 0) if groups else x, (count, 1)) for x in (shifts, ends))
         sources = reshape(iota(builder, (count * length,), 0), shape) - shift
         places = apply("min", row + gather(shifts, group_of_row, 0), count * length - 1)
         return _Blocks(shape, groups, apply("min", sources, rows - 1), places, sources < end, useful)
 
     def padded(self, x: Tensor) -> Tensor:
         """The padding repeats other rows, and nothing reads what comes of it."""
-        if self.groups is None:
-            return broadcast_to(x, (*self.shape, x.shape[1]))
         return reshape(x, (*self.shape, x.shape[1])) if self.sources is None else gather(x, self.sources, 0)
 
     def unpadded(self, x: Tensor) -> Tensor:
