@@ -15,7 +15,7 @@ from dojoc.rdu.mapper import rdu_fusion
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu
-from dojort.mesh.instructions import Compute, Fetch, Loop, Repeat, Store, walk
+from dojort.mesh.instructions import Compute, Exchange, Fetch, Loop, Repeat, Store, walk
 from dojort.rdu.code import RduCode
 from tests.deep_networks import deep_network
 from tests.machines import FAMILIES
@@ -189,6 +189,7 @@ def _rdu_mechanisms(code):
 def _mechanisms(code):
     found = [each for stage in code.stages for each in walk(stage.instructions)]
     fetches, stores, computes = ([each for each in found if isinstance(each, kind)] for kind in (Fetch, Store, Compute))
+    exchanges = [each for each in found if isinstance(each, Exchange)]
     lasting = {home.buffer for s in code.stages for home in (*s.outputs.values(), *s.state.values(), *s.zeroed)}
     return {
         "sharding": any(compute.split.axes for compute in computes),
@@ -201,5 +202,5 @@ def _mechanisms(code):
         "lookups": any(fetch.indices for fetch in fetches),
         "stages": len(code.stages) > 1,
         "micro-batches": code.microbatches > 1,
-        "all-reduces": any(stage.totals for stage in code.stages),
+        "all-reduces": any(each.action == "allreduce" for each in exchanges),
     }

@@ -76,9 +76,10 @@ class StageMapper:
 
     def emit(self, number: int, plan: Plan) -> Stage:
         parts, plan = self._parts, self._with_inputs(number, plan)
-        totals = [(total.section, total.value, total.combine) for total in parts.totals if total.stage == number]
         own, dram_size = self.machines[number], self._floorplan.machine.dram.size
-        stage = emit(self._graphs[number], plan, own, parts.schedule[number], totals, dram_size)
+        stage = emit(
+            self._graphs[number], plan, own, parts.schedule[number], parts.crossings.get(number, ()), dram_size
+        )
         return replace(stage, regions=regions_of(self._floorplan, plan, [self._areas[number]]))
 
     def _with_inputs(self, number: int, plan: Plan) -> Plan:

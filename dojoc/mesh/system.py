@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from math import prod
 
 import numpy as np
 
@@ -30,8 +29,7 @@ from dojoc.search import tuning
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle, chained, floorplan_of
-from dojort.mesh.code import Code, Link, Stage
-from dojort.mesh.instructions import Shards
+from dojort.mesh.code import Code, Stage
 from dojort.program.facts import Facts, Port
 
 _CANDIDATES_TRIED = 4
@@ -127,15 +125,15 @@ def _placements(
         return [areas]
     machine, replicas, timer = job.machine, parts.replicas, job.effort.timer
     flows: dict[tuple[int, ...], float] = defaultdict(float)
-    for link in _links(parts):
-        size = _bytes(stages[link.source].outputs[link.name]) * stages[link.source].runs[link.after]
+    for link in parts.links:
+        source, graph = stages[link.source], parts.stages[link.source]
+        size = graph.outputs[link.name].bytes * source.runs[graph.section_of[graph.outputs[link.name]]]
         for replica in range(replicas):
             flows[link.source * replicas + replica, link.target * replicas + replica] += size
-    for number, stage in enumerate(stages):
-        if stage.totals:
-            flows[tuple(range(number * replicas, (number + 1) * replicas))] = sum(
-                2 * _bytes(t.home) for t in stage.totals
-            )
+    for number, crossings in parts.crossings.items():
+        for each in (each for each in crossings if each.action not in ("send", "receive")):
+            times = 2 if each.action == "allreduce" else parts.microbatches if each.when == "every" else 1
+            flows[tuple(range(number * replicas, (number + 1) * replicas))] += times * each.whole.bytes
     floorplan = floorplan_of(machine, frozenset(areas))
     dram_bytes = [
         sum(time.dram_bytes * stage.runs[section] for section, time in enumerate(timer.sections(floorplan, stage)))
@@ -156,21 +154,6 @@ def _placements(
         if all(a.cores >= b.cores and a.dram_addresses >= b.dram_addresses for a, b in zip(own, planned)):
             found += [solved] * (solved not in found)
     return found
-
-
-def _bytes(home: Shards) -> int:
-    return prod(home.layout.sizes) * home.buffer.dtype.bytes
-
-
-def _links(parts: Partition) -> tuple[Link, ...]:
-    links = []
-    for link in parts.links:
-        source, target = parts.stages[link.source], parts.stages[link.target]
-        received = next(value for value in target.inputs if value.name == link.name)
-        after = source.section_of[source.outputs[link.name]]
-        before = target.section_of[target.consumers[received][0].result]
-        links.append(Link(link.name, link.source, after, link.target, before))
-    return tuple(links)
 
 
 def _code(
@@ -205,7 +188,7 @@ def _code(
         job.machine,
         parts.microbatches,
         placed,
-        _links(parts),
+        parts.links,
         inputs={name: replace(port, batch_dim=parts.input_batch_dims.get(name)) for name, port in job.inputs.items()},
         outputs={
             name: replace(port, batch_dim=parts.output_batch_dims.get(name)) for name, port in job.outputs.items()
@@ -213,6 +196,7 @@ def _code(
         state_dict={key: value.name for key, value in job.graph.state_dict.items()},
         facts=facts,
         plan=plan_file(job.names, job.fusion, parts, job.machine, areas, plans),
+        sharded=dict(parts.sharded),
     )
 
 

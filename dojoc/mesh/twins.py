@@ -10,7 +10,7 @@ from dojoc.analysis.caching import per_graph
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.pipeline.pipeline import Partition
+from dojoc.mesh.pipeline.pipeline import Crossing, Partition
 from dojort.mesh.code import Stage
 from dojort.mesh.instructions import Shards
 
@@ -23,19 +23,21 @@ def twins_of(parts: Partition) -> tuple[list[int], list[Graph]]:
     if len(parts.stages) == 1:
         return [0], list(parts.stages)
     structures, values = zip(*map(_structure, parts.stages))
-    totals = [
-        tuple((total.section, own.index(total.value), total.combine) for total in parts.totals if total.stage == at)
-        for at, own in enumerate(values)
-    ]
+    crossings = [_numbered(parts.crossings.get(at, ()), own) for at, own in enumerate(values)]
     firsts: dict[Hashable, int] = {}
     twins = [
-        firsts.setdefault(key, at) for at, key in enumerate(zip(structures, map(frozenset, parts.schedule), totals))
+        firsts.setdefault(key, at) for at, key in enumerate(zip(structures, map(frozenset, parts.schedule), crossings))
     ]
     rings: dict[int, Counter[int]] = defaultdict(Counter)
     for twin, graph, own in zip(twins, parts.stages, values):
         rings[twin] |= Counter({at: graph.copies[value] for at, value in enumerate(own) if value in graph.copies})
     shared = [{own[at]: copies for at, copies in rings[twin].items()} for twin, own in zip(twins, values)]
     return twins, [replace(graph, copies={**graph.copies, **copies}) for graph, copies in zip(parts.stages, shared)]
+
+
+def _numbered(crossings: Sequence[Crossing], values: Sequence[Value]) -> Hashable:
+    numbers: dict[Value | None, int] = {value: number for number, value in enumerate(values)}
+    return frozenset((c.action, numbers[c.value], c.when, numbers.get(c.result), c.combine, c.dim) for c in crossings)
 
 
 def renamed(stage: Stage, first: Graph, twin: Graph, schedule: Sequence[tuple[int, int]]) -> Stage | None:
@@ -55,7 +57,7 @@ def renamed(stage: Stage, first: Graph, twin: Graph, schedule: Sequence[tuple[in
         stage,
         schedule=tuple(schedule),
         inputs=own(stage.inputs),
-        outputs={name: outputs[old[value.name]] for name, value in twin.outputs.items()},
+        outputs={name: outputs[old[v.name]] for name, v in twin.outputs.items() if old[v.name] in outputs},
         images=own(stage.images),
         state=own(stage.state),
         layers=tuple(op.layers or (op.label,) for op in twin.ops),

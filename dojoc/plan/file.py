@@ -21,6 +21,8 @@ from dojort.rdu.code import Space
 
 VERSION = 2
 
+ScheduleName = Literal["1f1b", "eager", "zero-bubble"]
+ShardState = Literal["none", "optimizer", "all"]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Number = Annotated[int, Field(ge=0, strict=True)]
 P = TypeVar("P", bound="PlanFile")
@@ -78,11 +80,14 @@ class StageEntry(_Table):
 
 
 class PartitionEntry(_Table):
-    """What is left out is chosen afresh."""
+    """The first three are chosen afresh if they are left out."""
 
     cuts: list[str] | None = None  # The op that each stage after the first starts with
     redone: list[str] | None = None
     fused_size: int | None = None
+    interleave: Count = 1
+    schedule: ScheduleName = "1f1b"
+    shard_state: ShardState = "none"
 
 
 class PlanFile(_Table):

@@ -14,6 +14,7 @@ from dojort.mesh.instructions import Compute, walk
 from dojort.mesh.program import MeshProgram
 from dojort.mesh.timing.step import Timer
 from models import MODELS
+from tests.exchanges import without
 from tests.slow import slow
 from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds
 
@@ -102,7 +103,7 @@ def test_a_lost_link_or_all_reduce_shows(pipeline):
     code, arrays, fed = program.code, program._arrays, feeds(module, inputs[0])
     with pytest.raises(dojoc.DojocError, match="never written"):
         MeshProgram(replace(code, links=code.links[1:]), arrays).run(fed)
-    unsummed = replace(code, stages=tuple(replace(stage, totals=()) for stage in code.stages))
+    unsummed = without(code, "allreduce")
     assert MeshProgram(unsummed, arrays).run(fed)["loss"] != program.run(fed)["loss"]
     backwards = replace(code.stages[0], schedule=code.stages[0].schedule[::-1])
     with pytest.raises(dojoc.DojocError, match="deadlock"):

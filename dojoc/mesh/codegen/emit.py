@@ -10,16 +10,18 @@ from dojoc.analysis.op_classes import lasting_results
 from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.codegen.arena import Arena
+from dojoc.mesh.codegen.exchanges import with_exchanges
 from dojoc.mesh.codegen.listing import Listing
 from dojoc.mesh.codegen.schedule import schedule
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import tasks_of
+from dojoc.mesh.pipeline.pipeline import Crossing
 from dojoc.mesh.sharding.dram import dram_layouts
 from dojoc.plan.mesh import Plan
 from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
-from dojort.mesh.code import Stage, Total
+from dojort.mesh.code import Stage
 from dojort.mesh.instructions import Fetch, Shards, Space, without_idle_waits
 from dojort.mesh.turns import Substitution
 
@@ -37,23 +39,24 @@ def emit(
     plan: Plan,
     machine: Machine,
     runs: Sequence[tuple[int, int]],
-    totals: Sequence[tuple[int, Value, str]],
+    crossings: Sequence[Crossing],
     dram_size: int,
 ) -> Stage:
     """For a `machine` the size of one region. The stage is yet to be given its regions.
 
-    `runs` is its schedule, and `totals` holds the (section, value, combine) of each all-reduce. `dram_size` is the
-    target's own `dram.size`, of which a region may have only a share.
+    `runs` is its schedule. `dram_size` is the target's own `dram.size`, of which a region may have only a share.
     """
     storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
     stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
     images = {value: storage.in_dram(value) for value in stored}
     storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
     tasks, homes = tasks_of(graph, plan, machine, storage), storage.homes
+    tasks = with_exchanges(tasks, crossings, homes, graph.sections, runs)
 
-    kept = lasting_results(graph).union(value for _, value, _ in totals)
+    brief = {each.whole for each in crossings if each.is_brief}
+    kept = lasting_results(graph).union(each.value for each in crossings)
     given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))
-    lasting = [home.buffer.address for home in (*(homes[value] for value in given), *images.values())]
+    lasting = [home.buffer.address for home in (*(homes[v] for v in given if v not in brief), *images.values())]
     lasting += [fetch.buffer.address for fetch in storage.setup if isinstance(fetch, Fetch)]
     listing = Listing(tasks, graph.sections, storage, lasting, Roofline(machine))
     sizes = {buffer: storage.buffers[buffer].bytes for buffer in listing.lifetimes}
@@ -92,12 +95,11 @@ def emit(
         setup=tuple(map(relocation.instruction, storage.setup)),
         sections=tuple(map(without_idle_waits, listing.sections(scheduled, relocation, addresses))),
         schedule=tuple(runs),
-        inputs={value.name: home(value) for value in graph.inputs},
-        outputs={name: home(value) for name, value in graph.outputs.items()},
+        inputs={value.name: home(value) for value in graph.inputs if value not in brief},
+        outputs={name: home(value) for name, value in graph.outputs.items() if value not in brief},
         images={value.name: relocation.shards(image) for value, image in images.items() if value not in zeroed},
         zeroed=tuple(relocation.shards(image) for value, image in images.items() if value in zeroed),
         state={value.name: home(value) for value in changed if value not in zeroed},
-        totals=tuple(Total(section, home(value), combine) for section, value, combine in totals),
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
     )
 

@@ -54,6 +54,9 @@ def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float) -> 
     """`seconds` is roughly what its op takes."""
     if task.kind == "op":
         return _Lowering(task, storage, tags).block(seconds)
+    if each := task.exchange:
+        each = replace(each, home=task.homes[0], result=each.result and task.homes[1], origin=task.origin)
+        return Block((), (each,), 0, range(0))
     (source, target), tag = task.homes, next(tags)
     if task.kind == "offload":
         return Block((), (Store(source.buffer, source.layout, target, None, "park", tag, task.origin),), 0, range(0))

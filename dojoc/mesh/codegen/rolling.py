@@ -82,7 +82,8 @@ def rolled_runs(tasks: Sequence[Task], sections: Sequence[int], lasting: Collect
 
 def _signature(task: Task, section: int) -> Hashable:
     homes = [(h.layout, h.buffer.space, h.buffer.shape, h.buffer.dtype, h.buffer.copies) for h in task.homes]
-    return task.kind, section, task.profile, task.decided, *homes
+    exchange = task.exchange and (task.exchange.action, task.exchange.when, task.exchange.combine, task.exchange.dim)
+    return task.kind, exchange, section, task.profile, task.decided, *homes
 
 
 def _variants(run: Periodic) -> Iterator[Periodic]:
@@ -109,7 +110,9 @@ class _Uses:
         start, stop = self._starts[run.start], self._starts[run.stop]
         columns, task = (each[start:stop].reshape(run.turns, -1) for each in (self._buffers, self._task))
         writes = self._starts[run.start + 1 : run.start + run.period + 1] - start - 1
-        stride = sum(task.kind == "op" for task in self._tasks[run.start : run.start + run.period])
+        first_turn = self._tasks[run.start : run.start + run.period]
+        writes = writes[[not task.exchange or task.exchange.replaces_target for task in first_turn]]
+        stride = sum(task.kind == "op" for task in first_turn)
         if not stride or not _shares_alike(columns) or _reads_two_turns_back(columns, writes):
             return None
         last, made = self._last[columns[:-1, writes]], task[:-1, writes]

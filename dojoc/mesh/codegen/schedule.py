@@ -15,7 +15,7 @@ import numpy as np
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.lower import Block
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Queue, Store, Wait, walk
+from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
 
 # Every transfer gets these shares of the time that it wants in turn, so that none takes all the spare SRAM.
 _ROUNDS = (1 / 32, 1 / 8, 1 / 2, 1)
@@ -161,6 +161,8 @@ class _Overlap:
             for each in walk(block.main):
                 if isinstance(each, Compute):
                     written[each.result.buffer.address] = (at + 1, None)
+                elif isinstance(each, Exchange) and each.action != "send":
+                    written[self._written_like.get(at_target := each.target.buffer.address, at_target)] = (at + 1, None)
                 elif isinstance(each, Store):
                     stores[at].append(_Outgoing(each, at, at, end))
                     written[each.target.buffer.address] = (at + 1, stores[at][-1])

@@ -16,18 +16,19 @@ from dojoc.mesh.sharding.offload import visits_of
 from dojoc.plan.mesh import OpPlan, Plan
 from dojort.kernel.access import Index
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Shards
+from dojort.mesh.instructions import Exchange, Shards
 
 
 class Task(NamedTuple):
-    """An op, the offload of its result, or a reload that comes before it."""
+    """An op, the offload of its result, a reload that comes before it, or an exchange beside it."""
 
-    kind: Literal["op", "offload", "reload"]
+    kind: Literal["op", "offload", "reload", "exchange"]
     origin: int
     op: Op
     profile: Profile
     decided: OpPlan
     homes: tuple[Shards, ...]  # Those that it reads, and last the one that it writes
+    exchange: Exchange | None = None  # With its homes as they were when it was placed
     reach: int = 0  # The ops before a reload, or after an offload, for which the plan has room for its copy in SRAM
 
 

@@ -1,9 +1,9 @@
-"""Builds the stages' graphs, links and rings from a split graph whose ops have their stages."""
+"""Builds the stages' graphs, links and rings from a split graph whose ops have their chunks."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -13,13 +13,17 @@ from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import sources
 from dojoc.mesh.pipeline.phases import turns_of
-from dojoc.mesh.pipeline.pipeline import Link, Partition, Total
-from dojoc.mesh.pipeline.schedule import Precedence, Section, running_order
+from dojoc.mesh.pipeline.pipeline import Crossing, Partition, SectionRun
+from dojoc.mesh.pipeline.schedule import Lockstep, Pipeline, Section
+from dojoc.mesh.pipeline.shard_state import shard
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.inline import inline
 from dojoc.passes.rewrite import Namer, copy_op
+from dojoc.plan.file import ShardState
 from dojort.dtypes import DType
 from dojort.kernel.body import Step
+from dojort.mesh.code import Link
+from dojort.mesh.instructions import When
 
 
 def reading(op: Op, instead: Mapping[Value, Value]) -> Op:
@@ -30,78 +34,93 @@ def reading(op: Op, instead: Mapping[Value, Value]) -> Op:
 
 def assemble(
     split: Split,
-    stage_of: Mapping[Value, int],
+    chunk_of: Mapping[Value, int],
     backward: Set[Value],
     replicas: int,
-    stages: int,
-    microbatches: int,
+    pipeline: Pipeline,
     fused_size: int | None,
+    shard_state: ShardState,
 ) -> Partition:
-    """A product of at least `fused_size` elements is added to its accumulator as it is made."""
-    homes = _with_stored(split.graph, stage_of)
-    split = _with_sendable_values(split, homes)
-    turns = turns_of(split, homes, backward)
-    if microbatches > 1:
+    """A matmul of at least `fused_size` elements is added to its accumulator as it is made."""
+    chunks = _with_stored(split.graph, chunk_of)
+    split = _with_sendable_values(split, chunks)
+    turns = turns_of(split, chunks, backward, pipeline.defers_weight_gradients)
+    gradients = split.totals.keys() & backward
+    if pipeline.microbatches > 1:
         split, sums = _with_accumulators(split, fused_size)
         for total, state in sums.items():
-            homes[state.value] = homes[state.update] = homes[total]
+            chunks[state.value] = chunks[state.update] = chunks[total]
             turns[state.update] = turns[total]
-    graph = split.graph
+        backward = backward | (gradients := {sums[total].update for total in gradients})
+    sharding = shard(split, turns, backward, gradients, replicas, shard_state, pipeline.microbatches)
+    chunks |= {new: chunks[old] for new, old in sharding.places.items()}
+    turns |= {new: turns[old] for new, old in sharding.places.items() if old in turns}
+    homes = {value: chunk % pipeline.stages for value, chunk in chunks.items()}
+    graph = sharding.graph
 
-    ops: list[list[Op]] = [[] for _ in range(stages)]
-    for op in sorted(graph.ops, key=lambda op: turns[op.result]):
+    ops: list[list[Op]] = [[] for _ in range(pipeline.stages)]
+    for op in sorted(graph.ops, key=lambda op: turns[op.result].rank):
         ops[homes[op.result]].append(op)
-    stage_turns = [sorted({turns[op.result] for op in own}) for own in ops]
-    numbers = [{turn: section for section, turn in enumerate(own)} for own in stage_turns]
-    sections = {value: (homes[value], numbers[homes[value]][turn]) for value, turn in turns.items()}
-    schedule = tuple(running_order(own, stages - 1 - at, microbatches) for at, own in enumerate(stage_turns))
+    stage_turns = [list(dict.fromkeys(turns[op.result] for op in own)) for own in ops]
+    numbers = {turn: (stage, section) for stage, own in enumerate(stage_turns) for section, turn in enumerate(own)}
+    sections = {value: numbers[turns[value]] for value in graph.producers}
+    schedule = tuple(map(pipeline.order, stage_turns))
 
+    gathered = {each.result: each.value for each in sharding.crossings if each.action == "allgather"}
     reads = [
         (value, sections[op.result])
         for own in ops
         for op in own
-        for value in sources(op)
+        for value in (gathered.get(source, source) for source in sources(op))
         if value in sections and sections[value] != sections[op.result]
     ]
-    sent: dict[tuple[Value, int], None] = {}
-    senders: dict[Section, set[Section]] = defaultdict(set)
-    for value, reader in reads:
-        if homes[value] != reader[0]:
-            sent[value, reader[0]] = None
-            senders[reader].add(sections[value])
-    precedence = Precedence(schedule, senders)
-    rings: list[dict[Value, int]] = [{} for _ in range(stages)]
-    for value, reader in reads:
-        if value in split.dims:
-            rings[reader[0]][value] = max(rings[reader[0]].get(value, 1), precedence.ring(sections[value], reader))
+    sent = list(dict.fromkeys((value, stage) for value, (stage, _) in reads if homes[value] != stage))
+    rings = _rings(reads, sections, schedule, split.dims)
+    crossings: list[list[Crossing]] = [[] for _ in ops]
+    for value, target in sent:
+        when: When = "every" if turns[value].is_per_microbatch else "first"
+        crossings[homes[value]].append(Crossing("send", value, when))
+        crossings[target].append(Crossing("receive", value, when))
+    for each in sharding.crossings:
+        crossings[homes[each.result or each.value]].append(each)
 
     graphs = []
     for stage, own in enumerate(ops):
-        part = _stage_graph(graph, own, homes, stage)
-        ports = {value: microbatches for value in (*part.inputs, *part.outputs.values()) if value in split.dims}
-        graphs.append(
-            replace(
-                part,
-                inputs=(*part.inputs, *(value for value, target in sent if target == stage)),
-                outputs={**part.outputs, **{op.result.name: op.result for op in _senders(own, graph, homes)}},
-                sections=tuple(at for at in range(1, len(own)) if turns[own[at].result] != turns[own[at - 1].result]),
-                copies={value: copies for value, copies in (rings[stage] | ports).items() if copies > 1},
-            )
-        )
+        part = _stage_graph(graph, own, homes, stage, crossings[stage])
+        ports = {v: pipeline.microbatches for v in (*graph.inputs, *graph.outputs.values()) if v in split.dims}
+        ports = {value: count for value, count in ports.items() if value in part.inputs or homes[value] == stage}
+        cuts = tuple(at for at in range(1, len(own)) if turns[own[at].result] != turns[own[at - 1].result])
+        graphs.append(replace(part, sections=cuts, copies={v: n for v, n in (rings[stage] | ports).items() if n > 1}))
     return Partition(
         replicas,
-        microbatches,
+        pipeline.microbatches,
         tuple(graphs),
         schedule,
         tuple(Link(value.name, homes[value], target) for value, target in sent),
-        tuple(Total(*sections[value], value, combine) for value, combine in split.totals.items() if replicas > 1),
+        {stage: tuple(dict.fromkeys(own)) for stage, own in enumerate(crossings)},
+        sharding.stored,
         {value.name: split.dims[value] for value in graph.inputs if value in split.dims},
         {name: split.dims[value] for name, value in graph.outputs.items() if value in split.dims},
     )
 
 
-def _senders(ops: list[Op], graph: Graph, homes: Mapping[Value, int]) -> list[Op]:
-    return [op for op in ops if any(homes[reader.result] != homes[op.result] for reader in graph.consumers[op.result])]
+def _rings(
+    reads: Sequence[tuple[Value, Section]],
+    sections: Mapping[Value, Section],
+    schedule: Sequence[Sequence[SectionRun]],
+    batched: Container[Value],
+) -> list[dict[Value, int]]:
+    """Per stage, the slots for each value of a micro-batch that one section leaves for another."""
+    senders: dict[Section, set[Section]] = defaultdict(set)
+    for value, reader in reads:
+        if sections[value][0] != reader[0]:
+            senders[reader].add(sections[value])
+    lockstep = Lockstep(schedule, senders)
+    rings: list[dict[Value, int]] = [{} for _ in schedule]
+    for value, reader in reads:
+        if value in batched:
+            rings[reader[0]][value] = max(rings[reader[0]].get(value, 1), lockstep.ring(sections[value], reader))
+    return rings
 
 
 def _with_stored(graph: Graph, stage_of: Mapping[Value, int]) -> dict[Value, int]:
@@ -168,15 +187,20 @@ def _accumulate(part: Value, old: Value, new: Value, combine: str, layers: tuple
     return Op(new, part.shape, (Operand(part, access), Operand(old, access)), body, layers)
 
 
-def _stage_graph(graph: Graph, ops: list[Op], homes: Mapping[Value, int], stage: int) -> Graph:
-    """With the model's own inputs and outputs only."""
-    read = {operand.value for op in ops for operand in op.operands}
+def _stage_graph(
+    graph: Graph, ops: list[Op], homes: Mapping[Value, int], stage: int, crossings: Sequence[Crossing]
+) -> Graph:
+    """What arrives from other regions follows the model's own inputs, and what leaves follows its outputs."""
+    read = {operand.value for op in ops for operand in op.operands}.union(each.value for each in crossings)
     inputs = tuple(value for value in graph.inputs if value in read or homes[value] == stage)
+    arriving = [each.result or each.value for each in crossings if each.result or each.action == "receive"]
+    made = {op.result for op in ops} - {state.update for state in graph.state}
+    leaving = [each.value for each in crossings if each.value in made and each.action != "allreduce"]
     return Graph(
-        inputs,
+        (*inputs, *arriving),
         tuple(item for item in graph.constants if item.value in read or homes[item.value] == stage),
         tuple(ops),
-        {name: value for name, value in graph.outputs.items() if homes[value] == stage},
+        {name: v for name, v in graph.outputs.items() if homes[v] == stage} | {v.name: v for v in leaving},
         tuple(item for item in graph.state if homes[item.value] == stage),
         {value.name: graph.defaults[value.name] for value in inputs if value.name in graph.defaults},
         graph.weight_inputs.intersection(inputs),

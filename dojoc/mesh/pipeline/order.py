@@ -1,4 +1,4 @@
-"""Delays the updates of state, so that what they wait for travels while products are computed."""
+"""Delays the updates of state, so that what they wait for travels while matmuls run."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from dojoc.ir.graph import Graph, Op, Value
 
 
 def with_late_updates(graph: Graph) -> Graph:
-    """Takes a legal graph and gives one. Each op that only leads to an update runs one product after its operands."""
+    """Takes a legal graph and gives one. Each op that only leads to an update runs one matmul after its operands."""
     return replace(graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops)))
 
 
 def _delayed(graph: Graph, ops: Sequence[Op]) -> list[Op]:
     overwrites = {state.update: state.value for state in graph.state if state.update != state.value}
     late = _leading_to_updates(graph, ops, overwrites)
-    turns: dict[Value, int] = {}  # How many products have begun by then
-    products = 0
+    turns: dict[Value, int] = {}  # How many matmuls have begun by then
+    matmuls = 0
     for op in ops:
-        products += op.has_dot
+        matmuls += op.has_dot
         waits = [turns.get(operand.value, 0) + 1 for operand in op.operands] if op.result in late else []
         if op.result in overwrites:
             waits += [turns.get(reader.result, 0) for reader in graph.consumers[overwrites[op.result]]]
-        turns[op.result] = max([products, *waits])
+        turns[op.result] = max([matmuls, *waits])
     return sorted(ops, key=lambda op: (turns[op.result], not op.has_dot))
 
 

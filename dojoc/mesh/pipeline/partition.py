@@ -19,8 +19,9 @@ from dojoc.mesh.pipeline.flow import Flow
 from dojoc.mesh.pipeline.order import with_late_updates
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.recompute import Saved, with_clones
+from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.passes.legalize import legalize
-from dojoc.plan.file import PartitionEntry
+from dojoc.plan.file import PartitionEntry, ShardState
 from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
@@ -55,14 +56,17 @@ def partition(
     decided = PartitionEntry.model_validate(pinned or {})
     region = region or weakest_region(machine, replicas * stages)
     flow = Flow(split_batch(graph, replicas, microbatches))
+    pipeline = Pipeline(stages, microbatches, decided.interleave, decided.schedule)
+    if stages == 1 and pipeline.interleave > 1:
+        raise OptionError(f"--interleave {pipeline.interleave} needs a pipeline. Add --stages 2 or more")
 
     if decided.cuts is None:
-        cuts = _estimated_cuts(flow, region, stages, microbatches)
+        cuts = _estimated_cuts(flow, region, pipeline)
     else:
-        cuts = _pinned_cuts(flow, decided.cuts, stages, name_of)
-    stage_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
+        cuts = _pinned_cuts(flow, decided.cuts, pipeline.chunks, name_of)
+    chunk_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
-    saved = Saved(flow, stage_of, stages, microbatches)
+    saved = Saved(flow, chunk_of, pipeline, 1 if decided.shard_state == "none" else replicas)
     asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
     redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
@@ -72,8 +76,9 @@ def partition(
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
-        result = _build(flow, stage_of, redone, replicas, stages, microbatches, fused_size)
+        result = _build(flow, chunk_of, redone, replicas, pipeline, fused_size, decided.shard_state)
     decisions = PartitionEntry(
+        **decided.model_dump(include={"interleave", "schedule", "shard_state"}),
         cuts=[name_of(flow.spine[cut].result) for cut in cuts],
         redone=[name_of(v) for v in saved.ops if v in redone],
         fused_size=fused_size,
@@ -84,29 +89,31 @@ def partition(
 
 def _build(
     flow: Flow,
-    stage_of: Mapping[Value, int],
+    chunk_of: Mapping[Value, int],
     redone: set[Value],
     replicas: int,
-    stages: int,
-    microbatches: int,
+    pipeline: Pipeline,
     fused_size: int | None,
+    shard_state: ShardState,
 ) -> Partition:
-    split, clones = with_clones(flow, stage_of, redone)
+    split, clones = with_clones(flow, chunk_of, redone)
     split = replace(split, graph=legalize(split.graph))
-    known = {**stage_of, **{clone: stage_of[value] for value, clone in clones.items()}}
+    known = {**chunk_of, **{clone: chunk_of[value] for value, clone in clones.items()}}
     for op in split.graph.ops:
         if op.result not in known:  # A copy by which legalize delays an update
             known[op.result] = known[op.operands[0].value]
     backward = (flow.activations - flow.forward) | set(clones.values())
-    return assemble(split, known, backward, replicas, stages, microbatches, fused_size)
+    return assemble(split, known, backward, replicas, pipeline, fused_size, shard_state)
 
 
-def _estimated_cuts(flow: Flow, region: Machine, stages: int, microbatches: int) -> list[int]:
-    if stages == 1:
+def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> list[int]:
+    chunks, microbatches = pipeline.chunks, pipeline.microbatches
+    if chunks == 1:
         return []
-    if stages > len(flow.spine):
-        most = max(len(flow.spine), 1)
-        raise OptionError(f"the model's forward pass has too few ops for {stages} stages. Use --stages {most} or less")
+    if chunks > len(flow.spine):
+        most, each = max(len(flow.spine), 1), f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
+        remedy = "Use a smaller --interleave" if each else f"Use --stages {most} or less"
+        raise OptionError(f"the model's forward pass has too few ops for {pipeline.stages} stages{each}. {remedy}")
     rates, work = Roofline(region), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
         seconds = rates.seconds(op) + OP_CYCLES / region.core.clock
@@ -117,9 +124,9 @@ def _estimated_cuts(flow: Flow, region: Machine, stages: int, microbatches: int)
         flow.crossing_bytes() / rates.dram,
         max(microbatches, 2),
         _held_bytes(flow),
-        _WEIGHT_SHARE * region.dram_bytes,
+        _WEIGHT_SHARE * region.dram_bytes / pipeline.interleave,
     )
-    return choose_cuts(chain, stages, flow.repeats)
+    return choose_cuts(chain, chunks, flow.repeats)
 
 
 def _held_bytes(flow: Flow) -> Array:
@@ -136,7 +143,7 @@ def _held_bytes(flow: Flow) -> Array:
 
 def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int, name_of: NameOf) -> list[int]:
     if len(names) != stages - 1:
-        raise OptionError(f"the plan has {len(names)} cuts, but {stages} stages need {stages - 1}")
+        raise OptionError(f"the plan has {len(names)} cuts, but {stages} chunks of layers need {stages - 1}")
     boundaries = {name_of(op.result): at for at, op in enumerate(flow.spine)}
     cuts = [0]
     for name in names:

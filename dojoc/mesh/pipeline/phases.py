@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
+from typing import NamedTuple
 
+from dojoc.analysis.roles import RECOMPUTED_SUFFIX
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import sources
 
-Turn = tuple[int, int]  # (phase, sweep). Even sweeps go from the first stage to the last, and odd ones back.
+
+class Turn(NamedTuple):
+    """What the ops of one section have in common."""
+
+    phase: int
+    sweep: int  # Even ones go from the first chunk of layers to the last, and odd ones back.
+    is_deferred: bool  # Weight gradients, which no other chunk waits for
+    chunk: int
+
+    @property
+    def is_per_microbatch(self) -> bool:
+        return self.phase % 2 == 1
+
+    @property
+    def is_backward(self) -> bool:
+        return self.sweep % 2 == 1
+
+    @property
+    def rank(self) -> tuple[int, int, bool, int]:
+        """Every op follows its operands in this order."""
+        return self.phase, self.sweep, self.is_deferred, -self.chunk if self.is_backward else self.chunk
 
 
 def _predecessors(graph: Graph) -> dict[Value, list[Value]]:
@@ -43,15 +65,29 @@ def phases_of(split: Split) -> dict[Value, int]:
     return phases
 
 
-def turns_of(split: Split, stages: Mapping[Value, int], backward: Set[Value]) -> dict[Value, Turn]:
-    """The last stage turns round within one sweep; on the others, `backward` ops wait for the second."""
-    phases, last = phases_of(split), max(stages.values(), default=0)
+def turns_of(split: Split, chunks: Mapping[Value, int], backward: Set[Value], defers: bool) -> dict[Value, Turn]:
+    """The last chunk turns round within one sweep; in the others, `backward` ops wait for the second."""
+    phases, last = phases_of(split), max(chunks.values(), default=0)
+    deferred = _weight_gradients(split, backward) if defers else set()
     sweeps: dict[Value, int] = {}
     for value, before in _predecessors(split.graph).items():
-        sweep = int(value in backward and stages[value] < last)
+        sweep = int(value in deferred or (value in backward and chunks[value] < last))
         for source in before:
             if phases[source] == phases[value]:
-                onward = (stages[value] - stages[source]) * (-1) ** sweeps[source]
+                onward = (chunks[value] - chunks[source]) * (-1) ** sweeps[source]
                 sweep = max(sweep, sweeps[source] + (onward < 0))
-        sweeps[value] = sweep
-    return {value: (phases[value], sweep) for value, sweep in sweeps.items()}
+        sweeps[value] = sweep + (value in deferred and sweep % 2 == 0)
+    return {value: Turn(phases[value], sweep, value in deferred, chunks[value]) for value, sweep in sweeps.items()}
+
+
+def _weight_gradients(split: Split, backward: Set[Value]) -> set[Value]:
+    """The backward matmuls that sum over the batch, with what is recomputed for them alone."""
+    found: set[Value] = set()
+    for op in reversed(split.graph.ops):
+        if op.result in split.totals:
+            is_deferred = op.has_dot and op.result in backward
+        else:
+            readers = (reader.result for reader in split.graph.consumers[op.result])
+            is_deferred = op.result.name.endswith(RECOMPUTED_SUFFIX) and found.issuperset(readers)
+        found.update([op.result] * is_deferred)
+    return found

@@ -7,31 +7,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dojoc.ir.graph import Graph, Value
+from dojort.mesh.code import Link
+from dojort.mesh.instructions import Action, When
+from dojort.mesh.sharded import Cut
 
-Run = tuple[int, int]  # (section, microbatch)
+SectionRun = tuple[int, int]  # (section, microbatch)
 
 
 @dataclass(frozen=True)
-class Link:
-    """An output of the stage `source` that is the input of the same name of the stage `target`.
+class Crossing:
+    """A tensor's way into or out of a stage, or among its replicas. Codegen makes instructions of it.
 
-    It is sent each time that the section which makes it ends, from and to the running microbatch's slot. A section run
-    that reads it waits for the send of its own microbatch, or for the only send if the making section runs once.
+    What comes in is an input of the stage's graph, unless it is all-reduced in place.
     """
 
-    name: str
-    source: int
-    target: int
-
-
-@dataclass(frozen=True)
-class Total:
-    """After the last run of a stage's section, the replicas all-reduce `value` in place. Later sections read it."""
-
-    stage: int
-    section: int
+    action: Action
     value: Value
-    combine: str
+    when: When
+    result: Value | None = None  # Of a reduce-scatter or an all-gather
+    combine: str | None = None
+    dim: int = 0  # Along which the shards are cut
+    is_brief: bool = False  # The whole tensor lasts only while it is needed, within one run of a section.
+
+    @property
+    def whole(self) -> Value:
+        return self.result if self.result and self.action == "allgather" else self.value
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ class Partition:
     replicas: int
     microbatches: int
     stages: tuple[Graph, ...]
-    schedule: tuple[tuple[Run, ...], ...]  # Per stage, in running order. A section that runs once has microbatch 0.
+    schedule: tuple[tuple[SectionRun, ...], ...]  # Per stage. A section that runs once has microbatch 0.
     links: tuple[Link, ...] = ()
-    totals: tuple[Total, ...] = ()
+    crossings: Mapping[int, tuple[Crossing, ...]] = field(default_factory=dict)  # By stage
+    sharded: Mapping[str, Cut] = field(default_factory=dict)  # The stored arrays of which each replica holds a part
     input_batch_dims: Mapping[str, int] = field(default_factory=dict)
     output_batch_dims: Mapping[str, int] = field(default_factory=dict)
     decisions: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON, which `partition` takes back as `pinned`

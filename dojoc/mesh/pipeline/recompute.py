@@ -17,6 +17,7 @@ from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import Flow, signature, sources
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, PARK, REDO, SRAM, Saving, solve
+from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.mesh.sharding.offload import EXPOSED_SHARE
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojoc.search import tuning
@@ -31,19 +32,21 @@ SRAM_SHARE, DRAM_SHARE = 0.5, 0.9
 class Saved:
     """The forward activations of each stage, and what the backward pass needs of them."""
 
-    def __init__(self, flow: Flow, stage_of: Mapping[Value, int], stages: int, microbatches: int) -> None:
-        self._flow, self._graph, self._stage_of = flow, flow.graph, stage_of
-        self._stages, self._microbatches = stages, microbatches
+    def __init__(self, flow: Flow, chunk_of: Mapping[Value, int], pipeline: Pipeline, state_shards: int = 1) -> None:
+        self._flow, self._graph, self._chunk_of = flow, flow.graph, chunk_of
+        self._stage_of = {value: chunk % pipeline.stages for value, chunk in chunk_of.items()}
+        self._stages, self._microbatches, self._state_shards = pipeline.stages, pipeline.microbatches, state_shards
+        self._in_flight = list(map(pipeline.in_flight, range(pipeline.chunks)))
         made = (op for op in flow.graph.ops if op.result in flow.forward and op.result in flow.activations)
         self.ops = {op.result: op for op in made if op.result not in flow.split.totals}
         self.wanted = {value for value in self.ops if self._backward_readers(value)}
 
     def _backward_readers(self, value: Value) -> list[Value]:
         readers = (op.result for op in self._graph.consumers[value])
-        return [v for v in readers if v not in self._flow.forward and self._stage_of[v] == self._stage_of[value]]
+        return [v for v in readers if v not in self._flow.forward and self._chunk_of[v] == self._chunk_of[value]]
 
     def _local_sources(self, value: Value) -> list[Value]:
-        return [v for v in sources(self.ops[value]) if v in self.ops and self._stage_of[v] == self._stage_of[value]]
+        return [v for v in sources(self.ops[value]) if v in self.ops and self._chunk_of[v] == self._chunk_of[value]]
 
     @cached_property
     def compared(self) -> set[Value]:
@@ -91,7 +94,7 @@ class Saved:
         held = {}
         for value in self.ops:
             waits = any(phases.get(op.result) != phases.get(value) for op in self._graph.consumers[value])
-            in_flight = min(self._stages - self._stage_of[value], self._microbatches)
+            in_flight = self._in_flight[self._chunk_of[value]]
             held[value] = value.bytes * (self._microbatches if waits else in_flight)
         return held
 
@@ -106,15 +109,20 @@ class Saved:
         """Per stage: weights and their casts, optimizer state, accumulators, inputs, and the rings that links fill."""
         flow, graph = self._flow, self._graph
         held: dict[tuple[Value, int], int] = {}
+        state = {item.value for item in graph.state}
         for op in graph.ops:
             stage = self._stage_of[op.result]
             for value in sources(op):
-                if value not in graph.producers:
+                if value in state and op.result not in flow.activations:
+                    held.setdefault((value, stage), value.bytes // self._state_shards)
+                elif value not in graph.producers:
                     held[value, stage] = value.bytes * (self._microbatches if value in flow.split.dims else 1)
                 elif value in flow.split.totals or (value in flow.forward and value not in flow.activations):
                     held[value, stage] = value.bytes
                 elif value in flow.activations and self._stage_of[value] != stage:
-                    held[value, stage] = value.bytes * min(self._stages - stage + 1, self._microbatches)
+                    held[value, stage] = value.bytes * min(
+                        self._in_flight[self._chunk_of[op.result]] + 1, self._microbatches
+                    )
         return np.bincount([stage for _, stage in held], list(held.values()), self._stages)
 
     @cached_property

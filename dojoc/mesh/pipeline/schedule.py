@@ -2,66 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 
 import numpy as np
 
 from dojoc.mesh.pipeline.phases import Turn
-from dojoc.mesh.pipeline.pipeline import Run
-from dojort.dtypes import Array
+from dojoc.mesh.pipeline.pipeline import SectionRun
+from dojoc.plan.file import ScheduleName
 
 Section = tuple[int, int]  # (stage, its section)
 
 
-def running_order(turns: Sequence[Turn], stages_after: int, microbatches: int) -> tuple[Run, ...]:
-    """For one stage, whose sections have `turns`. One forward, one backward (1F1B), once the pipeline is full."""
-    runs: list[Run] = []
-    for phase, group in groupby(range(len(turns)), key=lambda section: turns[section][0]):
-
-        def moment(run: Run) -> tuple[int, int, int]:
-            sweep = turns[run[0]][1]
-            return sweep // 2, run[1] + stages_after * (sweep % 2), sweep
-
-        count = microbatches if phase % 2 else 1
-        runs += sorted(((section, microbatch) for section in group for microbatch in range(count)), key=moment)
-    return tuple(runs)
+def _one_forward_one_backward(turn: Turn, stages_before: int, stages_after: int) -> int:
+    """The fewest micro-batches in flight that keep the pipeline full."""
+    return stages_after * turn.is_backward
 
 
-class Precedence:
-    """Which runs are sure to have ended when another starts, however fast each stage goes (vector clocks)."""
+def _eager(turn: Turn, stages_before: int, stages_after: int) -> int:
+    """Twice as many, so that no stage needs what its neighbour has only just sent."""
+    return 2 * stages_after * turn.is_backward
 
-    def __init__(self, schedule: Sequence[Sequence[Run]], senders: Mapping[Section, Set[Section]]) -> None:
-        self._places: dict[Section, list[int]] = {}
-        for stage, runs in enumerate(schedule):
-            for place, (section, _) in enumerate(runs):
-                self._places.setdefault((stage, section), []).append(place)
-        # Per stage and run: how many runs of each stage have ended once it has
-        self._ended: list[Array] = [np.zeros((len(runs), len(schedule)), np.int32) for runs in schedule]
+
+def _zero_bubble(turn: Turn, stages_before: int, stages_after: int) -> int:
+    """Weight gradients wait, to fill the time in which the pipeline drains (ZB-H1 of Qi et al., 2023)."""
+    return stages_after + stages_before if turn.is_deferred else stages_after * turn.is_backward
+
+
+# A schedule says by how many places in its stage's order a section lags behind the forward pass.
+SCHEDULES: dict[ScheduleName, Callable[[Turn, int, int], int]] = {
+    "1f1b": _one_forward_one_backward,
+    "eager": _eager,
+    "zero-bubble": _zero_bubble,
+}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The model is cut into `stages * interleave` chunks, which are dealt to the stages in turn."""
+
+    stages: int = 1
+    microbatches: int = 1
+    interleave: int = 1
+    schedule: ScheduleName = "1f1b"
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.interleave
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        return self.schedule == "zero-bubble"
+
+    def order(self, turns: Sequence[Turn]) -> tuple[SectionRun, ...]:
+        """For one stage, whose sections have `turns`. Micro-batches take each chunk in groups of `stages`."""
+        places = [
+            microbatch + microbatch // self.stages * (self.chunks - self.stages)
+            for microbatch in range(self.microbatches)
+        ]
+        keys = []
+        for section, turn in enumerate(turns):
+            phase, lap, lag = turn.phase, turn.sweep // 2, self._lag(turn)
+            if turn.is_per_microbatch:
+                keys += [(phase, lap, place + lag, section, at) for at, place in enumerate(places)]
+            else:
+                keys.append((phase, 0, 0, section, 0))
+        return tuple(key[-2:] for key in sorted(keys))
+
+    def in_flight(self, chunk: int) -> int:
+        """The most micro-batches between a chunk's forward pass and its backward pass."""
+        lag = self._lag(Turn(1, 1, self.defers_weight_gradients, chunk)) - self._lag(Turn(1, 0, False, chunk))
+        groups, rest = divmod(lag, self.chunks)
+        return min(groups * self.stages + min(rest + 1, self.stages), self.microbatches)
+
+    def _lag(self, turn: Turn) -> int:
+        visit, stage = divmod(turn.chunk, self.stages)
+        visits_before = 2 * (self.interleave - 1) - visit if turn.is_backward else visit
+        return visits_before * self.stages + SCHEDULES[self.schedule](turn, stage, self.stages - 1 - stage)
+
+
+class Lockstep:
+    """The step as it goes if every run takes one tick. Rings that suffice for it cannot deadlock at any other pace."""
+
+    def __init__(self, schedule: Sequence[Sequence[SectionRun]], senders: Mapping[Section, Set[Section]]) -> None:
+        self._ticks: dict[Section, list[int]] = defaultdict(list)
         self._rings: dict[tuple[Section, Section], int] = {}
-        done = [0] * len(schedule)
-        while waiting := [stage for stage, runs in enumerate(schedule) if done[stage] < len(runs)]:
+        runs = np.zeros((len(schedule), 1 + max((s for own in schedule for s, _ in own), default=0)), int)
+        for stage, own in enumerate(schedule):
+            np.add.at(runs[stage], [section for section, _ in own], 1)
+        awaited = {r: [(self._ticks[each], int(runs[each]) - 1) for each in own] for r, own in senders.items()}
+        done, clocks = [0] * len(schedule), [0] * len(schedule)
+        while waiting := [stage for stage, own in enumerate(schedule) if done[stage] < len(own)]:
             before = sum(done)
             for stage in waiting:
                 for place in range(done[stage], len(schedule[stage])):
                     section, microbatch = schedule[stage][place]
-                    sends = [self._send(sender, microbatch) for sender in senders.get((stage, section), ())]
-                    if any(done[source] <= at for source, at in sends):
+                    sends = [(ticks, min(microbatch, last)) for ticks, last in awaited.get((stage, section), ())]
+                    if any(len(ticks) <= at for ticks, at in sends):
                         break
-                    clock = self._ended[stage][place]
-                    for source, at in [*sends, (stage, place - 1)] if place else sends:
-                        np.maximum(clock, self._ended[source][at], out=clock)
-                    clock[stage] = done[stage] = place + 1
+                    clocks[stage] = max([clocks[stage], *(ticks[at] for ticks, at in sends)]) + 1
+                    self._ticks[stage, section].append(clocks[stage])
+                    done[stage] += 1
             assert sum(done) > before, "the schedule deadlocks"
 
-    def _send(self, sender: Section, microbatch: int) -> tuple[int, int]:
-        places = self._places[sender]
-        return sender[0], places[min(microbatch, len(places) - 1)]
-
     def ring(self, writer: Section, reader: Section) -> int:
-        """The fewest slots with which no write can land on a microbatch that is still to be read."""
+        """The most micro-batches that are written and not yet read. Between stages, one lands while one is read."""
         if (writer, reader) not in self._rings:
-            ended = self._ended[writer[0]][self._places[writer], reader[0]]
-            first_safe = np.searchsorted(ended, self._places[reader], side="right")
-            self._rings[writer, reader] = max(int((first_safe - np.arange(len(first_safe))).max()), 1)
+            written = np.searchsorted(self._ticks[writer], self._ticks[reader], side="right")
+            least = 1 if writer[0] == reader[0] else min(2, len(written))
+            self._rings[writer, reader] = max(int((written - np.arange(len(written))).max()), least)
         return self._rings[writer, reader]

@@ -17,6 +17,7 @@ from dojoc.mesh.pipeline.partition import Recompute
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.placement import Size, packed
 from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
+from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.mesh.sharding.rates import Rates
 from dojoc.search import tuning
 from dojort.errors import OptionError
@@ -124,7 +125,7 @@ class _Step:
         stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
         self._stored = sum(value.bytes for value in (*casts, *stored))
 
-        saved = Saved(flow, dict.fromkeys(graph.producers, 0), 1, 1)
+        saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
         cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
         self._saved, products, least = (
             parts * saved.peak_bytes(r) for r in (set(), cheap, saved.all_but_checkpoints())

@@ -38,7 +38,7 @@ from dojort.mesh.split import Split
 from dojort.mesh.summary import working_cores
 from dojort.mesh.timing.clock import Clock
 from dojort.mesh.timing.record import Recording, record
-from dojort.mesh.timing.step import SECTION, Event
+from dojort.mesh.timing.timeline import LINKS, SECTION, Event
 
 # A memory curve resolves this share of the step.
 _RESOLUTION = 1 / 20_000
@@ -58,8 +58,9 @@ def describe_mesh(program: MeshProgram) -> Description:
     grid = grid_of(code.machine)
     heat = Heat(grid, seconds, is_divided=len(code.stages) * code.replicas > 1)
     events: dict[int, list[Event]] = defaultdict(list)
+    beside: dict[int, list[Event]] = defaultdict(list)
     for event in program.timer.events(code):
-        events[event[0].stage].append(event)
+        (beside if event.is_beside else events)[event.run[0]].append(event)
     layers: list[Layer] = []
     regions: list[Region] = []
     lanes: list[Lane] = []
@@ -71,11 +72,22 @@ def describe_mesh(program: MeshProgram) -> Description:
         own = view.layers(len(details))
         lanes.append(view.lane(events[number], own, len(layers), details, seconds))
         layers += own
+    lanes += _queues(code, program.timing.stage, beside[program.timing.stage])
     all_topics, remedies = topics_and_remedies(program)
     topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
     scene = Scene("", regions, heat.maps())
     parts = grid, [scene], layers, lanes, details, _roofline(code)
     return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage, remedies=remedies)
+
+
+def _queues(code: Code, number: int, events: Sequence[Event]) -> list[Lane]:
+    """What is under way beside that stage's work."""
+    runs: dict[str, list[Run]] = defaultdict(list)
+    for event in events:
+        runs["sends" if event.activity == LINKS else "collectives"].append(
+            Run(event.start, event.seconds, event.activity)
+        )
+    return [Lane(name + f" of stage {number}" * (len(code.stages) > 1), own, []) for name, own in runs.items()]
 
 
 def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
@@ -182,14 +194,10 @@ class _StageView:
         details += [_detail(recording, first_layer) for recording in recordings]
         launch = self._code.machine.launch_seconds
         runs = [Run(0, launch, "launch")] if launch else []
-        for run, activity, start, seconds in events:
-            if (run.section, activity) not in kinds_of_run:
-                kinds_of_run[run.section, activity] = Run(0, 0, activity, len(details))
-                details.append({"network": [Slice(0, seconds, None, activity)]})
-            microbatch = run.microbatch if stage.runs[run.section] > 1 and activity != "all-reduce" else None
-            runs.append(
-                replace(kinds_of_run[run.section, activity], start=start, seconds=seconds, microbatch=microbatch)
-            )
+        for (_, section, microbatch), activity, start, seconds, _ in events:
+            kind = kinds_of_run.get((section, activity)) or Run(0, 0, activity)
+            number = microbatch if stage.runs[section] > 1 else None
+            runs.append(replace(kind, start=start, seconds=seconds, microbatch=number))
         region = self._slowest.fabric.machine
         spaces = [
             ("SRAM of the fullest core", region.core.sram, self._sram),
@@ -200,7 +208,7 @@ class _StageView:
             ),
         ]
         moments = [recording.moments for recording in recordings]
-        starts = [start for _, activity, start, _ in events if activity == SECTION]
+        starts = [event.start for event in events if event.activity == SECTION]
         width = step_seconds * _RESOLUTION
         curves = [Curve(name, size, *o.curve(moments, starts, width), o.lasting_bytes) for name, size, o in spaces]
         return Lane(self._name, runs, curves)

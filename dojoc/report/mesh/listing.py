@@ -13,8 +13,9 @@ from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
-from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Repeat, Statement, Store, Wait
+from dojort.mesh.code import Code
+from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Loop, Repeat, Statement, Store, Wait
+from dojort.mesh.order import Wiring
 from dojort.mesh.split import Split, window
 
 
@@ -45,7 +46,7 @@ def listing(code: Code, x: int, y: int) -> list[str]:
                     owner = f" of stage {number}, replica {replica}" * (len(code.stages) * code.replicas > 1)
                     return [
                         f"{name}: {place}{owner}",
-                        *_stage_lines(code, number, _Lister(stage, fabric, (row, column))),
+                        *_stage_lines(code, number, _Lister(code, number, fabric, (row, column))),
                     ]
     return [f"{name} is a spare: it is live, but not in this program's mesh, so it has no instructions."]
 
@@ -61,23 +62,15 @@ def _stage_lines(code: Code, number: int, lister: _Lister) -> list[str]:
         order = " ".join(f"{section}.{microbatch}" for section, microbatch in stage.schedule)
         lines += block("step, as section.micro-batch", wrap(order, 100))
     for at, section in enumerate(stage.sections):
-        awaited = [
-            f"await    {e.name} from stage {e.source}" for e in code.links if (e.target, e.before) == (number, at)
-        ]
-        totals = [
-            f"allreduce {_buffer(total.home.buffer)} in {total.home.buffer.space.upper()} ({total.combine}) "
-            "among the replicas, after the last run"
-            for total in stage.totals
-            if total.section == at
-        ]
-        sent = [f"link     {e.name} to stage {e.target}" for e in code.links if (e.source, e.after) == (number, at)]
         title = f"section {at}" if len(stage.schedule) > 1 else "step"
-        lines += block(title, [*awaited, *lister.section(section), *totals, *sent])
+        lines += block(title, lister.section(section))
     return lines
 
 
 class _Lister:
-    def __init__(self, stage: Stage, fabric: Fabric, core: tuple[int, int]) -> None:
+    def __init__(self, code: Code, number: int, fabric: Fabric, core: tuple[int, int]) -> None:
+        stage = code.stages[number]
+        self._code, self._number, self._wiring = code, number, Wiring(code)
         self._stage, self._fabric, self._core = stage, fabric, core
         self._started: set[int] = set()  # The tags of the transfers that this core takes part in
         homes = stage.images | stage.inputs | stage.outputs
@@ -122,6 +115,8 @@ class _Lister:
             case Compute():
                 self._record(instruction.result.buffer, instruction.origin)
                 return self._compute(instruction, depth) if is_within(instruction.split, self._core) else []
+            case Exchange():
+                return self._exchange(instruction)
             case Fetch():
                 lines = self._fetch(instruction, depth)
                 self._names[instruction.buffer] = self._names.get(instruction.source.buffer, "")
@@ -130,6 +125,20 @@ class _Lister:
                 lines = self._store(instruction, depth)
         if lines:
             self._started.add(instruction.tag)
+        return lines
+
+    def _exchange(self, each: Exchange) -> list[str]:
+        """All the cores of a region take part."""
+        home, result = each.home.buffer, each.target.buffer
+        name, links = self._names.get(home, ""), [self._code.links[at] for at in self._wiring.links(self._number, each)]
+        words = [f"{each.action:8} {home.space.upper()} {_buffer(home)}", name]
+        words += [f"to stage {k.target}" if each.action == "send" else f"from stage {k.source}" for k in links]
+        words += [f"({each.combine})"] * bool(each.combine) + ["among the replicas"] * each.is_collective
+        words += [f"in the {each.when} run"] * (each.when != "every" and self._code.microbatches > 1)
+        lines = [" ".join(filter(None, words))]
+        if each.result:
+            self._names.setdefault(result, name)
+            lines.append(_detail(f"into {result.space.upper()} {_buffer(result)}, with shards along dim {each.dim}"))
         return lines
 
     def _record(self, buffer: Buffer, origin: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from dojoc.report.coarse import envelope
 from dojort.dtypes import Array
 from dojort.mesh.code import Stage
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Space, Store, Wait, buffers, walk
+from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Space, Store, Wait, buffers, walk
 from dojort.mesh.split import Split
 from dojort.mesh.summary import lasting_homes
 
@@ -115,6 +115,8 @@ def _written(instruction: Instruction) -> tuple[Buffer, Split] | None:
         case Fetch():
             return instruction.buffer, instruction.split
         case Store():
+            return instruction.target.buffer, instruction.target.layout
+        case Exchange() if instruction.replaces_target:
             return instruction.target.buffer, instruction.target.layout
         case Compute():
             return instruction.result.buffer, instruction.split

@@ -78,13 +78,6 @@ class Team:
         ]
         self.members += [] if is_local else [Core(self, routes.edge, memories("dram"))]
         self.setup_seconds = machine.noc.setup_cycles / machine.core.clock
-        self.ended: list[int] = []  # Per stage: how many runs are sure to have ended, however fast each goes
-
-    def begin_step(self, stages: int) -> None:
-        self.ended = [0] * stages
-        for member in self.members:
-            for memory in member.memories.values():
-                memory.forget_runs()
 
 
 class Core:
@@ -97,6 +90,7 @@ class Core:
         self.seconds = 0.0
         self.running = ""  # The section run that it is in, for messages
         self.held: dict[Hashable, list[Region]] = {}
+        self.exchanges: dict[tuple[Space, int], list[Hashable]] = {}  # The tags of those under way, by buffer
         self._expected: dict[Hashable, int] = {}  # Per tag: its messages, either way, that are yet to arrive
         self._arrived: dict[Hashable, float] = {}
 
@@ -126,6 +120,10 @@ class Core:
 
     def expect(self, tag: Hashable, messages: int = 1) -> None:
         self._expected[tag] = self._expected.get(tag, 0) + messages
+
+    def is_expecting(self, tag: Hashable) -> bool:
+        """Whether it has ever been."""
+        return tag in self._expected
 
     def signal(self, tag: Hashable, seconds: float) -> None:
         """One of the expected messages arrives at that time."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
 
-from dojort.checked.between import Await, Finish, LinkOrder, TotalOrder
+from dojort.checked.between import Await, Collective, Finish, Offer, Receive, Send
 from dojort.checked.compute import ComputeOrder
 from dojort.checked.core import Core, Order
 from dojort.checked.lookups import LookupOrder
@@ -21,8 +20,8 @@ from dojort.checked.transfers import FetchOrder, StoreOrder, WaitOrder
 from dojort.checked.units import compute_seconds
 from dojort.checked.ways import Ways
 from dojort.kernel.access import Access
-from dojort.mesh.code import Code
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Store, Wait, iteration_number
+from dojort.mesh.code import Code, Link
+from dojort.mesh.instructions import Compute, Exchange, Fetch, Instruction, Loop, Store, Wait, iteration_number
 from dojort.mesh.split import window
 
 Counters = tuple[int, ...]
@@ -35,37 +34,53 @@ class Decoder:
         self._code, self._number, self._stage, self._routes = code, number, code.stages[number], routes
         self._seconds: dict[int, float] = {}
         self._manifests: dict[tuple[int, int], Callable[[], Manifest]] = {}
+        self._ways = Ways()
 
     def setup(self) -> list[Order]:
-        return [Begin(-1, "setup"), *self._orders(self._stage.setup, (), 0), End()]
+        return [Begin("setup"), *self._orders(self._stage.setup, (), 0), End()]
 
     def step(self) -> list[Order]:
-        code, stage, ways = self._code, self._stage, Ways()
-        orders: list[Order] = []
-        done: Counter[int] = Counter()
-        for run, (section, microbatch) in enumerate(stage.schedule):
-            done[section] += 1
-            is_last = done[section] == stage.runs[section]
+        code, stage = self._code, self._stage
+        orders: list[Order] = [Begin("the start of the step")]
+        for section, exchanges in enumerate(stage.exchanges):
+            for each in (each for each in exchanges if each.action == "receive"):
+                slots = range(min(each.home.buffer.copies, stage.runs[section] if each.when == "every" else 1))
+                orders += [Offer(each, microbatch, link) for link in self._arriving(each) for microbatch in slots]
+        for section, microbatch in stage.schedule:
             names = [f"stage {self._number}"] * (len(code.stages) > 1)
             names += [f"section {section}", f"micro-batch {microbatch}"] * (len(stage.schedule) > 1)
-            orders.append(Begin(run, ", ".join(names)))
-            for link in code.links:
-                if (link.target, link.before) == (self._number, section):
-                    last = code.stages[link.source].runs[link.after] - 1
-                    orders.append(Await(link, max(last if is_last else min(microbatch, last), 0)))
-            orders += [*self._orders(stage.unrolled[section], (), microbatch), End()]
-            totals = [TotalOrder(total, ways) for total in stage.totals if total.section == section and is_last]
-            sent = [link for link in code.links if (link.source, link.after) == (self._number, section)]
-            for together in (totals, [LinkOrder(code, link, microbatch, run, ways) for link in sent]):
-                orders += [*together, Finish(together[-1])] if together else []
-        return orders
+            orders.append(Begin(", ".join(names)))
+            for each in stage.unrolled[section]:
+                if not isinstance(each, Exchange):
+                    orders += self._orders([each], (), microbatch)
+                elif each.acts(microbatch == 0, microbatch == stage.runs[section] - 1):
+                    orders += self._exchange(each, microbatch, stage.runs[section])
+            orders.append(End())
+        return [*orders, Finish()]
+
+    def _arriving(self, each: Exchange) -> list[Link]:
+        return [k for k in self._code.links if k.target == self._number and self._stage.inputs[k.name] == each.home]
+
+    def _exchange(self, each: Exchange, microbatch: int, runs: int) -> Sequence[Order]:
+        code, later = self._code, microbatch + each.home.buffer.copies
+        match each.action:
+            case "await":
+                return [Await(each, microbatch)]
+            case "receive":
+                return [Receive(each, microbatch, link) for link in self._arriving(each)]
+            case "release":
+                return [Offer(each, later, link) for link in self._arriving(each) if later < runs]
+            case "send":
+                links = (k for k in code.links if k.source == self._number and self._stage.outputs[k.name] == each.home)
+                return [Send(each, microbatch, link, code.ends_of(link)[1], self._ways) for link in links]
+        return [Collective(each, microbatch, self._ways)]
 
     def _orders(self, instructions: Sequence[Instruction], counters: Counters, microbatch: int) -> Iterator[Order]:
         for instruction in instructions:
             if isinstance(instruction, Loop):
                 for counter in range(instruction.trips):
                     yield from self._orders(instruction.body, (*counters, counter), microbatch)
-            elif order := self._order(instruction, counters, microbatch):
+            elif not isinstance(instruction, Exchange) and (order := self._order(instruction, counters, microbatch)):
                 trips = "".join(f", i{level}={counter}" for level, counter in enumerate(counters))
                 order.context = f"layer {self._stage.layers[instruction.origin][0]!r}{trips}"
                 yield order

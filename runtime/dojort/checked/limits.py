@@ -12,7 +12,7 @@ from dojort.kernel.access import Access
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
+from dojort.mesh.instructions import Compute, Exchange, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
 
 MAX_CORES = 10_000
 MAX_EVENTS = 40_000_000  # A few minutes
@@ -75,6 +75,9 @@ def _with_trips(instructions: Sequence[Instruction], trips: int) -> Iterator[tup
 def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> float:
     if isinstance(each, Wait | Loop):
         return 0
+    if isinstance(each, Exchange):
+        size = prod(each.whole_and_shard[0].layout.sizes) * each.home.buffer.dtype.bytes
+        return (each.is_collective or each.action == "send") * size / machine.noc.packet / BURST_PACKETS * sum(shape)
     workers = prod(axis.count for axis in each.split.axes)
     if isinstance(each, Compute):
         return workers * _COMPUTE_EVENTS

@@ -61,14 +61,12 @@ class Region:
     slot: Slot
     writer: Site
     elements: Array  # A flat view of the memory's bytes; empty in a run without values
-    last_run: int  # Of a section that touched it
     missing: Array | None = None  # While it is filled piece by piece: the elements yet to be written
     uses: list[Use] = field(default_factory=list)
 
 
 class Memory:
     def __init__(self, capacity: int, simulated_bytes: int) -> None:
-        self.run = -1  # The number of the section run that its core is in
         self._capacity = capacity
         self._bytes = np.zeros(min(simulated_bytes, capacity), np.uint8)
         self._regions: dict[int, Region] = {}
@@ -81,7 +79,6 @@ class Memory:
                 kind = "race" if other.uses else "read of overwritten memory"
                 raise FaultError(kind, f"it reads {slot}, which holds other data, from `{other.writer()}`")
             raise FaultError("read of unwritten memory", f"it reads {slot}, which nothing has written")
-        region.last_run = self.run
         for use in region.uses:
             if use.is_write and (element := _shared(part, use.part)) is not None:
                 detail = f"it reads {slot} without a wait for `{use.site()}`"
@@ -105,17 +102,13 @@ class Memory:
         for use in region.uses:
             if (element := _shared(part, use.part)) is not None:
                 raise _race(slot, use, element)
-        region.writer, region.last_run = site, self.run
+        region.writer = site
         if part is None:
             region.missing = None
         elif region.missing is not None:
             region.missing[part()] = False
             region.missing = region.missing if region.missing.any() else None
         return region
-
-    def forget_runs(self) -> None:
-        for region in self._regions.values():
-            region.last_run = -1
 
     def overlapping(self, slot: Slot) -> list[Region]:
         last = first = bisect_left(self._starts, slot.end)
@@ -134,7 +127,7 @@ class Memory:
             self._starts.remove(other.slot.start)
         held = self._bytes[slot.start : slot.end]
         held.fill(_POISON)  # What stays unwritten is padding, which no result may depend on.
-        self._regions[slot.start] = region = Region(slot, site, held.view(slot.buffer.dtype.numpy), self.run)
+        self._regions[slot.start] = region = Region(slot, site, held.view(slot.buffer.dtype.numpy))
         insort(self._starts, slot.start)
         return region
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dojort.mesh.code import Link, Total
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Store, Wait
+from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Store, Wait
 
 
 def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
     tag = f"t{transfer.tag}"
     if isinstance(transfer, Fetch):
         home, verb = transfer.source.buffer, "load" if transfer.source.buffer.space == "dram" else "receive"
-        return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"send     {tag}  from {_buffer(home)}"
+        return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"send     {tag}  from {_home(home)}"
     home, verb = transfer.target.buffer, "store" if transfer.target.buffer.space == "dram" else "send"
-    return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"receive  {tag}  {_buffer(home)}"
+    return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"receive  {tag}  {_home(home)}"
 
 
 def compute_text(compute: Compute) -> str:
@@ -24,16 +23,12 @@ def wait_text(wait: Wait) -> str:
     return f"wait     t{wait.tag}" + "  this slot" * bool(wait.trips)
 
 
-def link_text(link: Link) -> str:
-    return f"link     {link.name} to stage {link.target}"
+def exchange_text(exchange: Exchange) -> str:
+    return f"{exchange.action:8} {exchange.home.buffer.space.upper()} {_buffer(exchange.home.buffer)}"
 
 
-def await_text(link: Link) -> str:
-    return f"await    {link.name} from stage {link.source}"
-
-
-def total_text(total: Total) -> str:
-    return f"allreduce {_buffer(total.home.buffer)}"
+def _home(buffer: Buffer) -> str:
+    return "DRAM " * (buffer.space == "dram") + _buffer(buffer)
 
 
 def _buffer(buffer: Buffer) -> str:

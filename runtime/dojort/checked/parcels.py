@@ -132,6 +132,28 @@ def block_parcels(home: Home) -> dict[int, Parcel]:
     return {parcel.owner: parcel for parcel in parcels}
 
 
+def dealt_parcels(whole: Home, shard: Home, dim: int, replica: int, replicas: int) -> list[Parcel]:
+    """Between the owners of a tensor and, as their workers, those of that replica's shard of it."""
+    rows = np.arange(replica, whole.layout.sizes[dim], replicas)
+    owners, in_home = (each.take(rows, dim).ravel() for each in _places(whole))
+    workers, in_tile = (each.take(range(len(rows)), dim).ravel() for each in _places(shard))
+    order = np.lexsort((workers, owners))
+    parcels = []
+    for part in (
+        np.split(order, np.flatnonzero(np.diff(owners[order]) | np.diff(workers[order])) + 1) if len(rows) else ()
+    ):
+        owner, worker = int(owners[part[0]]), int(workers[part[0]])
+        parcels.append(Parcel(owner, (worker,), [_Cut(owner, in_tile[part], in_home[part])], len(part)))
+    return parcels
+
+
+def _places(home: Home) -> tuple[Array, Array]:
+    """For each element: its owner, and its place in that owner's block."""
+    sizes = home.layout.sizes
+    owners, elements = (each.reshape(sizes) for each in _tables(home, tuple(range(len(sizes)))))
+    return owners if home.edge is None else np.full(sizes, home.edge), elements
+
+
 def looked_up_parcels(
     home: Home,
     split: Split,

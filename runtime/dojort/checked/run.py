@@ -21,7 +21,7 @@ from dojort.checked.wires import Wires
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.mesh.code import Code
-from dojort.mesh.instructions import Fetch
+from dojort.mesh.instructions import Fetch, Shards
 from dojort.program.feeds import checked_feeds
 from dojort.rdu.code import RduCode
 
@@ -100,9 +100,6 @@ class _Machine:
         self._feed(feeds)
         if self._reloads or not self._is_loaded:
             self._load(state)
-        for teams in world.teams:
-            for team in teams:
-                team.begin_step(len(code.stages))
         world.network = network
         seconds = world.run((team, orders) for teams, orders in zip(world.teams, self._steps) for team in teams)
         world.network = None
@@ -110,13 +107,28 @@ class _Machine:
 
     def state(self) -> dict[str, Array]:
         stages = zip(self._code.stages, self.world.teams)
-        return {name: host.get(teams[0], name, home) for stage, teams in stages for name, home in stage.state.items()}
+        return {name: self._whole(teams, name, home) for stage, teams in stages for name, home in stage.state.items()}
+
+    def _whole(self, teams: Sequence[Team], name: str, home: Shards) -> Array:
+        if not (cut := self._code.sharded.get(name)) or not self.world.has_values:
+            return host.get(teams[0], name, home)
+        shards = [host.get(team, name, home) for team in teams]
+        rows = [shards[at % len(teams)].take(at // len(teams), cut.dim) for at in range(cut.length)]
+        return np.stack(rows, cut.dim)
+
+    def _own(self, team: Team, name: str, array: Array | None) -> Array | None:
+        """What that replica holds of it. A short shard is filled up with rows that no result may depend on."""
+        if array is None or not (cut := self._code.sharded.get(name)):
+            return array
+        count = self._code.replicas
+        return array.take(range(team.replica, team.replica + cut.length, count), cut.dim, mode="wrap")
 
     def _load(self, state: Mapping[str, Array]) -> None:
         for stage, teams in zip(self._code.stages, self.world.teams):
             for team in teams:
                 for name, home in stage.images.items():
-                    host.put(team, name, home, state[name] if name in state else self._array and self._array(name))
+                    array = state[name] if name in state else self._array and self._array(name)
+                    host.put(team, name, home, self._own(team, name, array))
                 for home in stage.zeroed:
                     host.put(
                         team, "zeros", home, self._array and np.zeros(home.layout.sizes, home.buffer.dtype.carrier)

@@ -9,13 +9,11 @@ from dojort.checked.memory import FaultError, Use
 class Begin(Order):
     """The start of a section's run."""
 
-    def __init__(self, number: int, text: str) -> None:
-        self._number, self._text = number, text
+    def __init__(self, text: str) -> None:
+        self._text = text
 
     def run(self, core: Core) -> bool:
         core.running = self._text
-        for memory in core.memories.values():
-            memory.run = self._number
         return True
 
 
@@ -32,7 +30,7 @@ class End(Order):
 
 
 def _unwaited(core: Core) -> list[Use]:
-    """A link's sends are awaited by later runs, and have no numbered tag."""
+    """Exchanges may be awaited by later runs, and have no numbered tag."""
     held = [(tag, region) for tag, regions in core.held.items() if _is_numbered(tag) for region in regions]
     return [use for tag, region in held for use in region.uses if use.tag == tag]
 

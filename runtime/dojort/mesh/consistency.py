@@ -10,10 +10,10 @@ from dojort.kernel.body import COMBINES
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
 from dojort.machine.region import faults_of
-from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Buffer, Compute, Fetch, Instruction, Loop, Repeat, Shards, Store, walk
+from dojort.mesh.code import Code, Link, Stage
+from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Loop, Repeat, Shards, Store, walk
 from dojort.mesh.split import Split
-from dojort.mesh.turns import all_buffers, turn_of
+from dojort.mesh.turns import all_buffers, exchanges_in, turn_of
 from dojort.program.consistency import (
     LARGEST,
     InconsistentError,
@@ -40,9 +40,12 @@ def check_consistency(code: Code) -> None:
         except InconsistentError as error:
             raise InconsistentError(f"in stage {number}, {error}") from None
     for link in code.links:
-        for number, section, side in ((link.source, link.after, "outputs"), (link.target, link.before, "inputs")):
-            exists = number in range(len(stages)) and section in stages[number].runs
-            require(exists and link.name in getattr(stages[number], side), "the link {!r} lacks an end", link.name)
+        _check_link(code, link)
+    for name, cut in code.sharded.items():
+        shapes = [stage.images[name].layout.sizes for stage in stages if name in stage.images]
+        require(bool(shapes), "no stage holds the sharded {!r}", name)
+        for shape in shapes:
+            _check_shard(cut.whole_shape(shape), shape, cut.dim, code.replicas)
     for name, port in code.inputs.items():
         _check_port(code, name, port, [stage.inputs[name] for stage in stages if name in stage.inputs])
     for name, port in code.outputs.items():
@@ -51,6 +54,19 @@ def check_consistency(code: Code) -> None:
         _check_port(code, name, port, homes[:1])
     for key, name in code.state_dict.items():
         require(name in code.images, "no array holds {!r}", key)
+
+
+def _check_link(code: Code, link: Link) -> None:
+    for number, side in ((link.source, "outputs"), (link.target, "inputs")):
+        exists = number in range(len(code.stages)) and link.name in getattr(code.stages[number], side)
+        require(exists, "the link {!r} lacks an end", link.name)
+    forms = {(home.layout.sizes, home.buffer.dtype) for home in code.ends_of(link)}
+    require(len(forms) == 1 and link.source != link.target, "the ends of the link {!r} do not match", link.name)
+
+
+def _check_shard(whole: Sequence[int], shard: Sequence[int], dim: int, replicas: int) -> None:
+    expected = [-(-length // replicas) if at == dim else length for at, length in enumerate(whole)]
+    require(dim in range(len(shard)) and expected == list(shard), "{} is no shard of {}", shard, whole)
 
 
 def _check_port(code: Code, name: str, port: Port, homes: Iterable[Shards]) -> None:
@@ -87,13 +103,12 @@ class _StageCheck:
         for section, microbatch in stage.schedule:
             exists = section in range(len(stage.sections)) and microbatch in range(self._code.microbatches)
             require(exists, "the schedule runs section {} of micro-batch {}, which it lacks", section, microbatch)
-        for total in stage.totals:
-            require(total.section in stage.runs and total.combine in COMBINES, "an all-reduce is malformed")
         require(stage.state.keys() <= stage.images.keys(), "some state has no array to start from")
         require(all(stage.layers), "a layer has no name")
         named = (stage.inputs, stage.outputs, stage.images, stage.state)
-        for home in (*(h for homes in named for h in homes.values()), *stage.zeroed, *(t.home for t in stage.totals)):
+        for home in (*(h for homes in named for h in homes.values()), *stage.zeroed):
             self._shards(home)
+        require(not exchanges_in(stage.setup), "its setup has an exchange")
         self._instructions(stage.setup, 0)
         for each in stage.statements:
             if isinstance(each, Repeat):
@@ -123,12 +138,25 @@ class _StageCheck:
                 counts = {trips for split in splits for _, trips in split.loops[depth : depth + 1]}
                 require(each.trips in counts, "a loop has {} trips, but its body is cut for others", each.trips)
                 self._instructions(each.body, depth + 1)
+            elif isinstance(each, Exchange):
+                require(not depth, "an exchange stands in a loop")
+                self._exchange(each)
             elif isinstance(each, Fetch | Store | Compute):
                 try:
                     self._instruction(each)
                 except InconsistentError as error:
                     layer = self._stage.layers[each.origin][0]
                     raise InconsistentError(f"in a {each.kind} of the layer {layer!r}, {error}") from None
+
+    def _exchange(self, each: Exchange) -> None:
+        whole, shard = each.whole_and_shard
+        self._shards(whole)
+        self._shards(shard)
+        is_sound = (each.combine in COMBINES) == (each.action in ("allreduce", "reducescatter"))
+        is_sound &= (each.result is not None) == (each.action in ("reducescatter", "allgather"))
+        require(is_sound and whole.buffer.dtype == shard.buffer.dtype, "an exchange ({}) is malformed", each.action)
+        if each.result:
+            _check_shard(whole.layout.sizes, shard.layout.sizes, each.dim, self._code.replicas)
 
     def _instruction(self, each: Fetch | Store | Compute) -> None:
         self._split(each.split)

@@ -18,6 +18,9 @@ Space = Literal["sram", "dram"]
 # From SRAM and from DRAM for the running op, the same two for a later op, outward, and to or from DRAM at leisure
 Queue = Literal["fetch", "load", "prefetch", "preload", "store", "park"]
 
+Action = Literal["send", "receive", "release", "allreduce", "reducescatter", "allgather", "await"]
+When = Literal["every", "first", "last"]  # Of its section's runs in a step
+
 Semaphore = tuple[int, int]
 
 ALIGNMENT = 64
@@ -159,8 +162,46 @@ class Loop:
     kind: Literal["loop"] = "loop"
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """What a region does with others. It stands outside loops, and may outlast its section.
+
+    `send` starts sending `home` along each of its links, as soon as the target has a free slot. `receive` blocks until
+    it has arrived there, and `release` frees its slot. The collectives start among a stage's replicas: `allreduce` in
+    place, and the other two into `result`, with shards along `dim`. `await` blocks until those that use `home` end.
+    """
+
+    action: Action
+    home: Shards
+    when: When = "every"
+    result: Shards | None = None
+    combine: str | None = None
+    dim: int = 0
+    origin: int = 0
+    kind: Literal["exchange"] = "exchange"
+
+    @property
+    def target(self) -> Shards:
+        return self.result or self.home
+
+    @property
+    def is_collective(self) -> bool:
+        return self.action in ("allreduce", "reducescatter", "allgather")
+
+    @property
+    def replaces_target(self) -> bool:
+        return self.action == "receive" or self.result is not None
+
+    @property
+    def whole_and_shard(self) -> tuple[Shards, Shards]:
+        return (self.target, self.home) if self.action == "allgather" else (self.home, self.target)
+
+    def acts(self, is_first_run: bool, is_last_run: bool) -> bool:
+        return self.when == "every" or (is_first_run if self.when == "first" else is_last_run)
+
+
 # `origin` numbers an instruction's entry in its stage's table of layers.
-Instruction = Annotated[Fetch | Store | Compute | Wait | Loop, Field(discriminator="kind")]
+Instruction = Annotated[Fetch | Store | Compute | Wait | Loop | Exchange, Field(discriminator="kind")]
 
 
 @dataclass(frozen=True)
@@ -182,7 +223,7 @@ class Repeat:
 
 
 # What a section is made of
-Statement = Annotated[Fetch | Store | Compute | Wait | Loop | Repeat, Field(discriminator="kind")]
+Statement = Annotated[Fetch | Store | Compute | Wait | Loop | Exchange | Repeat, Field(discriminator="kind")]
 
 
 def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
@@ -225,6 +266,8 @@ def buffers(instruction: Instruction) -> list[Buffer]:
             return [instruction.source.buffer, instruction.buffer, *(view.buffer for view in instruction.indices)]
         case Store():
             return [instruction.buffer, instruction.target.buffer]
+        case Exchange():
+            return [instruction.home.buffer, instruction.target.buffer]
         case Compute():
             viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
             return [*viewed, instruction.scratch] if instruction.scratch else viewed

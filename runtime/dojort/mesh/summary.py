@@ -56,7 +56,7 @@ def summarize(
 def lasting_homes(stage: Stage) -> list[Shards]:
     """The tensors that are in place before a step, or stay after it."""
     tables = (stage.inputs, stage.outputs, stage.images, stage.state)
-    return [*(home for table in tables for home in table.values()), *stage.zeroed, *(t.home for t in stage.totals)]
+    return [*(home for table in tables for home in table.values()), *stage.zeroed]
 
 
 def _feed(code: Code, seconds: float) -> dict[str, int | None]:

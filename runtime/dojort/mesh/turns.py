@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dojort.kernel.access import Access
@@ -11,6 +11,7 @@ from dojort.kernel.body import Step
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
+    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -43,6 +44,9 @@ class Substitution:
                 return Wait(old.tag, origin, old.trips) if self.shift else old
             case Loop():
                 return Loop(old.trips, tuple(map(self.instruction, old.body)), origin)
+            case Exchange():
+                result = old.result and self.shards(old.result)
+                return replace(old, home=self.shards(old.home), result=result, origin=origin)
             case Store():
                 target = self.shards(old.target)
                 return Store(self.buffer(old.buffer), old.split, target, old.combine, old.queue, old.tag, origin)
@@ -94,6 +98,17 @@ def unrolled(section: Iterable[Statement]) -> tuple[Instruction, ...]:
         else:
             found.append(each)
     return tuple(found)
+
+
+def exchanges_in(section: Iterable[Statement]) -> tuple[Exchange, ...]:
+    """With those of every turn."""
+    found: list[Instruction] = []
+    for each in section:
+        if isinstance(each, Repeat) and (body := exchanges_in(each.body)):
+            found += unrolled([replace(each, body=body, accesses=(), constants=())])
+        elif isinstance(each, Exchange):
+            found.append(each)
+    return tuple(each for each in found if isinstance(each, Exchange))
 
 
 def all_buffers(statements: Iterable[Statement]) -> Iterator[Buffer]:

@@ -8,7 +8,6 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,15 +22,14 @@ from dojort.collecting import rare_collections
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
-from dojort.machine.model import Machine
 from dojort.mesh.code import Code
 from dojort.mesh.consistency import check_consistency
-from dojort.mesh.instructions import without_idle_waits
+from dojort.mesh.migration import OlderCode
 from dojort.messages import describe
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 3  # 2 adds repeats and twin stages, and 3 has regions.
+VERSION = 3  # 2 adds repeats and twin stages, and 3 has regions and exchanges.
 _TWINS = "twins"
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
@@ -95,11 +93,11 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
         text = zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code"))
-        code = _schema(is_rdu).validate_json(text if is_rdu or version > 2 else _with_regions(text))
+        older = None if is_rdu or version > 2 else OlderCode(text)
+        code = _schema(is_rdu).validate_json(older.text if older else text)
         if _TWINS in archive.keys() and not is_rdu:  # noqa: SIM118
             code = _with_twins(code, archive.get_tensor(_TWINS).tolist())
-        if version == 1 and not is_rdu:
-            code = _from_format_1(code)
+        code = older.migrated(code, version) if older else code
         (check_rdu_consistency if is_rdu else check_consistency)(code)
         has_arrays = len({*archive.keys()} - {_TWINS}) > 1
         return code, StoredArrays(path, code, archive.get_tensor("checksums")) if has_arrays else None
@@ -110,22 +108,6 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
         ) from None
-
-
-def _with_regions(text: bytes) -> str:
-    """Formats 1 and 2 have bands, which are regions of the machine's full width."""
-    code = json.loads(text)
-    with suppress(AttributeError, LookupError, TypeError, ValidationError):  # Validation names what is malformed.
-        width = Machine.model_validate(code["machine"]).width
-        for stage in code["stages"]:
-            stage["regions"] = [{"x": 0, "y": b.pop("first_row"), "columns": width, **b} for b in stage.pop("bands")]
-    return json.dumps(code)
-
-
-def _from_format_1(code: Code) -> Code:
-    """It kept the waits of fetches that reuse had made needless. Such a wait now shows that a fetch is missing."""
-    stages = (replace(stage, sections=tuple(map(without_idle_waits, stage.sections))) for stage in code.stages)
-    return replace(code, stages=tuple(stages))
 
 
 def holds_training(path: str | Path) -> bool:

@@ -15,8 +15,10 @@ from dojort.errors import DojocError, ProgramError
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 from dojort.mesh.instructions import Compute, Fetch, Loop, Store, Wait, walk
+from dojort.mesh.program import MeshProgram
 from tests.dojort.programs import EXAMPLES, compiled, edited, instructions
 from tests.dojort.test_mutations import expected, moving, swapping, with_buffers
+from tests.exchanges import without
 from tests.machines import small
 from tests.random_graphs import random_network
 
@@ -169,7 +171,7 @@ either_dram = pytest.mark.parametrize("target", ["dojo-d1", "tpu-v3"])
 @either_dram
 def test_a_schedule_in_the_wrong_order_deadlocks(target):
     code = pipeline(target)[0].code
-    backward = {link.before for link in code.links if link.target == 0}
+    backward = {at for at, own in enumerate(code.stages[0].exchanges) if any(e.action == "receive" for e in own)}
     first = replace(code.stages[0], schedule=sorted(code.stages[0].schedule, key=lambda run: run[0] not in backward))
     assert fault(replace(code, stages=(first, code.stages[1]))) == "deadlock"
 
@@ -181,28 +183,27 @@ def test_a_lost_link_leaves_its_input_unwritten(target):
 
 
 @either_dram
-def test_a_ring_that_is_too_short_races_however_the_stages_are_timed(target):
-    code = pipeline(target)[0].code
-    link = next(link for link in code.links if code.stages[link.target].inputs[link.name].buffer.copies > 1)
-    stage = code.stages[link.target]
-    ring = stage.inputs[link.name].buffer
-
-    def shortened(item):
-        if isinstance(item, Loop):
-            return replace(item, body=tuple(map(shortened, item.body)))
-        return with_buffers(item, lambda old: replace(old, copies=ring.copies - 1) if old == ring else old)
-
-    sections = tuple(tuple(map(shortened, section)) for section in stage.sections)
-    short = replace(stage, sections=sections, inputs={name: shortened(home) for name, home in stage.inputs.items()})
-    kind = fault(replace(code, stages=tuple(short if each is stage else each for each in code.stages)))
-    assert kind in ("race", "read of in-flight memory")  # By whether the link or its target is found out first
+@pytest.mark.parametrize(
+    ("action", "kinds"),
+    [
+        ("await", ("race", "read of in-flight memory")),
+        ("receive", UNWRITTEN),
+        ("send", ("deadlock",)),
+        ("release", ("deadlock",)),
+    ],
+)
+def test_a_missing_exchange_is_a_fault_with_or_without_data(target, action, kinds):
+    lacking = without(pipeline(target)[0].code, action)
+    assert fault(lacking) in kinds
+    with pytest.raises(ProgramError):
+        MeshProgram(lacking, None).summary()
 
 
 @either_dram
 def test_training_advances_by_the_all_reduces(target):
     program, feeds = pipeline(target)
     code = program.code
-    unsummed = replace(code, stages=tuple(replace(stage, totals=()) for stage in code.stages))
+    unsummed = without(code, "allreduce")
     whole, lacking = (run_checked(each, program._array, [feeds] * 3).outputs for each in (code, unsummed))
     losses = [float(outputs["loss"]) for outputs in whole]
     assert losses == sorted(set(losses), reverse=True)

@@ -76,12 +76,21 @@ class Runner:
         if stage.done == len(p.schedule[number]):
             return False
         section, microbatch = p.schedule[number][stage.done]
-        read = {operand.value.name for op in stage.graph.section_ops[section] for operand in op.operands}
         for link in p.links:
-            if link.target == number and link.name in read:
-                maker = self.made_in[link.source][p.stages[link.source].outputs[link.name]]
-                if (link.name, microbatch if (maker, 1) in p.schedule[link.source] else 0) not in stage.arrived:
-                    return False
+            value, target = p.stages[link.source].outputs[link.name], self.stages[link.target][0]
+            maker = self.made_in[link.source][value]
+            readers = {self.made_in[link.target][op.result] for op in target.graph.consumers[value]}
+            is_streamed = (maker, 1) in p.schedule[link.source]
+            if (
+                link.target == number
+                and section in readers
+                and (link.name, microbatch * is_streamed) not in stage.arrived
+            ):
+                return False
+            earlier = microbatch - target.graph.copies.get(value, 1)  # Whose slot it takes
+            unread = {(reader, earlier) for reader in readers}.intersection(p.schedule[link.target][target.done :])
+            if (link.source, maker) == (number, section) and unread:
+                return False
         return True
 
     def advance(self, number):
@@ -96,7 +105,9 @@ class Runner:
                     target.memory[target.key(value, microbatch)] = stage.memory[stage.key(value, microbatch)]
                     target.arrived.add((link.name, microbatch))
         if (section, microbatch + 1) not in p.schedule[number]:
-            for total in (total for total in p.totals if (total.stage, total.section) == (number, section)):
+            for total in (each for each in p.crossings.get(number, ()) if each.action == "allreduce"):
+                if self.made_in[number][total.value] != section:
+                    continue
                 key = replicas[0].key(total.value, 0)
                 combined = UFUNCS[total.combine].reduce([stage.memory[key] for stage in replicas])
                 for stage in replicas:

@@ -8,6 +8,7 @@ from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.flow import Flow, signature
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.recompute import Saved
+from dojoc.mesh.pipeline.schedule import SCHEDULES, Pipeline
 from dojoc.passes.fuse import fuse
 from dojoc.passes.legalize import legalize
 from dojoc.passes.simplify import simplify
@@ -109,14 +110,28 @@ def test_weights_are_not_sent_per_microbatch():
         assert (section, 1) not in cut.schedule[link.source]
 
 
-@pytest.mark.parametrize("train", [None, "sgd"])
-def test_smaller_rings_fail(train):
-    graph, feeds = gpt(train)
+@pytest.mark.parametrize("interleave", [1, 2])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule_keeps_the_values_at_any_pace(schedule, interleave):
+    graph, feeds = gpt()
+    for stages, microbatches, order in [(2, 8, 1), (3, 4, -1)]:
+        cut = partition(graph, DIE, 1, stages, microbatches, "all", {"schedule": schedule, "interleave": interleave})
+        assert_matches(graph, cut, feeds, steps=1, order=order)
+
+
+def test_a_smaller_ring_fails():
+    graph, feeds = gpt()
     cut = partition(graph, DIE, 1, 2, 4, "none")
-    link = next(link for link in cut.links if link.name in {v.name for v in cut.stages[1].copies})
-    copies = {value: count - (value.name == link.name) for value, count in cut.stages[1].copies.items()}
+    first = cut.stages[0]
+    copies = {value: count - (value in first.producers) for value, count in first.copies.items()}
     with pytest.raises(AssertionError, match="Not equal"):
-        assert_matches(graph, replace(cut, stages=(cut.stages[0], replace(cut.stages[1], copies=copies))), feeds)
+        assert_matches(graph, replace(cut, stages=(replace(first, copies=copies), cut.stages[1])), feeds)
+
+
+def test_an_inference_pipeline_holds_two_microbatches_between_stages():
+    cut = partition(gpt(None)[0], DIE, 1, 3, 8)
+    linked = {link.name for link in cut.links if link.target == link.source + 1}
+    assert {n for stage in cut.stages for value, n in stage.copies.items() if value.name in linked} == {2}
 
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
@@ -153,7 +168,7 @@ def test_a_softmaxs_guard_against_infinity_keeps_no_queries_or_keys():
     step = training_step(simplify(graph_of(model, x=(2, 384, 4))), "sgd", lr=0.1)
     graph = legalize(fuse(simplify(step), 4, 12_288))
     blocks = next(op for op in graph.ops if op.result.name.endswith(".blocks"))
-    assert not Saved(Flow(split_batch(graph, 1, 1)), dict.fromkeys(graph.producers, 0), 1, 1).compared
+    assert not Saved(Flow(split_batch(graph, 1, 1)), dict.fromkeys(graph.producers, 0), Pipeline()).compared
     assert any(step.fn == "eq" and blocks.body[step.args[0]].dtype.is_float for step in blocks.body)
 
 

@@ -12,8 +12,8 @@ from dojort.machine.model import Machine
 from dojort.mesh.execute import blocks
 from dojort.mesh.execute.memory import Memories, Memory, Windows, copied, outline, values_in
 from dojort.mesh.execute.recorder import Recorder
-from dojort.mesh.execute.tape import Tape, Value
-from dojort.mesh.instructions import Instruction, Shards
+from dojort.mesh.execute.tape import Playing, Tape, Value
+from dojort.mesh.instructions import Exchange, Instruction, Shards
 
 
 @dataclass(frozen=True)
@@ -60,18 +60,25 @@ class Executor:
         recorder.tape.play(arrays)
         return np.asarray(arrays[tensor], home.buffer.dtype.carrier)
 
-    def run(self, instructions: Sequence[Instruction], microbatch: int = 0) -> None:
+    def run(self, instructions: Sequence[Instruction]) -> None:
+        """Those of a setup."""
+        for _ in self.running(instructions, 0, 1):
+            raise AssertionError
+
+    def running(self, instructions: Sequence[Instruction], microbatch: int, runs: int) -> Playing:
+        """One of a section's `runs`. It pauses at each send and collective."""
         self._begin(microbatch)
         key, before, inputs = (id(instructions), microbatch), outline(self._memories), values_in(self._memories)
         recording = self._recordings.get(key)
         if recording is None or recording.outline != before:
             recorder = Recorder(self._memories, self._layers, self._replica)
-            recorder.run(instructions)
+            ends = microbatch == 0, microbatch == runs - 1
+            recorder.run([each for each in instructions if not isinstance(each, Exchange) or each.acts(*ends)])
             recorder.tape.close(values_in(self._memories))
             recording = self._recordings[key] = _Recording(instructions, before, inputs, recorder.tape, self._memories)
         self._arrays = {recorded: self._arrays[value] for recorded, value in zip(recording.inputs, inputs)}
         self._memories = copied(recording.after)
-        recording.tape.play(self._arrays)
+        return recording.tape.playing(self._arrays)
 
     def _begin(self, microbatch: int) -> None:
         for memory in self._memories.values():

@@ -18,6 +18,7 @@ from dojort.mesh.execute.trips import Counters, Trips, updates_in_place
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
+    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -109,11 +110,26 @@ class Recorder:
                 self._compute(instruction, counters)
             case Store():
                 self._store(instruction, counters)
+            case Exchange():
+                self._exchange(instruction)
             case Wait():
                 for awaited in instruction.semaphores(counters):
                     for extent in self._in_flight.pop(awaited, ()):
                         extent.arriving.discard(awaited)
                         extent.leaving.discard(awaited)
+
+    def _exchange(self, exchange: Exchange) -> None:
+        """Its data moves at once. The rehearsal has seen to it that nothing touches that before its await."""
+        if exchange.action == "send" or exchange.is_collective:
+            home, target = exchange.home, exchange.target
+            result = self.tape.add(exchange, self.tensor(self.read(home.buffer, 0, home.layout.grid), home.layout))
+            if exchange.is_collective:
+                self._put(target, result)
+
+    def _put(self, home: Shards, tensor: Value) -> None:
+        layout = blocks.shared(home.layout)
+        held = Windows(tensor, layout.sizes, home.buffer.dtype, layout, blocks.plain_access(len(layout.sizes)))
+        self._memories[home.buffer.space].write(home.buffer, 0, layout.grid, held)
 
     def _fetch(self, fetch: Fetch, counters: Counters) -> None:
         split, layout, buffer = blocks.shared(fetch.split), blocks.shared(fetch.source.layout), fetch.buffer

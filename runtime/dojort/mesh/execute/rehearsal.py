@@ -7,7 +7,8 @@ repeat to its first two turns and its last.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import count
 from math import prod
 
 from dojort.errors import DojocError, ProgramError
@@ -18,6 +19,7 @@ from dojort.mesh.execute.tape import Value, in_layer
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
+    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -44,18 +46,27 @@ def rehearse(code: Code) -> None:
     alike = {tuple(map(id, stage.sections)): number for number, stage in reversed(list(enumerate(code.stages)))}
     for number in sorted(alike.values()):
         stage, region = code.stages[number], _Region(code, code.stages[number])
-        arriving = [link for link in code.links if link.target == number]
-        leaving = [link for link in code.links if link.source == number]
+        arriving = {stage.inputs[link.name].buffer for link in code.links if link.target == number}
         fed = [home for name, home in stage.inputs.items() if name in code.inputs]
         region.put([*fed, *stage.images.values(), *stage.zeroed])
         region.run(stage.setup)
         region.put(fed)
         for section in dict.fromkeys(section for section, _ in stage.schedule):
-            region.put(stage.inputs[link.name] for link in arriving if link.before == section)
             region.run(stage.sections[section])
-            region.get(total.home for total in stage.totals if total.section == section)
-            region.get(stage.outputs[link.name] for link in leaving if link.after == section)
+            _check_exchanges(stage.exchanges[section], stage.runs[section], arriving)
+        region.end_exchanges()
         region.get([*stage.state.values(), *(home for name, home in stage.outputs.items() if name in code.outputs)])
+
+
+def _check_exchanges(exchanges: Sequence[Exchange], runs: int, arriving: Container[Buffer]) -> None:
+    """For the faults that one run of one stage does not show."""
+    awaited = {each.home.buffer for each in exchanges if each.action == "await" and each.when == "every"}
+    for each in exchanges:
+        where = f"{each.home.buffer.space.upper()} {each.home.buffer.address:#x}"
+        if each.action == "receive" and each.home.buffer not in arriving:
+            raise ProgramError(f"it receives {where}, which no link leads to and so was never written")
+        if each.action == "send" and each.when == "every" and runs > 1 and each.home.buffer not in awaited:
+            raise ProgramError(f"it overwrites {where} while the send of the run before may be using it")
 
 
 class _Region:
@@ -63,6 +74,9 @@ class _Region:
         machine, self._layers = code.machine_of(stage.regions[0]), stage.layers
         self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
         self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
+        # By each buffer that an exchange uses: the extents that it holds, and its mark on them
+        self._exchanging: dict[tuple[str, int], list[tuple[Extent, Semaphore]]] = defaultdict(list)
+        self._marks = count()
         self._filling: list[Extent] = []  # Tile by tile, in the running loop
         self._written: list[_Write] = []
 
@@ -89,6 +103,10 @@ class _Region:
         if tags := sorted(idle_tags(statements).union(*repeats)):
             raise ProgramError(f"the program waits for transfers tagged {tags}, but starts none")
 
+    def end_exchanges(self) -> None:
+        for key in list(self._exchanging):
+            self._await(key)
+
     def _repeat(self, repeat: Repeat) -> None:
         self._written.clear()
         self._instructions(repeat.body)
@@ -102,6 +120,8 @@ class _Region:
         """Leaves in memory what the turns between the second and the last do, given what the first has `written`."""
         for awaited in list(self._in_flight):
             self._wait(awaited)
+        if any(isinstance(each, Exchange) and each.action == "await" for each in repeat.body):
+            self.end_exchanges()
         tables = dict(repeat.addresses)
         every = [(buffer, tables.get(buffer), grid, trip) for buffer, grid, trip in written]
         moving = [write for write in every if write[1]]
@@ -142,6 +162,30 @@ class _Region:
                 self._start(semaphore(each.tag, trip), source, self._fill(each.target, each.split))
             case Compute():
                 self._compute(each, counters)
+            case Exchange():
+                self._exchange(each)
+
+    def _exchange(self, each: Exchange) -> None:
+        home, target, mark = each.home, each.target, (-1, next(self._marks))
+        if each.action == "await":
+            self._await((home.buffer.space, home.buffer.address))
+        elif each.action == "receive":
+            self._write(home.buffer, home.layout, 0)
+        elif each.action == "release":  # The next micro-batch may land at any time.
+            self._write(home.buffer, home.layout, 0).arriving.add(mark)
+        else:
+            held = [self._read(home.buffer, home.layout)]
+            held[0].leaving.add(mark)
+            if each.is_collective:
+                held += [self._write(target.buffer, target.layout, 0)] if each.result else []
+                held[-1].arriving.add(mark)
+            for buffer in (home.buffer, target.buffer):
+                self._exchanging[buffer.space, buffer.address] += [(extent, mark) for extent in held]
+
+    def _await(self, key: tuple[str, int]) -> None:
+        for extent, mark in self._exchanging.pop(key, ()):
+            extent.arriving.discard(mark)
+            extent.leaving.discard(mark)
 
     def _compute(self, compute: Compute, counters: Counters) -> None:
         split, result = compute.split, compute.result.buffer
@@ -172,7 +216,8 @@ class _Region:
         if all(factor >= len(home.buffer.shape) for factor, _ in split.loops):
             return self._write(home.buffer, home.layout, 0)
         extent = self._memories[home.buffer.space].find(home.buffer, 0, home.layout.grid)
-        extent = extent or self._write(home.buffer, home.layout, 0)
+        if extent is None or any(tag < 0 for tag, _ in extent.arriving | extent.leaving):  # No exchange may hold it.
+            extent = self._write(home.buffer, home.layout, 0)
         self._written.append((home.buffer, home.layout.grid, 0))
         extent.canvas = _NO_DATA
         self._filling.append(extent)

@@ -1,19 +1,21 @@
-"""Runs a whole step: an executor per region, with the host's transfers, the links and the all-reduces between them."""
+"""Runs a whole step: an executor per region, with the host's transfers, and the exchanges between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
 
 from dojort.collecting import rare_collections
-from dojort.dtypes import Array
+from dojort.dtypes import Array, as_stored
 from dojort.kernel.evaluate import UFUNCS
 from dojort.mesh.code import Code
 from dojort.mesh.execute.executor import Executor
-from dojort.mesh.instructions import Fetch
-from dojort.mesh.order import run_order
+from dojort.mesh.execute.tape import Playing
+from dojort.mesh.instructions import Exchange, Fetch
+from dojort.mesh.order import Wiring, run_order
+from dojort.mesh.sharded import Cut
 from dojort.program.facts import Port
 
 
@@ -34,11 +36,11 @@ class System:
         system = System(code, executors)
         system._feed(feeds)
         for stage, replicas in zip(code.stages, executors):
-            images = [(home, array(name)) for name, home in stage.images.items()]
-            images += [(home, np.broadcast_to(np.float32(0), home.layout.sizes)) for home in stage.zeroed]
-            for executor in replicas:
-                for home, image in images:
-                    executor.put(home, image)
+            images = [(home, array(name), code.sharded.get(name)) for name, home in stage.images.items()]
+            images += [(home, np.broadcast_to(np.float32(0), home.layout.sizes), None) for home in stage.zeroed]
+            for replica, executor in enumerate(replicas):
+                for home, image, cut in images:
+                    executor.put(home, cut.shard(image, replica, code.replicas) if cut else image)
                 executor.run(stage.setup)
         return system
 
@@ -48,19 +50,24 @@ class System:
         code = self._code
         system = System(code, [[executor.copy() for executor in replicas] for replicas in self._executors])
         system._feed(feeds)
+        wiring = Wiring(code)
         for run in run_order(code):
-            stage, replicas = code.stages[run.stage], system._executors[run.stage]
-            for executor in replicas:
-                executor.run(stage.unrolled[run.section], run.microbatch)
-            for total in run.totals:
-                merged = reduce(UFUNCS[total.combine], (executor.get(total.home) for executor in replicas))
-                for executor in replicas:
-                    executor.put(total.home, np.asarray(merged))
-            for link in run.sends:
-                source, target = stage.outputs[link.name], code.stages[link.target].inputs[link.name]
-                for sender, receiver in zip(replicas, system._executors[link.target]):
-                    receiver.put(target, sender.get(source, run.microbatch), run.microbatch)
+            system._run(wiring, *run)
         return system
+
+    def _run(self, wiring: Wiring, number: int, section: int, microbatch: int) -> None:
+        """The replicas go from one exchange to the next together."""
+        code, stage = self._code, self._code.stages[number]
+        plays = [
+            each.running(stage.unrolled[section], microbatch, stage.runs[section]) for each in self._executors[number]
+        ]
+        pauses = [next(play, None) for play in plays]
+        while pauses[0]:
+            exchange, arrays = pauses[0][0], [pause[1] for pause in pauses if pause]
+            for link in (code.links[at] for at in wiring.links(number, exchange)):
+                for receiver, array in zip(self._executors[link.target], arrays):
+                    receiver.put(code.ends_of(link)[1], array, microbatch)
+            pauses = list(map(_resumed, plays, _collected(exchange, arrays) if exchange.is_collective else arrays))
 
     def output(self, name: str) -> Array:
         port = self._code.outputs[name]
@@ -74,7 +81,9 @@ class System:
         """None for an array that no step changes."""
         for stage, replicas in zip(self._code.stages, self._executors):
             if name in stage.state:
-                return replicas[0].get(stage.state[name]).astype(stage.state[name].buffer.dtype.numpy, copy=False)
+                home, cut = stage.state[name], self._code.sharded.get(name)
+                array = cut.whole([executor.get(home) for executor in replicas]) if cut else replicas[0].get(home)
+                return array.astype(home.buffer.dtype.numpy, copy=False)
         return None
 
     def _feed(self, feeds: Mapping[str, Array]) -> None:
@@ -90,6 +99,24 @@ class System:
             return [[array]] * self._code.replicas
         shares = np.split(array, self._code.replicas, port.batch_dim)
         return [np.split(share, self._code.microbatches, port.batch_dim) for share in shares]
+
+
+def _resumed(play: Playing, array: Array) -> tuple[Exchange, Array] | None:
+    try:
+        return play.send(array)
+    except StopIteration:
+        return None
+
+
+def _collected(exchange: Exchange, arrays: Sequence[Array]) -> list[Array]:
+    """What each replica gets of a collective."""
+    whole, count = exchange.whole_and_shard[0], len(arrays)
+    dtype, cut = whole.buffer.dtype, exchange.result and Cut(exchange.dim, whole.layout.sizes[exchange.dim])
+    parts = [np.asarray(array, dtype.carrier) for array in arrays]
+    if cut and exchange.action == "allgather":
+        return [cut.whole(parts)] * count
+    total = as_stored(np.asarray(reduce(UFUNCS[exchange.combine or ""], parts)), dtype)
+    return [cut.shard(total, replica, count) if cut else total for replica in range(count)]
 
 
 def has_weight_inputs(code: Code) -> bool:

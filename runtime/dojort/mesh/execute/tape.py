@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 
 from dojort.dtypes import Array
 from dojort.errors import DojocError
+from dojort.mesh.instructions import Exchange
+
+Playing = Generator[tuple[Exchange, Array], Array, None]
 
 
 @dataclass(eq=False, slots=True)
@@ -18,7 +21,7 @@ class Value:
 
 @dataclass(slots=True)
 class _Call:
-    function: Callable[..., Array]
+    function: Callable[..., Array] | Exchange
     args: tuple[Value, ...]
     result: Value
     layer: str | None
@@ -31,8 +34,11 @@ class Tape:
         self._calls: list[_Call] = []
         self._needed: set[Value] = set()
 
-    def add(self, function: Callable[..., Array], *args: Value, trips: tuple[int, ...] = ()) -> Value:
-        """`function` will be given the arrays of `args`. It must depend on nothing else that can change."""
+    def add(self, function: Callable[..., Array] | Exchange, *args: Value, trips: tuple[int, ...] = ()) -> Value:
+        """`function` will be given the arrays of `args`. It must depend on nothing else that can change.
+
+        At an exchange the tape pauses: it hands out its one argument, and takes the result.
+        """
         self._calls.append(_Call(function, args, result := Value(trips), self.layer))
         return result
 
@@ -44,12 +50,19 @@ class Tape:
             self._needed.update(call.args)
 
     def play(self, arrays: dict[Value, Array]) -> None:
-        """Turns the arrays that it starts from into those that are kept."""
+        """Turns the arrays that it starts from into those that are kept. It must have no exchange."""
+        for _ in self.playing(arrays):
+            raise AssertionError
+
+    def playing(self, arrays: dict[Value, Array]) -> Playing:
         for value in arrays.keys() - self._needed:
             del arrays[value]
         for call in self._calls:
             try:
-                arrays[call.result] = call.function(*[arrays[value] for value in call.args])
+                if isinstance(call.function, Exchange):
+                    arrays[call.result] = yield call.function, arrays[call.args[0]]
+                else:
+                    arrays[call.result] = call.function(*[arrays[value] for value in call.args])
             except DojocError as error:
                 raise in_layer(error, call.layer) from None
             for value in call.spent:

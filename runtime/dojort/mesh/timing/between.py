@@ -1,10 +1,11 @@
-"""The time of transfers between regions: a pipeline's links, and the replicas' all-reduces."""
+"""What the machine's topology makes of a send between two regions, or of a collective among several."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,22 +14,31 @@ from dojort.machine.mesh import borders_of, hop_seconds
 from dojort.machine.model import Machine
 from dojort.machine.region import Floorplan, Rectangle
 from dojort.mesh.code import Region
-from dojort.mesh.instructions import Shards
+from dojort.mesh.instructions import Exchange, Shards
 
 Hop = tuple[Region, Region]
 Leg = tuple[int, slice, Array]  # Down (0) or across (1), the lines of cores that it takes, and the borders it crosses
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """One region's part in a transfer."""
+class Passage:
+    """One region's part in an exchange."""
 
-    busy_seconds: float
+    seconds: float  # For which it holds its queue
     latency: float  # From then until the data is in place
     dram_bytes: float
     noc_bytes: float
     hops: int
+    loads: dict[str, float]  # The seconds for which it takes each kind of the region's resources
+    target_loads: dict[str, float] = field(default_factory=dict)  # Likewise at the other end of a send
     lead: float = 0.0  # The part of the latency that passes before the data has left
+    signal: float = 0.0  # For word of a free slot to reach the sender
+
+
+class _Route(NamedTuple):
+    rate: float
+    latency: float
+    is_meshed: bool = True  # Or else it goes over Ethernet.
 
 
 @dataclass(frozen=True)
@@ -83,28 +93,49 @@ class Between:
 
     def send(
         self, home: Shards, target: Shards, sources: Sequence[Region], targets: Sequence[Region], way: Way
-    ) -> Exchange:
-        """From one region's DRAM to another's."""
-        size, region, ends = _bytes(home), sources[0], [self._weakest(each) for each in (sources, targets)]
-        own, local = ends[0], min(_dram_rate(home, ends[0]), ends[1].dram_rate)
-        routes = self._routes(way, home, region, own, local)
-        routes[0] = (routes[0][0], routes[0][1] + _dies_across(home, target, region, own) * own.die.edge_latency)
-        rate, latency = min(routes, key=lambda route: size / route[0] + route[1])
-        # The latency of a region's DRAM includes the way there and back, which this data goes only once.
-        near = self._machine.dram.latency
-        latency += sum(end.dram.latency + near for end in ends) / 2
-        lead = own.noc.setup_cycles / own.core.clock + (own.dram.latency + near) / 2
-        return Exchange(size / rate, latency, 2 * size, size, way.hops, lead)
+    ) -> Passage:
+        size, region, (own, other) = _bytes(home), sources[0], (self._weakest(each) for each in (sources, targets))
+        loads, target_loads = _loads([home], own), _loads([target], other)
+        routes = self._routes(way, [(home, region, own), (target, targets[0], other)])
+        across = _dies_across(home, target, region, own) * own.die.edge_latency
+        routes[0] = routes[0]._replace(latency=routes[0].latency + across)
+        least = max(*loads.values(), *target_loads.values())
+        route = min(routes, key=lambda route: max(size / route.rate, least) + route.latency)
+        links = {"links": size / route.rate * route.is_meshed}
+        reading, writing = self._access_seconds(home, own), self._access_seconds(target, other)
+        return Passage(
+            max(size / route.rate, least),
+            route.latency + reading + writing,
+            _dram_bytes([home, target]),
+            size,
+            way.hops,
+            loads | links,
+            target_loads | links,
+            lead=own.noc.setup_cycles / own.core.clock + reading,
+            signal=way.seconds,
+        )
 
-    def all_reduce(self, home: Shards, regions: Sequence[Region], way: Way) -> Exchange:
-        """A chunked chain between like cores: sums flow one way while results flow back."""
-        size, in_dram, own = _bytes(home), home.buffer.space == "dram", self._weakest(regions)
-        # A region's DRAM both gives its part and takes the result. A core's port does the two at once.
-        local = _dram_rate(home, own) / 2 if in_dram else _holders(home) * own.noc.port_rate
-        routes = self._routes(way, home, regions[0], own, local)
-        busy, latency = min(((size / rate, 2 * latency) for rate, latency in routes), key=sum)
-        latency += in_dram * (own.dram.latency + self._machine.dram.latency)
-        return Exchange(busy, latency, 2 * size * in_dram, 2 * size * (len(regions) - 1) / len(regions), way.hops)
+    def collective(self, exchange: Exchange, regions: Sequence[Region], way: Way) -> Passage:
+        """A chunked chain between like cores. An all-reduce's sums flow one way while its results flow back.
+
+        Each shard is summed towards its replica from both ends, or spreads from there. So the links at the two ends
+        carry all shards but one.
+        """
+        homes, own, others = exchange.whole_and_shard, self._weakest(regions), 1 - 1 / len(regions)
+        size, trips = _bytes(homes[0]), 2 if exchange.action == "allreduce" else 1
+        crossing, loads = size * (1 if trips == 2 else others), _loads(homes, own)
+        routes = self._routes(way, [(homes[0], regions[0], own)])[: None if _dram_bytes(homes[1:]) else 1]
+        least = max(loads.values())
+        route = min(routes, key=lambda route: max(crossing / route.rate, least) + trips * route.latency)
+        latency = trips * route.latency + sum(self._access_seconds(home, own) for home in homes)
+        if exchange.result and route.is_meshed:
+            latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
+        loads["links"] = crossing / route.rate * route.is_meshed
+        return Passage(max(loads.values()), latency, _dram_bytes(homes), trips * size * others, way.hops, loads)
+
+    def _access_seconds(self, home: Shards, own: Machine) -> float:
+        """The latency of a region's DRAM includes the way there and back, which this data goes only once."""
+        return (own.dram.latency + self._machine.dram.latency) / 2 if home.buffer.space == "dram" else 0.0
 
     def _weakest(self, regions: Sequence[Region]) -> Machine:
         if id(regions) not in self._weakests:
@@ -120,16 +151,18 @@ class Between:
             if start != end:
                 yield axis, lines, np.arange(min(start, end) + 1, max(start, end) + 1) % lap
 
-    def _routes(self, way: Way, home: Shards, region: Region, own: Machine, local: float) -> list[tuple[float, float]]:
-        """(bytes a second, latency) through the mesh and, between DRAM devices, over Ethernet. `local` caps both."""
-        setup, via_dram = own.noc.setup_cycles / own.core.clock, home.buffer.space == "dram"
-        rate = min(rate * _width(home, region, own, side) for rate, side in zip(way.rates, ("x", "y")))
-        if via_dram and not own.dram.is_local:  # It enters the mesh by the links at the ends of the region's rows.
-            rate = min(rate, own.height * own.dram_sides * own.noc.link_rate)
-        routes = [(rate, way.seconds + setup)]
-        if own.ethernet and via_dram:
-            routes.append((own.ethernet.bandwidth * own.dram_devices, own.ethernet.latency + setup))
-        return [(float(min(rate, local)), float(latency)) for rate, latency in routes]
+    def _routes(self, way: Way, ends: Sequence[tuple[Shards, Region, Machine]]) -> list[_Route]:
+        """Through the mesh and, between DRAM devices, over Ethernet."""
+        own = ends[0][2]
+        setup = own.noc.setup_cycles / own.core.clock
+        rates = [rate * _width(*end, side) for end in ends for rate, side in zip(way.rates, ("x", "y"))]
+        in_dram = [machine for home, _, machine in ends if home.buffer.space == "dram"]
+        # From the edge it enters the mesh by the links at the ends of the region's rows.
+        rates += [each.height * each.dram_sides * each.noc.link_rate for each in in_dram if not each.dram.is_local]
+        routes = [_Route(float(min(rates)), way.seconds + setup)]
+        if own.ethernet and len(in_dram) == len(ends):
+            routes.append(_Route(own.ethernet.bandwidth * own.dram_devices, own.ethernet.latency + setup, False))
+        return routes
 
 
 def _along(cells: Array, axis: int) -> Array:
@@ -139,6 +172,17 @@ def _along(cells: Array, axis: int) -> Array:
 
 def _holders(home: Shards) -> int:
     return prod(axis.count for axis in home.layout.axes)
+
+
+def _loads(homes: Sequence[Shards], own: Machine) -> dict[str, float]:
+    """To read one of them and write the other. DRAM does the two in turn, and a core's port does them at once."""
+    at_ports = (_bytes(each) / _holders(each) / own.noc.port_rate for each in homes if each.buffer.space == "sram")
+    in_dram = (_bytes(each) / _dram_rate(each, own) for each in homes if each.buffer.space == "dram")
+    return {"DRAM": sum(in_dram), "network ports": max(at_ports, default=0.0)}
+
+
+def _dram_bytes(homes: Sequence[Shards]) -> int:
+    return sum(_bytes(home) for home in homes if home.buffer.space == "dram")
 
 
 def _dram_rate(home: Shards, own: Machine) -> float:
@@ -160,7 +204,7 @@ def _width(home: Shards, region: Region, machine: Machine, side: str) -> float:
 
 def _dies_across(home: Shards, target: Shards, region: Region, machine: Machine) -> int:
     """The edges that a link crosses along its rows: out to every column and back, or from one layout to another."""
-    if not machine.dram.is_local:
+    if not machine.dram.is_local and "dram" in (home.buffer.space, target.buffer.space):
         columns = min(machine.die_columns * machine.die.columns, _bytes(home) // machine.noc.packet)
         return 2 * (max(columns - 1, 0) // machine.die.columns)
     dies = (max(home.layout.extent("x"), target.layout.extent("x")) - 1) // region.mesh.die_columns

@@ -14,6 +14,7 @@ from math import isclose
 
 from dojort.mesh.instructions import (
     Compute,
+    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -43,6 +44,8 @@ class SectionTime:
     noc_bytes: float
     joules: dict[str, float]  # By unit
     spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
+    moments: list[float]  # At which it reaches each of its exchanges
+    busy: dict[str, float]  # By kind of resource: the most seconds for which its transfers keep one busy
 
 
 # Seconds by limit, and how often each cost was paid
@@ -80,10 +83,12 @@ class Clock:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
         self.network = Network[Semaphore]()
+        self._elapsed, self._moments = 0.0, list[float]()
 
     def time(self, section: Sequence[Statement]) -> SectionTime:
         spent: dict[tuple[int, str], float] = defaultdict(float)
         paid: dict[ComputeCost | Demand, float] = defaultdict(float)
+        self._elapsed, self._moments = 0.0, []
         for statement in section:
             for tally, origins in self._tallies(statement):
                 for key, amount in tally.items():
@@ -99,12 +104,20 @@ class Clock:
         demands = [(cost, times) for cost, times in paid.items() if isinstance(cost, Demand)]
         dram_bytes = sum(float(demand.dram_bytes) * times for demand, times in demands)
         noc_bytes = sum(float(demand.noc_bytes) * times for demand, times in demands)
-        return SectionTime(sum(spent.values()), dram_bytes, noc_bytes, dict(joules), dict(spent))
+        busy: dict[str, float] = defaultdict(float)
+        for demand, times in demands:
+            for kind, seconds in {
+                use.kind: use.longest for use in sorted(demand.uses, key=lambda u: u.longest)
+            }.items():
+                busy[kind] += seconds * times
+        seconds = sum(spent.values())
+        return SectionTime(seconds, dram_bytes, noc_bytes, dict(joules), dict(spent), self._moments, dict(busy))
 
     def _tallies(self, statement: Statement) -> Iterator[tuple[Tally, Sequence[int]]]:
         """Each with the origins that it holds for. A repeat's turns are run until one is like the one before."""
         if not isinstance(statement, Repeat):
-            yield self.run(statement), (statement.origin,)
+            yield (tally := self.run(statement)), (statement.origin,)
+            self._pass([statement], [tally], 1)
             return
         stride = statement.stride
         for turns in _alike_turns(statement):
@@ -116,8 +129,21 @@ class Clock:
                 stop, before = turns.stop if is_steady else turn + 1, seconds
                 for instruction, tally in zip(body, tallies):
                     yield tally, range(instruction.origin + turn * stride, instruction.origin + stop * stride, stride)
+                self._pass(body, tallies, stop - turn)
                 if is_steady:
                     break
+
+    def _pass(self, instructions: Sequence[Instruction], tallies: Sequence[Tally], turns: int) -> None:
+        """Notes when it reaches each exchange in so many turns."""
+        offsets, seconds = [], 0.0
+        for instruction, tally in zip(instructions, tallies):
+            if tally:
+                seconds += seconds_of(tally)
+            elif isinstance(instruction, Exchange):
+                offsets.append(seconds)
+        if offsets:
+            self._moments += [self._elapsed + turn * seconds + offset for turn in range(turns) for offset in offsets]
+        self._elapsed += turns * seconds
 
     def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
         match instruction:
@@ -127,6 +153,8 @@ class Clock:
                 cost = self.costs.compute(instruction)
                 self.network.advance(cost.seconds)
                 return {cost.limit: cost.seconds, cost: 1}
+            case Exchange():  # The step's timeline plays these.
+                return {}
             case Wait():
                 tally: Tally = {}
                 both = Wait(instruction.tag).semaphores(counters)

@@ -1,0 +1,84 @@
+"""What each of a program's sends and collectives takes, among the others that share its way."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import cache, cached_property
+from itertools import pairwise
+
+from dojort.dtypes import Array
+from dojort.machine.region import chained
+from dojort.mesh.code import Code, Link
+from dojort.mesh.instructions import Exchange
+from dojort.mesh.order import Wiring
+from dojort.mesh.timing.between import Between, Hop, Passage, Way
+
+
+class Passages:
+    """Links in one direction share whatever they both cross, and so do the collectives of all the stages."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._known = code, dict[Hashable, Passage]()
+        self._link_way, self._chain_way = cache(self._way_of_links), cache(self._way_of_chain)
+        self._sharers = cache(lambda pairs: self._between.sharers([hop for ends in pairs for hop in self._hops(ends)]))
+
+    def link(self, link: Link) -> Passage:
+        if link not in self._known:
+            source, target = (self._code.stages[number].regions for number in (link.source, link.target))
+            way = self._link_way((link.source, link.target))
+            self._known[link] = self._between.send(*self._code.ends_of(link), source, target, way)
+        return self._known[link]
+
+    def collective(self, number: int, exchange: Exchange) -> Passage:
+        homes = ((home.layout, home.buffer.space, home.buffer.dtype) for home in exchange.whole_and_shard)
+        if (key := (number, exchange.action, *homes)) not in self._known:
+            regions = self._code.stages[number].regions
+            self._known[key] = self._between.collective(exchange, regions, self._chain_way(number))
+        return self._known[key]
+
+    def all(self) -> Iterator[tuple[Passage, int]]:
+        """Each with how often a replica takes it in a step."""
+        for link, times in self._sends.items():
+            yield self.link(link), times
+        for number, exchange, times in self._exchanges():
+            if exchange.is_collective:
+                yield self.collective(number, exchange), times
+
+    def _exchanges(self) -> Iterator[tuple[int, Exchange, int]]:
+        for number, stage in enumerate(self._code.stages):
+            for section, own in enumerate(stage.exchanges):
+                yield from ((number, each, stage.runs[section] if each.when == "every" else 1) for each in own)
+
+    @cached_property
+    def _sends(self) -> dict[Link, int]:
+        wiring, sends = Wiring(self._code), (each for each in self._exchanges() if each[1].action == "send")
+        return {self._code.links[at]: times for number, send, times in sends for at in wiring.links(number, send)}
+
+    @cached_property
+    def _between(self) -> Between:
+        return Between(self._code.floorplan)
+
+    def _hops(self, ends: tuple[int, int]) -> list[Hop]:
+        return list(zip(*(self._code.stages[number].regions for number in ends)))
+
+    def _way_of_links(self, ends: tuple[int, int]) -> Way:
+        streams = {
+            (link.source, link.target) for link, times in self._sends.items() if times == self._code.microbatches
+        }
+        alike = frozenset(other for other in streams if (other[0] < other[1]) == (ends[0] < ends[1])) | {ends}
+        return self._between.way(self._hops(ends), self._sharers(alike), max)
+
+    @cached_property
+    def _chains(self) -> dict[int, list[Hop]]:
+        return {
+            number: list(pairwise(stage.regions[at] for at in chained(stage.regions)))
+            for number, stage in enumerate(self._code.stages)
+            if any(each.is_collective for own in stage.exchanges for each in own)
+        }
+
+    @cached_property
+    def _crowd(self) -> Array:
+        return self._between.sharers([hop for chain in self._chains.values() for hop in chain])
+
+    def _way_of_chain(self, number: int) -> Way:
+        return self._between.way(self._chains[number], self._crowd, sum)
