@@ -57,6 +57,9 @@ class Options(BaseModel):
     stages: Count | None = None
     microbatches: Count | None = None
     recompute: Literal["auto", "none", "all"] = "auto"
+    interleave: Count | None = None
+    schedule: Literal["auto", "1f1b", "eager", "zero-bubble"] = "auto"
+    shard_state: Literal["auto", "none", "optimizer", "all"] = "auto"
     mapping: Literal["auto", "spatial", "temporal"] = "auto"
     plan: Path | dict[str, Any] | None = None
     time_limit: Annotated[float, Field(gt=0, le=1e5)] = 30.0
@@ -92,6 +95,8 @@ class Options(BaseModel):
         for name in (*OPTIMIZER_SETTINGS, "max_grad_norm", "loss"):
             if getattr(self, name) is not None and not self.train:
                 raise ValueError(f"--{name.replace('_', '-')} applies to training only; add --train sgd or adamw")
+        if self.shard_state == "optimizer" and not self.train:
+            raise ValueError("--shard-state optimizer applies to training only; add --train, or use --shard-state all")
         if self.class_axis is not None and self.loss != "cross-entropy":
             raise ValueError("--class-axis applies only to --loss cross-entropy")
         return self

@@ -79,6 +79,7 @@ def random_case(seed, is_deep=False):
         replicas = pick(1, *(n for n in (2, 3) if batch % n == 0))
         microbatches = pick(1, *(n for n in (2, 3, 4) if batch // replicas % n == 0))
         options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3)}
+        options |= _tactics(np.random.default_rng([seed, 2]), options)
     elif rng.random() < 0.8:  # The rest are the compiler's to choose, which takes longer.
         options |= {"replicas": 1, "microbatches": 1, "stages": 1}
     # From about what one activation takes of a band's cores, to what holds everything on one of them
@@ -88,6 +89,12 @@ def random_case(seed, is_deep=False):
     return Case(family, graph, feeds, options)
 
 
+def _tactics(rng, options):
+    drawn = {"schedule": rng.choice(["auto", "1f1b", "eager", "zero-bubble"]).item()}
+    drawn["shard_state"] = rng.choice(["auto", "none", "all", *["optimizer", "all"] * ("train" in options)]).item()
+    return drawn | ({"interleave": 2} if options["stages"] > 1 and rng.random() < 0.4 else {})
+
+
 def compiled(case):
     """The program and its options. What the compiler refuses by name is asked for again, with less."""
     options = dict(case.options)
@@ -95,10 +102,10 @@ def compiled(case):
         try:
             return compile_graph(case.graph, Options(**options)), Options(**options)
         except OptionError:
-            pinned = [name for name in ("stages", "replicas", "microbatches") if options.get(name, 1) > 1]
+            pinned = [name for name in ("interleave", "stages", "replicas", "microbatches") if options.get(name, 1) > 1]
             if not pinned:
                 raise
-            options[max(pinned[:2], key=options.get)] -= 1
+            options["interleave" if "interleave" in pinned else max(pinned[:2], key=options.get)] -= 1
         except DoesNotFitError:
             if (sram := options["overrides"]["core.sram"]) > 2**20:
                 raise
@@ -106,7 +113,7 @@ def compiled(case):
         except ModelError as error:
             if "nothing to train" not in str(error):
                 raise
-            options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss")}
+            options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss", "shard_state")}
 
 
 def check_case(seed, is_deep=False):
@@ -203,4 +210,7 @@ def _mechanisms(code):
         "stages": len(code.stages) > 1,
         "micro-batches": code.microbatches > 1,
         "all-reduces": any(each.action == "allreduce" for each in exchanges),
+        "sharded state": bool(code.sharded),
+        "interleaved stages": code.plan["partition"]["interleave"] > 1,
+        "sends from SRAM to SRAM": any({end.buffer.space for end in code.ends_of(k)} == {"sram"} for k in code.links),
     }

@@ -180,6 +180,18 @@ _COMPILE_OPTIONS = [
         type=click.Choice(["auto", "none", "all"]),
         help="What training redoes to save memory.  [default: auto]",
     ),
+    click.option("--interleave", type=int, metavar="N", help="Pin the chunks of layers on each pipeline stage."),
+    click.option(
+        "--schedule",
+        type=click.Choice(["auto", "1f1b", "eager", "zero-bubble"]),
+        help="The order of a pipeline's forward and backward passes.  [default: auto]",
+    ),
+    click.option(
+        "--shard-state",
+        type=click.Choice(["auto", "none", "optimizer", "all"]),
+        help="What replicas divide: the optimizer's state (ZeRO-1), or weights and gradients too (FSDP).  "
+        "[default: auto]",
+    ),
     click.option(
         "--mapping",
         type=click.Choice(["auto", "spatial", "temporal"]),

@@ -199,6 +199,8 @@ class Graph:
     sections: tuple[int, ...] = ()
     # The ring size of a value that is used outside the section run that made it: slot = microbatch % copies. Default 1.
     copies: Mapping[Value, int] = field(default_factory=dict)
+    # Inputs that are weights, which a stage's replicas gather from their shards
+    gathered: frozenset[Value] = frozenset()
     # Loops, whose boundaries are among the inputs and the outputs. Only the passes meet them.
     repeats: tuple[Repeat, ...] = ()
     # What the frontend assumed, for the summary. Passes need not keep it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -12,6 +12,7 @@ from typing import Any
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.mesh.handover import HANDED_OVER
 from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
@@ -49,19 +50,23 @@ def pins_of(file: MeshPlanFile, graph: Graph, machine: Machine, options: Options
     """Or a refusal that says what is wrong with the plan."""
     replicas = len(file.stages[0].first_rows)
     shape = {"replicas": replicas, "stages": len(file.stages), "microbatches": file.microbatches}
-    for name, decided in shape.items():
-        if getattr(options, name) not in (None, decided):
-            raise OptionError(f"it has {decided} {name}, but --{name} asks for {getattr(options, name)}")
+    for name, decided in (shape | file.partition.model_dump(include={"interleave", "schedule", "shard_state"})).items():
+        if (asked := getattr(options, name)) not in (None, "auto", decided):
+            has = f"{decided} {name}" if name in shape else f"{decided!r} for {name!r}"
+            raise OptionError(f"it has {has}, but --{name.replace('_', '-')} asks for {asked}")
     areas = tuple(_areas(stage, machine, replicas) for stage in file.stages)
     if fault := next(faults_of(machine, chain(*areas)), None):
         raise OptionError(f"{fault}; see its 'first_columns', 'first_rows', 'columns' and 'rows'")
     names, weakest = Names(graph), list(map(floorplan_of(machine, frozenset(chain(*areas))).weakest, areas))
     parts, notes = _partition(file, graph, machine, min(weakest, key=lambda own: own.cores), options, names)
     plans, entries, stale, unpinned = [], list[str](), list[str](), list[str]()
-    for stage, part, region in zip(file.stages, parts.stages, weakest):
+    for number, (stage, part, region) in enumerate(zip(file.stages, parts.stages, weakest)):
+        handed = {
+            each.whole for each in parts.crossings.get(number, ()) if each.action in HANDED_OVER and not each.is_brief
+        }
         traits = {name: entry.traits(name) for name, entry in (stage.ops or {}).items()}
         found = matches(traits, part.ops, names, weights_of(part), set(part.outputs.values()))
-        plans.append(plan := _stage_plan(stage, found, part, region, is_whole=set(shape.values()) == {1}))
+        plans.append(plan := _stage_plan(stage, found, part, region, handed, is_whole=set(shape.values()) == {1}))
         entries += traits
         stale += [name for name in traits if name not in found]
         unpinned += [names.of(op.result) for op in part.ops if plan and op.result.name not in plan.ops]
@@ -106,10 +111,13 @@ def _partition(
 
 
 def _stage_plan(
-    stage: StageEntry, found: Mapping[str, Op], graph: Graph, region: Machine, is_whole: bool
+    stage: StageEntry, found: Mapping[str, Op], graph: Graph, region: Machine, handed: Set[Value], is_whole: bool
 ) -> Plan | None:
-    """If the stage `is_whole`, it runs once, with no other stage or replica."""
-    if stage.sram_inputs and (stage.ops is None or not is_whole):
+    """If the stage `is_whole`, it runs once, with no other stage or replica. Else only what is `handed` over to or from
+    other regions may start or end in SRAM.
+    """
+    from_host = set(stage.sram_inputs) - {value.name for value in handed}
+    if (stage.sram_inputs and stage.ops is None) or (from_host and not is_whole):
         raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")
     if stage.ops is None:
         return None
@@ -127,7 +135,7 @@ def _stage_plan(
     pinned = {}
     for name, op in found.items():
         entry, is_weight = stage.ops[name], [operand.value in weights for operand in op.operands]
-        if fault := _fault(entry, op, sides, is_weight, op.result in outputs and not is_whole):
+        if fault := _fault(entry, op, sides, is_weight, op.result in outputs - handed and not is_whole):
             raise OptionError(f"the op {name!r} ({op.label}) {fault}")
         if "replicated" in entry.weights and not region.dram.is_local:
             raise OptionError(f"the op {name!r} ({op.label}) has a 'replicated' weight, which needs DRAM on each die")

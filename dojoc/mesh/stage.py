@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 
-from dojoc.mesh.codegen.emit import emit
+from dojoc.mesh.codegen.emit import SramOverflowError, emit
+from dojoc.mesh.handover import as_emitted, handed_over
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.mesh.trials import Effort, Trials
@@ -68,23 +70,28 @@ class StageMapper:
         trial = trials.fastest if thorough else trials.measure(trials.first)
         solved, stage = trial.solved(self._effort.options.strategy), trial.stage
         if self._twins[number] == number:
-            return replace(solved, plan=self._with_inputs(number, solved.plan)), stage
+            return replace(solved, plan=as_emitted(self._graphs[number], solved.plan, stage)), stage
         first, graph = self._graphs[self._twins[number]], self._graphs[number]
         plan = Plan(solved.plan.mesh, dict(zip((op.result.name for op in graph.ops), solved.plan.ops.values())))
-        copy = renamed(stage, first, graph, self._parts.schedule[number])
-        return replace(solved, plan=plan), copy or self.emit(number, plan)
+        stage = renamed(stage, first, graph, self._parts.schedule[number]) or self.emit(number, plan)
+        return replace(solved, plan=as_emitted(graph, plan, stage)), stage
 
     def emit(self, number: int, plan: Plan) -> Stage:
-        parts, plan = self._parts, self._with_inputs(number, plan)
-        own, dram_size = self.machines[number], self._floorplan.machine.dram.size
+        """The planner knows nothing of inputs that start in SRAM."""
+        if pins := self._pinned.get(number):
+            return self._emit(number, replace(plan, sram_inputs=pins.sram_inputs))
+        crossings, sram = self._parts.crossings.get(number, ()), self.machines[number].core.sram
+        if (near := handed_over(self._graphs[number], plan, crossings, sram)) is not plan:
+            with suppress(SramOverflowError):
+                return self._emit(number, near)
+        return self._emit(number, plan)
+
+    def _emit(self, number: int, plan: Plan) -> Stage:
+        parts, own, dram_size = self._parts, self.machines[number], self._floorplan.machine.dram.size
         stage = emit(
             self._graphs[number], plan, own, parts.schedule[number], parts.crossings.get(number, ()), dram_size
         )
         return replace(stage, regions=regions_of(self._floorplan, plan, [self._areas[number]]))
-
-    def _with_inputs(self, number: int, plan: Plan) -> Plan:
-        """The planner knows nothing of inputs that start in SRAM."""
-        return replace(plan, sram_inputs=self._pinned[number].sram_inputs) if number in self._pinned else plan
 
 
 def regions_of(floorplan: Floorplan, plan: Plan, areas: Sequence[Rectangle]) -> tuple[Region, ...]:

@@ -19,6 +19,7 @@ from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import Placement, packed
 from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
+from dojoc.mesh.pipeline.tactics import Tactics
 from dojoc.mesh.stage import StageMapper, regions_of
 from dojoc.mesh.trials import Effort
 from dojoc.plan.file import Fusion, blaming
@@ -53,7 +54,15 @@ class Job:
 def map_graph(job: Job) -> Code:
     """The first of the most promising shapes that fits, or a rival that proves faster."""
     options = job.effort.options
-    shapes = ranked(job.graph, job.machine, options.stages, options.microbatches, options.replicas, options.recompute)
+    shapes = ranked(
+        job.graph,
+        job.machine,
+        options.stages,
+        options.microbatches,
+        options.replicas,
+        options.recompute,
+        Tactics.of(options),
+    )
     refusals = []
     for at, shape in enumerate(shapes[:_CANDIDATES_TRIED]):
         try:
@@ -72,7 +81,29 @@ def _fastest(job: Job, shape: Candidate, rivals: Sequence[Candidate]) -> Code:
         seconds = best.first_seconds
         with suppress(OptionError, DoesNotFitError):
             best = other if (other := _Shaped(job, rival)).first_seconds <= seconds else best
-    return best.code()
+    return _tested_tactics(job, best)
+
+
+def _tested_tactics(job: Job, guess: _Shaped) -> Code:
+    """They were chosen by estimates. Plainer ones may prove faster, and sharding more may be needed to fit."""
+    options, best = job.effort.options, guess
+    asked = Tactics.of(options)
+    try:
+        if guess.tactics != asked.plainest and len(job.graph.ops) <= tuning.OPS_PER_EFFORT * options.time_limit:
+            seconds = guess.first_seconds
+            with suppress(OptionError, DoesNotFitError):
+                best = plain if (plain := _Shaped(job, guess.shape, asked.plainest)).first_seconds <= seconds else guess
+        return best.code()
+    except DoesNotFitError as error:
+        frugal = (
+            asked.plainest
+            if asked.shard_state or guess.shape.replicas == 1
+            else replace(asked.plainest, shard_state="all")
+        )
+        with suppress(OptionError, DoesNotFitError):
+            if frugal != best.tactics:
+                return _Shaped(job, guess.shape, frugal).code()
+        raise error from None
 
 
 def _noted(code: Code, notes: Sequence[str]) -> Code:
@@ -82,15 +113,22 @@ def _noted(code: Code, notes: Sequence[str]) -> Code:
 class _Shaped:
     """The job in one shape."""
 
-    def __init__(self, job: Job, shape: Candidate) -> None:
+    def __init__(self, job: Job, shape: Candidate, tactics: Tactics | None = None) -> None:
         progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
-        options, self._job = job.effort.options, job
+        options, self._job, self.shape = job.effort.options, job, shape
         if (areas := packed(job.machine, [shape.size] * shape.replicas * shape.stages)) is None:
             raise too_many(job.machine, shape.replicas * shape.stages)
         self._areas, region = areas, floorplan_of(job.machine, frozenset(areas)).weakest(areas)
         self._parts = partition(
-            job.graph, job.machine, *shape[:3], options.recompute, region=region, name_of=job.names.of
+            job.graph,
+            job.machine,
+            *shape[:3],
+            options.recompute,
+            tactics=tactics or Tactics.of(options),
+            region=region,
+            name_of=job.names.of,
         )
+        self.tactics = Tactics(*(self._parts.decisions[key] for key in ("interleave", "schedule", "shard_state")))
         self._mapper = StageMapper(self._parts, job.machine, _by_stage(areas, shape.replicas), job.effort)
 
     @cached_property

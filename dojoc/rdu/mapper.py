@@ -57,6 +57,8 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
 
 def _refuse_mesh_options(options: Options) -> None:
     asked = {"--microbatches": (options.microbatches or 1) > 1, "--recompute all": options.recompute == "all"}
+    asked |= {"--interleave": (options.interleave or 1) > 1, "--schedule": options.schedule != "auto"}
+    asked["--shard-state"] = options.shard_state not in ("auto", "none")
     if flags := [flag for flag, is_asked in asked.items() if is_asked]:
         raise OptionError(
             f"{flags[0]} applies to meshes and tori. On PCUs and PMUs every section is a pipeline of tiles, and "

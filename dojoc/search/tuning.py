@@ -43,6 +43,13 @@ OFFLOAD_ROOM = 2.0  # A tensor on its way to or from DRAM has room in SRAM for s
 RELOAD_LEAD = 0.25  # Of that duration: it is back so long before it is read, so that its readers can fetch ahead.
 DRAM_FOR_SPEED = 0.5  # The share of a core's DRAM for replicas of weights, and for tensors that lie on few cores
 
+# Meshes: exchanges
+
+INTERLEAVES = (1, 2, 4)  # More chunks save little more of the bubble, and each is another section to plan.
+MATMULS_AHEAD = 2  # That a collective runs beside if its tensor is brief. More would hold more whole tensors at once.
+HANDOVER_SHARE = 0.25  # Of SRAM, for the rings of links and for gathered weights. The planner has not counted them.
+OPS_PER_EFFORT = 50  # A graph of more is too dear to plan again, only to see whether plainer tactics are faster.
+
 # RDUs: the search
 
 CONTENDER = 1.3  # What is estimated to be further behind than this seldom wins, and is not timed.

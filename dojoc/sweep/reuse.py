@@ -18,6 +18,7 @@ from dojort.program.program import Program
 _FOR_THE_MAPPER = {
     *("target", "overrides", "slice", "devices", "resolved", "plan", "time_limit"),
     *("strategy", "replicas", "stages", "microbatches", "recompute", "mapping"),
+    *("interleave", "schedule", "shard_state"),
 }
 _GRAPHS_KEPT = 8
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from dojoc.ir.graph import Value
 from dojoc.mesh.codegen.tasks import Task
 from dojoc.mesh.pipeline.pipeline import Crossing, SectionRun
+from dojoc.search import tuning
 from dojort.mesh.instructions import Exchange, Shards
 
 
@@ -79,7 +80,7 @@ class _Placer:
             elif each.action != "receive":
                 starts.append((start := self._after_matmuls(self._writers[each.value], 1), exchange))
                 if each.is_brief:
-                    waits.append((self._after_matmuls(start.task, 2), Exchange("await", home)))
+                    waits.append((self._after_matmuls(start.task, tuning.MATMULS_AHEAD), Exchange("await", home)))
                 if self._readers(exchange.target, start):
                     waits.append(self._wait(exchange.target, start, False))
         for each in crossings:
@@ -101,7 +102,7 @@ class _Placer:
         writer, reader = self._writers.get(gather.value), self._first_need(gather)[1]
         if not (gather.is_brief or is_received):
             return _Place(0) if writer is None else min(self._after_matmuls(writer, 1), _Place(reader))
-        earlier = self._matmuls[: bisect_left(self._matmuls, reader)][-2:]
+        earlier = self._matmuls[: bisect_left(self._matmuls, reader)][-tuning.MATMULS_AHEAD :]
         start = _Place(max(min(earlier, default=0), self._span(reader)[0]))
         is_made_here = writer is not None and self._sections[writer] == self._sections[reader]
         return max(start, _Place(writer or 0, True)) if is_made_here else start

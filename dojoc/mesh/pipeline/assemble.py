@@ -205,4 +205,5 @@ def _stage_graph(
         {value.name: graph.defaults[value.name] for value in inputs if value.name in graph.defaults},
         graph.weight_inputs.intersection(inputs),
         {key: value for key, value in graph.state_dict.items() if homes[value] == stage},
+        gathered=frozenset(each.whole for each in crossings if each.action == "allgather"),
     )

@@ -20,6 +20,7 @@ from dojoc.mesh.pipeline.order import with_late_updates
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.recompute import Saved, with_clones
 from dojoc.mesh.pipeline.schedule import Pipeline
+from dojoc.mesh.pipeline.tactics import Tactics, chosen
 from dojoc.passes.legalize import legalize
 from dojoc.plan.file import PartitionEntry, ShardState
 from dojort.dtypes import Array
@@ -42,6 +43,7 @@ def partition(
     recompute: Recompute = "auto",
     pinned: Mapping[str, Any] | None = None,
     *,
+    tactics: Tactics | None = None,
     region: Machine | None = None,
     name_of: NameOf = lambda value: value.name,
     undecided: Set[Value] = frozenset(),
@@ -49,14 +51,15 @@ def partition(
     """Each stage gets a part of `machine` like `region`: by default, as large as it can be.
 
     `pinned` is an earlier result's `decisions`, which call values by `name_of`. Whether the `undecided` values are
-    redone is chosen afresh all the same.
+    redone is chosen afresh all the same. Without `tactics`, it gives those too.
     """
     if min(replicas, stages, microbatches) < 1:
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
     decided = PartitionEntry.model_validate(pinned or {})
     region = region or weakest_region(machine, replicas * stages)
     flow = Flow(split_batch(graph, replicas, microbatches))
-    pipeline = Pipeline(stages, microbatches, decided.interleave, decided.schedule)
+    tactics = tactics or Tactics(decided.interleave, decided.schedule, decided.shard_state)
+    pipeline, shard_state = chosen(tactics, flow, region, replicas, stages, microbatches)
     if stages == 1 and pipeline.interleave > 1:
         raise OptionError(f"--interleave {pipeline.interleave} needs a pipeline. Add --stages 2 or more")
 
@@ -66,7 +69,7 @@ def partition(
         cuts = _pinned_cuts(flow, decided.cuts, pipeline.chunks, name_of)
     chunk_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
-    saved = Saved(flow, chunk_of, pipeline, 1 if decided.shard_state == "none" else replicas)
+    saved = Saved(flow, chunk_of, pipeline, 1 if shard_state == "none" else replicas)
     asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
     redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
@@ -76,12 +79,14 @@ def partition(
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
-        result = _build(flow, chunk_of, redone, replicas, pipeline, fused_size, decided.shard_state)
+        result = _build(flow, chunk_of, redone, replicas, pipeline, fused_size, shard_state)
     decisions = PartitionEntry(
-        **decided.model_dump(include={"interleave", "schedule", "shard_state"}),
         cuts=[name_of(flow.spine[cut].result) for cut in cuts],
         redone=[name_of(v) for v in saved.ops if v in redone],
         fused_size=fused_size,
+        interleave=pipeline.interleave,
+        schedule=pipeline.schedule,
+        shard_state=shard_state,
     )
     ordered = tuple(map(with_late_updates, result.stages))
     return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)

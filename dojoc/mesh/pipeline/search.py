@@ -18,6 +18,7 @@ from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.placement import Size, packed
 from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojoc.mesh.pipeline.schedule import Pipeline
+from dojoc.mesh.pipeline.tactics import Tactics
 from dojoc.mesh.sharding.rates import Rates
 from dojoc.search import tuning
 from dojort.errors import OptionError
@@ -51,6 +52,7 @@ def ranked(
     microbatches: int | None = None,
     replicas: int | None = None,
     recompute: Recompute = "auto",
+    tactics: Tactics | None = None,
 ) -> list[Candidate]:
     """Best first. If none seems to fit in DRAM, those that come closest are given, with infinite times."""
     batch, pinned_parts = batch_size(graph), (replicas or 1) * (microbatches or 1)
@@ -60,12 +62,17 @@ def ranked(
         split = split_batch(graph, 1, batch if batch % pinned_parts == 0 else pinned_parts)
     except OptionError:
         split, batch = split_batch(graph, replicas or 1, microbatches or 1), pinned_parts
-    step = _Step(Flow(split), batch, machine, recompute)
+    step = _Step(Flow(split), batch, machine, recompute, tactics := tactics or Tactics())
+    least = 2 if (tactics.interleave or 1) > 1 else 1  # Stages
 
     most_regions = max(min(most_regions, machine.height), (replicas or 1) * (stages or 1))
     found: list[tuple[float, Candidate]] = []
     for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1), most_regions):
-        for depth in [stages] if stages else range(1, min(step.layers, most_regions // copies) + 1):
+        for depth in (
+            [stages]
+            if stages
+            else range(least, min(max(step.layers // (tactics.interleave or 1), least), most_regions // copies) + 1)
+        ):
             if copies * depth <= most_regions:
                 counts = [microbatches] if microbatches else _divisors(batch // copies, _MOST_MICROBATCHES)
                 found += step.estimates(copies, depth, counts)
@@ -99,7 +106,8 @@ def _divisors(number: int, most: int) -> list[int]:
 class _Step:
     """Totals over the whole batch, from a graph that is split into `parts`."""
 
-    def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute) -> None:
+    def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute, tactics: Tactics) -> None:
+        self._shard_state = tactics.shard_state
         graph, split = flow.graph, flow.split
         self._machine, self._rooms = machine, region_sizes(machine)
         self._regions: dict[Size, tuple[Machine, Roofline, Rates]] = {}
@@ -124,6 +132,7 @@ class _Step:
         casts = (value for value in read if value in graph.producers and value not in flow.activations)
         stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
         self._stored = sum(value.bytes for value in (*casts, *stored))
+        self._state = sum(item.value.bytes for item in graph.state) * bool(self._gradients)
 
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
         cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
@@ -158,7 +167,7 @@ class _Step:
         sram = SRAM_SHARE * region.cores * region.core.sram
         # Nothing hides a link's four DRAM accesses: the store, the link's read and write, and the fetch.
         handover = 4 * region.dram.latency * (2 if self._saved else 1) * (stages > 1)
-        reduce = 0.0
+        reduce, shardable = 0.0, {"none": 0, "all": self._stored}.get(self._shard_state or "", self._state)
         if replicas > 1:
             edge = min(rates.dram, region.die_columns * region.tile.edge_bandwidth)
             reduce = 4 * share * self._gradients / edge + self._phases * log2(replicas) * (
@@ -186,7 +195,7 @@ class _Step:
                 each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 4 + spilling + handover
                 updates = share * self._once / (rates.dram if streamed else rates.moving)
                 seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
-                held = share * self._stored + sums + max(saved * in_flight - sram, 0)
+                held = share * (self._stored - shardable * (1 - 1 / replicas)) + sums + max(saved * in_flight - sram, 0)
                 options.append((max(held / max(DRAM_SHARE * region.dram_bytes, 1) - 1, 0), seconds))
             excess, seconds = min(options)
             yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)

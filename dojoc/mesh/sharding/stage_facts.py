@@ -110,7 +110,7 @@ class StageFacts:
 
     def _descended(self, strategy: str) -> dict[Kind, set[int]]:
         graph = self.graph
-        weights = weights_of(graph) | {state.value for state in graph.state}
+        weights = weights_of(graph) | graph.gathered | {state.value for state in graph.state}
         if strategy == "data":
             given = {value: {0} for value in graph.inputs if value not in weights}
         else:

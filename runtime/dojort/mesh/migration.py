@@ -80,5 +80,11 @@ def _with_exchanges(code: Code, links: list[_Link], totals: list[list[_Total]]) 
             if any(target.buffer in buffers(each) for each in walk(receiver.unrolled[at]))
         ]
         sections[link.target][[link.before, *readers][-1]] += [Exchange("release", target)] * (when == "every")
-    stages = (replace(stage, sections=tuple(map(tuple, own))) for stage, own in zip(code.stages, sections))
+    stages = (replace(stage, sections=tuple(map(_with_origins, own))) for stage, own in zip(code.stages, sections))
     return replace(code, stages=tuple(stages))
+
+
+def _with_origins(section: list[Statement]) -> tuple[Statement, ...]:
+    """The exchanges count as part of the section's last op."""
+    origin = max((each.origin for each in section), default=0)
+    return tuple(replace(each, origin=origin) if isinstance(each, Exchange) else each for each in section)

@@ -82,7 +82,7 @@ def test_a_cache_is_staged_but_not_split():
 
 
 @pytest.mark.parametrize(
-    ("counts", "reason"), [((1, 1, 3), "batch of 8"), ((1, 21, 1), "is 21 rows"), ((0, 1, 1), "1 or more")]
+    ("counts", "reason"), [((1, 1, 3), "batch of 8"), ((1, 361, 1), "no room"), ((0, 1, 1), "1 or more")]
 )
 def test_impossible_counts_are_refused(counts, reason):
     with pytest.raises(OptionError, match=reason):
