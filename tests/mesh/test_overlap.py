@@ -118,7 +118,8 @@ def test_the_listing_and_the_report_show_the_exchanges():
     region = program.code.stages[0].regions[0]
     words = {line.split()[0] for line in listing(program.code, region.x, region.y) if line}
     assert {"send", "receive", "release", "reducescatter", "allgather", "await"} <= words
-    assert {"reduce-scatter", "all-gather"} <= {run.name for lane in describe(program).lanes for run in lane.runs}
+    shown = {each.limit for detail in describe(program).details for track in detail.values() for each in track}
+    assert {"reduce-scatter", "all-gather", "links between stages"} <= shown
 
 
 def test_each_level_of_sharding_takes_less_memory_and_auto_takes_what_fits():

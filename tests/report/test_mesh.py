@@ -71,7 +71,7 @@ def test_nothing_overlaps_or_exceeds_its_capacity(name):
     ends = [run.start + run.seconds for lane in description.lanes for run in lane.runs]
     assert max(ends, default=0) == pytest.approx(summary["step_seconds"])
     assert all(np.nanmax(each.shares) <= 1 for each in description.scenes[0].heat_maps)
-    sram, dram = (max(lane.memory[at].used.max() for lane in description.lanes if lane.memory) for at in (0, 1))
+    sram, dram = (max(lane.memory[at].used.max() for lane in description.lanes) for at in (0, 1))
     assert 0.5 * summary["sram_peak_bytes"] <= sram <= summary["sram_peak_bytes"]
     assert np.nanmax(heat(description, "SRAM")) == pytest.approx(sram / summary["sram_bytes"])
     assert dram <= summary["dram_peak_bytes"]

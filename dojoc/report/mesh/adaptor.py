@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -58,9 +59,8 @@ def describe_mesh(program: MeshProgram) -> Description:
     grid = grid_of(code.machine)
     heat = Heat(grid, seconds, is_divided=len(code.stages) * code.replicas > 1)
     events: dict[int, list[Event]] = defaultdict(list)
-    beside: dict[int, list[Event]] = defaultdict(list)
     for event in program.timer.events(code):
-        (beside if event.is_beside else events)[event.run[0]].append(event)
+        events[event.run[0]].append(event)
     layers: list[Layer] = []
     regions: list[Region] = []
     lanes: list[Lane] = []
@@ -72,22 +72,11 @@ def describe_mesh(program: MeshProgram) -> Description:
         own = view.layers(len(details))
         lanes.append(view.lane(events[number], own, len(layers), details, seconds))
         layers += own
-    lanes += _queues(code, program.timing.stage, beside[program.timing.stage])
     all_topics, remedies = topics_and_remedies(program)
     topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
     scene = Scene("", regions, heat.maps())
     parts = grid, [scene], layers, lanes, details, _roofline(code)
     return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage, remedies=remedies)
-
-
-def _queues(code: Code, number: int, events: Sequence[Event]) -> list[Lane]:
-    """What is under way beside that stage's work."""
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for event in events:
-        runs["sends" if event.activity == LINKS else "collectives"].append(
-            Run(event.start, event.seconds, event.activity)
-        )
-    return [Lane(name + f" of stage {number}" * (len(code.stages) > 1), own, []) for name, own in runs.items()]
 
 
 def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
@@ -191,7 +180,8 @@ class _StageView:
             (section, SECTION): run_of_section(0, 0, section, (layers[at] for at in each.ops), len(details) + section)
             for section, each in enumerate(recordings)
         }
-        details += [_detail(recording, first_layer) for recording in recordings]
+        beside, events = _exchange_tracks(events), [event for event in events if not event.is_beside]
+        details += [{**_detail(each, first_layer), **beside[section]} for section, each in enumerate(recordings)]
         launch = self._code.machine.launch_seconds
         runs = [Run(0, launch, "launch")] if launch else []
         for (_, section, microbatch), activity, start, seconds, _ in events:
@@ -237,6 +227,22 @@ def _detail(recording: Recording, first_layer: int) -> Detail:
         track: [Slice(span.start, span.seconds, first_layer + span.origin, span.limit, span.load) for span in spans]
         for track, spans in recording.spans.items()
     }
+
+
+def _exchange_tracks(events: Sequence[Event]) -> dict[int, dict[str, list[Slice]]]:
+    """By section: the exchanges that are under way beside the last of its runs that has any."""
+    queues: dict[str, list[Event]] = defaultdict(list)
+    for event in (event for event in events if event.is_beside):
+        queues["sends" if event.activity == LINKS else "collectives"].append(event)
+    tracks: dict[int, dict[str, list[Slice]]] = defaultdict(dict)
+    for name, queue in queues.items():
+        starts, ends = [each.start for each in queue], [each.start + each.seconds for each in queue]
+        for (_, section, _), _, start, seconds, _ in (event for event in events if event.activity == SECTION):
+            during = range(bisect_right(ends, start), bisect_left(starts, start + seconds))
+            spans = [(max(starts[at] - start, 0), min(ends[at] - start, seconds), queue[at].activity) for at in during]
+            if spans:
+                tracks[section][name] = [Slice(first, last - first, None, kind) for first, last, kind in spans]
+    return tracks
 
 
 def _roofline(code: Code) -> Roofline:

@@ -13,7 +13,7 @@ _COLOURS = {
     "#2a9d78": ("links",),
     "#7cc47f": ("network ports",),
     "#1f7a85": ("links between stages", "socket links"),
-    "#17553c": ("all-reduce",),
+    "#17553c": ("all-reduce", "reduce-scatter", "all-gather"),
     "#e58a2e": ("DRAM", "dram"),
     "#c4621d": ("HBM",),
     "#c2ab5b": ("latency",),
