@@ -174,10 +174,10 @@ def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, Fit
 def _finished(plan: Mapped, effort: float) -> Mapped:
     """With routes and prefetches, and with sites and places from the solvers where the step could gain by them."""
     configurer, counts, finished = plan.division.configurer, Counter(plan.sections), {}
-    for (fitted, first), count in counts.items():
-        may_gain = (
-            count * (first.seconds - max(first.memory_seconds.values())) * len(counts) > tuning.SLIGHT * plan.seconds
-        )
+    slack = {each: count * (each[1].seconds - max(each[1].memory_seconds.values())) for each, count in counts.items()}
+    budget = configurer.clock.kernels_timed + effort * tuning.KERNELS_PER_EFFORT * tuning.MATTERS
+    for (fitted, first), seconds in sorted(slack.items(), key=lambda item: -item[1]):
+        may_gain = seconds * len(slack) > tuning.SLIGHT * plan.seconds and configurer.clock.kernels_timed < budget
         solved, gap_seconds = configurer.solved(fitted, first, effort * may_gain)
         finished[first] = configurer.clock.with_routes(solved), gap_seconds
     timed, gaps = zip(*(finished[first] for _, first in plan.sections))
