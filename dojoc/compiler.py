@@ -31,6 +31,7 @@ from dojoc.passes.simplify import simplify
 from dojoc.passes.sums import pair_sums
 from dojoc.passes.training import training_step
 from dojoc.passes.unroll import stamp, unroll
+from dojoc.passes.updates import update_rows
 from dojoc.plan.file import Fusion, MeshPlanFile, RduPlanFile, blaming, read_plan
 from dojoc.progress import progress
 from dojort.collecting import rare_collections
@@ -81,11 +82,14 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) 
 def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> RduProgram:
     from dojoc.rdu.mapper import map_rdu, rdu_fusion
     from dojoc.rdu.pinned import map_pinned as map_rdu_pinned
+    from dojoc.rdu.prepare import with_room
 
     with blaming(options.plan):
         pinned = None if options.plan is None else read_plan(options.plan, RduPlanFile)
     fusion = pinned.fusion if pinned else rdu_fusion(machine)
     unfused, graph = passes(model, fusion, options)
+    # The readers of an update start a new section, which costs as much as rewriting this many bytes.
+    graph = with_room(_in_place(graph, options, machine.socket.reconfiguration * machine.dram_rate / 2))
     ports, facts, started = _ports(unfused), _facts(model, unfused, graph, machine, options), time.perf_counter()
     if pinned:
         with blaming(options.plan):
@@ -94,6 +98,13 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> Rd
         code = map_rdu(graph, machine, fusion, ports, facts, options)
     solver_seconds = time.perf_counter() - started
     return RduProgram(code, _read_arrays(graph, code.images, options), solver_seconds)
+
+
+def _in_place(graph: Graph, options: Options, least_bytes: float, sums_rows: bool = True) -> Graph:
+    """The last rewrite. It depends on the mapper, so mappings that share the passes' result each make their own."""
+    graph = update_rows(graph, least_bytes, sums_rows)
+    _dump(graph, "99-update_rows", options)
+    return graph
 
 
 def fusion_for(machine: Machine, options: Options) -> Fusion:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from dojoc.analysis.op_classes import weights_of
 from dojoc.ir.graph import Graph, Op, Operand
+from dojoc.ir.update import base_of, work_done
 from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
 from dojort.machine.model import Machine
@@ -29,10 +30,11 @@ def bound_seconds(
 
     `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.
     """
-    read = {o.value for op in graph.ops for o in op.operands if _reads_everything(op, o)}
+    read = {o.value for op in map(work_done, graph.ops) for o in op.operands if _reads_everything(op, o)}
     held = weights_of(graph) | {state.value for state in graph.state}
     overflow = sum(value.bytes for value in read & held) - machine.cores * machine.core.sram
-    ports = (read - held).intersection(graph.inputs) | (graph.producers.keys() & graph.outputs.values())
+    written = {op.result for op in graph.ops if base_of(op) is None}
+    ports = (read - held).intersection(graph.inputs) | written.intersection(graph.outputs.values())
     passing = sum(value.bytes for value in ports if value.name not in in_sram)
     return max(flops / machine.peak_flops(precision), (passing + max(overflow, 0)) / machine.dram_rate)
 

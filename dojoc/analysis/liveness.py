@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dojoc.ir.graph import Graph, Value
+from dojoc.ir.update import base_of
 from dojort.dtypes import Array
 
 
@@ -16,7 +17,7 @@ class Lifetimes(NamedTuple):
 
     first: Array
     last: Array
-    is_held: Array  # False if it stays within its part, or lies in its state's place
+    is_held: Array  # False if it stays within its part, or lies in the place of what it updates
     part_of: Array  # Per op
 
 
@@ -32,8 +33,11 @@ class Liveness:
         # Per value, as are the rest: the one in whose place it lies
         self.place = np.arange(len(self.values))
         self.place[self.numbers(each.update for each in graph.state)] = self.numbers(each.value for each in graph.state)
+        bases = {op.result: base for op in graph.ops if (base := base_of(op))}
+        self.place[self.numbers(bases)] = self.numbers(bases.values())
         self.is_lasting = self.among([*graph.stored, *graph.weight_inputs])
         self.is_output, self.is_result = self.among(graph.outputs.values()), self.among(graph.results)
+        self.is_output[self.place[self.is_output]] = True
         self.last_reader = np.full(len(self.values), -1)
         np.maximum.at(self.last_reader, self.read, self.reader)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from dojoc.analysis.caching import per_graph
 from dojoc.analysis.profile import Profile, profiles_of
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.update import base_of
 
 
 @dataclass(eq=False)
@@ -38,9 +39,10 @@ def data_inputs(graph: Graph) -> list[Value]:
 
 @per_graph
 def makers_of(graph: Graph) -> dict[Value, Op]:
-    """The op that decides where each value lies. State lies where its update is put."""
+    """The op that decides where each value lies. State, or any other base, lies where its update is put."""
     changed = (state for state in graph.state if state.update != state.value)
-    return graph.producers | {state.value: graph.producers[state.update] for state in changed}
+    bases = {base: op for op in graph.ops if (base := base_of(op))}
+    return graph.producers | bases | {state.value: graph.producers[state.update] for state in changed}
 
 
 @per_graph

@@ -9,6 +9,7 @@ from math import prod
 from dojoc.analysis.op_classes import profiles_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.update import base_of
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
 from dojoc.passes.reductions import extract_reduction
@@ -38,6 +39,18 @@ def prepare(graph: Graph, floor: Floor, fusion: Fusion, names: Names, apart: fro
     """With the reductions of the results named in `apart` as ops of their own, and nothing sharded yet."""
     graph, totals = separated(graph, apart)
     return Prepared(graph, axes_of(graph), totals, Sharding(), floor, fusion, names)
+
+
+def with_room(graph: Graph) -> Graph:
+    """An input that an update extends takes the shape of the result. The host fills the front of it."""
+    grown = {b: replace(b, shape=op.result.shape) for op in graph.ops if (b := base_of(op)) and b.size < op.result.size}
+    if not grown:
+        return graph
+    ops = (
+        replace(op, operands=tuple(replace(o, value=grown.get(o.value, o.value)) for o in op.operands))
+        for op in graph.ops
+    )
+    return replace(graph, inputs=tuple(grown.get(value, value) for value in graph.inputs), ops=tuple(ops))
 
 
 def reading_masters(graph: Graph) -> Graph:

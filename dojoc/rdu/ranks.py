@@ -13,6 +13,7 @@ from scipy import sparse
 from dojoc.analysis.liveness import Liveness
 from dojoc.analysis.op_classes import Kind, kinds_of, makers_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.ir.update import base_of, work_done
 from dojoc.rdu.axes import Axes, axes_of
 from dojoc.search import tuning
 from dojoc.search.ilp import Solution, solve
@@ -110,6 +111,8 @@ def _options(kind: Kind, axes: Axes, strategy: str) -> list[Option]:
     """The first gives every rank the whole result. Replicas divide the batch whether or not that pays."""
     allowed = {"data": (axes.batch,), "tensor": axes.columns}.get(strategy, (*axes.rows, *axes.columns))
     factors = [factor for factor in allowed if factor is not None and kind.profile.splittable[factor]]
+    if base_of(kind.profile.op):  # Each rank writes the rows of its own block, so there is nothing to gather.
+        return [(None, None), *((factor, factor) for factor in factors)]
     gathered: list[Option] = [(f, None) for f in (factors if factors and strategy == "data" else [None, *factors])]
     return gathered + [(factor, factor) for factor in factors if factor < kind.profile.op.rank]
 
@@ -140,6 +143,7 @@ class _Costs:
         self._result_rate = on_chip if largest < sram / 8 else off_chip / tuning.CROSSING_SHARE
 
     def work(self, op: Op, factor: int | None) -> float:
+        op = work_done(op)
         share = 1 if factor is None else -(-op.sizes[factor] // self._floor.ranks) / op.sizes[factor]
         pcu = self._floor.machine.pcu
         operations = op.flops / 2 / pcu.products(multiplied_type(op.body)) + op.result.size * len(op.body)

@@ -62,6 +62,8 @@ class Configurer:
         return Netlist(subgraph, tilings, self._catalog.ample_bytes)
 
     def _fitted(self, subgraph: Subgraph, tilings: tuple[Tiled, ...], store_bytes: int) -> Fitted | None:
+        if any(at >= 0 and subgraph.forms[at].updated_dim is not None for each in subgraph.sources for at in each):
+            return None  # An update streams only its rows, so its readers must wait for a later section.
         floor, netlist = self._floor, self.netlist(subgraph, tilings)
         problem = netlist.allocation(floor, floor.machine.core.sram - store_bytes)
         problem = problem and staged(problem, floor.stages, netlist.flows, floor.machine.socket.bandwidth)

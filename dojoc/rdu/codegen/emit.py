@@ -56,7 +56,9 @@ def emit(
         tuple(_schedule(sections)),
         *ports,
         input_homes={value.name: homes[value] for value in graph.inputs},
-        output_homes={name: homes[value] for name, value in graph.outputs.items()},
+        output_homes={
+            name: memory.homes[liveness.place[liveness.number[value]]] for name, value in graph.outputs.items()
+        },
         images={each.value.name: homes[each.value] for each in stored},
         state=tuple(state.value.name for state in graph.state if state.update != state.value),
         state_dict={key: value.name for key, value in graph.state_dict.items()},

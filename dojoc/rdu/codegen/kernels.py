@@ -13,6 +13,7 @@ from dojoc.analysis.liveness import Liveness
 from dojoc.analysis.op_classes import profiles_of, weights_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Operand
+from dojoc.ir.update import BASE, updated_dim, work_done
 from dojoc.rdu.axes import Axes
 from dojoc.rdu.codegen.scaling import Scaling, scaling_of
 from dojoc.rdu.codegen.streams import Dependence
@@ -42,6 +43,7 @@ class Form:
     tables: tuple[bool, ...]  # The operands whose rows are looked up in memory, unless the section makes them
     is_made: tuple[bool, ...]  # By an op
     tilings: Tilings
+    updated_dim: int | None = None  # Set if its result is some rows of its base
     tiled: dict[Nest, Tiled] = field(default_factory=dict)
 
 
@@ -209,6 +211,8 @@ class Catalog:
         constants = tuple(repr(step.value) for step in op.body if step.fn == "const")
         key = (profiles_of(prepared.graph)[op.result], offsets, constants, is_made, axes, shard, shares)
         if key not in self._forms:
+            dim, op = updated_dim(op), work_done(op)
+            shard = None if shard == dim else shard  # Any row may be any rank's.
             loaded = {step.number: step.dtype for step in op.body if step.fn == "load"}
             dtypes = tuple(loaded.get(at, operand.value.dtype) for at, operand in enumerate(op.operands))
             tables = tuple(
@@ -216,10 +220,11 @@ class Catalog:
                 and (o.value.size > prod(op.sizes[f] for f in factors) or o.value.bytes > self.ample_bytes)
                 for o, factors in zip(op.operands, op.operand_factors)
             )
+            tables = tables if dim is None else (*tables[:BASE], True)
             profile, sizes = Profile(op), [0 if is_table else dtype.bytes for dtype, is_table in zip(dtypes, tables)]
             number = len(self._forms) if corners == self.corners[at] else int(self.form_of[at])
             tilings = Tilings(profile, sizes, shard, self.floor.ranks)
-            self._forms[key] = Form(number, profile, axes, shard, shares, dtypes, tables, is_made, tilings)
+            self._forms[key] = Form(number, profile, axes, shard, shares, dtypes, tables, is_made, tilings, dim)
         return self._forms[key]
 
 

@@ -104,7 +104,7 @@ class Netlist:
             after = tuple(node for node in self._readers[stored] if node not in fed_by)
             storing = max([start + tiled.storing.gap, *(self._starts[node] + 1 for node in after)])
             buffer = self._buffer(own, tiled.storing, storing)
-            self._append(Store(stored, buffer, after), storing)
+            self._append(Store(stored, buffer, after, tiled.form.updated_dim), storing)
             self.held[-1].append(buffer.bytes)
 
     def _loaded(self, tiled: Tiled, at: int, tensor: int, start: float) -> Buffer:

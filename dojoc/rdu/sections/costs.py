@@ -13,6 +13,8 @@ from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.floor import Floor
 
+_NO_ROOM = 2.0**60  # Bytes of a buffer that no section can hold: the result of an update in place does not stream.
+
 
 class Edges:
     """Each op's operands in turn, followed by one edge that stands for its result and reads nothing."""
@@ -114,7 +116,9 @@ def _edge_kind(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: 
         return [0.0] * len(EdgeKinds._fields)
     tiled = scheme[form]
     loading, inside = tiled.loadings[at], [0.0] * 5
-    if source >= 0:
+    if source >= 0 and scheme[source].form.updated_dim is not None:
+        inside = [1, 1, True, _NO_ROOM, _NO_ROOM]
+    elif source >= 0:
         stream = tiled.dependence_on(scheme[source], at)
         inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes]
     if tiled.form.tables[at]:

@@ -95,6 +95,17 @@ def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Sc
     return padded
 
 
+def put_rows(array: Array, start: Sequence[int], dim: int, positions: Array, rows: Array) -> Array:
+    """Writes a box of `rows` at `start`, but along `dim` at `positions`. Those outside the array are dropped."""
+    places = [at + first for at, first in zip(np.indices(rows.shape, sparse=True), start)]
+    places[dim] = positions
+    is_inside = np.ones(rows.shape, bool)
+    for at, length in zip(places, array.shape):
+        is_inside &= (at >= 0) & (at < length)
+    array[tuple(np.broadcast_to(at, rows.shape)[is_inside] for at in places)] = rows[is_inside]
+    return array
+
+
 def look_up(
     array: Array,
     indexes: Sequence[Index],

@@ -145,11 +145,16 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Store:
-    """An address unit empties a buffer in its source's PMUs into a tensor, once the nodes `after` have finished."""
+    """An address unit empties a buffer in its source's PMUs into a tensor, once the nodes `after` have finished.
+
+    With `dim`, the tiles are rows, and the source's first input gives their positions along that dimension. The rest
+    of the tensor stays as it is. A rank drops the rows that lie outside its block.
+    """
 
     tensor: int
     buffer: Buffer
     after: tuple[int, ...] = ()
+    dim: int | None = None
     kind: Literal["store"] = "store"
 
 

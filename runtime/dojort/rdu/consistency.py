@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from operator import le
 
 from dojort.kernel.access import Access
 from dojort.program.consistency import check_access, check_body, check_facts, is_shape, require
@@ -32,7 +33,13 @@ def check_rdu_consistency(code: RduCode) -> None:
     for ports, homes in [(code.inputs, code.input_homes), (code.outputs, code.output_homes)]:
         require(homes.keys() <= ports.keys(), "a home belongs to no input or output")
         for name, home in homes.items():
-            require(home.tensor.shape == ports[name].shape, "{!r} is stored in another shape than its own", name)
+            stored, own = home.tensor.shape, ports[name].shape
+            is_extended = home in code.output_homes.values() and len(own) == len(stored) and all(map(le, own, stored))
+            require(
+                own == stored or (is_extended and ports is code.inputs),
+                "{!r} is stored in another shape than its own",
+                name,
+            )
     require(code.outputs.keys() == code.output_homes.keys(), "an output has no home")
     require({*code.state, *code.state_dict.values()} <= code.images.keys(), "some state has no array to start from")
     for home in code.homes():
@@ -65,7 +72,12 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
             is_sound = not source.prefetch if isinstance(source, Load) else buffer.dtype is None
             require(is_sound, "the node {} reads a prefetch, or a kernel in another type", number)
         if isinstance(node, Store):
-            is_sound = shape(node.buffer.source) == shape(number) and all(0 <= each < number for each in node.after)
+            made, whole = ([n for d, n in enumerate(shape(at)) if d != node.dim] for at in (node.buffer.source, number))
+            is_sound = made == whole and all(0 <= each < number for each in node.after)
+            if node.dim is not None:
+                maker = configuration.kernels[node.buffer.source]
+                is_plain = maker.inputs and not maker.shares and prod(maker.nest.sizes[maker.rank :]) == 1
+                is_sound &= bool(is_plain) and node.dim in range(maker.rank) and node.tensor in configuration.read
             is_sound = is_sound and configuration.kernels[node.buffer.source].dtype == tensor(node.tensor).dtype
             require(is_sound, "the store {} does not match its source", number)
             continue

@@ -59,6 +59,8 @@ class RduSystem:
 
     def _put(self, home: Home, array: Array) -> None:
         whole = as_stored(array, home.tensor.dtype)
+        if whole.size < prod(home.tensor.shape):  # An update will extend it.
+            whole = np.pad(whole, [(0, room - length) for room, length in zip(home.tensor.shape, whole.shape)])
         for memory in self._memories:
             memory.put(home, whole)
 
@@ -101,6 +103,9 @@ class _SectionRun:
             for number, k in kernels.items()
         }
         self._sums: dict[tuple[int, int], Piece] = {}  # By kernel and rank
+        stores = (node for node in wiring.configuration.nodes if isinstance(node, Store) and node.dim is not None)
+        # For each kernel whose tiles are rows to store: their positions, by rank and tile
+        self._positions: dict[int, dict[tuple[int, int], Array]] = {store.buffer.source: {} for store in stores}
 
     def run(self, schedule: Schedule) -> None:
         configuration = self._wiring.configuration
@@ -152,9 +157,13 @@ class _SectionRun:
         return (home, row) if rest < rows else None
 
     def _store(self, number: int, store: Store, firing: int) -> None:
-        for memory, ring in zip(self._memories, self._rings[self._inputs[number][0]]):
+        for rank, (memory, ring) in enumerate(zip(self._memories, self._rings[self._inputs[number][0]])):
             for piece in ring.release(firing + 1):
-                memory.write(self._homes[store.tensor], piece)
+                if store.dim is None:
+                    memory.write(self._homes[store.tensor], piece)
+                else:
+                    positions = self._positions[store.buffer.source].pop((rank, firing))
+                    memory.write_rows(self._homes[store.tensor], piece, store.dim, positions)
 
     def _compute(self, number: int, kernel: Kernel, firing: int) -> None:
         ranks, combine = range(len(self._memories)), kernel.body[-1].combine
@@ -203,6 +212,8 @@ class _SectionRun:
             else:
                 indexes = _shifted(each.access, shape, low, start).indexes
                 operands.append(affine_view(window, indexes, lengths, each.access.fill))
+        if number in self._positions:
+            self._positions[number][rank, firing] = operands[0].reshape(operands[0].shape[: kernel.rank]).copy()
         frame = Frame(lengths, tuple(range(len(lengths))), positions, kernel.nest.sizes)
         result = evaluate(kernel.body, operands, frame)
         result = np.broadcast_to(result.reshape(result.shape[: kernel.rank]), lengths[: kernel.rank])

@@ -12,6 +12,7 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
+from dojort.kernel.views import put_rows
 from dojort.rdu.code import Home, Tensor, block_of
 
 
@@ -102,6 +103,11 @@ class Memory:
             raise ProgramError(f"rank {self._rank} writes a part of {_named(home)} that another rank holds")
         extent.piece.view(piece.start, piece.stop)[...] = piece.data
         extent.missing -= piece.data.size
+
+    def write_rows(self, home: Home, rows: Piece, dim: int, positions: Array) -> None:
+        own = self.own(home)
+        start = [first - corner for first, corner in zip(rows.start, own.start)]
+        put_rows(own.data, start, dim, positions.astype(np.int64) - own.start[dim], rows.data)
 
     def end_writing(self, home: Home) -> None:
         if extent := self._extents.get((home.tensor.memory, home.address)):

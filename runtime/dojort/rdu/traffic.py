@@ -79,7 +79,7 @@ class Traffic:
             if isinstance(reader, Store):
                 elements = stream.bytes / stream.element_bytes
                 assert isinstance(source, Kernel)
-                tile = source.nest.tile[: source.rank]
+                tile = source.nest.tile[: source.rank] if reader.dim is None else None
                 self.delays[stream.reader] = self._add_memory(stream.reader, reader.tensor, elements, tile)
             owner, holder = (
                 (stream.reader, stream.source) if isinstance(reader, Store) else (stream.source, stream.reader)

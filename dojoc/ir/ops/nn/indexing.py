@@ -62,6 +62,8 @@ def scatter_into(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine
         indices, updates = pad(broadcast_to(indices, updates.shape), widths, -1), pad(updates, widths)
     if combine is not None:
         return apply(combine, x, scatter(updates, indices, axis, length, combine))
+    if updates.shape[axis] == 1:
+        return where(apply("eq", along(iota(x.builder, (length,), 0), axis, x.rank), indices), updates, x)
     lanes = [updates.shape[axis] if dim == axis else n for dim, n in enumerate(indices.shape)]
     winner = scatter(iota(x.builder, lanes, axis), indices, axis, length, "max")
     source = apply("max", winner, 0)

@@ -112,6 +112,8 @@ class Computing(Running):
             if self._world.has_values:
                 held = None if box is None or data is None else (box, data)
                 operands.append(operand(each.access, tile, shape, dtype, held, operands))
+        if operands and self._number in launch.positions:
+            launch.positions[self._number][self._rank, firing] = operands[0]
         return computed(self._kernel, tile, operands, sums) if self._world.has_values else None
 
     def _work(self, tile: Tile, results: int) -> tuple[Legs, float]:

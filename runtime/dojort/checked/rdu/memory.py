@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dojort.checked.memory import FaultError
-from dojort.checked.rdu.boxes import Box, block, within
+from dojort.checked.rdu.boxes import Box, block, lengths, within
 from dojort.dtypes import Array
 from dojort.rdu.code import Home, Space, block_of
 
@@ -63,6 +63,16 @@ class Memories:
         placed.writers[part] = placed.mark
         if placed.elements is not None:
             placed.elements[part] = data
+
+    def write_rows(self, home: Home, box: Box, dim: int, positions: Array | None, data: Array | None) -> None:
+        """Along `dim`, each element of `box` goes to its position, if this rank has that. The rest must be there."""
+        own, shape = self.own(home), lengths(box)
+        held = self.read(home, (*box[:dim], own[dim], *box[dim + 1 :]))
+        if held is not None and positions is not None and data is not None:
+            places = np.broadcast_to(positions.reshape(positions.shape[: len(shape)]), shape) - own[dim].start
+            mine = list(np.nonzero((places >= 0) & (places < len(own[dim]))))
+            values, mine[dim] = data.reshape(shape)[tuple(mine)], places[tuple(mine)]
+            held[tuple(mine)] = values
 
     def read(self, home: Home, box: Box) -> Array | None:
         """In the stored type. It may be a view."""

@@ -189,7 +189,8 @@ class Storing(Running):
         )
         route = fabric.route(rank, pmus_of(kernel), fabric.doors(home.tensor, kernel), store.buffer.y_first)
         path = joined(fabric.ports(rank, pmus_of(kernel)), route)
-        memory = fabric.memory(rank, home.tensor, tiles=(box for boxes in ring.stream.tiles for box in boxes))
+        tiles, memories = (box for boxes in ring.stream.tiles for box in boxes), self._world.memories[rank]
+        memory = fabric.memory(rank, home.tensor, store.dim is not None, tiles=tiles)
 
         def work(count: int) -> tuple[Legs, float]:
             return [(path, count * kernel.dtype.bytes), (memory, count * home.tensor.dtype.bytes)], 0
@@ -202,9 +203,13 @@ class Storing(Running):
         for tile, boxes in enumerate(ring.stream.tiles):
             yield from self._await_data(0, store.buffer.source, tile)
             for number, box in enumerate(boxes):
-                if box is not None:
+                if box is not None and store.dim is None:
                     launch.require_read(self._who, box, self._known)
-                    self._world.memories[rank].write(home, box, ring.piece(tile, number))
+                    memories.write(home, box, ring.piece(tile, number))
+                elif box is not None and store.dim is not None:
+                    launch.require_read(self._who, memories.own(home), self._known)
+                    positions = launch.positions[store.buffer.source].get((rank, tile))
+                    memories.write_rows(home, box, store.dim, positions, ring.piece(tile, number))
             count = sum(map(volume, boxes))
             yield self._job(count, partial(work, count))
             self._consume(0)

@@ -94,6 +94,9 @@ class Rdus:
 
     def _put(self, home: Home, whole: Array | None) -> None:
         everything = tuple(map(range, home.tensor.shape))
+        if whole is not None and whole.shape != home.tensor.shape:  # The rest is room for an update.
+            whole, front = np.ones(home.tensor.shape, whole.dtype), whole
+            whole[tuple(map(slice, front.shape))] = front
         for memories in self._world.memories:
             if all(box := memories.own(home)):
                 data = None if whole is None else as_stored(whole[within(box, everything)], home.tensor.dtype)

@@ -50,6 +50,9 @@ class Launch:
                 self.outputs[buffer.source].append((reader, at, buffer))
             self._note_reads(reader, node)
         self.watched = {n for home in self._stores.values() for n in self._readers[home]}
+        stores = (node for node in configuration.nodes if isinstance(node, Store) and node.dim is not None)
+        # For each kernel whose tiles are rows to store: their positions, by rank and tile
+        self.positions: dict[int, dict[tuple[int, int], Array]] = {store.buffer.source: {} for store in stores}
         self.ended: dict[Who, Known] = {}
         self.progress = Signal()  # A node has ended, or has got further with an exchange.
         self.blocked: dict[Who, tuple[str, Who]] = {}  # What for, and whom it is up to

@@ -1,0 +1,90 @@
+"""Updates of a few rows, which happen in place."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import dojoc
+from dojoc.compiler import run_passes
+from dojoc.ir import ops
+from dojoc.ir.builder import Builder
+from dojoc.ir.update import updated_dim
+from dojoc.ir.verify import verify
+from dojoc.options import Options
+from dojoc.passes.updates import update_rows
+from dojoc.plan.file import Fusion
+from dojort.dtypes import DType
+from tests.passes.graphs import normal, two_runs
+from tests.random_graphs import assert_same_outputs
+from tests.random_updates import SPELLINGS, random_update
+
+MACHINES = [{"target": "sn40l"}]
+
+
+def updates_in(graph, feeds):
+    """How many it finds, once their values are known to be right."""
+    updated = update_rows(run_passes(graph, Fusion(cores=4, sram_bytes=2**16), Options())[1], 0)
+    verify(updated)
+    assert_same_outputs(two_runs(updated, feeds), two_runs(graph, feeds))
+    return sum(updated_dim(op) is not None for op in updated.ops)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_becomes_an_update(spelling):
+    assert [updates_in(*random_update(seed, spelling)) for seed in range(4)] == [1] * 4
+
+
+@pytest.mark.parametrize(("count", "decay", "expected"), [(5, 1.0, 1), (45, 1.0, 1), (5, 0.9, 0), (80, 1.0, 0)])
+def test_sums_for_repeated_and_missing_rows(count, decay, expected):
+    """Weight decay changes every row, and most rows are cheaper to write all together."""
+    builder = Builder()
+    table = builder.state("table", (100, 6), DType.F32, lambda: normal(100, 6))
+    ids, gradient = builder.input("ids", (count, 1), DType.I64), builder.input("gradient", (count, 6), DType.F32)
+    builder.update(table, table * decay - ops.scatter(gradient, ids, 0, 100, "add") * 0.1)
+    feeds = {"ids": np.resize([99, 0, -1, 99, 100, 7, 0], (count, 1)), "gradient": normal(count, 6)}
+    assert updates_in(builder.finish({"y": gradient * 2}), feeds) == expected
+
+
+class Cache(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write, self.rows = write, nn.Buffer(torch.zeros(4, 32, 32768, 128))
+
+    def forward(self, row, at):
+        self.write(self.rows, row, at)
+        return row.sum()
+
+
+WRITES = {
+    "index_copy_": lambda rows, row, at: rows.index_copy_(2, at, row),
+    "index_put_": lambda rows, row, at: rows.__setitem__((..., at, slice(None)), row),
+    "scatter_": lambda rows, row, at: rows.scatter_(2, at.expand_as(row), row),
+    "slice": lambda rows, row, _: rows[:, :, 7:8].copy_(row),
+    "where": lambda rows, row, at: rows.copy_(torch.where(torch.arange(32768)[:, None] == at, row, rows)),
+}
+
+
+class Extended(nn.Module):
+    def forward(self, past, row):
+        return torch.cat([past, row], 2)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("spelling", [*WRITES, "cat"])
+def test_one_row_of_a_large_cache_takes_microseconds(spelling, machine):
+    with torch.device("meta"):
+        row, at, past = torch.zeros(4, 32, 1, 128), torch.zeros(1, dtype=torch.long), torch.zeros(4, 32, 32767, 128)
+        model, inputs = (Cache(WRITES[spelling]), (row, at)) if spelling in WRITES else (Extended(), (past, row))
+    summary = dojoc.compile(model, inputs, weights=False, **machine).summary()
+    assert summary["bound_seconds"] <= summary["step_seconds"] < 30e-6
+    assert 2 * 2**16 <= summary["dram_bytes"] < 4 * 2**16
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_sgd_on_a_large_table_moves_only_the_rows_in_use(machine):
+    with torch.device("meta"):
+        model, ids = nn.Embedding(2**20, 128, padding_idx=0), torch.zeros(8, 8, dtype=torch.long)
+    summary = dojoc.compile(model, (ids,), train="sgd", loss="mse", weights=False, **machine).summary()
+    assert summary["dram_bytes"] < 8 * 64 * 128 * 4
+    assert summary["step_seconds"] < 50e-6
