@@ -13,7 +13,7 @@ import transformers
 from dojoc.frontend.hf.architectures import check_generates, load_model, notes_on
 from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
 from dojoc.frontend.hf.repository import Repository
-from dojoc.frontend.hf.steps import CACHE, decode_graph, prefill_graph
+from dojoc.frontend.hf.steps import CACHE, decode_graph, prefill_graph, resumed_decode_graph
 from dojoc.generation.figures import Steps
 from dojoc.generation.request import Request
 from dojoc.ir.graph import Graph, Value
@@ -54,7 +54,7 @@ class LanguageModel:
         prefill = self.prefill(request.batch, request)
         mean, last = (self._cache(prefill, request, rows) for rows in (request.mean_rows, _last_rows(request)))
         progress.info("tracing the decode step")
-        decode = decode_graph(self.model, request.batch, mean, _no_contents)
+        decode = decode_graph(self.model, request.batch, mean)
         growth = sum(value.bytes for value in last.values()) / sum(value.bytes for value in mean.values())
         return Steps(request, prefill, decode, growth, (*notes_on(self.model), *self._length_notes(request)))
 
@@ -66,7 +66,7 @@ class LanguageModel:
     def whole_decode(self, steps: Steps, contents: Callable[[str], Array]) -> Graph:
         """With room for every token, and a cache that starts from the prefill's outputs."""
         cache = self._cache(steps.prefill, steps.request, _last_rows(steps.request))
-        return decode_graph(self.model, steps.request.batch, cache, lambda name: contents(CACHE + name))
+        return resumed_decode_graph(self.model, steps.request.batch, cache, contents, steps.request.prompt_tokens)
 
     def _cache(self, prefill: Graph, request: Request, rows: Callable[[float], int]) -> dict[str, Value]:
         layers, found = FixedCache(self.model.config), {}
@@ -87,7 +87,3 @@ class LanguageModel:
 
 def _last_rows(request: Request) -> Callable[[float], int]:
     return lambda most: int(min(most, request.length))
-
-
-def _no_contents(name: str) -> Array:
-    raise ModelError(f"the cache {name} of a step that is only timed has no values")

@@ -9,6 +9,7 @@ ALTERNATING = {"num_hidden_layers": 4, "sliding_window": 4, "layer_types": ["sli
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
 GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+CHUNKED = {"moe_layers": [], "attention_chunk_size": 4, "intermediate_size_mlp": 8, "no_rope_layer_interval": 2}
 
 FAMILIES = {
     "llama": USUAL,
@@ -37,6 +38,9 @@ FAMILIES = {
     "gpt_bigcode": SIZES,
     "cohere2": SIZES | ALTERNATING | {"intermediate_size": 24, "num_key_value_heads": 2},
     "smollm3": USUAL | {"no_rope_layer_interval": 2},
+    "gpt_neo": SIZES | {"num_hidden_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "llama4_text": USUAL | CHUNKED,
+    "falcon_h1": USUAL | {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4},
     "lfm2": USUAL | {"layer_types": ["conv", "full_attention", "conv"]},
 }
 

@@ -26,23 +26,22 @@ class _Attention(cache_utils.CacheLayerMixin):
         super().__init__()
         self.window, self.is_chunked, self.is_sliding = window, is_chunked, window is not None
         self.position: torch.Tensor | None = None  # Of the one new token. None for a prompt
+        self.mask_columns: int | None = None  # Only if the rows move up, so that the newest is the last
 
     def lazy_initialization(self, *_: Any) -> None:
         pass
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if self.position is None:
-            self.keys, self.values = self._last_window(keys), self._last_window(values)
+            self.keys, self.values = (x[:, :, -self.window :] if self.window else x for x in (keys, values))
             return keys, values
-        row = (self.position % self.window if self._wraps else self.position).reshape(1)
-        self.keys, self.values = (
-            self.keys.index_copy(ROW_AXIS, row, keys),
-            self.values.index_copy(ROW_AXIS, row, values),
-        )
+        self.keys, self.values = self._with_row(self.keys, keys), self._with_row(self.values, values)
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return query_length if self.position is None else self.keys.shape[ROW_AXIS], 0
+        if self.position is None:
+            return query_length, 0
+        return self._rows, (self.mask_columns or self._rows) - self._rows
 
     def get_seq_length(self) -> Any:
         return 0 if self.position is None else self.position
@@ -52,20 +51,21 @@ class _Attention(cache_utils.CacheLayerMixin):
 
     def last_visible_row(self) -> Any:
         """Masks take it for the query's position, and so hide just the rows that are empty or of an earlier chunk."""
-        if self.position is None or not self._wraps:
+        if self.mask_columns:
+            return self.mask_columns - 1
+        if self.position is None or self._rows != self.window:
             return self.get_seq_length()
-        return (
-            self.position % self.window if self.is_chunked else self.position.clamp(max=self.keys.shape[ROW_AXIS] - 1)
-        )
+        return self.position % self._rows if self.is_chunked else self.position.clamp(max=self._rows - 1)
 
     @property
-    def _wraps(self) -> bool:
-        return self.keys.shape[ROW_AXIS] == self.window
+    def _rows(self) -> int:
+        return self.keys.shape[ROW_AXIS]
 
-    def _last_window(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.window is None or (length := rows.shape[ROW_AXIS]) <= self.window:
-            return rows
-        return rows[:, :, -self.window :].roll(length % self.window, ROW_AXIS)
+    def _with_row(self, rows: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        if self.mask_columns:
+            return torch.cat([rows[:, :, 1:], new], ROW_AXIS)
+        position = self.get_seq_length().reshape(1)
+        return rows.index_copy(ROW_AXIS, position % self._rows if self._rows == self.window else position, new)
 
 
 class _Both(cache_utils.LinearAttentionLayer, _Attention):
@@ -83,11 +83,13 @@ class FixedCache(cache_utils.Cache):
         kinds, settings = cache_utils.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
         super().__init__(layers=[_layer(kind, **each) for kind, each in zip(kinds, settings)])
         self._position: Any = 0
+        self.rows = 1  # Of its longest layer
 
-    def resume(self, tensors: Mapping[str, torch.Tensor], position: torch.Tensor) -> None:
+    def resume(self, tensors: Mapping[str, torch.Tensor], position: torch.Tensor, shifts: bool) -> None:
         self._position = position
+        self.rows = max((x.shape[ROW_AXIS] for name, x in tensors.items() if self.most_rows(name)), default=1)
         for layer in self.layers:
-            layer.position = position
+            layer.position, layer.mask_columns = position, self.rows if shifts else None
         for name, tensor in tensors.items():
             number, _, role = name.partition(".")
             layer, (kind, _, place) = self.layers[int(number)], role.partition("_")

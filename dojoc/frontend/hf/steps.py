@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from dojoc.frontend.hf.cache import FixedCache
+from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
 from dojoc.frontend.hf.entry import Entry
 from dojoc.frontend.hf.layers import import_entry
 from dojoc.frontend.torch.tensors import torch_dtype
-from dojoc.ir.graph import Graph, Value
+from dojoc.ir.graph import Graph, State, Value
 from dojort.dtypes import Array
 from dojort.errors import ModelError
 
@@ -26,7 +27,7 @@ class _Step(Entry):
     def next_token(self, input_ids: torch.Tensor, cache: FixedCache, **further: torch.Tensor) -> torch.Tensor:
         if not (name := next((name for name in _CACHE_PARAMETERS if name in self.accepted), None)):
             raise _keeps_no_cache(self.model_itself)
-        result = self.call({"use_cache": True, "logits_to_keep": 1}, input_ids=input_ids, **{name: cache}, **further)
+        result = self.call({"use_cache": True, "logits_to_keep": 1, **further}, input_ids=input_ids, **{name: cache})
         return result.logits[:, -1].argmax(-1, keepdim=True)
 
 
@@ -40,9 +41,11 @@ class Prefill(_Step):
 
 
 class Decode(_Step):
-    def __init__(self, model: Any, cache: Mapping[str, Value], spells_out: bool) -> None:
+    """With `spells_out` it gives the model its mask and positions. With `shifts` too, its cache is padded in front."""
+
+    def __init__(self, model: Any, cache: Mapping[str, Value], spells_out: bool = False, shifts: bool = False) -> None:
         super().__init__(model)
-        self.spells_out = spells_out
+        self.spells_out, self.shifts = spells_out, shifts
         self.cache = torch.nn.ModuleDict()
         for name, value in cache.items():
             number, _, role = name.partition(".")
@@ -53,11 +56,11 @@ class Decode(_Step):
 
     def forward(self, input_ids: torch.Tensor, position: torch.Tensor) -> dict[str, torch.Tensor]:
         cache, buffers = FixedCache(self.model_itself.config), dict(self.cache.named_buffers())
-        cache.resume(buffers, position)
+        cache.resume(buffers, position, self.shifts)
         further = {}
         if self.spells_out:
-            rows, _ = cache.get_mask_sizes(1, 0)
-            further["attention_mask"] = input_ids.new_ones(len(input_ids), rows)
+            ages = torch.arange(cache.rows - 1, -1, -1).expand(len(input_ids), -1)
+            further["attention_mask"] = (ages <= position).long() if self.shifts else torch.ones_like(ages)
             further["position_ids"] = position.expand_as(input_ids)
         token = self.next_token(input_ids, cache, **further)
         for name, tensor in cache.tensors().items():
@@ -70,29 +73,42 @@ def prefill_graph(model: Any, batch: int, tokens: int) -> Graph:
     return import_entry(Prefill(model), (torch.zeros(batch, tokens, dtype=torch.int64),))
 
 
-def decode_graph(model: Any, batch: int, cache: Mapping[str, Value], contents: Callable[[str], Array]) -> Graph:
-    """Takes `input_ids` and their `position`. The cache is its state, whose `contents` are read only on demand."""
-    inputs = torch.zeros(batch, 1, dtype=torch.int64), torch.zeros((), dtype=torch.int64)
-    step = Decode(model, cache, spells_out=False)
+def decode_graph(model: Any, batch: int, cache: Mapping[str, Value]) -> Graph:
+    """For timing. It takes `input_ids` and their `position`, and its state is the cache."""
     try:
-        graph = import_entry(step, inputs)
-    except ModelError:
-        if not {"attention_mask", "position_ids"} <= set(step.accepted):
-            raise
-        # Left to itself, a model such as OPT makes a mask whose length is the position.
-        graph = import_entry(Decode(model, cache, spells_out=True), inputs)
+        return _import_decode(Decode(model, cache), batch)
+    except ModelError:  # Left to itself, a model such as OPT makes a mask whose length is the position.
+        return _import_decode(Decode(model, cache, spells_out=True), batch)
 
-    def padded(value: Value) -> Array:
-        filled = contents(value.name.removeprefix(CACHE))
-        return np.pad(filled, [(0, whole - part) for whole, part in zip(value.shape, filled.shape)])
 
-    state = [
-        replace(each, initial=replace(each.initial, read=lambda value=each.value: padded(value)))  # type: ignore[misc]
-        if each.value.name.startswith(CACHE)
-        else each
-        for each in graph.state
-    ]
-    return replace(graph, state=tuple(state))
+def resumed_decode_graph(
+    model: Any, batch: int, cache: Mapping[str, Value], prefilled: Callable[[str], Array], prompt_tokens: int
+) -> Graph:
+    """Its cache starts from the prefill's outputs, which are read only on demand.
+
+    A model that is not declared fit for a static cache may, like GPT-Neo, take the last row for its own token's.
+    Such a one gets rows that move up with each token, as if its prompt were padded on the left.
+    """
+    layers = FixedCache(model.config)
+    shifts = not model._can_compile_fullgraph and any(map(layers.most_rows, cache))
+    graph = _import_decode(Decode(model, cache, True, True), batch) if shifts else decode_graph(model, batch, cache)
+
+    def read(value: Value) -> Array:
+        rows = prefilled(value.name)
+        if not layers.most_rows(value.name.removeprefix(CACHE)):
+            return rows
+        count, room = rows.shape[ROW_AXIS], value.shape[ROW_AXIS]
+        padded = np.pad(rows, [(0, whole - part) for whole, part in zip(value.shape, rows.shape)])
+        return np.roll(padded, (room if shifts else prompt_tokens) - count, ROW_AXIS)
+
+    def resumed(state: State) -> State:
+        return replace(state, initial=replace(state.initial, read=partial(read, state.value)))
+
+    return replace(graph, state=tuple(resumed(s) if s.value.name.startswith(CACHE) else s for s in graph.state))
+
+
+def _import_decode(step: Decode, batch: int) -> Graph:
+    return import_entry(step, (torch.zeros(batch, 1, dtype=torch.int64), torch.zeros((), dtype=torch.int64)))
 
 
 def _keeps_no_cache(model: Any) -> ModelError:
