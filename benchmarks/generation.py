@@ -1,0 +1,47 @@
+"""What `dojoc generate` answers for full-size configs, and what that costs. Rewrites docs/language-models.md.
+
+python -m benchmarks.generation [PATTERN...]
+
+With patterns it only prints the rows whose model and machine contain one. The dimensions in configs/ are those of
+Meta's Llama 3 models, as in models/llama.py.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from benchmarks import measure, pages
+from dojort.machine.units import format_seconds
+
+CONFIGS = measure.ROOT / "benchmarks" / "configs"
+REQUEST = ("--prompt-tokens=1024", "--new-tokens=128")
+HEADER = ("Model", "Machine", "Batch", "First token", "Each further", "Over its bound", "CPU s", "Peak GB")
+# The config, the machine's flags and the batch
+CASES = [
+    ("llama-3-8b", "-t dojo-d1", 1),
+    ("llama-3-8b", "-t tpu-v3 --slice 2x2", 1),
+    ("llama-3-8b", "-t sn40l", 8),
+    ("llama-3-70b", "-t tpu-v3 --slice 4x4", 8),
+    ("llama-3-70b", "-t sn40l --devices 16", 1),
+]
+
+
+def row(model: str, machine: str, batch: int) -> list[str]:
+    flags = (*machine.split(), f"--batch={batch}", *REQUEST, "--json")
+    run = measure.process(sys.executable, "-m", "dojoc", "generate", str(CONFIGS / f"{model}.json"), *flags)
+    first, further = run.result["first_token_seconds"], run.result["token_seconds"]
+    figures = [format_seconds(first), format_seconds(further), f"{further / run.result['decode']['bound_seconds']:.2f}"]
+    cells = [model, f"`{machine}`", str(batch), *figures, f"{run.cpu_seconds:.0f}", f"{run.peak_bytes / 1e9:.1f}"]
+    print(*cells, sep="  ", flush=True)
+    return cells
+
+
+def main() -> None:
+    patterns = sys.argv[1:]
+    rows = [row(*case) for case in CASES if not patterns or any(each in " ".join(case[:2]) for each in patterns)]
+    if not patterns:
+        pages.replace_table("language-models.md", "## Speed", pages.table(HEADER, rows))
+
+
+if __name__ == "__main__":
+    main()
