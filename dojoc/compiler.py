@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from dojoc.analysis.bound import bound_seconds, multiplied_types
 from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
@@ -34,11 +32,11 @@ from dojoc.passes.unroll import stamp, unroll
 from dojoc.passes.updates import update_rows
 from dojoc.plan.file import Fusion, MeshPlanFile, RduPlanFile, blaming, read_plan
 from dojoc.progress import progress
+from dojoc.weights import Reader, weights_for
 from dojort.collecting import rare_collections
-from dojort.dtypes import Array, DType
+from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.files import replacing
-from dojort.host_memory import require_host_memory
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
 from dojort.mesh.program import MeshProgram
@@ -53,15 +51,18 @@ Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 
 
 @rare_collections()
-def compile_graph(model: Graph, options: Options, passes: Passes | None = None) -> Program:
-    """`passes` stands in for `run_passes`, so that several mappings of one model can share its result."""
-    machine, passes = options.machine(), passes or run_passes
+def compile_graph(model: Graph, options: Options, passes: Passes | None = None, reads_later: bool = False) -> Program:
+    """`passes` stands in for `run_passes`, so that several mappings of one model can share its result.
+
+    A program that `reads_later` holds no weights, and so must be saved before the model or its files can change.
+    """
+    machine, passes, read = options.machine(), passes or run_passes, partial(weights_for, options, reads_later)
     if isinstance(machine, Rdu):
-        return _for_rdu(model, machine, options, passes)
-    return _for_mesh(model, machine, options, passes)
+        return _for_rdu(model, machine, options, passes, read)
+    return _for_mesh(model, machine, options, passes, read)
 
 
-def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) -> MeshProgram:
+def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, read: Reader) -> MeshProgram:
     if options.mapping != "auto":
         raise OptionError(
             f"--mapping applies to PCU/PMU targets such as sn10, and {machine.name} is none; see --strategy"
@@ -76,10 +77,10 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes) 
     facts = _facts(model, unfused, graph, machine, options, pins.in_sram if pins else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
     code = map_pinned(job, pins) if pins else map_graph(job)
-    return MeshProgram(code, _read_arrays(graph, code.images, options), effort.solver_seconds, effort.timer)
+    return MeshProgram(code, read(graph, code.images), effort.solver_seconds, effort.timer)
 
 
-def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> RduProgram:
+def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read: Reader) -> RduProgram:
     from dojoc.rdu.mapper import map_rdu, rdu_fusion
     from dojoc.rdu.pinned import map_pinned as map_rdu_pinned
     from dojoc.rdu.prepare import with_room
@@ -97,7 +98,7 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes) -> Rd
     else:
         code = map_rdu(graph, machine, fusion, ports, facts, options)
     solver_seconds = time.perf_counter() - started
-    return RduProgram(code, _read_arrays(graph, code.images, options), solver_seconds)
+    return RduProgram(code, read(graph, code.images), solver_seconds)
 
 
 def _in_place(graph: Graph, options: Options, least_bytes: float, sums_rows: bool = True) -> Graph:
@@ -193,14 +194,3 @@ def _ports(model: Graph) -> tuple[dict[str, Port], dict[str, Port]]:
     defaults = {name: array.item() for name, array in model.defaults.items()}
     inputs = {value.name: Port(value.shape, value.dtype, defaults.get(value.name)) for value in model.inputs}
     return inputs, {name: Port(value.shape, value.dtype) for name, value in model.outputs.items()}
-
-
-def _read_arrays(graph: Graph, names: Collection[str], options: Options) -> dict[str, Array] | None:
-    """Copies, so that later changes to the model or its files leave the program as it is."""
-    if not options.weights:
-        return None
-    progress.info("reading the weights")
-    stored = [each for each in (*graph.constants, *(s.initial for s in graph.state)) if each.value.name in names]
-    require_host_memory(sum(each.value.bytes for each in stored), "the weights", "Use --no-weights to time it only.")
-    with np.errstate(all="ignore"):
-        return {each.value.name: np.array(each.read(), each.value.dtype.numpy, order="C") for each in stored}

@@ -94,13 +94,13 @@ def test_refusals_change_no_file(args, words):
     ("error", "words"), [(OSError(errno.ENOSPC, "No space left"), "No space left"), (MemoryError(), "out of memory")]
 )
 def test_a_failed_write_keeps_the_earlier_program(monkeypatch, error, words):
-    def fail(entries, path, metadata):
+    def fail(path, entries, metadata):
         path.write_text("half")
         raise error
 
     dojoc("compile", saved(dense()), *SMALL, "--no-weights")
     earlier = Path("model.dojo").read_bytes()
-    monkeypatch.setattr("dojort.program.archive.save_file", fail)
+    monkeypatch.setattr("dojort.program.archive.write_entries", fail)
     assert words in refusal("compile", saved(dense()), *SMALL)
     assert Path("model.dojo").read_bytes() == earlier
     assert sorted(path.name for path in Path().iterdir()) == ["model.dojo", "model.onnx"]

@@ -60,7 +60,7 @@ def command(
         graph, options = import_graph(source, options), options_for(source, options)
         started = time.process_time()
         try:
-            program = interruptible(lambda: compile_graph(graph, options))
+            program = interruptible(lambda: compile_graph(graph, options, reads_later=True))
         except DoesNotFitError as refusal:
             lines = interruptible(lambda: advice(model, args, graph, options, time.process_time() - started))
             raise DoesNotFitError("\n".join([str(refusal), *lines])) from refusal

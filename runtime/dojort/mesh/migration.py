@@ -1,4 +1,4 @@
-"""Reads the code of formats 1 and 2, which have bands, and list their links and all-reduces beside the sections."""
+"""Reads the code of format 1, which has bands, and lists its links and all-reduces beside the sections."""
 
 from __future__ import annotations
 
@@ -44,10 +44,10 @@ class OlderCode:
             code["links"] = [{key: link[key] for key in ("name", "source", "target")} for link in self._links]
         self.text = json.dumps(code)
 
-    def migrated(self, code: Code, version: int) -> Code:
-        if version == 1:  # It kept the waits of fetches that reuse had made needless. They now show a missing fetch.
-            stages = (replace(each, sections=tuple(map(without_idle_waits, each.sections))) for each in code.stages)
-            code = replace(code, stages=tuple(stages))
+    def migrated(self, code: Code) -> Code:
+        # It kept the waits of fetches that reuse had made needless. They now show a missing fetch.
+        stages = (replace(each, sections=tuple(map(without_idle_waits, each.sections))) for each in code.stages)
+        code = replace(code, stages=tuple(stages))
         if not self._links and all(each == [] for each in self._totals):
             return code
         check_consistency(code)

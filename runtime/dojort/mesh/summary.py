@@ -23,13 +23,15 @@ def summarize(
     machine, facts = code.machine, code.facts
     peak_flops = machine.peak_flops(facts.precision)
     limits = dict(timing.by_limit())
-    touched = {buffer for stage in code.stages for buffer in all_buffers((*stage.setup, *stage.statements))}
+    distinct = {id(stage.sections): stage for stage in code.stages}  # Twins share their instructions.
+    used = {key: _cores_used(stage) for key, stage in distinct.items()}
+    touched = {buffer for stage in distinct.values() for buffer in all_buffers((*stage.setup, *stage.statements))}
     touched |= {home.buffer for stage in code.stages for home in lasting_homes(stage)}  # Even those that nothing reads
     peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
     return {
         "target": machine.name,
         "cores": machine.cores,
-        "cores_used": code.replicas * sum(map(_cores_used, code.stages)),
+        "cores_used": code.replicas * sum(used[id(stage.sections)] for stage in code.stages),
         **speed_figures(
             timing.seconds, cautious_seconds, facts.flops, peak_flops, facts.bound_seconds, limits, doubled
         ),
@@ -76,8 +78,11 @@ def _cores_used(stage: Stage) -> int:
 
 def working_cores(split: Split) -> Array:
     """(row, column) from the mesh's origin: whether that core's block is more than padding."""
-    origins = _origins(split, "y")[:, None] + _origins(split, "x")
-    return np.asarray((origins < np.array(split.sizes, int)).all(axis=-1))
+    down, across = _origins(split, "y"), _origins(split, "x")
+    is_working = np.ones((len(down), len(across)), bool)
+    for factor in np.flatnonzero(down.max(axis=0) + across.max(axis=0) >= split.sizes):
+        is_working &= down[:, factor, None] + across[:, factor] < split.sizes[factor]
+    return is_working
 
 
 def _origins(split: Split, side: Side) -> Array:

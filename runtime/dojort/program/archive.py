@@ -10,13 +10,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from dojort.collecting import rare_collections
 from dojort.dtypes import Array
@@ -24,12 +24,14 @@ from dojort.errors import ProgramError
 from dojort.files import replacing, require_content
 from dojort.mesh.code import Code
 from dojort.mesh.consistency import check_consistency
+from dojort.mesh.instructions import Shards
 from dojort.mesh.migration import OlderCode
 from dojort.messages import describe
+from dojort.program.tensor_file import Entry, write_entries
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
 
-VERSION = 3  # 2 adds repeats and twin stages, and 3 has regions and exchanges.
+VERSION = 2  # It adds repeats, twin stages, regions and exchanges.
 _TWINS = "twins"
 _UNTRAINED = "untrained"  # An empty entry. One in the metadata would come in a random order.
 
@@ -49,22 +51,35 @@ def write_archive(
         code = replace(code, stages=tuple(stages))
     # pydantic's own writer turns an infinity or a NaN within a nested union into null.
     text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
-    entries = {"rdu" if is_rdu else "code": np.frombuffer(zlib.compress(text.encode()), np.uint8)}
-    entries |= {_TWINS: np.array(twins, np.uint32)} if twins != list(range(len(twins))) else {}
-    if arrays is not None:
-        # safetensors puts wide types first, so that each array is aligned and can be used where it lies.
-        data = [np.ravel(arrays[name]).view(f"u{arrays[name].itemsize}") for name in code.images]
-        entries |= {str(number): raw for number, raw in enumerate(data)}
-        entries["checksums"] = np.array([zlib.crc32(raw.data) for raw in data], np.uint32)
-        entries |= {_UNTRAINED: np.zeros(0, np.uint8)} if is_untrained else {}
+    entries = {} if arrays is None else _array_entries(code, arrays)
+    entries["rdu" if is_rdu else "code"] = Entry.of(np.frombuffer(zlib.compress(text.encode()), np.uint8))
+    entries |= {_TWINS: Entry.of(np.array(twins, np.uint32))} if twins != list(range(len(twins))) else {}
+    entries |= {_UNTRAINED: Entry.of(np.zeros(0, np.uint8))} if is_untrained and arrays is not None else {}
     with replacing(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask.
-        try:
-            save_file(entries, draft, {"dojo": str(VERSION)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        draft.chmod(mode)
+        write_entries(draft, entries, {"dojo": str(VERSION)})
+
+
+def _array_entries(code: Code | RduCode, arrays: Mapping[str, Array]) -> dict[str, Entry]:
+    """Wide types come first, so that each array is aligned and can be used where it lies."""
+    checksums = np.zeros(len(code.images), np.uint32)
+
+    def entry(number: int, name: str) -> Entry:
+        def read() -> Array:
+            raw = np.ravel(arrays[name]).view(np.uint8)
+            checksums[number] = zlib.crc32(raw.data)
+            return raw
+
+        dtype, shape = _type_of(code.images[name])
+        return Entry(dtype.itemsize, prod(shape), read)
+
+    entries = [(str(number), entry(number, name)) for number, name in enumerate(code.images)]
+    return dict(sorted(entries, key=lambda each: -each[1].width)) | {"checksums": Entry.of(checksums)}
+
+
+def _type_of(image: Home | Shards) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    if isinstance(image, Home):
+        return image.tensor.dtype.numpy, image.tensor.shape
+    return image.buffer.dtype.numpy, image.layout.sizes
 
 
 def _twins(code: Code) -> list[int]:
@@ -93,11 +108,11 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
             raise ProgramError(f"{path} has format {version}, but this dojoc reads up to {VERSION}. Upgrade dojoc.")
         is_rdu = "rdu" in archive.keys()  # noqa: SIM118 (it is no mapping)
         text = zlib.decompress(archive.get_tensor("rdu" if is_rdu else "code"))
-        older = None if is_rdu or version > 2 else OlderCode(text)
+        older = None if is_rdu or version > 1 else OlderCode(text)
         code = _schema(is_rdu).validate_json(older.text if older else text)
         if _TWINS in archive.keys() and not is_rdu:  # noqa: SIM118
             code = _with_twins(code, archive.get_tensor(_TWINS).tolist())
-        code = older.migrated(code, version) if older else code
+        code = older.migrated(code) if older else code
         (check_rdu_consistency if is_rdu else check_consistency)(code)
         has_arrays = len({*archive.keys()} - {_TWINS}) > 1
         return code, StoredArrays(path, code, archive.get_tensor("checksums")) if has_arrays else None
@@ -154,9 +169,8 @@ class StoredArrays(Mapping[str, Array]):
             raw = self._bytes[slice(*self._header[str(number)]["data_offsets"])]
             if zlib.crc32(raw.data) != self._checksums[number]:
                 raise ValueError("its checksum is wrong")
-            if isinstance(image, Home):
-                return raw.view(image.tensor.dtype.numpy).reshape(image.tensor.shape)
-            return raw.view(image.buffer.dtype.numpy).reshape(image.layout.sizes)
+            dtype, shape = _type_of(image)
+            return raw.view(dtype).reshape(shape)
         except ValueError as error:
             raise ProgramError(f"{self._path} is damaged at the array {name!r}: {error}. Compile it again.") from None
 

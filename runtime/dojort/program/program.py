@@ -75,7 +75,8 @@ class Program(ABC, Generic[C, M]):
     def save(self, path: str | Path) -> None:
         """Writes the program with its current state, so that training resumes exactly."""
         with self._lock:
-            arrays = None if self._arrays is None else {name: self._array(name) for name in self.code.images}
+            arrays = None if self._arrays is None else self._weights()
+            arrays = arrays if self._system is None else {name: self._array(name) for name in self.code.images}
             was_untrained = not isinstance(self._arrays, StoredArrays) or self._arrays.is_untrained
             write_archive(path, self.code, arrays, was_untrained and self._system is None)
 
