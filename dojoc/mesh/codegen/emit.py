@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from dojoc.analysis.allocation import Lifetime, allocate
 from dojoc.analysis.op_classes import lasting_results
-from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.exchanges import with_exchanges
@@ -58,7 +57,7 @@ def emit(
     given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))
     lasting = [home.buffer.address for home in (*(homes[v] for v in given if v not in brief), *images.values())]
     lasting += [fetch.buffer.address for fetch in storage.setup if isinstance(fetch, Fetch)]
-    listing = Listing(tasks, graph.sections, storage, lasting, Roofline(machine))
+    listing = Listing(tasks, graph.sections, storage, lasting, machine)
     sizes = {buffer: storage.buffers[buffer].bytes for buffer in listing.lifetimes}
 
     def within(space: Space, lifetimes: Mapping[int, Lifetime]) -> dict[int, Lifetime]:

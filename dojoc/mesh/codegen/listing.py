@@ -17,6 +17,7 @@ from dojoc.mesh.codegen.rolling import Rolled, lowered_tasks, rolled_runs
 from dojoc.mesh.codegen.schedule import Schedule
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import Task
+from dojort.machine.model import Machine
 from dojort.mesh.instructions import Repeat, Shards, Statement
 from dojort.mesh.turns import Substitution
 
@@ -30,12 +31,16 @@ class Listing:
         sections: Sequence[int],
         storage: Storage,
         lasting: Collection[int],
-        roofline: Roofline,
+        machine: Machine,
     ) -> None:
         """`sections` are the origins with which each after the first starts."""
         self._storage = storage
         section_of = np.searchsorted(sections, np.arange(tasks[-1].origin + 1 if tasks else 0), "right").tolist()
-        self._loops = rolled_runs(tasks, section_of, lasting, len(storage.buffers))
+        roofline = Roofline(machine)
+        self._seconds = cache(lambda profile: roofline.seconds(profile.op))
+        issue, wait = machine.core.issue_cycles / machine.core.clock, 2 * machine.dram.latency
+        leads = [(self._seconds(task.profile) + issue) / wait if wait else 1 for task in tasks]
+        self._loops = rolled_runs(tasks, section_of, lasting, len(storage.buffers), leads)
         # What hidden turns write: a buffer that is the second turn's, or one of their own that is written as it is
         self.aliases = {old: new for each in self._loops for old, new in each.like_second(each.passing).items()}
         self.written_like = {old: new for each in self._loops for old, new in each.like_second(each.staying).items()}
@@ -46,7 +51,7 @@ class Listing:
         self.bodies = [range(start, start + each.run.period) for start, each in zip(seconds, self._loops)]
         self.cuts = [bisect_left(self._tasks, origin, key=lambda task: task.origin) for origin in sections]
         self.labels = [task.op.label for task in self._tasks]
-        self.blocks = self._lowered(roofline)
+        self.blocks = self._lowered()
         self.lifetimes = self._lifetimes(lasting)
         self.ties = [tie for loop, body in zip(self._loops, self.bodies) for tie in self._ties(loop, body)]
         self._reserve()
@@ -56,14 +61,13 @@ class Listing:
         serials = (aliases.get(home.buffer.address, home.buffer.address) for home in task.homes)
         return task._replace(homes=tuple(Shards(buffers[serial], h.layout) for serial, h in zip(serials, task.homes)))
 
-    def _lowered(self, roofline: Roofline) -> list[Block]:
+    def _lowered(self) -> list[Block]:
         """A transfer has the same tag in every turn, since the next turn may wait for it."""
         previous = {at + shift: at + shift - len(b) for b in self.bodies for at in b for shift in (0, len(b))}
-        seconds = cache(lambda profile: roofline.seconds(profile.op))
         blocks, first_tags, unused = [], list[int](), len(self._storage.setup)
         for at, task in enumerate(self._tasks):
             first_tags.append(first_tags[previous[at]] if at in previous else unused)
-            blocks.append(lower(task, self._storage, tags := count(first_tags[at]), seconds(task.profile)))
+            blocks.append(lower(task, self._storage, tags := count(first_tags[at]), self._seconds(task.profile)))
             unused = max(unused, next(tags))
         return blocks
 

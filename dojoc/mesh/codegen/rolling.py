@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
+from math import ceil
 
 import numpy as np
 
@@ -72,11 +73,18 @@ class Rolled:
         return Repeat(turns, body, self.stride, addresses, tuple(accesses), constants, origin)
 
 
-def rolled_runs(tasks: Sequence[Task], sections: Sequence[int], lasting: Collection[int], count: int) -> list[Rolled]:
-    """`sections` is by origin. Of the `count` buffers, those that are `lasting` outlive their section."""
+def rolled_runs(
+    tasks: Sequence[Task], sections: Sequence[int], lasting: Collection[int], count: int, leads: Sequence[float]
+) -> list[Rolled]:
+    """`sections` is by origin. Of the `count` buffers, those that are `lasting` outlive their section.
+
+    A fetch starts at most one turn early, so a turn must hide it. `leads` has the share of that which each task hides.
+    """
     runs = periodic_runs(numbered(_signature(task, sections[task.origin]) for task in tasks), _FEWEST_TURNS)
     uses = _Uses(tasks, lasting, count)
-    found = (next(filter(None, map(uses.rolled, _variants(run))), None) for run in runs)
+    found = (
+        next(filter(None, map(uses.rolled, _variants(run, sum(leads[at] for at in run.turn(0))))), None) for run in runs
+    )
     return [each for each in found if each]
 
 
@@ -86,9 +94,10 @@ def _signature(task: Task, section: int) -> Hashable:
     return task.kind, exchange, section, task.profile, task.decided, *homes
 
 
-def _variants(run: Periodic) -> Iterator[Periodic]:
+def _variants(run: Periodic, lead: float) -> Iterator[Periodic]:
     """A value that outlives the next of its kind takes two turns to a body. The two ends are often irregular."""
-    for skipped, dropped, factor in product((0, 1), (0, 1, 2), (1, 2)):
+    least = ceil(1 / max(lead, 1 / run.turns))
+    for skipped, dropped, factor in product((0, 1), (0, 1, 2), (least, 2 * least)):
         if (turns := (run.turns - skipped - dropped) // factor) >= _FEWEST_TURNS:
             yield Periodic(run.start + skipped * run.period, factor * run.period, turns)
 
