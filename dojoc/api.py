@@ -15,6 +15,7 @@ from pydantic import Field
 from dojoc.compiler import compile_graph
 from dojoc.frontend.fixed_inputs import with_fixed_inputs
 from dojoc.ir.graph import Graph
+from dojoc.ir.ops.grouped import assuming_load
 from dojoc.model_names import is_hugging_face
 from dojoc.options import OPTIMIZER_SETTINGS, Options
 from dojoc.progress import progress
@@ -93,13 +94,15 @@ def import_graph(source: Source, options: Options) -> Graph:
         return import_onnx(
             source.model, **sizes, constants=options.constants, training=training, weights=options.weights
         )
-    if source.is_hugging_face:
-        from dojoc.frontend.hf.layers import import_entry
+    with assuming_load(options_for(source, options).timed_load) as notes:
+        if source.is_hugging_face:
+            from dojoc.frontend.hf.layers import import_entry
 
-        graph = replace(import_entry(source.model, source.example_inputs or (), training), notes=source.model.notes)
-    else:
-        graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
-    return with_fixed_inputs(graph, options.constants)
+            graph = import_entry(source.model, source.example_inputs or (), training)
+            notes += source.model.notes
+        else:
+            graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
+    return with_fixed_inputs(replace(graph, notes=(*graph.notes, *notes)), options.constants)
 
 
 def require_transformers() -> None:

@@ -42,6 +42,7 @@ class Options(BaseModel):
     constants: dict[str, Annotated[Any, BeforeValidator(_numbers)]] = {}
     precision: Literal["fp32", "bf16", "cfp8"] | None = None
     weights: bool = True
+    expert_load: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
     train: Literal["sgd", "adamw"] | None = None
     lr: NotNegative | None = None
     momentum: NotNegative | None = None
@@ -85,6 +86,11 @@ class Options(BaseModel):
         if changes.keys() & overrides.keys():
             raise OptionError(f"--devices sets {', '.join(changes)}, which is given too. Leave out one of the two")
         return load_machine(self.target, overrides | changes)
+
+    @property
+    def timed_load(self) -> float | None:
+        """Of the experts. None if values are computed, which must be right at any load."""
+        return None if self.weights else self.expert_load
 
     def recipe(self) -> Recipe:
         assert self.train

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from models import autolabel, bert, dlrm, gpt, llama, mamba, mlp, occupancy, resnet, unet
+from models import autolabel, bert, dlrm, gpt, llama, mamba, mlp, moe, occupancy, resnet, unet
 
 # Each takes the keywords `size` (one of which is "tiny"), `batch` and `loss`, and returns (module, example inputs).
 MODELS: dict[str, Callable[..., tuple[nn.Module, tuple[Tensor, ...]]]] = {
@@ -15,6 +15,7 @@ MODELS: dict[str, Callable[..., tuple[nn.Module, tuple[Tensor, ...]]]] = {
     "llama-prefill": llama.prefill,
     "llama-decode": llama.decode,
     "mamba": mamba.mamba,
+    "moe": moe.moe,
     "dlrm": dlrm.dlrm,
     "unet": unet.unet,
     "occupancy": occupancy.occupancy,

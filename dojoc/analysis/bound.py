@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
+from math import prod
 
 from dojoc.analysis.op_classes import weights_of
-from dojoc.ir.graph import Graph, Op, Operand
+from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.update import base_of, work_done
 from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
@@ -30,23 +31,36 @@ def bound_seconds(
 
     `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.
     """
-    read = {o.value for op in map(work_done, graph.ops) for o in op.operands if _reads_everything(op, o)}
+    shares: dict[Value, float] = defaultdict(float)
+    for op in map(work_done, graph.ops):
+        for at, operand in enumerate(op.operands):
+            shares[operand.value] = max(shares[operand.value], _share_read(op, at))
+    read = {value for value, share in shares.items() if share == 1}
     held = weights_of(graph) | {state.value for state in graph.state}
-    overflow = sum(value.bytes for value in read & held) - machine.cores * machine.core.sram
+    overflow = sum(value.bytes * shares[value] for value in held) - machine.cores * machine.core.sram
     written = {op.result for op in graph.ops if base_of(op) is None}
     ports = (read - held).intersection(graph.inputs) | written.intersection(graph.outputs.values())
     passing = sum(value.bytes for value in ports if value.name not in in_sram)
     return max(flops / machine.peak_flops(precision), (passing + max(overflow, 0)) / machine.dram_rate)
 
 
-def _reads_everything(op: Op, operand: Operand) -> bool:
-    for index in operand.access.indexes:
+def _share_read(op: Op, at: int) -> float:
+    """Of that operand. A product's lookups choose among experts, and are taken to spread evenly, as the clock does."""
+    operand = op.operands[at]
+    if not _covers(op, operand) or (operand.access.lookups and not op.has_dot):
+        return 0.0
+    return min(prod(op.sizes[factor] for factor in op.operand_factors[at]) / max(operand.value.size, 1), 1.0)
+
+
+def _covers(op: Op, operand: Operand) -> bool:
+    """Whether it reads every position along the dimensions that it does not look up."""
+    for index in (index for index in operand.access.indexes if index.lookup is None):
         covered = 1
         for factor, coefficient in sorted(index.terms, key=lambda term: abs(term[1])):
             if abs(coefficient) > covered:
                 return False
             covered += abs(coefficient) * (op.sizes[factor] - 1)
         first, last = index.bounds(op.sizes)
-        if index.lookup is not None or first > 0 or last < index.length(operand.value.shape) - 1:
+        if first > 0 or last < index.length(operand.value.shape) - 1:
             return False
     return True

@@ -153,6 +153,9 @@ _COMPILE_OPTIONS = [
     _pairs("--constant", "constants", "INPUT=VALUE", target_value, "Fix an input's value while compiling.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION, or a field of a config.", False),
     click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
+    click.option(
+        "--expert-load", type=float, metavar="F", help="Without weights: the busiest expert's tokens over the mean."
+    ),
     click.option("--train", type=click.Choice(["sgd", "adamw"]), help="Compile one training step, which gives `loss`."),
     click.option("--lr", type=float, help="The learning rate, unless a run gives the input `lr`.  [default: 0.001]"),
     click.option("--momentum", type=float, help="For sgd.  [default: 0]"),

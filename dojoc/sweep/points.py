@@ -12,7 +12,7 @@ from dojoc.options import Options
 from dojort.errors import OptionError
 
 # What decides which work is done, as opposed to how and where
-_WORK = ("args", "dims", "shapes", "constants", "train", "loss", "class_axis")
+_WORK = ("args", "dims", "shapes", "constants", "expert_load", "train", "loss", "class_axis")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,9 @@ def test_across_dies(build, strategy):
     assert program.summary()["cores_used"] > 4
 
 
-@pytest.mark.parametrize("name", slow_among(MODELS, "autolabel", "occupancy", "resnet", "llama-prefill"))
+@pytest.mark.parametrize(
+    "name", slow_among([name for name in MODELS if name != "moe"], "autolabel", "occupancy", "resnet", "llama-prefill")
+)
 def test_every_model(name):
     shallow = {"layers": 1} if name in ("gpt", "bert", "llama-prefill", "llama-decode") else {}
     module, batches = workloads.tiny(name, 2, batch=3, **shallow)

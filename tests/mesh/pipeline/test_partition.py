@@ -29,7 +29,7 @@ def gpt(train="sgd", **keywords):
 
 
 @pytest.mark.parametrize("train", [None, "sgd"])
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "llama-decode"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("llama-decode", "moe")])
 def test_models_keep_their_values(name, train):
     graph, feeds = model_graph(name, train)
     assert_matches(graph, partition(graph, DIE, 2, 2, 2, "none"), feeds)
