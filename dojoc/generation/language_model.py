@@ -17,6 +17,7 @@ from dojoc.frontend.hf.steps import CACHE, decode_graph, prefill_graph, resumed_
 from dojoc.generation.figures import Steps
 from dojoc.generation.request import Request
 from dojoc.ir.graph import Graph, Value
+from dojoc.ir.ops.grouped import assuming_load
 from dojoc.model_names import is_hugging_face
 from dojoc.options import Options
 from dojoc.progress import progress
@@ -54,14 +55,16 @@ class LanguageModel:
         prefill = self.prefill(request.batch, request)
         mean, last = (self._cache(prefill, request, rows) for rows in (request.mean_rows, _last_rows(request)))
         progress.info("tracing the decode step")
-        decode = decode_graph(self.model, request.batch, mean)
+        with assuming_load(self._options.timed_load) as notes:
+            decode = decode_graph(self.model, request.batch, mean)
         growth = sum(value.bytes for value in last.values()) / sum(value.bytes for value in mean.values())
-        return Steps(request, prefill, decode, growth, (*notes_on(self.model), *self._length_notes(request)))
+        return Steps(request, prefill, decode, growth, (*notes, *notes_on(self.model), *self._length_notes(request)))
 
     def prefill(self, batch: int, request: Request) -> Graph:
         model = self.model
         progress.info("tracing the prefill step")
-        return prefill_graph(model, batch, request.prompt_tokens)
+        with assuming_load(self._options.timed_load):
+            return prefill_graph(model, batch, request.prompt_tokens)
 
     def whole_decode(self, steps: Steps, contents: Callable[[str], Array]) -> Graph:
         """With room for every token, and a cache that starts from the prefill's outputs."""

@@ -43,7 +43,8 @@ def load(model: str, args: Mapping[str, Any], options: Options, code: Sequence[P
     file = Path(model.rpartition(":")[0])
     for path in [*code, file] if file.suffix == ".py" and file.is_file() else code:
         load_operators(path)
-    return pack(import_graph(open_source(model, options, args=args), options), options.train is not None)
+    source = replace(open_source(model, options, args=args), has_weights=False)  # No values will be computed.
+    return pack(import_graph(source, options), options.train is not None)
 
 
 def pack(graph: Graph, is_trained: bool) -> dict[str, Any]:
