@@ -3,7 +3,7 @@
 python -m benchmarks.generation [PATTERN...]
 
 With patterns it only prints the rows whose model and machine contain one. The dimensions in configs/ are those of
-Meta's Llama 3 models, as in models/llama.py.
+the published models of the same names.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ CASES = [
     ("llama-3-8b", "-t sn40l", 8),
     ("llama-3-70b", "-t tpu-v3 --slice 4x4", 8),
     ("llama-3-70b", "-t sn40l --devices 16", 1),
+    ("mixtral-8x7b", "-t tpu-v3 --slice 2x2", 1),
+    ("deepseek-v3", "-t tpu-v3 --slice 8x8", 32),
 ]
 
 

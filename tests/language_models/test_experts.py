@@ -76,13 +76,13 @@ def test_an_unedited_model_trains_under_torch_compile():
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
 
 
-def timed(tokens, **options):
-    size = Size(1, 1024, 1, 1, 1024, experts=16, chosen=2)
+def timed(tokens, experts=16, **options):
+    size = Size(1, 1024, 1, 1, 1024, experts, chosen=2)
     with torch.device("meta"):
         inputs = torch.empty(tokens, 1024), torch.empty(tokens, 2, dtype=torch.int64), torch.empty(tokens, 2)
         module = Experts(size)
     machine = {"target": "tpu-v3", "slice": (1, 1), "overrides": {"core.sram": "1MiB"}}
-    return dojoc.compile(module, inputs, precision="bf16", weights=False, **machine, **options).summary()
+    return dojoc.compile(module, inputs, precision="bf16", weights=False, **machine | options).summary()
 
 
 @pytest.mark.parametrize(("tokens", "read"), [(1, 2), (3, 6), (32, 16)])
@@ -98,3 +98,8 @@ def test_the_busiest_expert_sets_the_time():
     assert 1.4 < uneven["step_seconds"] / even["step_seconds"] < 2.1
     assert uneven["flops"] == even["flops"]
     assert any("expert load is taken to be 2" in note for note in uneven["notes"])
+
+
+def test_experts_that_are_looked_up_stay_off_the_links():
+    summary = timed(120, experts=256, slice=(4, 4))
+    assert summary["seconds_by_limit"]["DRAM"] > summary["seconds_by_limit"]["links"]

@@ -78,7 +78,7 @@ def _block_length(rows: int, groups: int) -> tuple[int, bool]:
     load, notes = _ASSUMED.get((None, []))
     notes[:] = [_ANY_LOAD if load is None else _STATED_LOAD.format(load)]
     if load is not None:
-        return (min(ceil(load * rows / groups), rows), True) if rows > groups else (1, False)
+        return (min(ceil(load * rows / groups), rows), True) if rows >= groups else (1, False)
 
     def cost(length: int, is_whole: bool) -> float:
         shorter, longer = sorted((1, length / _BALANCED_ROWS))

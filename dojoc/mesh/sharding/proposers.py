@@ -38,6 +38,7 @@ def first_proposals(facts: StageFacts, strategy: str) -> dict[Kind, Array]:
     field = _with_pins(facts, {each: joined(field[each], *shared[each]) for each in field})
     # The shortlist knows nothing of memory, and is apt to follow one global sharding throughout.
     best = shortlist(facts, field, Surroundings.guessed(facts.table, facts.rates))
+    best |= {each: joined(best[each], splits) for each, splits in beside_their_tables(facts).items()}
     return {c: joined(best[c], own[c][:1], batch[c], *(splits[:1] for splits in shared[c][:2])) for c in best}
 
 
@@ -56,7 +57,7 @@ def further_proposals(
 def own_best(facts: StageFacts, allowed: Allowed) -> dict[Kind, Array]:
     """What each op would choose alone, with its weights in place and with them gathered."""
     first: dict[object, Kind] = {}
-    like = {each: first.setdefault((each.profile, each.weights, allowed[each]), each) for each in facts.classes}
+    like = {each: first.setdefault((each.profile, each.weights, allowed[each]), each) for each in allowed}
     splits = {}
     for each in first.values():
         ways = [(), each.weights] if each.weights and each.profile.work.products else [()]
@@ -68,7 +69,18 @@ def own_best(facts: StageFacts, allowed: Allowed) -> dict[Kind, Array]:
     for each, at in estimates.ranges.items():
         most = tuning.SPLITS_PROPOSED + (2 if each.profile.work.products else -1)
         splits[each] = joined(*(splits[each][tilings.best_of_each_pattern(splits[each], g[at], most)] for g in guesses))
-    return {each: splits[like[each]] for each in facts.classes}
+    return {each: splits[like[each]] for each in allowed}
+
+
+def beside_their_tables(facts: StageFacts) -> dict[Kind, Array]:
+    """Where every core takes its part of each matrix that is looked up, none has to cross the network."""
+    allowed = {}
+    for each in facts.classes:
+        op = each.profile.op
+        choosing = {f for at in each.weights for by in op.operands[at].access.lookups for f in op.operand_factors[by]}
+        if choosing and op.has_dot and each not in facts.pinned:
+            allowed[each] = tuple(can and f not in choosing for f, can in enumerate(each.profile.splittable))
+    return own_best(facts, allowed) if allowed else {}
 
 
 def data_parallel(facts: StageFacts) -> dict[Kind, Array]:
