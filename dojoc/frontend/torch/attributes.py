@@ -13,11 +13,10 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,14 +28,15 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.d
 _LARGEST_ARRAY_BYTES = 2**26  # A larger one is taken for a data set, and not watched.
 _CACHED = type(functools.cache(len))
 _SEQUENCES = (list, tuple, deque, set, frozenset)
+# Most of what a module holds, so they are told apart first
+_DICTS, _LEAVES = (dict, OrderedDict), {bool, int, type(None), torch.Tensor, torch.nn.Parameter}
 _TABLES = ("_modules", "_parameters", "_buffers")
 # PyTorch's own records, and the list of weights that a recurrent layer rebuilds
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "forward" not in name} - {"training", *_TABLES}
 _BOOKKEEPING |= {"_flat_weights", "_flat_weight_refs"}
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(NamedTuple):
     """A key of a dict, an attribute of a class or other object, or the contents of a cell."""
 
     name: str
@@ -44,7 +44,7 @@ class Variable:
     key: Any
 
     def get(self) -> Any:
-        if isinstance(self.holder, MutableMapping):
+        if isinstance(self.holder, dict):
             return self.holder.get(self.key, MISSING)
         if isinstance(self.holder, type):
             return vars(self.holder).get(self.key, MISSING)
@@ -56,7 +56,7 @@ class Variable:
     def set(self, value: Any) -> None:
         if value is self.get():
             return
-        is_mapping = isinstance(self.holder, MutableMapping)
+        is_mapping = isinstance(self.holder, dict)
         if value is MISSING:
             (operator.delitem if is_mapping else delattr)(self.holder, self.key)
         else:
@@ -71,13 +71,16 @@ def variables_of(module: torch.nn.Module) -> dict[Hashable, Variable]:
     pending = deque([("self", module)])
     while pending:
         name, value = pending.popleft()
-        if isinstance(value, _PLAIN) or id(value) in seen:
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         for part in _parts(name, value, homes):
-            if isinstance(part, Variable):
+            inner = name
+            if type(part) is Variable:
                 found.setdefault((id(part.holder), part.key), part)
-            pending.append((part.name, part.get()) if isinstance(part, Variable) else (name, part))
+                inner, part = part.name, part.get()
+            if not (type(part) in _LEAVES or (type(part) in _DICTS and not part) or isinstance(part, _PLAIN)):
+                pending.append((inner, part))
     return found
 
 
@@ -151,6 +154,8 @@ def _has_own_attributes(value: Any) -> bool:
 
 def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Equal while `value` is unchanged, apart from the variables in it. An iterator does not tell, so it never is."""
+    if type(value) in _DICTS or isinstance(value, torch.Tensor):
+        return id(value)
     if isinstance(value, _PLAIN):
         return repr(value) if value != value else value
     if isinstance(value, _SEQUENCES) and id(value) not in within:
@@ -166,6 +171,8 @@ def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Any:
 
 def restorer(value: Any) -> Callable[[], object]:
     """Undoes later changes in place."""
+    if type(value) in _DICTS or type(value) in _LEAVES:
+        return lambda: None
     if isinstance(value, list | deque | set):
         items, fill = list(value), value.update if isinstance(value, set) else value.extend
         return lambda: list(map(id, value)) != list(map(id, items)) and (value.clear(), fill(items))

@@ -11,17 +11,21 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dojoc.frontend.torch.attributes import variables_of
+from dojoc.frontend.torch.tensors import tensors_in
 from dojoc.ir.small import is_looked_at
 
 aten = torch.ops.aten
 T = TypeVar("T")
 
 _MOST_BYTES = 2**28  # Of any tensor on the way to a value
+# What initialises each weight. On the meta device they change nothing, but slowly.
+_FILLS = (aten.uniform_.default, aten.normal_.default, aten.fill_.Scalar, aten.zero_.default)
 
 
 def build_without_weights(build: Callable[[], T]) -> T:
@@ -36,7 +40,7 @@ def build_without_weights(build: Callable[[], T]) -> T:
 
 def _fill_small_tensors(module: torch.nn.Module, recorder: _Recorder) -> None:
     variables = variables_of(module).values()
-    held = [(each, x) for each in variables if isinstance(x := each.get(), torch.Tensor) and _is_deferred(x)]
+    held = [(each, x) for each in variables if _is_deferred(x := each.get())]
     storages = {}
     for key in {x.untyped_storage() for _, x in held if is_looked_at(x.numel(), x.requires_grad)}:
         with suppress(RuntimeError):
@@ -49,8 +53,8 @@ def _fill_small_tensors(module: torch.nn.Module, recorder: _Recorder) -> None:
             variable.set(filled.setdefault(id(x), value))
 
 
-def _is_deferred(x: torch.Tensor) -> bool:
-    return x.is_meta and x.layout == torch.strided and type(x) in (torch.Tensor, torch.nn.Parameter)
+def _is_deferred(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_meta and x.layout == torch.strided
 
 
 class _View:
@@ -81,8 +85,9 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if any(x.is_meta for x in tensors):
+        if op in _FILLS and args[0].is_meta:
+            result = args[0]
+        elif any(x.is_meta for x in tensors_in([*args, *kwargs.values()])):
             if _needs_values(op, args, kwargs):
                 args, kwargs = pytree.tree_map_only(torch.Tensor, self._value, (args, kwargs))
                 return op(*args, **kwargs)
@@ -90,11 +95,11 @@ class _Recorder(TorchDispatchMode):
             result = op(*meta_args, **meta_kwargs)
         else:
             result = op(*args, **kwargs)
-        results = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        results = tensors_in([result])
         if results and all(map(_is_deferred, results)) and not op.is_view:
             for x in results:
                 self._writes[x.untyped_storage()].append(len(self._steps))
-            arguments = pytree.tree_map_only(torch.Tensor, lambda x: _View(x) if _is_deferred(x) else x, (args, kwargs))
+            arguments = map_aggregate((args, kwargs), lambda x: _View(x) if _is_deferred(x) else x)
             self._steps.append(_Step(op, arguments, list(map(_View, results))))
         return result
 

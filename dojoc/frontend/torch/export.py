@@ -51,7 +51,7 @@ def trace_module(module: torch.nn.Module, example_inputs: tuple[Any, ...], fakes
         try:
             return trace_steadily(module, partial(_record, module, example_inputs, fakes, for_training), for_training)
         except UnfollowedError as reason:
-            progress.info("Tracing with torch.export, which is slower (%s)", reason)
+            progress.info("tracing with torch.export, which is slower (%s)", reason)
         # Export takes one tensor given twice, such as tokens that are also the labels, for a single input.
         inputs = pytree.tree_map_only(torch.Tensor, exact_copy, example_inputs)
         with meta_as_cpu() if has_meta([*module.parameters(), *module.buffers(), inputs]) else nullcontext():

@@ -21,11 +21,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dojoc.frontend.torch.decompose import decompose, mutates, written_arguments
-from dojoc.frontend.torch.fakes import CPU, Fakes, tensors_in
+from dojoc.frontend.torch.fakes import CPU, Fakes
 from dojoc.frontend.torch.lowering import layer_name, op_name
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout, contains, empty, read_view, write_view
-from dojoc.frontend.torch.tensors import cause
+from dojoc.frontend.torch.tensors import cause, tensors_in
+from dojoc.frontend.torch.trace import add_call
 from dojort.errors import ModelError
 
 aten = torch.ops.aten
@@ -264,7 +265,8 @@ class Functional:
 
     def _register(self, fake: torch.Tensor, node: fx.Node, history: object) -> None:
         history = history or object()
-        storage = self._storages.setdefault(fake.untyped_storage(), _Storage(node, Layout.of(fake), 0, history))
+        if (storage := self._storages.get(memory := fake.untyped_storage())) is None:
+            storage = self._storages[memory] = _Storage(node, Layout.of(fake), 0, history)
         self._seen[id(fake)] = _Seen(fake, node, storage.writes, history)
 
     def _storage(self, fake: torch.Tensor) -> _Storage:
@@ -276,7 +278,7 @@ class Functional:
         return self._emit(aten.detach.default, (storage.node,), {}, storage.node.meta["val"])
 
     def _emit(self, op: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> fx.Node:
-        node = self._graph.create_node("call_function", op, tuple(args), dict(kwargs), "view")
+        node = add_call(self._graph, "view", op, args, kwargs)
         if self._source:
             node.name, node.meta = self._source.name, dict(self._source.meta)
         node.meta["val"] = fx.node.map_aggregate(result, self._snapshot)

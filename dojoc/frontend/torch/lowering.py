@@ -19,7 +19,7 @@ from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_argum
 from dojoc.frontend.torch.rules.complex_numbers import Complex, apply_complex_rule
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout, read_storage, read_view, strided, write_view
-from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
+from dojoc.frontend.torch.tensors import ir_dtype, packed, tensors_in, to_numpy
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.errors import ModelError
@@ -138,10 +138,9 @@ class _Walk:
 
     def _build_op(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         op, call, draws = node.target, Call(self.context, self.traced[node]), self.context.draws
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor | Complex)]
+        tensors = tensors_in([*args, *kwargs.values()], (Tensor, Complex))
         arguments = named_arguments(op, args, kwargs)
-        involved = pytree.tree_leaves([self.traced[each] for each in (node, *node.all_input_nodes)])
-        is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in involved)
+        is_complex = any(x.is_complex() for x in tensors_in(self.traced[n] for n in (node, *node.all_input_nodes)))
         if op in _AS_STRIDED:
             view = strided(self.traced[node.args[0]], *list(arguments.values())[1:])
             result = read_storage(node.args[0], self.traced, self.built, view)

@@ -31,7 +31,7 @@ from dojort.errors import ModelError
 from dojort.messages import abridged
 
 _NAMES_SHOWN = 3
-_RESTLESS = (datetime, datetime.datetime, uuid, uuid.uuid4, time.time, time.monotonic, time.perf_counter)
+_RESTLESS = set(map(id, (datetime, datetime.datetime, uuid, uuid.uuid4, time.time, time.monotonic, time.perf_counter)))
 
 
 @dataclass
@@ -42,6 +42,7 @@ class _Call:
     changed: dict[Hashable, Variable] = field(default_factory=dict)
     left: dict[Hashable, Any] = field(default_factory=dict)  # Their new values, with zeros for traced tensors
     varying: set[Hashable] = field(default_factory=set)  # Those that hold a tensor which another call would change
+    restless: list[str] = field(default_factory=list)  # The names of those that hold a clock or the like
 
 
 def trace_steadily(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool) -> Trace:
@@ -49,8 +50,7 @@ def trace_steadily(module: torch.nn.Module, trace: Callable[[], Trace], is_train
     numpy_state = fingerprint(np.random.random)
     first = _observe(module, trace, is_trained, [])
     # These cannot be replaced by stand-ins, but show in a second trace. SciPy holds on to NumPy's generator.
-    suspects = [each.name for each in variables_of(module).values() if any(each.get() is x for x in _RESTLESS)]
-    suspects += ["NumPy's random numbers"] * (fingerprint(np.random.random) != numpy_state)
+    suspects = first.restless + ["NumPy's random numbers"] * (fingerprint(np.random.random) != numpy_state)
     if suspects and _work(_observe(module, trace, is_trained, []).program) != _work(first.program):
         refuse_chance(" or ".join(suspects))
     if not first.changed:
@@ -107,6 +107,8 @@ def _observe(
     call = _Call()
     before: dict[Hashable, tuple[Variable, Any, Any]] = {}
     inputs: list[fx.Node] = []
+    saved = variables_of(module)
+    call.restless = [each.name for each in saved.values() if id(each.get()) in _RESTLESS]
 
     def enter(_module: torch.nn.Module, args: Any) -> None:
         for variable, value in given:
@@ -115,16 +117,16 @@ def _observe(
         inputs.extend(_nodes([args, [x for x in module.parameters() if is_trained and x.requires_grad]]))
 
     def leave(_module: torch.nn.Module, _args: Any, _result: Any) -> None:
-        holders = {id(variable.holder) for variable, _, _ in before.values()}
+        holders = {id(variable.holder) for variable, _, _ in before.values()} | containers
         added = {key: each for key, each in variables_of(module).items() if key not in before}
         call.changed = {key: each for key, (each, _, was) in before.items() if fingerprint(each.get()) != was}
-        call.changed |= {key: each for key, each in added.items() if id(each.holder) in holders | empty}
+        call.changed |= {key: each for key, each in added.items() if id(each.holder) in holders}
         call.changed = _without_buffers(module, call.changed, before)
         call.left = {key: _real(each.get()) for key, each in call.changed.items()}
         call.varying = {key for key, each in call.changed.items() if _varies(_nodes(each.get()), inputs)}
 
     with (
-        _restoring(module) as empty,
+        _restoring(module, saved) as containers,
         module.register_forward_pre_hook(enter, prepend=True),
         module.register_forward_hook(leave),
     ):
@@ -148,9 +150,9 @@ def _without_buffers(
 
 
 @contextmanager
-def _restoring(module: torch.nn.Module) -> Iterator[set[int]]:
+def _restoring(module: torch.nn.Module, variables: dict[Hashable, Variable]) -> Iterator[set[int]]:
     """Gives the ids of all that could hold a new variable."""
-    saved = {key: (each, each.get(), restorer(each.get())) for key, each in variables_of(module).items()}
+    saved = {key: (each, each.get(), restorer(each.get())) for key, each in variables.items()}
     values = [value for _, value, _ in saved.values()]
     holders = {id(each.holder) for each, _, _ in saved.values()} | set(map(id, values))
     holders |= {id(vars(value)) for value in values if type(getattr(value, "__dict__", None)) is dict}

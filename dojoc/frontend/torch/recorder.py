@@ -16,6 +16,8 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._guards import TracingContext, tracing
+from torch._higher_order_ops import utils
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
@@ -23,12 +25,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dojoc.frontend.torch.custom import is_custom
-from dojoc.frontend.torch.fakes import CPU, Fakes, tensors_in
+from dojoc.frontend.torch.fakes import CPU, Fakes
 from dojoc.frontend.torch.gradients import inference_as_grad_mode
 from dojoc.frontend.torch.storage import Layout
-from dojoc.frontend.torch.tensors import cause
+from dojoc.frontend.torch.tensors import cause, tensors_in
 from dojoc.frontend.torch.threads import replacing
-from dojoc.frontend.torch.trace import Trace
+from dojoc.frontend.torch.trace import Trace, add_call
 from dojort.errors import ModelError
 
 aten, Tensor = torch.ops.aten, torch.Tensor
@@ -49,7 +51,7 @@ class UnfollowedError(Exception):
 
 
 def record(module: torch.nn.Module, inputs: tuple[Any, ...], fakes: Fakes, for_training: bool) -> Trace:
-    recorder = _Recorder(module, fakes, for_training)
+    recorder, inputs = _Recorder(module, fakes, for_training), pytree.tree_map_only(Tensor, Tensor.detach, inputs)
     with fakes.active(), recorder.standing_in():
         arguments = pytree.tree_map(recorder.input, inputs)
         try:
@@ -83,8 +85,12 @@ class _Recorder(TorchDispatchMode):
         self._literals = 0
         self._reason: str | None = None
 
+    def note_unfollowed(self, reason: str) -> None:
+        """The next operator ends the trace."""
+        self._reason = self._reason or reason
+
     def give_up(self, reason: str) -> NoReturn:
-        self._reason = self._reason or reason  # The model might catch the error.
+        self.note_unfollowed(reason)  # The model might catch the error.
         raise UnfollowedError(self._reason)
 
     def require_followed(self) -> None:
@@ -137,6 +143,9 @@ class _Recorder(TorchDispatchMode):
 
         with (
             mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
+            # Dynamo must not start: it would leave every function that it met here uncompiled from then on.
+            tracing(TracingContext(None)),
+            replacing(utils, "_set_compilation_env", lambda: self.give_up("an operator with subgraphs, such as cond")),
             replacing(torch.nn.Module, "__call__", call_layer),
             # Every `autograd.Function.apply` calls it, even one that was looked up earlier.
             replacing(torch._functorch.utils, "unwrap_dead_wrappers", lambda _: self.give_up("an autograd.Function")),
@@ -164,20 +173,21 @@ class _Recorder(TorchDispatchMode):
             self.give_up(cause(error))
 
     def _call(self, op: OpOverload, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        self.require_followed()
         if _is_unfollowed(op, self._for_training):
             self.give_up(f"forward calls {op}")
         args, kwargs = self._arguments(given), dict(zip(keywords, self._arguments(keywords.values())))
-        nodes = tuple(self._nodes(args)), dict(zip(kwargs, self._nodes(kwargs.values())))
+        nodes = self._nodes(args), dict(zip(kwargs, self._nodes(kwargs.values())))
         result = self._fakes.call(op, args, kwargs)
         if op._schema.is_mutable:
             self._note_writes(op, args, kwargs)
-        node = self._graph.create_node("call_function", op, *nodes, _name(op))
+        node = add_call(self._graph, _name(op), op, *nodes)
         node.meta = meta = {"path": self._path, "has_gradients": torch.is_grad_enabled()}
         if not isinstance(result, tuple | list):
             self._bind(result, node)
             return result
         for at, x in enumerate(result):
-            part = self._graph.create_node("call_function", operator.getitem, (node, at), {}, "getitem")
+            part = add_call(self._graph, "getitem", operator.getitem, (node, at), {})
             part.meta = meta
             self._bind(x, part)
         return result if len(op._schema.returns) == 1 else tuple(result)
@@ -259,7 +269,8 @@ class _Calls(TorchFunctionMode):
         if function in _UNFOLLOWED_CALLS or (function in _AUTOGRAD_QUESTIONS and _is_computed(args[0])):
             self._recorder.give_up(f"forward uses {torch.overrides.resolve_name(function)}")
         if torch.is_autocast_enabled("cpu") or torch._C._functorch.peek_interpreter_stack() is not None:
-            self._recorder.give_up("forward uses autocast or a transform of torch.func")
+            # An error would keep this call from leaving the region, if that is its job.
+            self._recorder.note_unfollowed("forward uses autocast or a transform of torch.func")
         if isinstance(function, torch._ops.HigherOrderOperator) or (kwargs and kwargs.get("requires_grad")):
             self._recorder.give_up(f"forward calls {function.__name__}")
         return function(*args, **kwargs or {})

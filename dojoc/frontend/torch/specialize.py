@@ -20,6 +20,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def is_symbolic(traced: Any) -> bool:
     """Whether a traced value holds a symbolic number, size or stride."""
+    if isinstance(traced, torch.Tensor) and not traced._has_symbolic_sizes_strides:
+        return False
     return any(
         isinstance(number, _SYMBOLIC)
         for leaf in pytree.tree_leaves(traced)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 
 
+@cache
 def ir_dtype(dtype: torch.dtype) -> DType:
     try:
         return DType(str(dtype).removeprefix("torch."))
@@ -42,6 +45,17 @@ def from_numpy(array: Array) -> torch.Tensor:
     if array.dtype.type.__module__ == "ml_dtypes":
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(DType.of(array.dtype)))
     return torch.from_numpy(array)
+
+
+def tensors_in(values: Iterable[Any], kinds: type | tuple[type, ...] = torch.Tensor) -> list[Any]:
+    """Those among an operator's arguments or results, in order, found more quickly than by a pytree."""
+    found = []
+    for x in values:
+        if isinstance(x, kinds):
+            found.append(x)
+        elif isinstance(x, list | tuple):
+            found += tensors_in(x, kinds)
+    return found
 
 
 def memory_key(tensor: torch.Tensor) -> Hashable:

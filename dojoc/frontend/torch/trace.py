@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,3 +55,12 @@ class Trace:
     @property
     def inputs(self) -> list[fx.Node]:
         return [node for node in self.graph.find_nodes(op="placeholder") if node not in self.held]
+
+
+def add_call(
+    graph: fx.Graph, name: str, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> fx.Node:
+    """`create_node` would spend most of its time searching the arguments for symbols."""
+    node = graph.create_node("call_function", op, name=name)
+    node._update_args_kwargs(tuple(args), dict(kwargs))
+    return node

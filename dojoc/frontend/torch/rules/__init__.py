@@ -16,6 +16,7 @@ from dojoc.frontend.torch.rules import (  # noqa: F401
     normalization,
     pooling,
     random,
+    recurrent,
     reduction,
     resampling,
     transformer,
