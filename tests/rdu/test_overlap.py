@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import dojoc
 import dojort
+from dojoc.cli.main import main
 from dojort.checked import run_checked
 from dojort.errors import ProgramError
 from dojort.rdu.code import Loop
@@ -122,3 +124,16 @@ def test_a_kernel_may_not_lie_on_two_sockets():
     for run in (broken.summary, lambda: run_checked(broken.code)):
         with pytest.raises(ProgramError, match="lies on two sockets"):
             run()
+
+
+def test_reports_show_prefetches_and_stages(prefetching, tmp_path):
+    options = small(sockets=2) | {"stages": 2, "mapping": "spatial", "strategy": "greedy"}
+    for program, words in [
+        (prefetching[3], "\n  prefetch "),
+        (dojoc.compile(residual_mlp()[0], **options), "of stage 1"),
+    ]:
+        program.save(path := tmp_path / f"{len(words)}.dojo")
+        assert words in CliRunner().invoke(main, ["dis", str(path), "--core=-1,0"], catch_exceptions=False).stdout
+        page = path.with_suffix(".html")
+        assert CliRunner().invoke(main, ["report", str(path), "-o", str(page)], catch_exceptions=False).exit_code == 0
+    assert "a pipeline over 2 sockets" in page.read_text("utf-8")
