@@ -96,12 +96,9 @@ def import_graph(source: Source, options: Options) -> Graph:
         )
     with assuming_load(options_for(source, options).timed_load) as notes:
         if source.is_hugging_face:
-            from dojoc.frontend.hf.layers import import_entry
-
-            graph = import_entry(source.model, source.example_inputs or (), training)
+            sizes = {}
             notes += source.model.notes
-        else:
-            graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
+        graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
     return with_fixed_inputs(replace(graph, notes=(*graph.notes, *notes)), options.constants)
 
 

@@ -8,12 +8,8 @@ import torch
 import transformers
 
 import dojoc
-from dojoc.api import import_graph, open_source
-from dojoc.frontend.torch import import_torch
-from dojoc.ir.interpret import interpret
-from dojoc.options import Options
 from tests.cli.support import SMALL, fields, refusal
-from tests.language_models.families import SIZES, build
+from tests.language_models.families import SIZES
 from tests.machines import small
 from tests.slow import slow
 
@@ -55,36 +51,6 @@ def test_a_config_alone_is_only_timed(folder):
 def test_each_kind_of_model_gets_its_inputs(name, config, flags):
     getattr(transformers, name)(config).save_pretrained("model")
     assert fields("check", "model", *SMALL, *flags)["passed"]
-
-
-@pytest.mark.parametrize("family", ["gpt2", slow("gemma3_text")])
-def test_copied_layers_are_those_that_a_trace_gives(family):
-    """In training, so that each layer must draw its own dropout."""
-    build(family, scale_attn_by_inverse_layer_idx=False).save_pretrained("model")
-    options = Options(train="sgd", dims={"batch": 1, "sequence": 6})
-    source = open_source("model", options)
-    copied, traced = import_graph(source, options), import_torch(source.model, source.example_inputs, for_training=True)
-    feeds = {value.name: example.numpy() for value, example in zip(copied.inputs, source.example_inputs)}
-    assert interpret(copied, feeds) == interpret(traced, feeds)
-    assert [op.layers for op in copied.pruned().ops if op.has_dot] == [op.layers for op in traced.ops if op.has_dot]
-
-
-def test_a_layer_that_computes_with_its_number_is_not_copied(folder):
-    class Scaled(torch.nn.Module):
-        def __init__(self, layer_idx):
-            super().__init__()
-            self.layer_idx = layer_idx
-
-        def forward(self, x):
-            return x * [2.0, 3.0][self.layer_idx]
-
-    options = Options(dims={"batch": 1, "sequence": 3})
-    source = open_source(folder, options)
-    for number, layer in enumerate(source.model.model.layers):
-        layer.mlp = Scaled(number)
-    (tokens,) = source.example_inputs
-    logits = interpret(import_graph(source, options), {"input_ids": tokens.numpy()})["logits"]
-    np.testing.assert_allclose(logits, source.model(tokens)["logits"].detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize(

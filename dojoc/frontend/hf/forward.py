@@ -25,7 +25,7 @@ class Call(Entry):
     def __init__(self, model: Any, options: Options) -> None:
         if options.train:
             _start_training(model)
-        super().__init__(model)
+        super().__init__(model, bool(options.train))
         inputs = _Inputs(model, self.accepted, options)
         self.examples, self.notes = tuple(inputs.tensors.values()), (*notes_on(model), *inputs.notes())
         names, gives_loss = list(inputs.tensors), bool(options.train and not options.loss)

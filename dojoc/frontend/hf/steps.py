@@ -12,7 +12,7 @@ import torch
 
 from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
 from dojoc.frontend.hf.entry import Entry
-from dojoc.frontend.hf.layers import import_entry
+from dojoc.frontend.torch import import_torch
 from dojoc.frontend.torch.tensors import torch_dtype
 from dojoc.ir.graph import Graph, State, Value
 from dojort.dtypes import Array
@@ -70,7 +70,7 @@ class Decode(_Step):
 
 def prefill_graph(model: Any, batch: int, tokens: int) -> Graph:
     """Takes `input_ids`, and also gives the tensors of the cache."""
-    return import_entry(Prefill(model), (torch.zeros(batch, tokens, dtype=torch.int64),))
+    return import_torch(Prefill(model), (torch.zeros(batch, tokens, dtype=torch.int64),))
 
 
 def decode_graph(model: Any, batch: int, cache: Mapping[str, Value]) -> Graph:
@@ -108,7 +108,7 @@ def resumed_decode_graph(
 
 
 def _import_decode(step: Decode, batch: int) -> Graph:
-    return import_entry(step, (torch.zeros(batch, 1, dtype=torch.int64), torch.zeros((), dtype=torch.int64)))
+    return import_torch(step, (torch.zeros(batch, 1, dtype=torch.int64), torch.zeros((), dtype=torch.int64)))
 
 
 def _keeps_no_cache(model: Any) -> ModelError:
