@@ -49,6 +49,7 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
         facts,
         solver_status="heuristic" if is_greedy or (ranks and ranks.status == "heuristic") else "feasible",
         solver_gap=max(mapped.gap, ranks.gap if ranks else 0.0),
+        solver_options="the ways to share the ranks and sites",
         predicted_seconds=mapped.predicted_seconds if isfinite(mapped.predicted_seconds) else None,
         notes=tuple(notes),
     )

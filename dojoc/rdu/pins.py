@@ -47,6 +47,8 @@ def pins_of(file: RduPlanFile, graph: Graph, machine: Rdu, options: Options) -> 
         raise OptionError(f"it keeps tensors in {unknown.pop()}, which {machine.name} lacks")
     if file.store_bytes >= machine.core.sram:
         raise OptionError(f"its 'store_bytes' leave nothing of a PMU's {machine.core.sram:,} bytes")
+    if options.stages not in (None, file.pipeline_stages):
+        raise OptionError(f"its 'pipeline_stages' are {file.pipeline_stages}, but --stages is {options.stages}")
     if file.pipeline_stages > 1 and (file.sockets % file.pipeline_stages or file.copies > 1):
         raise OptionError(f"its {file.pipeline_stages} 'pipeline_stages' need equal numbers of whole 'sockets'")
     floor, names, graph = (

@@ -115,3 +115,8 @@ def test_a_training_step_with_entries_left_out_or_renamed_takes_the_same_steps()
     partly = dojoc.compile(model, plan=plan | {"sections": sections}, **options)
     assert gone[0] in notes(partly)
     assert [partly.run(feeds)["loss"] for _ in range(3)] == pytest.approx(losses, rel=1e-5)
+
+
+def test_a_plan_may_not_contradict_the_stages(program):
+    with pytest.raises(dojoc.DojocError, match="but --stages is 2"):
+        dojoc.compile(MODEL, plan=program.code.plan, stages=2, **OPTIONS)
