@@ -76,15 +76,15 @@ def random_case(seed, is_deep=False):
         return Case(family, graph, feeds, options)
     if rng.random() < (0.6 if is_network else 0.25):
         batch = batch_size(graph)
-        replicas = pick(1, *(n for n in (2, 3) if batch % n == 0))
-        microbatches = pick(1, *(n for n in (2, 3, 4) if batch // replicas % n == 0))
+        replicas = pick(1, *(n for n in (2, 3) if n <= batch))
+        microbatches = pick(1, *(n for n in (2, 3, 4) if n * replicas <= batch))
         options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3)}
         options |= _tactics(np.random.default_rng([seed, 2]), options)
     elif rng.random() < 0.8:  # The rest are the compiler's to choose, which takes longer.
         options |= {"replicas": 1, "microbatches": 1, "stages": 1}
-    # From about what one activation takes of a band's cores, to what holds everything on one of them
-    bands = options.get("replicas", 1) * options.get("stages", 1)
-    cores = max(Options(target=target, overrides=overrides).machine().cores // bands, 1)
+    # From about what one activation takes of a region's cores, to what holds everything on one of them
+    regions = options.get("replicas", 1) * options.get("stages", 1)
+    cores = max(Options(target=target, overrides=overrides).machine().cores // regions, 1)
     overrides["core.sram"] = max(1280, 4 * largest // cores * pick(2, 2, 3, 3, 4, 8, 32, 1024))
     return Case(family, graph, feeds, options)
 
@@ -209,6 +209,11 @@ def _mechanisms(code):
         "lookups": any(fetch.indices for fetch in fetches),
         "stages": len(code.stages) > 1,
         "micro-batches": code.microbatches > 1,
+        "padded batches": any(
+            port.batch_dim is not None and port.shape[port.batch_dim] % (code.replicas * code.microbatches)
+            for port in code.inputs.values()
+        ),
+        "regions side by side": any(region.x for stage in code.stages for region in stage.regions),
         "all-reduces": any(each.action == "allreduce" for each in exchanges),
         "sharded state": bool(code.sharded),
         "interleaved stages": code.plan["partition"]["interleave"] > 1,

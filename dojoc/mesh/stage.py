@@ -60,14 +60,24 @@ class StageMapper:
             self._trials[first] = Trials(facts, strategy, emit_plan, self._floorplan, self._effort, title)
         return self._trials[first]
 
-    def solve(self, number: int, thorough: bool = True) -> tuple[Solved, Stage]:
+    def first_seconds(self) -> list[float]:
+        """For which each stage is busy in a step, by the estimate of its first plan."""
+        return [self.trials(number).first.seconds if graph.ops else 0.0 for number, graph in enumerate(self._graphs)]
+
+    @property
+    def work(self) -> float:
+        """What the partition and the first plans took, in op classes."""
+        planned = (len(trials.facts.classes) + 8 + self.machines[at].cores / 500 for at, trials in self._trials.items())
+        return sum(planned) + sum(len(graph.ops) for graph in self._graphs) / 8 + 1
+
+    def solve(self, number: int) -> tuple[Solved, Stage]:
         if (pins := self._pinned.get(number)) and len(pins.ops) == len(self._graphs[number].ops):
             return Solved(pins, "pinned", None, None), self.emit(number, pins)
         if not self._graphs[number].ops:
             plan = Plan((1, 1), {})
             return Solved(plan, "optimal", 0.0, 0.0), self.emit(number, plan)
         trials = self.trials(number)
-        trial = trials.fastest if thorough else trials.measure(trials.first)
+        trial = trials.fastest
         solved, stage = trial.solved(self._effort.options.strategy), trial.stage
         if self._twins[number] == number:
             return replace(solved, plan=as_emitted(self._graphs[number], solved.plan, stage)), stage

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -14,12 +14,15 @@ import numpy as np
 from dojoc.analysis.roles import phases_by_part
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pins import Pins, plan_file
+from dojoc.mesh.pipeline.batch import batch_size
 from dojoc.mesh.pipeline.estimates import too_many
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import Placement, packed
-from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
+from dojoc.mesh.pipeline.search import Shape, ranked
 from dojoc.mesh.pipeline.tactics import Tactics
+from dojoc.mesh.pipeline.unequal import proportioned
+from dojoc.mesh.shapes import ShapeSearch
 from dojoc.mesh.stage import StageMapper, regions_of
 from dojoc.mesh.trials import Effort
 from dojoc.plan.file import Fusion, blaming
@@ -32,8 +35,6 @@ from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle, chained, floorplan_of
 from dojort.mesh.code import Code, Stage
 from dojort.program.facts import Facts, Port
-
-_CANDIDATES_TRIED = 4
 
 
 @dataclass(frozen=True)
@@ -52,58 +53,26 @@ class Job:
 
 
 def map_graph(job: Job) -> Code:
-    """The first of the most promising shapes that fits, or a rival that proves faster."""
-    options = job.effort.options
-    shapes = ranked(
-        job.graph,
-        job.machine,
-        options.stages,
-        options.microbatches,
-        options.replicas,
-        options.recompute,
-        Tactics.of(options),
-    )
-    refusals = []
-    for at, shape in enumerate(shapes[:_CANDIDATES_TRIED]):
-        try:
-            code = _fastest(job, shape, rivals_of(shape, shapes[at + 1 :], options.time_limit))
-        except (OptionError, DoesNotFitError) as error:
-            refusals.append(error)
-            continue
-        return _noted(code, [f"A more promising partition was refused: {error}" for error in refusals[:1]])
-    raise refusals[0]
-
-
-def _fastest(job: Job, shape: Candidate, rivals: Sequence[Candidate]) -> Code:
-    """Shapes are compared by their first plans, and only the winner's are improved."""
-    best = _Shaped(job, shape)
-    for rival in rivals:
-        seconds = best.first_seconds
-        with suppress(OptionError, DoesNotFitError):
-            best = other if (other := _Shaped(job, rival)).first_seconds <= seconds else best
-    return _tested_tactics(job, best)
-
-
-def _tested_tactics(job: Job, guess: _Shaped) -> Code:
-    """They were chosen by estimates. Plainer ones may prove faster, and sharding more may be needed to fit."""
-    options, best = job.effort.options, guess
-    asked = Tactics.of(options)
+    """Tactics are chosen by estimates. Plainer ones may prove faster, and sharding more may be needed to fit."""
+    options, graph, asked = job.effort.options, job.graph, Tactics.of(job.effort.options)
+    pins = options.stages, options.microbatches, options.replicas, options.recompute
+    shapes = ranked(graph, job.machine, *pins, asked)
+    # A baseline is a recipe, and within one die no edge is slow, so there the closed forms go unquestioned.
+    is_doubtful = options.strategy == "auto" and job.machine.cores > job.machine.die.live
+    budget = options.time_limit * tuning.SHAPE_WORK + len(graph.ops) * tuning.SHAPE_WORK_PER_OP
+    search = ShapeSearch(shapes, partial(_Shaped, job, asked), is_doubtful * budget)
     try:
-        if guess.tactics != asked.plainest and len(job.graph.ops) <= tuning.OPS_PER_EFFORT * options.time_limit:
-            seconds = guess.first_seconds
-            with suppress(OptionError, DoesNotFitError):
-                best = plain if (plain := _Shaped(job, guess.shape, asked.plainest)).first_seconds <= seconds else guess
-        return best.code()
+        best = search.fastest()
     except DoesNotFitError as error:
-        frugal = (
-            asked.plainest
-            if asked.shard_state or guess.shape.replicas == 1
-            else replace(asked.plainest, shard_state="all")
-        )
+        frugal = replace(asked.plainest, shard_state=asked.shard_state or ("all" if shapes[0].replicas > 1 else "none"))
         with suppress(OptionError, DoesNotFitError):
-            if frugal != best.tactics:
-                return _Shaped(job, guess.shape, frugal).code()
+            if shapes[0].replicas * shapes[0].stages > 1:
+                return _Shaped(job, frugal, shapes[0]).code
         raise error from None
+    if best.tactics != asked.plainest and len(graph.ops) <= tuning.OPS_PER_EFFORT * options.time_limit:
+        with suppress(OptionError, DoesNotFitError):
+            best = min(_Shaped(job, asked.plainest, best.shape), best, key=lambda shaped: shaped.seconds)
+    return _noted(best.code, [f"A more promising partition was refused: {error}" for error in search.refusals[:1]])
 
 
 def _noted(code: Code, notes: Sequence[str]) -> Code:
@@ -111,36 +80,50 @@ def _noted(code: Code, notes: Sequence[str]) -> Code:
 
 
 class _Shaped:
-    """The job in one shape."""
+    """The job in one shape, with a first plan for each stage."""
 
-    def __init__(self, job: Job, shape: Candidate, tactics: Tactics | None = None) -> None:
-        progress.info(f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches")
-        options, self._job, self.shape = job.effort.options, job, shape
-        if (areas := packed(job.machine, [shape.size] * shape.replicas * shape.stages)) is None:
-            raise too_many(job.machine, shape.replicas * shape.stages)
-        self._areas, region = areas, floorplan_of(job.machine, frozenset(areas)).weakest(areas)
-        self._parts = partition(
-            job.graph,
-            job.machine,
-            *shape[:3],
-            options.recompute,
-            tactics=tactics or Tactics.of(options),
-            region=region,
-            name_of=job.names.of,
+    def __init__(self, job: Job, tactics: Tactics, shape: Shape) -> None:
+        progress.info(
+            f"trying {shape.replicas} replicas x {shape.stages} stages x {shape.microbatches} micro-batches, "
+            f"on {shape.size[0]} x {shape.size[1]} cores each"
         )
-        self.tactics = Tactics(*(self._parts.decisions[key] for key in ("interleave", "schedule", "shard_state")))
-        self._mapper = StageMapper(self._parts, job.machine, _by_stage(areas, shape.replicas), job.effort)
+        self._job, self.shape, machine = job, shape, job.machine
+        if (areas := packed(machine, [shape.size] * shape.replicas * shape.stages)) is None:
+            raise too_many(machine, shape.replicas * shape.stages)
+        region, recompute = floorplan_of(machine, frozenset(areas)).weakest(areas), job.effort.options.recompute
+        parts = partition(
+            job.graph, machine, *shape[:3], recompute, tactics=tactics, region=region, name_of=job.names.of
+        )
+        self.tactics = Tactics(*(parts.decisions[key] for key in ("interleave", "schedule", "shard_state")))
+        self._parts, self._areas = parts, areas
+        self._mapper = StageMapper(parts, machine, _by_stage(areas, shape.replicas), job.effort)
+        self.estimate, self.work = self._estimate(self._mapper), self._mapper.work
+
+    def _estimate(self, mapper: StageMapper) -> float:
+        seconds = _pipeline_seconds(mapper.first_seconds(), self.shape.microbatches, self._job.machine)
+        return seconds + self.shape.outside_seconds
 
     @cached_property
-    def first_seconds(self) -> float:
-        return self._job.effort.timer.step(self.code(thorough=False)).seconds
+    def seconds(self) -> float:
+        return self._job.effort.timer.step(self.code).seconds
 
-    def code(self, thorough: bool = True) -> Code:
-        job, parts, mapper = self._job, self._parts, self._mapper
-        solved, stages = zip(*(mapper.solve(number, thorough) for number in range(len(parts.stages))))
+    @cached_property
+    def code(self) -> Code:
+        """On unequal regions, if the stages are so unequal that their first plans on those gain."""
+        job, parts = self._job, self._parts
+        if areas := proportioned(job.machine, self.shape.size, self._mapper.first_seconds(), parts.replicas):
+            with suppress(DoesNotFitError):
+                mapper = StageMapper(parts, job.machine, _by_stage(areas, parts.replicas), job.effort)
+                if self._estimate(mapper) < (1 - tuning.SURPRISE) * self.estimate:
+                    return self._placed(mapper, areas)
+        return self._placed(self._mapper, self._areas)
+
+    def _placed(self, mapper: StageMapper, areas: list[Rectangle]) -> Code:
+        job, parts = self._job, self._parts
+        solved, stages = zip(*map(mapper.solve, range(len(parts.stages))))
         progress.info("placing and timing the stages")
-        placements = _placements(job, parts, mapper, stages, self._areas, thorough)
-        codes = [_code(job, parts, solved, stages, _by_stage(areas, parts.replicas)) for areas in placements]
+        placements = _placements(job, parts, mapper, stages, areas)
+        codes = [_code(job, parts, solved, stages, _by_stage(each, parts.replicas)) for each in placements]
         return min(codes, key=lambda code: job.effort.timer.step(code).seconds) if codes[1:] else codes[0]
 
 
@@ -156,7 +139,7 @@ def _by_stage(areas: Sequence[Rectangle], replicas: int) -> list[Sequence[Rectan
 
 
 def _placements(
-    job: Job, parts: Partition, mapper: StageMapper, stages: Sequence[Stage], areas: list[Rectangle], thorough: bool
+    job: Job, parts: Partition, mapper: StageMapper, stages: Sequence[Stage], areas: list[Rectangle]
 ) -> list[list[Rectangle]]:
     """Each lists the regions of every stage's replicas. Along a chain by stage or by replica, and then the ILP's."""
     if len(stages) == 1:
@@ -183,8 +166,6 @@ def _placements(
         found = [along := [areas[at] for at in chained(areas)]]
         found += [[area for number in range(len(stages)) for area in along[number :: len(stages)]]] * (replicas > 1)
     start = min(found, key=problem.cost)
-    if not thorough:
-        return [start]
     if len(areas) <= tuning.REGIONS_PLACED:
         solved = problem.solved(start, job.effort.options.time_limit)
         own = map(floorplan_of(machine, frozenset(solved)).machine_of, solved)
@@ -211,10 +192,12 @@ def _code(
         for graph, stage in zip(parts.stages, stages)
         for op in graph.ops
     )
+    batch = max(batch_size(job.graph), 1)
+    padded = batch + -batch % (parts.replicas * parts.microbatches)
     worst = max(solved, key=lambda each: (each.gap or 0, each.status != "pinned"))
     facts = replace(
         job.facts,
-        recomputed_flops=max(executed - job.facts.flops, 0),
+        recomputed_flops=max(executed * batch // padded - job.facts.flops, 0),
         solver_status=worst.status,
         solver_gap=worst.gap,
         solver_options=worst.options,
@@ -241,6 +224,8 @@ def _code(
 def _predicted_seconds(solved: Sequence[Solved], microbatches: int, machine: Machine) -> float | None:
     """The stages' own estimates, with the time to fill the pipeline. Transfers between regions are left out."""
     stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
-    if len(stages) < len(solved):
-        return None
+    return _pipeline_seconds(stages, microbatches, machine) if len(stages) == len(solved) else None
+
+
+def _pipeline_seconds(stages: Sequence[float], microbatches: int, machine: Machine) -> float:
     return machine.launch_seconds + (sum(stages) + (microbatches - 1) * max(stages)) / microbatches

@@ -61,7 +61,7 @@ class Trials:
         effort: Effort,
         title: str,
     ) -> None:
-        self._facts, self._emit, self._floorplan, self._effort, self._title = facts, emit, floorplan, effort, title
+        self.facts, self._emit, self._floorplan, self._effort, self._title = facts, emit, floorplan, effort, title
         self._planner = Planner(facts, strategy, effort.options.time_limit)
         self._measured: dict[Answer, Trial] = {}
 
@@ -74,9 +74,9 @@ class Trials:
     def fastest(self) -> Trial:
         """For `auto`, also of the baselines whose estimates come close. A large stage can afford only `data`."""
         best = search(self, self.first)
-        is_small = len(self._facts.classes) <= self._effort.options.time_limit / 2
+        is_small = len(self.facts.classes) <= self._effort.options.time_limit / 2
         for strategy in BASELINES[: None if is_small else 1] if self._planner.strategy == "auto" else ():
-            rival = Trials(self._facts, strategy, self._emit, self._floorplan, self._effort, self._title)
+            rival = Trials(self.facts, strategy, self._emit, self._floorplan, self._effort, self._title)
             with suppress(DoesNotFitError):
                 if rival._planner.compute_floor() < best.seconds and (is_small or rival.first.seconds < best.seconds):
                     best = min(best, rival.fastest, key=lambda trial: trial.seconds)
@@ -107,7 +107,7 @@ class Trials:
     def corrected(self, measured: Trial) -> Answer | None:
         """A plan that fills SRAM leaves fetches no room to start early, as its estimate assumed that they would."""
         answer = measured.answer
-        capacity = answer.capacity - tuning.MORE_ROOM * self._facts.machine.core.sram
+        capacity = answer.capacity - tuning.MORE_ROOM * self.facts.machine.core.sram
         is_expected = measured.seconds < answer.seconds * (1 + tuning.SURPRISE)
         if (
             is_expected

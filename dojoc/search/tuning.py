@@ -92,6 +92,21 @@ CROSSING_SHARE = 0.25  # Of large results, which are taken to cross a cut, and s
 # Meshes: shapes and placement
 
 LARGEST_REGION = 60_000  # Cores. Counting the traffic of a larger one takes minutes.
+THINNEST_REGION = 5  # Its long side over its short one, in dies
+MOST_REGIONS = 4096  # That are chosen, not pinned. Each has an executor of its own,
+MOST_RUNS = 4096  # and each micro-batch is scheduled and timed on its own.
+WAITING_SHARE = 0.3  # Of the ops, those that wait for the far end of their region
+WAITING_CYCLES = 250  # And what each waits wherever its data is
+LARGEST_HELD = 0.6  # Of the SRAM for data. A larger result goes to DRAM, and each of its readers waits for it.
+PLAINNESS = 0.003  # A shape counts as slower by this power of its regions x micro-batches, which take longer to run.
+SHAPES_RANKED = 2000
+SHAPE_ERROR = 0.15  # How far the closed forms of two unlike shapes are out against each other, as a logarithm
+WAITING_ERROR = 1.0  # And how far their latencies are, which depend most on how the ops are cut
+SHAPE_LIKENESS = (4, 1.5, 3, 2, 2)  # In doublings of replicas, stages, samples, columns and rows: how near is alike
+SHAPE_WORK = 9  # Op classes that may be planned for further shapes, for each second of --time-limit,
+SHAPE_WORK_PER_OP = 0.4  # and for each op, since a deep model takes long to import and to emit anyway
+FINALIST_WORK = 2  # Of improving, emitting and timing a plan, in first plans
+WORTH_UNEQUAL = 0.1  # Of the slowest stage's time, what unequal regions must promise to save
 PLACES_PER_REGION = 2  # That the ILP chooses among
 REGIONS_PLACED = 24  # By the ILP. More lie along a chain, which it no longer improves in the time that it has.
 PLACEMENT_WORK = 0.005  # For each second of --time-limit

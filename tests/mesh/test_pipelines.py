@@ -38,7 +38,7 @@ def batches(name, count=3, **sizes):
         slow("gpt", DIE, {"stages": 2, "microbatches": 4}),
         ("gpt", DIES, {"replicas": 2, "stages": 2, "microbatches": 2, "recompute": "all"}),
         slow("gpt", TORUS, {"replicas": 2, "stages": 2, "microbatches": 2, "recompute": "all"}),
-        ("resnet", DIE, {"replicas": 2, "stages": 1, "microbatches": 2}),
+        ("resnet", DIE, {"replicas": 3, "stages": 1, "microbatches": 2}),
         slow("resnet", DIES, {"stages": 3, "microbatches": 2, "recompute": "all"}),
     ],
 )
@@ -70,7 +70,7 @@ def test_activations_that_outgrow_sram_are_offloaded():
 
 def test_an_inference_pipeline_gives_the_whole_batch():
     module, (inputs,) = batches("bert", 1, loss=False)
-    program = dojoc.compile(module, inputs, replicas=2, stages=2, microbatches=2, **DIE)
+    program = dojoc.compile(module, inputs, replicas=3, stages=2, microbatches=2, **DIE)
     with torch.no_grad():
         expected = torch.utils._pytree.tree_leaves(module(*inputs))
     for result, want in zip(program.run(feeds(module, inputs)).values(), expected, strict=True):

@@ -1,10 +1,16 @@
-"""Rewrites a graph to work on one part of its batch, with each reduction over the batch as an op of its own."""
+"""Rewrites a graph to work on one part of its batch, with each reduction over the batch as an op of its own.
+
+Parts are equal. If they do not divide the batch, it is padded with copies of its first samples, which keeps every value
+and index valid, and reductions leave the copies out.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from math import prod
 
 from dojoc.analysis.op_classes import data_inputs
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
@@ -15,7 +21,7 @@ from dojoc.passes.rewrite import Namer, with_live_ops
 from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.kernel.access import Access, Index
-from dojort.kernel.body import Step
+from dojort.kernel.body import Step, identity
 
 _REMEDY = "Use one replica and one microbatch (--microbatches 1); --stages still works"
 
@@ -41,18 +47,20 @@ def batch_size(graph: Graph) -> int:
 def split_batch(graph: Graph, replicas: int, microbatches: int) -> Split:
     if replicas * microbatches == 1:
         return Split(graph)
-    if (batch := batch_size(graph)) % (replicas * microbatches):
+    if (batch := batch_size(graph)) < replicas * microbatches:
         raise OptionError(
-            f"a batch of {batch} (the inputs' first dimension) does not divide into {replicas} replica(s) x "
-            f"{microbatches} micro-batch(es). Choose counts whose product divides it, or another batch size"
+            f"a batch of {batch} (the inputs' first dimension) has too few samples for {replicas} replica(s) x "
+            f"{microbatches} micro-batch(es). Choose counts whose product is no more, or a larger batch"
         )
-    return _Splitter(graph, replicas, microbatches).run(batch)
+    return _Splitter(graph, batch, replicas, microbatches).run()
 
 
 class _Splitter:
-    def __init__(self, graph: Graph, replicas: int, microbatches: int) -> None:
-        self._graph, self._namer = graph, Namer(graph)
-        self._replicas, self._microbatches, self._parts = replicas, microbatches, replicas * microbatches
+    def __init__(self, graph: Graph, batch: int, replicas: int, microbatches: int) -> None:
+        self._graph, self._namer, self._batch = graph, Namer(graph), batch
+        self._replicas, self._microbatches, parts = replicas, microbatches, replicas * microbatches
+        self._is_padded = batch % parts > 0
+        self._share = Fraction(-(-batch // parts), batch)  # Of each length along the batch
         self._ops: list[Op] = []
         self._whole: dict[Value, Op] = {}  # The ops that do not see the batch's parts
         self._batched: dict[Value, int] = {}  # By the uncut value
@@ -60,10 +68,10 @@ class _Splitter:
         self._totals: dict[Value, str] = {}
         self._reread: set[Value] = set()  # By ops that are made again, part by part, later than their originals
 
-    def run(self, batch: int) -> Split:
+    def run(self) -> Split:
         graph = self._graph
         for value in data_inputs(graph):
-            if value.shape[:1] == (batch,):
+            if value.shape[:1] == (self._batch,):
                 self._mark(value, 0)
         for op in graph.ops:
             self._add(op)
@@ -88,7 +96,7 @@ class _Splitter:
         return self._cut[value, dim]
 
     def _shrunk(self, shape: Shape, dim: int) -> Shape:
-        return (*shape[:dim], shape[dim] // self._parts, *shape[dim + 1 :])
+        return (*shape[:dim], int(shape[dim] * self._share), *shape[dim + 1 :])
 
     def _add(self, op: Op) -> None:
         factors = self._batch_factors(op)
@@ -136,7 +144,8 @@ class _Splitter:
         if others or first < 0 or last >= stride or stride * sizes[factor] != index.length(shape):
             return None
         dim = next(dim for dim in index.dims if shape[dim] > 1)
-        return None if shape[dim] % self._parts or sizes[factor] % self._parts else dim
+        unit = self._batch if self._is_padded else self._share.denominator
+        return None if shape[dim] % unit or sizes[factor] % unit else dim
 
     def _dims_along(self, op: Op, factor: int) -> dict[int, int] | None:
         """Where to cut each operand that varies with `factor`; None if the op cannot be cut there."""
@@ -161,12 +170,34 @@ class _Splitter:
         for step in op.body:
             body.append(replace(step, args=tuple(moved[arg] for arg in step.args)) if step.args else step)
             if step.fn == "index" and step.factors == (factor,):
-                self._offset_last(body, sizes[factor])
+                self._offset_last(body, sizes[factor], op.sizes[factor])
             moved.append(len(body) - 1)
+        if self._is_padded and factor >= op.rank:
+            self._mask_padding(body, op, factor, sizes[factor])
         self._ops.append(replace(op, result=result, sizes=sizes, operands=tuple(operands), body=tuple(body)))
 
-    def _offset_last(self, body: list[Step], length: int) -> None:
-        """Counts the last step's position in the whole batch, which keeps random masks as they were."""
+    def _mask_padding(self, body: list[Step], op: Op, factor: int, length: int) -> None:
+        """The last step reduces the batch. Of a matmul's operands, it is enough to mask the smaller."""
+        if (last := body.pop()).call:
+            raise OptionError(
+                f"the op {op.label!r} sums over the batch by itself, so it cannot leave padding out. Choose replicas "
+                f"and micro-batches whose product divides the batch of {self._batch}"
+            )
+        elements = [prod(op.sizes[f] for f in op.step_factors[arg] | {factor}) for arg in op.body[-1].args]
+        side = elements.index(min(elements)) if last.fn == "dot" else len(last.args) - 1
+        body.append(Step("index", DType.I64, factors=(factor,)))
+        self._offset_last(body, length)
+        at, dtype = len(body), body[last.args[side]].dtype
+        body += [Step("const", DType.I64, value=op.sizes[factor]), Step("lt", DType.BOOL, (at - 1, at))]
+        body.append(Step("const", dtype, value=identity(str(last.combine), dtype)))
+        body.append(Step("where", dtype, (at + 1, last.args[side], at + 2)))
+        body.append(replace(last, args=(*last.args[:side], at + 3, *last.args[side + 1 :])))
+
+    def _offset_last(self, body: list[Step], length: int, whole: int | None = None) -> None:
+        """Counts the last step's position in the whole batch, which keeps random masks as they were.
+
+        Given the `whole` length, padding counts as the sample that it copies.
+        """
         dtype = body[-1].dtype
         body[-1] = replace(body[-1], dtype=DType.I64)
         counters = (
@@ -178,6 +209,8 @@ class _Splitter:
                 at = len(body)
                 body += [Step(counter, DType.I64), Step("const", DType.I64, value=stride)]
                 body += [Step("mul", DType.I64, (at, at + 1)), Step("add", DType.I64, (at - 1, at + 2))]
+        if whole and self._is_padded:
+            body += [Step("const", DType.I64, value=whole), Step("mod", DType.I64, (len(body) - 1, len(body)))]
         if dtype is not DType.I64:
             body.append(Step("cast", dtype, (len(body) - 1,)))
 

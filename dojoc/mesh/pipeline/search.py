@@ -1,48 +1,42 @@
-"""Ranks the ways to spread a step over a machine, by closed forms on the graph's totals."""
+"""Ranks the ways to spread a step over a machine, by closed forms on the graph's totals.
+
+They only say which shapes are worth a real plan: `dojoc.mesh.shapes` decides.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from math import ceil, isqrt, log2, sqrt
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 
+from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
-from dojoc.mesh.pipeline.estimates import OP_CYCLES, region_sizes, too_many
+from dojoc.mesh.pipeline.estimates import region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.partition import Recompute
 from dojoc.mesh.pipeline.phases import phases_of
-from dojoc.mesh.pipeline.placement import Size, packed
+from dojoc.mesh.pipeline.placement import Size
 from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
 from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.mesh.pipeline.tactics import Tactics
-from dojoc.mesh.sharding.rates import Rates
 from dojoc.search import tuning
+from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
-from dojort.machine.region import Floorplan
-
-# These estimates are rough. The plainest shape that the pins allow is taken unless another gains the first of these
-# factors, and both are compiled unless it gains the second.
-_POSSIBLE_GAIN, _CLEAR_GAIN = 1.1, 1.3
-_LIMIT_PER_SHAPE = 60  # Of --time-limit, for each further one that is compiled
-# A result of more than this share of the SRAM for data goes to DRAM, and each of its readers waits for it.
-_LARGEST_HELD = 0.6
-# Ops may keep to a corner of a region, with sides of these shares. Only some of them wait for its far end.
-_CORNERS = 0.5 ** np.arange(6)
-_WAITING_SHARE = 0.5
-_MOST_MICROBATCHES = 2**12  # That are chosen, not pinned. Each is scheduled and timed on its own.
 
 
-class Candidate(NamedTuple):
+class Shape(NamedTuple):
     replicas: int
     stages: int
     microbatches: int
-    seconds: float
-    size: Size
+    size: Size  # Of each region
+    seconds: float  # By the closed forms; infinite if it does not seem to fit in DRAM
+    outside_seconds: float  # The part of that which passes between regions
+    waiting: float  # The share of it that is latency within them
+    handicap: float  # By which it must be faster than the plainest shape that the pins allow
 
 
 def ranked(
@@ -53,170 +47,206 @@ def ranked(
     replicas: int | None = None,
     recompute: Recompute = "auto",
     tactics: Tactics | None = None,
-) -> list[Candidate]:
-    """Best first. If none seems to fit in DRAM, those that come closest are given, with infinite times."""
-    batch, pinned_parts = batch_size(graph), (replicas or 1) * (microbatches or 1)
-    if (replicas or 1) * (stages or 1) > (most_regions := max(region_sizes(machine).values())):
-        raise too_many(machine, (replicas or 1) * (stages or 1))
+) -> list[Shape]:
+    """Best first. If none seems to fit in DRAM, those that come closest are given."""
+    batch, pinned_parts = max(batch_size(graph), 1), (replicas or 1) * (microbatches or 1)
     try:
-        split = split_batch(graph, 1, batch if batch % pinned_parts == 0 else pinned_parts)
+        split = split_batch(graph, 1, max(batch, pinned_parts))
     except OptionError:
         split, batch = split_batch(graph, replicas or 1, microbatches or 1), pinned_parts
     step = _Step(Flow(split), batch, machine, recompute, tactics := tactics or Tactics())
-    least = 2 if (tactics.interleave or 1) > 1 else 1  # Stages
+    # An interleaved pipeline has two stages or more, each with several chunks of layers.
+    shallowest = stages or min(tactics.interleave or 1, 2)
+    deepest = stages or max(step.layers // (tactics.interleave or 1), shallowest)
+    table = _shapes(machine, batch, range(shallowest, deepest + 1), replicas, microbatches)
+    excess, seconds, outside, waits = step.estimates(*table.T)
+    parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
+    handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
+    order = np.lexsort((seconds * handicap, excess))
+    order = order[: min(np.count_nonzero(excess == 0) or len(order), tuning.SHAPES_RANKED)]
+    figures = np.column_stack([np.where(excess, np.inf, seconds), outside, waits / seconds, handicap])[order].tolist()
+    return [Shape(r, s, m, (w, h), *rest) for (r, s, m, w, h), rest in zip(table[order].tolist(), figures)]
 
-    most_regions = max(min(most_regions, machine.height), (replicas or 1) * (stages or 1))
-    found: list[tuple[float, Candidate]] = []
-    for copies in [replicas] if replicas else _divisors(batch // (microbatches or 1), most_regions):
-        for depth in (
-            [stages]
-            if stages
-            else range(least, min(max(step.layers // (tactics.interleave or 1), least), most_regions // copies) + 1)
+
+def _shapes(machine: Machine, batch: int, stages: range, replicas: int | None, microbatches: int | None) -> Array:
+    """Rows of replicas, stages, micro-batches, and each region's columns and rows."""
+    die, least = machine.die, (replicas or 1) * stages[0]
+    if not (rooms := {size: room for size, room in region_sizes(machine).items() if room >= least}):
+        raise too_many(machine, least)
+    rooms = {size: room for size, room in rooms.items() if _is_worthwhile(machine, *size)} or rooms
+    depths = {-(-stages[-1] // layers) for layers in range(1, stages[-1] + 1)}
+    found = set()
+    for (columns, rows), room in rooms.items():
+        room = min(room, max(tuning.MOST_REGIONS, least))
+        # A die is divided only among several regions, since the ops of one can keep to its corner anyway.
+        fewest = max(die.columns // columns, 1) * max(die.rows // rows, 1) // 2 + 1
+        for depth in {*depths, 2, room, room // 2}.intersection(stages):
+            most = min(room // depth, batch // (microbatches or 1))
+            counts = {replicas} if replicas else {_fewest_parts(batch, max(most // k, 1)) for k in (1, 2, 4, 16, batch)}
+            found |= {(n, depth, columns, rows) for n in counts if n <= most and n * depth >= fewest}
+    placed = np.array(sorted(found or {(replicas or 1, stages[0], *max(rooms, key=np.prod))}))
+    samples = -(-batch // placed[:, :1])
+    lengths = np.unique(np.outer([1, 3, 5], 2 ** np.arange(batch.bit_length())))
+    each = np.full_like(samples, microbatches) if microbatches else -(-samples // lengths)
+    is_new = np.diff(each, prepend=0) != 0
+    at, _ = kept = np.nonzero(is_new & (each * placed[:, :1] <= batch) & (each <= (microbatches or tuning.MOST_RUNS)))
+    return np.insert(placed[at], 2, each[kept], axis=1)
+
+
+def _is_worthwhile(machine: Machine, columns: int, rows: int) -> bool:
+    """A thin region has long ways and few links, and is of use only to fill the machine from side to side."""
+    short, long = sorted((columns / machine.die.columns, rows / machine.die.rows))
+    is_stout = long <= tuning.THINNEST_REGION * short and not short < 1 < long
+    return is_stout or columns == machine.width or (rows == machine.height and short >= 1)
+
+
+def _fewest_parts(batch: int, most: int) -> int:
+    """That are no larger than so many would be."""
+    return -(-batch // -(-batch // most))
+
+
+class _Regions:
+    """So many regions of each of these sizes, as arrays."""
+
+    def __init__(self, machine: Machine, count: Array, columns: Array, rows: Array) -> None:
+        die, tile, noc = machine.die, machine.tile, machine.noc
+        self.columns, self.rows = columns, rows
+        self.cores = columns * rows * die.live / (die.columns * die.rows)
+        self.share = self.cores / machine.cores
+        hop, sides = noc.hop_cycles / machine.core.clock, []
+        for length, whole, side, other, per_tile, is_ring in (
+            (rows, machine.height, die.rows, die.columns, tile.rows, machine.wraps[0]),
+            (columns, machine.width, die.columns, die.rows, tile.columns, machine.wraps[1]),
         ):
-            if copies * depth <= most_regions:
-                counts = [microbatches] if microbatches else _divisors(batch // copies, _MOST_MICROBATCHES)
-                found += step.estimates(copies, depth, counts)
-
-    plainest = (replicas or 1, stages or 1, microbatches or 1)
-
-    def rank(entry: tuple[float, Candidate]) -> tuple[float, float]:
-        excess, candidate = entry
-        return excess, candidate.seconds / (_POSSIBLE_GAIN if candidate[:3] == plainest else 1)
-
-    found.sort(key=rank)
-    return [candidate for excess, candidate in found if not excess] or [candidate for _, candidate in found]
-
-
-def rivals_of(best: Candidate, others: Sequence[Candidate], time_limit: float) -> list[Candidate]:
-    """Of the `others` that the estimates cannot tell from the `best`: the plainest, and more if there is time.
-
-    Each further one has other regions.
-    """
-    close = [shape for shape in others if shape.seconds < _CLEAR_GAIN * best.seconds]
-    plainest = min([best, *others], key=lambda shape: shape.replicas * shape.stages * shape.microbatches)
-    by_regions = {shape[:2]: shape for shape in reversed(close) if shape[:2] != best[:2] and shape != plainest}
-    further = sorted(by_regions.values(), key=lambda shape: shape.seconds)[: int(time_limit // _LIMIT_PER_SHAPE)]
-    return [plainest] * (plainest in close) + further
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
+            dies, ways = -(-length // side), 1 + is_ring * (length == whole)
+            # Regions that do not divide a tile come to lie across its edges.
+            leaves_tile = (dies > per_tile) | ((per_tile % dies > 0) & (count > 1) & (whole > per_tile * side))
+            edge = np.select([leaves_tile, dies > 1], [tile.edge_bandwidth, die.edge_bandwidth], np.inf)
+            seconds = length * hop + (dies - 1) * die.edge_latency + leaves_tile * tile.edge_latency
+            sides.append((np.minimum(edge / other, noc.link_rate) * ways, seconds / ways))
+        (line_down, down_seconds), (line_across, across_seconds) = sides
+        self.down, self.across, self.seconds = line_down * columns, line_across * rows, down_seconds + across_seconds
+        self.dram_share, self.dram_latency = self.share, machine.dram.latency
+        if not machine.dram.is_local:  # Regions fill the edges first, and then share the rows' devices.
+            deep, ends = -(-count // (machine.height // rows)), machine.dram_sides
+            own = np.where(columns == machine.width, 1, 1 / np.maximum(deep, ends))
+            self.dram_share = own * rows / machine.height
+            further = (-(-deep // ends) - 1) * (across_seconds + die.edge_latency)
+            self.dram_latency = machine.dram.latency + 2 * (further + down_seconds)
+        tier = tile if machine.die_rows > tile.rows or machine.die_columns > tile.columns else die
+        self.between = np.minimum(columns / die.columns, rows / die.rows) * tier.edge_bandwidth
 
 
 class _Step:
     """Totals over the whole batch, from a graph that is split into `parts`."""
 
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute, tactics: Tactics) -> None:
-        self._shard_state = tactics.shard_state
-        graph, split = flow.graph, flow.split
-        self._machine, self._rooms = machine, region_sizes(machine)
-        self._regions: dict[Size, tuple[Machine, Roofline, Rates]] = {}
+        graph, split, self._rates = flow.graph, flow.split, Roofline(machine)
+        self._machine, self._batch = machine, parts
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
-        self._flops = dict.fromkeys(map(multiplied_type, work), 0)
-        for op in work:
-            self._flops[multiplied_type(op)] += op.flops * parts
+        matrix = sum(op.flops / self._rates.peaks[multiplied_type(op)] for op in work if op.flops)
+        moved = sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
+        self._work = parts * (matrix / tuning.ROOFLINE_EFFICIENCY + moved / self._rates.moving)
         read = {value for op in work for value in sources(op)}
         whole = {operand.value for op in work for operand in op.operands if not operand.access.lookups}
-        self._weights = sum(value.bytes for value in read & whole if value not in flow.activations)
+        fed = set(data_inputs(graph))
+        self._weights = sum(value.bytes for value in read & whole - fed if value not in flow.activations)
+        self._ports = parts * sum(
+            value.bytes for value in (whole & fed) | (flow.activations & {*graph.outputs.values()})
+        )
         self._gradients = sum(value.bytes for value in split.totals)
-        self._moved = parts * sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
         multiplied = [(op.result, *sources(op)) for op in work if op.has_dot]
-        # A product that is split by its features gathers or reduces the smallest of its activations.
+        # A matmul that is split by its features gathers or reduces the smallest of its activations.
         smallest = (min(v.bytes for v in each if v in flow.activations or v in split.dims) for each in multiplied)
         self._gathered = parts * sum(smallest)
-        passing = [op.result for op in work if op.result not in split.totals]
+        passing = sorted((op.result for op in work if op.result not in split.totals), key=lambda value: value.bytes)
         self._sizes = parts * np.array([value.bytes for value in passing], float)
-        self._trips = np.array([1 + len(graph.consumers[value]) for value in passing])
+        spilled = self._sizes * [1 + len(graph.consumers[value]) for value in passing]
+        self._spilled = np.append(spilled[::-1].cumsum()[::-1], 0)  # If those from this size on go through DRAM
         self._once = sum(touched_bytes(op) for op in graph.ops if op.result not in flow.activations)
         casts = (value for value in read if value in graph.producers and value not in flow.activations)
         stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
         self._stored = sum(value.bytes for value in (*casts, *stored))
-        self._state = sum(item.value.bytes for item in graph.state) * bool(self._gradients)
+        state = sum(item.value.bytes for item in graph.state) * bool(self._gradients)
+        self._shardable = {"none": 0, "all": self._stored}.get(tactics.shard_state or "", state)
 
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
-        cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
-        self._saved, products, least = (
-            parts * saved.peak_bytes(r) for r in (set(), cheap, saved.all_but_checkpoints())
-        )
-        # The share of the forward products that is redone, and the bytes that are then saved
-        some = [(redo, products + redo * (least - products)) for redo in np.linspace(0, 1, 9)]
-        self._savings = {"none": [(0, self._saved)], "all": some[-1:], "auto": [(0, self._saved), *some]}[recompute]
+        self._saved = parts * saved.peak_bytes(set())
+        self._savings = [(0.0, self._saved)]  # The share of the forward matmuls that is recomputed, and bytes saved
+        if self._saved and recompute != "none":
+            cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
+            most, least = (parts * saved.peak_bytes(each) for each in (cheap, saved.all_but_checkpoints()))
+            some = [(share, most + share * (least - most)) for share in (0, 0.25, 0.5, 0.75, 1)]
+            self._savings = some[-1:] if recompute == "all" else self._savings + some
         self._forward_share = sum(op.flops for op in work if op.result in flow.forward) / max(graph.flops, 1)
         self._crossing = parts * float(np.median(flow.crossing_bytes()))
         self._phases = _heavy_phases(split)
         self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
 
-    def estimates(self, replicas: int, stages: int, counts: list[int]) -> Iterator[tuple[float, Candidate]]:
-        """Each with the factor by which the DRAM would have to grow, less one."""
-        fitting = [size for size, room in self._rooms.items() if room >= replicas * stages]
-        if not self._machine.dead_dies:
-            fitting = [(w, h) for w, h in fitting if w == self._machine.width and w * h <= 25_500] or fitting
-        rows = max(fitting, key=lambda size: (size[0] * size[1], size[0]))
-        if rows not in self._regions:
-            areas = packed(self._machine, [rows]) or []
-            region = Floorplan(self._machine, areas).weakest(areas)
-            height = min(region.die.rows, region.die.live)
-            self._regions[rows] = region, Roofline(region), Rates(region, (height, region.die.live // height))
-        region, rates, mesh = self._regions[rows]
-        share = ceil(self.layers / stages) / self.layers if stages <= self.layers else 1 / stages
-        matrix = sum(flops / rates.peaks[dtype] for dtype, flops in self._flops.items()) / tuning.ROOFLINE_EFFICIENCY
-        hops = (region.die_columns + region.die_rows - 2) * region.die.edge_latency
-        fixed = OP_CYCLES / region.core.clock
-        latency = fixed + hops + 2 * sqrt(region.cores) * region.noc.hop_cycles / region.core.clock
-        sram = SRAM_SHARE * region.cores * region.core.sram
-        # Nothing hides a link's four DRAM accesses: the store, the link's read and write, and the fetch.
-        handover = 4 * region.dram.latency * (2 if self._saved else 1) * (stages > 1)
-        reduce, shardable = 0.0, {"none": 0, "all": self._stored}.get(self._shard_state or "", self._state)
-        if replicas > 1:
-            edge = min(rates.dram, region.die_columns * region.tile.edge_bandwidth)
-            reduce = 4 * share * self._gradients / edge + self._phases * log2(replicas) * (
-                latency + region.dram.latency
-            )
-        for count in counts:
-            part = share / (replicas * count)
-            sums = share * self._gradients * (replicas * count > 1)
-            weights = share * self._weights
-            streamed = 0.0 if weights + sums <= sram else (2 if self._saved else 1) * weights + 2 * sums
-            work = part * (matrix + self._moved / rates.moving)
-            waits = share * self._ops * (_WAITING_SHARE * (latency - fixed) * _CORNERS + fixed)
-            compute = float((work / _CORNERS**2 + waits).min())
-            links = self._link_seconds(mesh, weights, share * self._gradients, part * self._gathered)
-            compute = max(compute, links) + min(compute, links) / 2
-            in_flight = count if self._phases > 1 else min(stages, count)
-            too_large = self._sizes / (replicas * count) > _LARGEST_HELD * sram
-            spilling = part * float(self._sizes @ (self._trips * too_large)) / rates.dram
-            options = []
-            for redo, saved in ((redo, part * saved) for redo, saved in self._savings):
-                traffic = streamed + 2 * saved * (saved * in_flight > sram)
-                traffic += 2 * self._crossing / (replicas * count) * (stages > 1)
-                busy = compute * (1 + self._forward_share * redo * bool(self._saved))
-                # Transfers hide only partly behind work.
-                each = max(busy, traffic / rates.dram) + min(busy, traffic / rates.dram) / 4 + spilling + handover
-                updates = share * self._once / (rates.dram if streamed else rates.moving)
-                seconds = (count + (stages - 1) * self._phases) * each + updates + reduce
-                held = share * (self._stored - shardable * (1 - 1 / replicas)) + sums + max(saved * in_flight - sram, 0)
-                options.append((max(held / max(DRAM_SHARE * region.dram_bytes, 1) - 1, 0), seconds))
-            excess, seconds = min(options)
-            yield excess, Candidate(replicas, stages, count, np.inf if excess else float(seconds), rows)
+    def estimates(self, replicas: Array, stages: Array, count: Array, columns: Array, rows: Array) -> tuple[Array, ...]:
+        """The factor by which the DRAM would have to grow, less one; the seconds; those between regions; and latency."""
+        machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
+        dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
+        sram = SRAM_SHARE * region.cores * machine.core.sram
+        share = np.where(stages <= self.layers, -(-self.layers // stages) / self.layers, 1 / stages)  # Of the model
+        samples = -(-self._batch // (replicas * count)) / self._batch  # Of the batch, in one micro-batch
+        part, weights, gradients = share * samples, share * self._weights, share * self._gradients
+        sums = gradients * (replicas * count > 1)
+        streamed = np.maximum(weights - sram, 0)
+        if self._saved:
+            streamed = (2 * weights + 2 * sums) * (weights + sums > sram)
 
-    def _link_seconds(self, mesh: Rates, weights: float, gradients: float, activations: float) -> float:
+        waits = share * self._ops * (tuning.WAITING_SHARE * region.seconds + tuning.WAITING_CYCLES / machine.core.clock)
+        links = self._link_seconds(region, weights, gradients, part * self._gathered)
+        compute = _overlapped(part * self._work / region.share + waits, links, 1 / 2)
+        spilling = part * self._spilled[np.searchsorted(self._sizes, tuning.LARGEST_HELD * sram / samples)] / dram
+        passing = streamed + samples * (2 * self._crossing * (stages > 1) + self._ports / np.minimum(stages, 2))
+        # Nothing hides a link's read and write of DRAM.
+        handover = (2 * region.dram_latency + region.seconds) * (2 if self._saved else 1) * (stages > 1)
+        chain = 2 * (replicas - 1) * (region.seconds / 2 + machine.die.edge_latency) * self._phases
+        reduce = (2 * gradients / np.minimum(dram, 2 * region.between) + chain) * (replicas > 1) * (self._gradients > 0)
+        runs, in_flight = count + (stages - 1) * self._phases, count if self._phases > 1 else np.minimum(stages, count)
+        outside = runs * handover + reduce
+        fixed = runs * (spilling + 2 * region.dram_latency) + share * self._once / np.where(streamed, dram, moving)
+
+        excess, seconds = np.full((2, len(count)), np.inf)
+        for recomputed, saved in self._savings:
+            held = part * saved * in_flight
+            traffic = (passing + 2 * part * saved * (held > sram)) / dram
+            own = runs * _overlapped(compute * (1 + self._forward_share * recomputed), traffic, 1 / 4) + fixed + outside
+            stored = share * (self._stored - self._shardable * (1 - 1 / replicas)) + sums + np.maximum(held - sram, 0)
+            over = np.maximum(stored / np.maximum(DRAM_SHARE * machine.dram_bytes * region.dram_share, 1) - 1, 0)
+            is_better = (over < excess) | ((over == excess) & (own < seconds))
+            excess, seconds = np.where(is_better, [over, own], [excess, seconds])
+        return excess, seconds, outside, runs * waits
+
+    def _link_seconds(self, region: _Regions, weights: Array, gradients: Array, activations: Array) -> Array:
         """Of one micro-batch, with its samples along one side of the mesh, along both or along neither.
 
         Weights go along the samples' sides, unless each core keeps its own, and activations along the others.
         """
-        down, across = mesh.columns * mesh.y, mesh.rows * mesh.x
-        narrowest = min(down, across)
-        ways = [(mesh.rows, across, down), (mesh.columns, down, across), (1, min(mesh.port, narrowest), np.inf)]
-        ways.append((mesh.rows * mesh.columns, np.inf, 1 / (1 / down + 1 / across)))
-        return min(
-            (2 * weights + gradients if self._saved else max(weights - shards * mesh.machine.core.sram, 0)) / along
+        down, across, machine = region.down, region.across, self._machine
+        ways = [
+            (region.rows, across, down),
+            (region.columns, down, across),
+            (1, np.minimum(machine.noc.port_rate, np.minimum(down, across)), np.inf),
+            (region.cores, np.inf, 1 / (1 / down + 1 / across)),
+        ]
+        seconds = [
+            (2 * weights + gradients if self._saved else np.maximum(weights - shards * machine.core.sram, 0)) / along
             + activations / beside
             for shards, along, beside in ways
-        )
+        ]
+        return np.asarray(np.min(seconds, axis=0))
+
+
+def _overlapped(one: Array, other: Array, showing: float) -> Array:
+    """The shorter hides only partly behind the longer."""
+    return np.asarray(np.maximum(one, other) + showing * np.minimum(one, other))
 
 
 def _heavy_phases(split: Split) -> int:
-    """How often the pipeline has to drain, because products wait for a total over the batch."""
+    """How often the pipeline has to drain, because matmuls wait for a total over the batch."""
     phases = phases_of(split)
     return len({phases[op.result] for op in split.graph.ops if op.has_dot and split.per_part(op.result)}) or 1

@@ -142,7 +142,7 @@ class _Machine:
             microbatches = 1 if port.batch_dim is None else code.microbatches
             parts: Sequence[Array | None] = [feeds[name] if feeds else None] * (code.replicas * microbatches)
             if feeds and port.batch_dim is not None:
-                parts = np.split(feeds[name], len(parts), port.batch_dim)
+                parts = port.cut(feeds[name], len(parts))
             for stage, teams in zip(code.stages, self.world.teams):
                 for team in teams if name in stage.inputs else ():
                     for at in range(microbatches):
@@ -155,5 +155,5 @@ class _Machine:
             tensor = host.get(teams[0], name, stage.outputs[name])
         else:
             parts = [host.get(team, name, stage.outputs[name], at) for team in teams for at in range(code.microbatches)]
-            tensor = np.concatenate(parts, port.batch_dim if self.world.has_values else 0)
+            tensor = port.joined(parts) if self.world.has_values else np.concatenate(parts)
         return tensor.astype(stage.outputs[name].buffer.dtype.carrier).astype(port.dtype.numpy)

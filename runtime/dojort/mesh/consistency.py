@@ -74,6 +74,11 @@ def _check_port(code: Code, name: str, port: Port, homes: Iterable[Shards]) -> N
     for home in homes:
         parts = code.replicas * code.microbatches
         whole = tuple(n * (parts if dim == port.batch_dim else 1) for dim, n in enumerate(home.layout.sizes))
+        if (dim := port.batch_dim) is not None and len(whole) > dim:  # It may be padded.
+            is_padded = whole[dim] // parts == -(-port.shape[dim] // parts) or (
+                name not in code.inputs and port.shape[dim] < whole[dim] < 2 * port.shape[dim]
+            )
+            whole = (*whole[:dim], port.shape[dim], *whole[dim + 1 :]) if is_padded else whole
         require(whole == port.shape, "{!r} has the shape {}, but is stored as {}", name, port.shape, whole)
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dojort.dtypes import DType, Scalar
+import numpy as np
+
+from dojort.dtypes import Array, DType, Scalar
 
 PHASES = ("forward", "backward", "update")
 
@@ -13,13 +16,23 @@ PHASES = ("forward", "backward", "update")
 class Port:
     """A tensor that the host gives or gets, as the user sees it. The host converts it to and from the stored type.
 
-    Along `batch_dim` it is cut among the replicas, and each replica's part among the micro-batches.
+    Along `batch_dim` it is cut among the replicas, and each replica's part among the micro-batches. If they do
+    not divide it, copies of its first samples follow the last.
     """
 
     shape: tuple[int, ...]
     dtype: DType
     default: Scalar | None = None
     batch_dim: int | None = None
+
+    def cut(self, array: Array, parts: int) -> list[Array]:
+        assert self.batch_dim is not None
+        if padding := -(length := self.shape[self.batch_dim]) % parts:
+            array = array.take(np.arange(length + padding), self.batch_dim, mode="wrap")
+        return np.split(array, parts, self.batch_dim)
+
+    def joined(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts, self.batch_dim)[tuple(map(slice, self.shape))]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dojoc.ir.interpret import interpret, run_op
 from dojoc.ir.verify import verify
 from dojort.dtypes import convert
 from dojort.kernel.evaluate import UFUNCS
+from dojort.program.facts import Port
 from tests.random_graphs import assert_same_outputs
 
 
@@ -55,7 +56,9 @@ class Runner:
                 if value.name not in p.input_batch_dims:
                     stage.memory[value, 0] = array
                     continue
-                parts = np.split(array, p.replicas * p.microbatches, p.input_batch_dims[value.name])
+                parts = Port(array.shape, value.dtype, None, p.input_batch_dims[value.name]).cut(
+                    array, p.replicas * p.microbatches
+                )
                 for m in range(p.microbatches):
                     stage.memory[stage.key(value, m)] = parts[stage.replica * p.microbatches + m]
         for _ in range(sum(map(len, p.schedule))):
@@ -124,6 +127,8 @@ def assert_matches(graph, partition, feeds, steps=2, tolerance=1e-4, order=1):
     runner, state = Runner(partition, order), {}
     for _ in range(steps):
         expected, actual = interpret(graph, feeds, state), runner.step(feeds)
+        for name, dim in partition.output_batch_dims.items():  # Without the padding
+            actual[name] = actual[name].take(range(expected[name].shape[dim]), dim)
         assert actual.keys() == expected.keys()
         assert_same_outputs({name: actual[name] for name in expected}, expected, tolerance)
     actual = runner.state(partition.replicas - 1)

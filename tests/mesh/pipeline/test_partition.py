@@ -33,11 +33,12 @@ def gpt(train="sgd", **keywords):
 def test_models_keep_their_values(name, train):
     graph, feeds = model_graph(name, train)
     assert_matches(graph, partition(graph, DIE, 2, 2, 2, "none"), feeds)
-    assert_matches(graph, partition(graph, DIE, 1, 3, 2, "all"), feeds)
+    assert_matches(graph, partition(graph, DIE, 1, 3, 3, "all"), feeds)
 
 
 @pytest.mark.parametrize(
-    "counts", [(1, 1, 1, "all"), (1, 3, 1, "all"), (2, 1, 1, "none"), (1, 1, 2, "all"), (1, 4, 8, "auto")]
+    "counts",
+    [(1, 1, 1, "all"), (1, 3, 1, "all"), (2, 1, 1, "none"), (1, 1, 2, "all"), (1, 4, 8, "auto"), (3, 2, 2, "none")],
 )
 def test_dropout_and_tied_weights(counts):
     graph, feeds = gpt()
@@ -82,7 +83,7 @@ def test_a_cache_is_staged_but_not_split():
 
 
 @pytest.mark.parametrize(
-    ("counts", "reason"), [((1, 1, 3), "batch of 8"), ((1, 361, 1), "no room"), ((0, 1, 1), "1 or more")]
+    ("counts", "reason"), [((3, 1, 3), "batch of 8"), ((1, 361, 1), "no room"), ((0, 1, 1), "1 or more")]
 )
 def test_impossible_counts_are_refused(counts, reason):
     with pytest.raises(OptionError, match=reason):

@@ -37,7 +37,7 @@ def test_ranking_respects_pins_and_what_cannot_be_split():
     graph, _ = model_graph("gpt", "sgd")
     assert {(c.stages, c.microbatches) for c in ranked(graph, DIE, stages=2, microbatches=2)} == {(2, 2)}
     with pytest.raises(OptionError, match="batch of 4"):
-        ranked(graph, DIE, microbatches=3)
+        ranked(graph, DIE, microbatches=5)
     assert {(c.replicas, c.microbatches) for c in ranked(model_graph("llama-decode")[0], DIE)} == {(1, 1)}
 
 

@@ -9,7 +9,7 @@ import pytest
 from dojoc.analysis.profile import Profile
 from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir import ops
-from dojoc.mesh.pipeline.search import Candidate, ranked, rivals_of
+from dojoc.mesh.pipeline.search import ranked
 from dojoc.options import Options
 from dojoc.passes.simplify import simplify
 from dojoc.plan.mesh import Tiling
@@ -118,26 +118,11 @@ def test_a_thin_region_is_held_back_by_its_links():
     tray = load_machine("dojo-tray", {})
     options = Options(target="dojo-tray", train="sgd", precision="bf16", weights=False)
     _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
-    (thin,) = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
+    shapes = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
+    thin = next(shape for shape in shapes if shape.size == (tray.width, 4))
     # Each micro-batch takes a stage's weights along the region's four rows twice, and their gradients once.
     assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.size[1] * 900e9 / 20)
     assert ranked(graph, tray)[0].size[1] >= tray.die.rows
-
-
-def test_a_longer_time_limit_tries_other_regions():
-    best, *others = (
-        Candidate(*shape, seconds, 20)
-        for *shape, seconds in [
-            (2, 1, 4, 1.0),
-            (2, 1, 8, 1.05),
-            (1, 2, 8, 1.1),
-            (1, 1, 1, 1.2),
-            (4, 1, 2, 1.25),
-            (8, 1, 1, 2),
-        ]
-    )
-    tried = {limit: [shape[:3] for shape in rivals_of(best, others, limit)] for limit in (30, 60, 600)}
-    assert tried == {30: [(1, 1, 1)], 60: [(1, 1, 1), (1, 2, 8)], 600: [(1, 1, 1), (1, 2, 8), (4, 1, 2)]}
 
 
 def test_a_model_that_nearly_fits_streams_only_a_few_of_its_equal_layers():

@@ -75,7 +75,7 @@ class System:
         if port.batch_dim is None:
             return replicas[0].get(stage.outputs[name])
         microbatches = range(self._code.microbatches)
-        return np.concatenate([e.get(stage.outputs[name], m) for e in replicas for m in microbatches], port.batch_dim)
+        return port.joined([e.get(stage.outputs[name], m) for e in replicas for m in microbatches])
 
     def state(self, name: str) -> Array | None:
         """None for an array that no step changes."""
@@ -97,8 +97,8 @@ class System:
     def _parts(self, port: Port, array: Array) -> list[list[Array]]:
         if port.batch_dim is None:
             return [[array]] * self._code.replicas
-        shares = np.split(array, self._code.replicas, port.batch_dim)
-        return [np.split(share, self._code.microbatches, port.batch_dim) for share in shares]
+        parts = port.cut(array, self._code.replicas * (count := self._code.microbatches))
+        return [parts[at : at + count] for at in range(0, len(parts), count)]
 
 
 def _resumed(play: Playing, array: Array) -> tuple[Exchange, Array] | None:

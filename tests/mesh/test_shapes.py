@@ -1,0 +1,97 @@
+"""How much of the machine a program takes, and in what shape."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import dojoc
+from dojoc.compiler import compile_graph
+from dojoc.ir import ops
+from dojoc.mesh.pipeline.search import Shape
+from dojoc.mesh.shapes import ShapeSearch
+from dojoc.options import Options
+from dojoc.report.mesh.listing import listing
+from dojort.checked import run_checked
+from dojort.errors import DoesNotFitError
+from models import MODELS
+from tests.passes.graphs import graph_of, weight
+from tests.training.eager import SGD, assert_follows_eager, feeds
+
+SMALL_DIES = {"die.columns": 2, "die.rows": 2}
+
+
+def layers(batch, *widths):
+    def network(x):
+        for ins, outs in pairwise(widths):
+            x = ops.apply("tanh", ops.matmul(x, weight(x, ins, outs)))
+        return x
+
+    return graph_of(network, x=(batch, widths[0]))
+
+
+def seconds(graph, **options):
+    return compile_graph(graph, Options(precision="bf16", weights=False, **options)).timing.seconds
+
+
+def test_more_hardware_is_no_slower():
+    graph = layers(8, 256, 512, 64)
+    on_a_die = seconds(graph)
+    assert seconds(graph, target="dojo-tray") <= 1.03 * on_a_die
+    assert seconds(graph, target="tpu-v3") <= 1.03 * seconds(graph, target="tpu-v3", devices=1)
+
+
+def test_one_more_sample_costs_little():
+    even, odd = (seconds(layers(batch, 256, 512, 64), target="dojo-tile") for batch in (4096, 4097))
+    assert odd <= 1.15 * even
+
+
+def test_a_heavy_stage_gets_a_larger_region():
+    graph = layers(256, 64, 64, 2048)
+    options = Options(target="dojo-tile", overrides=SMALL_DIES, slice=(1, 4), replicas=1, stages=2, microbatches=8)
+    light, heavy = (stage.regions[0] for stage in compile_graph(graph, options).code.stages)
+    assert light.columns * light.rows < heavy.columns * heavy.rows
+
+
+@pytest.mark.parametrize(
+    ("target", "overrides"),
+    [
+        ("dojo-tile", SMALL_DIES | {"tile.columns": 4, "tile.rows": 3, "system.dead": [[0, 1]]}),
+        ("tpu-v3", {"tile.columns": 4, "tile.rows": 3}),
+    ],
+)
+def test_unequal_regions_side_by_side_train_a_batch_that_they_do_not_divide(target, overrides):
+    torch.manual_seed(0)
+    module, batch = MODELS["mlp"](size="tiny", batch=7, loss=True)
+    options = SGD | {"target": target, "overrides": overrides, "strategy": "greedy"}
+    rows = Options(**options).machine().die.rows
+    stages = [
+        {"columns": 2, "rows": rows, "first_columns": [6, 2], "first_rows": [0, rows]},
+        {"columns": 4, "rows": rows, "first_columns": [0, 4], "first_rows": [0, rows]},
+    ]
+    fusion = {"cores": 4, "sram_bytes": 2**20, "local_dram": target == "tpu-v3"}
+    plan = {"format": 2, "fusion": fusion, "microbatches": 3, "partition": {}, "stages": stages}
+    program = dojoc.compile(module, batch, **options, plan=plan)
+    checked = run_checked(program.code, program._array, [feeds(module, batch)])
+    np.testing.assert_allclose(checked.outputs[0]["loss"], module(*batch).item(), rtol=1e-5)
+    assert checked.summary["step_seconds"] == pytest.approx(program.timing.seconds, rel=0.3)
+    assert "of stage 1, replica 1" in listing(program.code, 7, rows)[0]
+    assert_follows_eager(module, [batch, batch], **options, plan=program.code.plan)
+
+
+def test_real_plans_overrule_the_closed_forms_and_a_refused_shape_makes_way():
+    real = {1: None, 2: 3.0, 4: 2.0, 8: 1.5}
+    shapes = [Shape(count, 1, 1, (1, 1), 1 + count / 100, 0, 0.5, 1) for count in real]
+
+    def plan(shape):
+        if real[shape.replicas] is None:
+            raise DoesNotFitError("too large")
+        return SimpleNamespace(estimate=real[shape.replicas], seconds=real[shape.replicas], work=1)
+
+    search = ShapeSearch(shapes, plan, budget=10)
+    assert search.fastest().seconds == 1.5
+    assert [str(error) for error in search.refusals] == ["too large"]
+    with pytest.raises(DoesNotFitError, match="too large"):
+        ShapeSearch(shapes[:1], plan, budget=10).fastest()
