@@ -117,7 +117,7 @@ def _stage_plan(
     other regions may start or end in SRAM.
     """
     from_host = set(stage.sram_inputs) - {value.name for value in handed}
-    if (stage.sram_inputs and stage.ops is None) or (from_host and not is_whole):
+    if from_host and (stage.ops is None or not is_whole):
         raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")
     if stage.ops is None:
         return None

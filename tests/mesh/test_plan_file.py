@@ -50,7 +50,7 @@ def test_inputs_and_outputs_may_live_in_sram(program):
 
 def test_an_output_of_a_pipeline_must_end_in_dram():
     plan = dojoc.compile(CNN, overrides=small(), stages=2, replicas=1, microbatches=1).code.plan
-    list(plan["stages"][0]["ops"].values())[-1].update(home="sram")
+    list(plan["stages"][-1]["ops"].values())[-1].update(home="sram")
     with pytest.raises(dojoc.DojocError, match="must be 'dram'"):
         dojoc.compile(CNN, overrides=small(), plan=plan)
 

@@ -46,9 +46,10 @@ def test_one_pin_changes_nothing_else_nor_the_dropout_masks(pin, counts, expecte
     assert losses(program) == expected
 
 
-def test_counts_that_do_not_divide_the_batch_are_named_as_given():
-    with pytest.raises(dojoc.DojocError, match=r"batch of 8 .* 2 replica\(s\) x 3 micro-batch"):
-        compiled(replicas=2, microbatches=3)
+def test_counts_need_not_divide_the_batch_but_may_not_exceed_it(expected):
+    assert losses(compiled(replicas=2, microbatches=3)) == expected
+    with pytest.raises(dojoc.DojocError, match=r"batch of 8 .* 2 replica\(s\) x 5 micro-batch"):
+        compiled(replicas=2, microbatches=5)
 
 
 def test_stages_share_the_weights_even_with_one_microbatch():

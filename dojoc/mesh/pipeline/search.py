@@ -185,7 +185,7 @@ class _Step:
         self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
 
     def estimates(self, replicas: Array, stages: Array, count: Array, columns: Array, rows: Array) -> tuple[Array, ...]:
-        """The factor by which the DRAM would have to grow, less one; the seconds; those between regions; and latency."""
+        """The factor by which the DRAM would have to grow, less one; then seconds: all, between regions, latency."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
         sram = SRAM_SHARE * region.cores * machine.core.sram
