@@ -80,6 +80,9 @@ def partition(
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
         result = _build(flow, chunk_of, redone, replicas, pipeline, fused_size, shard_state)
+    if shard_state != "none" and not result.sharded:
+        cause = "no weight has a dimension as long as the count of replicas" if replicas > 1 else "there is one replica"
+        notes += (f"--shard-state {shard_state} divides nothing, since {cause}.",)
     decisions = PartitionEntry(
         cuts=[name_of(flow.spine[cut].result) for cut in cuts],
         redone=[name_of(v) for v in saved.ops if v in redone],

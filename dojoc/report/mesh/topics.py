@@ -15,6 +15,7 @@ from dojort.machine.units import format_bytes, format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.instructions import Fetch, Instruction, Shards, Store, walk
 from dojort.mesh.program import MeshProgram
+from dojort.mesh.summary import tactics_of
 from dojort.mesh.timing.doubling import retimed
 from dojort.mesh.timing.step import Timing
 
@@ -126,8 +127,19 @@ def _pipeline(code: Code) -> str:
     batches = f"{code.microbatches:,} micro-batch{'es' * (code.microbatches > 1)}"
     return (
         f"{counted(code.replicas, 'replica')} of {counted(len(code.stages), 'pipeline stage')}, with {batches} a step. "
-        f"Each runs on a region of {sizes} cores."
+        f"Each runs on a region of {sizes} cores.{_tactics(code)}"
     )
+
+
+def _tactics(code: Code) -> str:
+    tactics, words = tactics_of(code), ""
+    if len(code.stages) > 1 and code.microbatches > 1:
+        chunks = f", with {tactics['interleave']} chunks of layers on each stage" * (tactics["interleave"] != 1)
+        words += f" The schedule is {tactics['schedule']}{chunks}."
+    if code.sharded:
+        what = "the optimizer's state" if tactics["shard_state"] == "optimizer" else "the weights and all their state"
+        words += f" The replicas divide {what} among them."
+    return words
 
 
 def _why_far(summary: Summary) -> str:

@@ -48,11 +48,18 @@ def summarize(
             "stages": len(code.stages),
             "microbatches": code.microbatches,
             "recomputed_flops": facts.recomputed_flops,
+            **tactics_of(code),
         },
         "solver": solver_figures(facts, solver_seconds),
         "notes": list(facts.notes),
         **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
     }
+
+
+def tactics_of(code: Code) -> dict[str, Any]:
+    decided = code.plan.get("partition")
+    plainest = {"interleave": 1, "schedule": "1f1b", "shard_state": "none"}
+    return {key: decided.get(key, each) for key, each in plainest.items()} if isinstance(decided, dict) else plainest
 
 
 def lasting_homes(stage: Stage) -> list[Shards]:
