@@ -101,9 +101,9 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read:
     return RduProgram(code, read(graph, code.images), solver_seconds)
 
 
-def _in_place(graph: Graph, options: Options, least_bytes: float, sums_rows: bool = True) -> Graph:
+def _in_place(graph: Graph, options: Options, least_bytes: float, is_batch_whole: bool = True) -> Graph:
     """The last rewrite. It depends on the mapper, so mappings that share the passes' result each make their own."""
-    graph = update_rows(graph, least_bytes, sums_rows)
+    graph = update_rows(graph, least_bytes, is_batch_whole)
     _dump(graph, "99-update_rows", options)
     return graph
 

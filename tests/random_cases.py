@@ -20,6 +20,7 @@ from dojort.rdu.code import RduCode
 from tests.deep_networks import deep_network
 from tests.machines import FAMILIES
 from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network
+from tests.random_updates import random_update
 
 # Of a tensor's largest magnitude. Sums in another order can tip a narrow type's rounding, by one step of that type.
 TOLERANCES = {None: 1e-4, "fp32": 1e-4, "bf16": 2**-5, "cfp8": 2**-2}
@@ -33,7 +34,7 @@ class Case:
     options: dict
 
 
-def random_case(seed, is_deep=False):
+def random_case(seed, is_deep=False, is_update=False):
     rng = np.random.default_rng([seed, 1])
 
     def pick(*choices):
@@ -44,11 +45,13 @@ def random_case(seed, is_deep=False):
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
-    is_network |= is_deep
+    is_network, is_trained = (is_network or is_deep) and not is_update, is_trained and not is_update
     least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
     least //= 2 if family == "RDU" else 1  # Its ops are also cut in time, so each costs more to check.
     for attempt in count():
-        if is_network:
+        if is_update:
+            graph, feeds = random_update([seed, attempt])
+        elif is_network:
             graph, feeds = (deep_network if is_deep else random_network)([seed, attempt])
         else:
             lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
@@ -116,9 +119,9 @@ def compiled(case):
             options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss", "shard_state")}
 
 
-def check_case(seed, is_deep=False):
+def check_case(seed, is_deep=False, is_update=False):
     """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
-    case = random_case(seed, is_deep)
+    case = random_case(seed, is_deep, is_update)
     program, options = compiled(case)
     feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
     is_rdu = isinstance(program.code, RduCode)
@@ -180,6 +183,7 @@ def _rdu_mechanisms(code):
         "sharding": any(kernel.pcus > 1 for kernel in kernels),
         "loops": any(kernel.nest.loops for kernel in kernels),
         "lookups": any(each.access.lookups for kernel in kernels for each in kernel.inputs),
+        "updates in place": any(node.kind == "store" and node.dim is not None for node in nodes),
         "all-reduces": any(kernel.nest.shard >= kernel.rank for kernel in shared),
         "RDU: all-gathers": any(kernel.nest.shard < kernel.rank for kernel in shared),
         "RDU: several sections": len(code.sections) > 1,
@@ -207,6 +211,7 @@ def _mechanisms(code):
         "repeats": any(isinstance(each, Repeat) for stage in code.stages for each in stage.statements),
         "spills to DRAM": any(s.target.buffer.space == "dram" and s.target.buffer not in lasting for s in stores),
         "lookups": any(fetch.indices for fetch in fetches),
+        "updates in place": any(store.indices for store in stores),
         "stages": len(code.stages) > 1,
         "micro-batches": code.microbatches > 1,
         "padded batches": any(

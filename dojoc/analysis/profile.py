@@ -11,6 +11,7 @@ from math import prod
 from dojoc.analysis.caching import per_graph
 from dojoc.analysis.probes import Probes
 from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.ir.update import work_done
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step
@@ -21,6 +22,11 @@ from dojort.kernel.work import Work, work_of
 @dataclass(frozen=True, eq=False)
 class Profile:
     op: Op
+
+    @cached_property
+    def executed(self) -> Profile:
+        """Of what its cores run. An update is cut like its whole result, which it lays out, but moves only its rows."""
+        return self if (op := work_done(self.op)) is self.op else Profile(op)
 
     @cached_property
     def reduction(self) -> int | None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from math import inf, prod
 
 import numpy as np
@@ -20,7 +20,7 @@ import numpy as np
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.passes.accesses import at_factor, identity_access, normalize, pinned_factors
 from dojoc.passes.draft import Draft
-from dojoc.passes.inline import is_collective, is_elementwise
+from dojoc.passes.inline import inline, is_collective, is_elementwise
 from dojoc.passes.intervals import Interval, Intervals
 from dojoc.passes.partial import settle
 from dojoc.passes.rewrite import Namer
@@ -65,16 +65,12 @@ class Mask:
         low, high = self._values(None, 0, (np.zeros(()), np.array(self.op.sizes[0] - 1.0)))
         return self.hiding != -inf or bool(low <= _VERY_NEGATIVE and high < inf)
 
-    def is_absolute(self, row: int, column: int) -> bool:
+    def shows_all_rows(self, row: int | None, column: int) -> bool:
         """A finite mask hides nothing in a row that it covers wholly, so each must be sure to have a visible point."""
         if self.hiding != -inf:
             return True
-        for along, across in ((row, column), (column, row)):
-            _, end = self.visible(along, across)
-            last = np.maximum(end - 1.0, 0)
-            if not (self._values(along, across, (last, last))[0] > _VERY_NEGATIVE).all():
-                return False
-        return True
+        last = np.maximum(self.visible(row, column)[1] - 1.0, 0)
+        return bool((self._values(row, column, (last, last))[0] > _VERY_NEGATIVE).all())
 
     def _values(self, row: int | None, column: int, span: Interval) -> Interval:
         boxes: list[Interval] = [(np.zeros(()), np.array(size - 1.0)) for size in self.op.sizes]
@@ -129,7 +125,7 @@ def _banded(mask: Mask, least_points: float, namer: Namer) -> list[Op] | None:
         high = min(max(-(-int(ends[first:end].max()) // KEY_BLOCK) * KEY_BLOCK, low + KEY_BLOCK), op.sizes[column])
         bands.append({row: range(first, end), column: range(low, high)})
     left = sum(len(band[row]) * len(band[column]) for band in bands) / (op.sizes[row] * op.sizes[column])
-    if left > _MOST_LEFT or not mask.is_absolute(row, column):
+    if left > _MOST_LEFT or not (mask.shows_all_rows(row, column) and mask.shows_all_rows(column, row)):
         return None
     parts = [within(op, band, f"{op.result.name}.band{at}", namer) for at, band in enumerate(bands)]
     return [*parts, _joined(op, parts, row)]
@@ -149,6 +145,59 @@ def _masked_points(mask: Mask, column: int) -> int:
     return points
 
 
+def skip_unseen(graph: Graph) -> Graph:
+    """Where scores are stored, as for one token, leaves out the keys and values that no query can see.
+
+    So a cache whose filled length is known is read only so far.
+    """
+    intervals, namer, seen, instead = Intervals(graph), Namer(graph), set[Value](), dict[Value, list[Op]]()
+    for op in graph.ops:
+        if op.rank and op.result not in seen and max(op.sizes) > KEY_BLOCK and any(s.fn == "exp" for s in op.body):
+            region, dots = _around(graph, op)
+            seen.update(region)
+            for dot in dots.values() if any(any(masks_of(each, intervals)) for each in region.values()) else ():
+                if any(operand.value in region for operand in dot.operands):
+                    instead[dot.result] = _fewer_terms(dot, region, intervals, namer)
+                else:
+                    instead[dot.result] = _fewer_scores(graph, dot, region, intervals, namer)
+    if not any(instead.values()):
+        return graph
+    return replace(graph, ops=tuple(new for op in graph.ops for new in instead.get(op.result) or [op]))
+
+
+def _seen(mask: Mask, column: int) -> range | None:
+    """What any query may see, if that is much less than all."""
+    length = mask.op.sizes[column]
+    if length <= KEY_BLOCK or column not in mask.op.step_factors[mask.step] or not mask.may_hide():
+        return None
+    start, end = (int(each[0]) for each in mask.visible(None, column))
+    return range(start, end) if 0 < end - start <= _MOST_LEFT * length and mask.shows_all_rows(None, column) else None
+
+
+def _fewer_terms(dot: Op, region: Mapping[Value, Op], intervals: Intervals, namer: Namer) -> list[Op]:
+    whole = inline(dot, region)
+    for mask, column in product(masks_of(whole, intervals), range(dot.rank, len(dot.sizes))):
+        if whole.sizes == dot.sizes and _masked_points(mask, column) and (seen := _seen(mask, column)):
+            return [replace(within(dot, {column: seen}, dot.result.name, namer), result=dot.result)]
+    return []
+
+
+def _fewer_scores(graph: Graph, dot: Op, region: Mapping[Value, Op], intervals: Intervals, namer: Namer) -> list[Op]:
+    """Scores that go nowhere but into the mask are computed in part, and padded."""
+    value, chain = dot.result, dict[Value, Op]()
+    while len(readers := graph.consumers[value]) == 1 and readers[0].result in region and value not in graph.results:
+        whole, value = inline(readers[0], chain), readers[0].result
+        chain[value] = readers[0]
+        read = [operand.access for operand in whole.operands if operand.value == dot.result]
+        for mask in masks_of(whole, intervals) if len(read) == 1 else ():
+            for index in read[0].indexes if settle(whole.body, {mask.step: mask.hiding})[-1] == -inf else ():
+                is_plain = len(index.dims) == 1 and not index.offset and [c for _, c in index.terms] == [1]
+                if is_plain and (seen := _seen(mask, index.terms[0][0])):
+                    part = within(dot, {index.dims[0]: seen}, f"{dot.result.name}.seen", namer)
+                    return [part, _joined(dot, [part], index.dims[0], seen.start)]
+    return []
+
+
 def within(op: Op, ranges: Mapping[int, range], name: str, namer: Namer) -> Op:
     """`op` with those factors over just those ranges."""
     sizes = [len(ranges[f]) if f in ranges else size for f, size in enumerate(op.sizes)]
@@ -157,14 +206,14 @@ def within(op: Op, ranges: Mapping[int, range], name: str, namer: Namer) -> Op:
     return draft.finish(draft.copy(op, places), result, op.layers, op.useful)
 
 
-def _joined(op: Op, parts: list[Op], dim: int) -> Op:
-    draft, last, start = Draft(op.result.shape), 0, 0
+def _joined(op: Op, parts: list[Op], dim: int, start: int = 0) -> Op:
+    draft, last = Draft(op.result.shape), 0
     for part in parts:
         indexes = list(identity_access(op.result.shape).indexes)
         indexes[dim] = replace(indexes[dim], offset=-start)
         loaded = draft.load(normalize(Operand(part.result, Access(tuple(indexes))), op.result.shape))
         is_earlier = draft.apply("lt", DType.BOOL, draft.position(at_factor(dim)), draft.const(start, DType.I64))
-        last = draft.apply("where", op.result.dtype, is_earlier, last, loaded) if start else loaded
+        last = draft.apply("where", op.result.dtype, is_earlier, last, loaded) if part is not parts[0] else loaded
         start += part.result.shape[dim]
     return draft.finish(last, op.result, op.layers, 1.0)
 

@@ -14,7 +14,7 @@ from dojoc.passes.attention import fuse_attention, hoist_scales
 from dojoc.passes.blockwise import sweep_blocks
 from dojoc.passes.clamps import use_extrema
 from dojoc.passes.diagonals import stride_diagonals
-from dojoc.passes.extents import skip_masked
+from dojoc.passes.extents import skip_masked, skip_unseen
 from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.masks import masks_from_results
 from dojoc.passes.rewrite import with_live_ops
@@ -59,6 +59,7 @@ def fusion_passes(cores: int, sram_bytes: int, local_dram: bool = False) -> list
         "fold_weights": _fold_weights,
         "fold_affines": fold_affines,
         "masks_from_results": masks_from_results,
+        "skip_unseen": skip_unseen,
         "fuse_attention": partial(_with_nameless_patterns, partial(fuse_attention, sram_bytes=sram_bytes)),
         "skip_masked": partial(skip_masked, sram_bytes=cores * sram_bytes, local_dram=local_dram),
         "sweep_blocks": partial(sweep_blocks, sram_bytes=sram_bytes),

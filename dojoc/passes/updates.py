@@ -35,12 +35,12 @@ _MOST_INLINED = 16
 _I64 = DType.I64
 
 
-def update_rows(graph: Graph, least_bytes: float, sums_rows: bool = True) -> Graph:
+def update_rows(graph: Graph, least_bytes: float, is_batch_whole: bool = True) -> Graph:
     """Takes a legalized graph without repeats. Tensors of under `least_bytes` are still written whole.
 
-    With `sums_rows`, gradients are summed for just the rows that have any. The batch can then no longer be split.
+    If it `is_batch_whole`, gradients are summed for just the rows that have any. The batch can then no longer be split.
     """
-    rewriter, ops = _Rewriter(graph, sums_rows), []
+    rewriter, ops = _Rewriter(graph, is_batch_whole), []
     bases = _bases(graph, least_bytes)
     for op in graph.ops:
         ops += (op.result in bases and rewriter.rewritten(op, bases[op.result])) or [op]
@@ -78,8 +78,8 @@ class _Trigger:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, sums_rows: bool) -> None:
-        self._graph, self._sums_rows, self._namer = graph, sums_rows, Namer(graph)
+    def __init__(self, graph: Graph, is_batch_whole: bool) -> None:
+        self._graph, self._is_batch_whole, self._namer = graph, is_batch_whole, Namer(graph)
         self._statics = Statics(constant for constant in graph.constants if not constant.trainable)
         self._shared: dict[Hashable, Value] = {}  # All layers write at the same positions.
         self._made: list[Op] = []
@@ -103,8 +103,8 @@ class _Rewriter:
             is_covered = not grown or (
                 grown == [dim] and trigger.first == base.value.shape[dim] == op.sizes[dim] - trigger.count
             )
-            # An input's first dimension is the batch, which must stay divisible.
-            is_batch = dim == 0 and base.value in self._graph.inputs and op.rank > 2
+            # An input's first dimension may be the batch.
+            is_batch = dim == 0 and base.value in self._graph.inputs and not self._is_batch_whole
             is_few = trigger.count <= _MOST_ROWS * op.sizes[dim]
             if is_base and is_covered and is_few and not is_batch and _can_move(op, trigger):
                 positions = trigger.positions()
@@ -206,7 +206,7 @@ class _Rewriter:
         rest = replace(bins, terms=tuple(term for term in bins.terms if term[0] != dim))
         is_large = 4 * scatter.result.size > op.result.size
         aims_rows = not rest.terms and scatter.step_factors[last.args[0]] <= set(last.factors)
-        if is_large and not (self._sums_rows and aims_rows):
+        if is_large and not (self._is_batch_whole and aims_rows):
             return
         places |= {scatter.rank + number: at_factor(op.rank + number) for number in range(len(lengths))}
 

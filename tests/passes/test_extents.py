@@ -121,3 +121,30 @@ def test_long_causal_attention_takes_little_over_half_of_the_time(machine):
     models = (Attention(attend, 128).to("meta") for attend in (causal, full))
     masked, whole = (dojoc.compile(each, x, precision="bf16", weights=False, **machine).summary() for each in models)
     assert masked["bound_seconds"] < masked["step_seconds"] <= 0.6 * whole["step_seconds"]
+
+
+class Token(torch.nn.Module):
+    def __init__(self, window, is_added):
+        super().__init__()
+        self.window, self.is_added = window, is_added
+
+    def forward(self, q, k, v, position):
+        ages = position - torch.arange(k.shape[2])
+        mask = ((ages >= 0) & (ages < self.window))[None]
+        mask = torch.where(mask, 0.0, LOWEST) if self.is_added else mask
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).tanh()
+
+
+@pytest.mark.parametrize(("window", "is_added", "read"), [(600, False, 100), (600, True, 100), (30, False, 30)])
+def test_a_token_reads_the_filled_part_of_the_cache_once(window, is_added, read):
+    q, k, v = torch.randn(1, 4, 1, 64), *torch.randn(2, 1, 2, 600, 64)
+    model, position, machine = (
+        Token(window, is_added),
+        torch.tensor(99),
+        {"target": "dojo-d1", "overrides": small(1, 2)},
+    )
+    program = dojoc.compile(model, (q, k, v, position), constants={"position": 99}, strategy="greedy", **machine)
+    outputs = program.run({"q": q.numpy(), "k": k.numpy(), "v": v.numpy()})
+    np.testing.assert_allclose(*outputs.values(), model(q, k, v, position), atol=1e-5)
+    assert program.summary()["dram_bytes"] == pytest.approx(2 * k[:, :, :read].nbytes + 2 * q.nbytes, rel=0.1)
+    assert program.summary()["flops"] == 4 * q.numel() * read

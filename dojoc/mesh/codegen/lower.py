@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from dojoc.ir.update import BASE, POSITIONS
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import Task
 from dojoc.mesh.sharding.layout import local_access, own_windows, split_of
@@ -67,9 +68,9 @@ def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float) -> 
 
 class _Lowering:
     def __init__(self, task: Task, storage: Storage, tags: Iterator[int]) -> None:
-        self._profile, self._op, self._plan, self._origin = task.profile, task.op, task.decided, task.origin
-        self._homes, self._storage, self._tags = task.homes, storage, tags
-        self._split = split_of(task.profile, task.decided.tiling)
+        self._profile, self._op, self._plan, self._origin = task.profile.executed, task.op, task.decided, task.origin
+        self._homes, self._storage, self._tags, self._updated_dim = task.homes, storage, tags, task.updated_dim
+        self._split = split_of(self._profile, task.decided.tiling)
         self._first: list[Fetch] = []
         # Per loop depth, what comes before the next loop in and what comes after it
         self._before: list[list[Instruction]] = [[] for _ in range(len(self._split.loops) + 1)]
@@ -79,7 +80,7 @@ class _Lowering:
 
     def block(self, seconds: float) -> Block:
         first_buffer = len(self._storage.buffers)
-        for number in range(len(self._op.operands)):
+        for number in range(len(self._op.operands) if self._updated_dim is None else BASE):
             self._views.append(self._operand(number))
         self._result()
         nest: list[Instruction] = []
@@ -125,7 +126,7 @@ class _Lowering:
         home = self._homes[-1]
         depth = sum(factor < op.rank for factor, _ in split.loops)
         is_partial = any(axis.factor >= op.rank for axis in split.axes)
-        is_stored = is_partial or home.buffer.space == "dram"
+        is_stored = is_partial or home.buffer.space == "dram" or self._updated_dim is not None
         combine = None if profile.reduction is None else op.body[profile.reduction].combine
         plain = Access.plain(range(op.rank))
 
@@ -149,6 +150,8 @@ class _Lowering:
                 self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
         if is_stored:
             store = Store(target.buffer, split, home, combine if is_partial else None, "store", tag, self._origin)
+            if self._updated_dim is not None:
+                store = replace(store, indices=(self._views[POSITIONS],), dim=self._updated_dim)
             self._after[depth].append(store)
 
     def _wait(self, tag: int, depth: int) -> Wait:

@@ -37,8 +37,8 @@ class Storage:
         self.buffers.append(Buffer(space, len(self.buffers), tuple(shape), dtype, slots, depth, copies))
         return self.buffers[-1]
 
-    def in_dram(self, value: Value) -> Shards:
-        return self._home(value, "dram", self._dram_layouts.get(value) or Split.whole(value.shape))
+    def in_dram(self, value: Value, *sharers: Value) -> Shards:
+        return self._home(value, "dram", self._dram_layouts.get(value) or Split.whole(value.shape), *sharers)
 
     def in_sram(self, value: Value, layout: Split) -> Shards:
         return self._home(value, "sram", layout)
@@ -47,10 +47,9 @@ class Storage:
         """A copy that lasts only within one run of a section."""
         return Shards(self.buffer(value.name, "sram", layout.tile, value.dtype), layout)
 
-    def _home(self, value: Value, space: Space, layout: Split) -> Shards:
-        return Shards(
-            self.buffer(value.name, space, layout.tile, value.dtype, copies=self._copies.get(value, 1)), layout
-        )
+    def _home(self, value: Value, space: Space, layout: Split, *sharers: Value) -> Shards:
+        copies = max(self._copies.get(each, 1) for each in (value, *sharers))
+        return Shards(self.buffer(value.name, space, layout.tile, value.dtype, copies=copies), layout)
 
     def preload(self, source: Shards, split: Split, access: Access, origin: int, space: Space = "sram") -> Buffer:
         """A window of a tensor in DRAM, fetched once before the first step."""

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from dojoc.analysis.profile import Profile, profiles_of
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.update import base_of, updated_dim, work_done
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.sharding.layout import own_windows, result_layout, sharded_layout, split_of
 from dojoc.mesh.sharding.offload import visits_of
@@ -30,6 +31,7 @@ class Task(NamedTuple):
     homes: tuple[Shards, ...]  # Those that it reads, and last the one that it writes
     exchange: Exchange | None = None  # With its homes as they were when it was placed
     reach: int = 0  # The ops before a reload, or after an offload, for which the plan has room for its copy in SRAM
+    updated_dim: int | None = None  # Set if `op` gives only some rows of the tensor that it writes
 
 
 def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
@@ -57,6 +59,8 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
         for value, lead in arrivals.get(task.origin, ()):
             homes[value] = storage.visiting(value, homes[value].layout)
             tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value]), reach=lead))
+        if base_of(task.op):
+            task = task._replace(op=work_done(task.op), updated_dim=updated_dim(task.op))
         sources = (_source(task, number, storage) for number in range(len(task.op.operands)))
         tasks.append(task._replace(homes=(*sources, homes[result])))
         if result in visits:
@@ -72,9 +76,10 @@ def _source(task: Task, number: int, storage: Storage) -> Shards:
     home = storage.homes[operand.value]
     if residence in (None, "streamed"):
         return home
-    access, split = operand.access, split_of(task.profile, task.decided.tiling)
+    profile = task.profile.executed
+    access, split = operand.access, split_of(profile, task.decided.tiling)
     if residence == "sharded":
-        return storage.preload_shards(home, sharded_layout(task.profile.op.operands[number], split), task.origin)
+        return storage.preload_shards(home, sharded_layout(profile.op.operands[number], split), task.origin)
     if residence == "resident":
         return Shards(storage.preload(home, split.unlooped, access, task.origin), split.unlooped)
     leading = replace(access, indexes=(Index(()),) * len(split.axes) + access.indexes)
@@ -93,6 +98,10 @@ def _place_result(task: Task, storage: Storage, changed: Mapping[Value, Value], 
     """An update shares the home of the state that it has `changed`."""
     result, homes = task.op.result, storage.homes
     replaced = changed.get(result)
+    if not replaced and (base := base_of(task.op)):  # An input, which lies in the front of what extends it
+        homes[result] = home = storage.in_dram(result, base)
+        homes[base] = Shards(home.buffer, replace(home.layout, sizes=base.shape))
+        return
     if task.decided.home == "dram":
         homes[result] = homes[replaced] if replaced else storage.in_dram(result)
         return

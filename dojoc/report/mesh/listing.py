@@ -170,7 +170,9 @@ class _Lister:
         name, plain, lines = self._names.get(target, ""), Access.plain(range(len(target.shape))), []
         if peers.owners.any():
             verb = "store" if target.space == "dram" else "send"
-            lines = [f"{verb:8} {tag}  {_buffer(store.buffer)} -> {name}{self._window(store.split, plain, depth)}"]
+            lines = [
+                f"{verb:8} {tag}  {_buffer(store.buffer)} -> {name}{self._window(store.split, store.access, depth)}"
+            ]
             lines.append(_detail(f"to {self._place(target, peers.owners)}"))
             if store.combine:
                 lines.append(_detail(f"combined ({store.combine}) on the way among {self._cores(peers.sharers)}"))

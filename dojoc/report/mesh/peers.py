@@ -8,9 +8,8 @@ from itertools import groupby
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
-from dojort.mesh.instructions import Fetch, Store
+from dojort.mesh.instructions import Fetch, Store, looked_up_factors
 from dojort.mesh.split import Axis, Split
 from dojort.mesh.timing.overlap import overlaps
 
@@ -35,11 +34,8 @@ def is_within(split: Split, core: tuple[int, int]) -> bool:
 
 def peers_of(transfer: Fetch | Store, core: tuple[int, int], fabric: Fabric) -> Peers:
     """`core` is a logical (row, column)."""
-    if isinstance(transfer, Fetch):
-        home, access = transfer.source, transfer.access
-        looked_up = frozenset().union(*(view.access.factors for view in transfer.indices))
-    else:
-        home, access, looked_up = transfer.target, Access.plain(range(len(transfer.buffer.shape))), frozenset()
+    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
+    access, looked_up = transfer.access, looked_up_factors(transfer)
     split, layout = transfer.split, home.layout
     is_at_edge = home.buffer.space == "dram" and not fabric.machine.dram.is_local
     parts = overlaps(layout, split, access, looked_up)

@@ -96,12 +96,11 @@ class Decoder:
             return ComputeOrder(each, counters, microbatch, self._routes.columns, self._seconds[id(each)])
         split, depth = each.split, each.buffer.depth
         iteration = iteration_number(split, counters, depth)
-        if isinstance(each, Store):
-            home, access = Home.of(each.target, self._routes), Access.plain(range(len(each.buffer.shape)))
-            return StoreOrder(each, home, self._manifest(each, home, access, iteration), iteration, microbatch)
-        home = Home.of(each.source, self._routes)
+        home = Home.of(each.target if isinstance(each, Store) else each.source, self._routes)
         if each.indices:
             return LookupOrder(each, home, counters, iteration, microbatch)
+        if isinstance(each, Store):
+            return StoreOrder(each, home, self._manifest(each, home, each.access, iteration), iteration, microbatch)
         iteration += each.ahead
         if iteration == split.iterations(depth):
             return None

@@ -8,7 +8,6 @@ from math import prod
 from dojort.checked.bursts import BURST_PACKETS, LEAST_BURSTS
 from dojort.checked.routes import mesh_shape
 from dojort.errors import DojocError
-from dojort.kernel.access import Access
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Code, Stage
@@ -81,12 +80,7 @@ def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> floa
     workers = prod(axis.count for axis in each.split.axes)
     if isinstance(each, Compute):
         return workers * _COMPUTE_EVENTS
-    home, access = (
-        (each.target, Access.plain(range(len(each.buffer.shape))))
-        if isinstance(each, Store)
-        else (each.source, each.access)
-    )
-    indices = each.indices if isinstance(each, Fetch) else ()
+    home, access, indices = each.target if isinstance(each, Store) else each.source, each.access, each.indices
     factors = access.factors.union(*(view.access.factors for view in indices))
     tiles = prod(axis.count for axis in each.split.axes if axis.factor in factors)
     owners = prod(axis.count for axis in home.layout.axes)

@@ -1,4 +1,4 @@
-"""One core's part in a fetch at indices that only the running program knows."""
+"""One core's part in a fetch or a store at indices that only the running program knows."""
 
 from __future__ import annotations
 
@@ -8,35 +8,42 @@ import numpy as np
 
 from dojort.checked.compute import Operand
 from dojort.checked.core import Core
+from dojort.checked.memory import Use
+from dojort.checked.notation import transfer_text
 from dojort.checked.parcels import Home, Manifest, Origin, block_parcels, groups, looked_up_parcels, trip_offsets
-from dojort.checked.transfers import FetchOrder
+from dojort.checked.transfers import TransferOrder
 from dojort.dtypes import Array
-from dojort.mesh.instructions import Fetch
+from dojort.mesh.instructions import Fetch, Store, looked_up_factors
 
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class LookupOrder(FetchOrder):
+class LookupOrder(TransferOrder):
     """No owner knows what it will be asked for, so the messages leave once all of them and all readers are there."""
 
-    def __init__(self, fetch: Fetch, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int) -> None:
-        super().__init__(fetch, home, partial(Manifest, ()), iteration, microbatch)
-        self._indices = [Operand(view, fetch.split, counters, microbatch) for view in fetch.indices]
+    def __init__(
+        self, transfer: Fetch | Store, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int
+    ) -> None:
+        super().__init__(transfer, home, partial(Manifest, ()), iteration, microbatch)
+        self._indices = [Operand(view, transfer.split, counters, microbatch) for view in transfer.indices]
         self._members = {*self._workers, *self._owners}
-        factors = fetch.access.factors.union(*(view.access.factors for view in fetch.indices))
-        offsets = trip_offsets(fetch.split, counters[: fetch.buffer.depth])
+        factors = transfer.access.factors | looked_up_factors(transfer)
+        offsets = trip_offsets(transfer.split, counters[: transfer.buffer.depth])
         # The first of the cores that read the same tile asks for them all.
         self._askers = {
             workers[0]: (tuple(at + offsets[f] * (f in factors) for f, at in enumerate(origin)), workers)
-            for origin, workers in groups(fetch.split, home.columns, factors)
+            for origin, workers in groups(transfer.split, home.columns, factors)
         }
 
     def run(self, core: Core) -> bool:
         if core.member not in self._members:
             return True
-        meeting, fetch = self._meeting(core), self._transfer
+        meeting, transfer = self._meeting(core), self._transfer
         if core.member in self._workers:
-            self._receive(core, meeting)
+            if isinstance(transfer, Fetch):
+                self._receive(core, meeting, transfer)
+            else:
+                self._hold(core, meeting, True)
             indices = [operand.read(core) for operand in self._indices]
             if core.member in self._askers:
                 start, workers = self._askers[core.member]
@@ -46,9 +53,20 @@ class LookupOrder(FetchOrder):
                     else self._spread(start, core.team.routes.machine.noc.lookup_skew)
                 )
                 meeting.asked += looked_up_parcels(
-                    self._home, fetch.split, fetch.access, fetch.buffer.shape, start, workers, indices
+                    self._home,
+                    transfer.split,
+                    transfer.access,
+                    transfer.buffer.shape,
+                    start,
+                    workers,
+                    indices,
+                    self._is_store,
                 )
-        if core.member in block_parcels(self._home):
+        if isinstance(transfer, Store) and core.member in self._owners:
+            self._is_worker, site = False, partial(transfer_text, transfer, self._home.edge is not None)
+            meeting.blocks[core.member] = region = core.memories[self._block.buffer.space].update(self._block, site)
+            core.hold(region, Use(self._semaphore, True, None, site, is_update=True))
+        elif core.member in block_parcels(self._home):
             self._hold(core, meeting, False)
         core.expect(self._semaphore)
         meeting.reached[core.member] = core.seconds
@@ -65,12 +83,12 @@ class LookupOrder(FetchOrder):
 
     def _spread(self, start: Origin, skew: float) -> list[Array]:
         """Stands in for indices in a run without values. Multiples of the golden ratio cover 1 / `skew` of the rows."""
-        fetch, found = self._transfer, []
-        within = np.indices(fetch.buffer.shape, sparse=True)
-        lookups = (index for index in fetch.access.indexes if index.lookup is not None)
-        for index, view in zip(lookups, fetch.indices):
+        transfer, found = self._transfer, []
+        within = np.indices(transfer.buffer.shape, sparse=True)
+        lookups = (index for index in transfer.access.indexes if index.lookup is not None)
+        for index, view in zip(lookups, transfer.indices):
             serial = np.zeros((), int)
             for factor in sorted(view.access.factors):
-                serial = serial * fetch.split.sizes[factor] + start[factor] + within[factor]
+                serial = serial * transfer.split.sizes[factor] + start[factor] + within[factor]
             found.append(((serial + 1) * _GOLDEN % 1 / skew * index.length(self._home.layout.sizes)).astype(int))
         return found

@@ -54,6 +54,7 @@ class Use(NamedTuple):
     is_write: bool
     part: Part
     site: Site
+    is_update: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -110,6 +111,15 @@ class Memory:
             region.missing = region.missing if region.missing.any() else None
         return region
 
+    def update(self, slot: Slot, site: Site) -> Region:
+        """Notes a write to unknown elements of what is there. Other such writes may be under way: their rows agree."""
+        region = self.read(slot, _nothing)
+        for use in region.uses:
+            if not use.is_update:
+                raise _race(slot, use, None)
+        region.writer = site
+        return region
+
     def overlapping(self, slot: Slot) -> list[Region]:
         last = first = bisect_left(self._starts, slot.end)
         while first and self._regions[self._starts[first - 1]].slot.end > slot.start:
@@ -130,6 +140,10 @@ class Memory:
         self._regions[slot.start] = region = Region(slot, site, held.view(slot.buffer.dtype.numpy))
         insort(self._starts, slot.start)
         return region
+
+
+def _nothing() -> Array:
+    return np.zeros(0, int)
 
 
 def _race(slot: Slot, use: Use, element: int | None) -> FaultError:

@@ -162,8 +162,12 @@ def looked_up_parcels(
     origin: Origin,
     workers: tuple[int, ...],
     indices: Sequence[Array],
+    drops: bool = False,
 ) -> list[Parcel]:
-    """For one tile, whose buffer has `shape`. `indices` has each lookup's positions. Padding asks for nothing."""
+    """For one tile, whose buffer has `shape`. `indices` has each lookup's positions. Padding asks for nothing.
+
+    An index that is out of range is an error, unless it `drops` those.
+    """
     within = np.indices(shape, sparse=True)
     positions = [start + each for start, each in zip(origin, within)]
     wanted = np.ones(shape, bool)
@@ -177,8 +181,10 @@ def looked_up_parcels(
             at = np.asarray(sum((step * positions[factor] for factor, step in index.terms), index.offset))
             wanted &= (at >= 0) & (at < len(owner_of))
         else:
-            at = np.broadcast_to(next(found), shape)
-            if (wrong := at[is_real & ((at < 0) | (at >= len(owner_of)))]).size:
+            at = np.broadcast_to((given := next(found)).reshape(given.shape[: len(shape)]), shape)
+            if drops:
+                wanted &= (at >= 0) & (at < len(owner_of))
+            elif (wrong := at[is_real & ((at < 0) | (at >= len(owner_of)))]).size:
                 raise InputError(f"index {wrong[0]} is out of range for a dimension of size {len(owner_of)}")
         owners += owner_of.take(at.astype(np.int64), mode="clip")
         in_home += element_of.take(at.astype(np.int64), mode="clip")

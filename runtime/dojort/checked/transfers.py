@@ -55,7 +55,7 @@ class TransferOrder(Order):
         self._transfer, self._home, self._manifest = transfer, home, manifest
         self._semaphore = semaphore(transfer.tag, iteration)
         self._is_store = isinstance(transfer, Store)
-        self._looks_up = isinstance(transfer, Fetch) and bool(transfer.indices)
+        self._looks_up = bool(transfer.indices)
         shards = transfer.target if isinstance(transfer, Store) else transfer.source
         self._tile, self._block = slot_of(transfer.buffer, microbatch, iteration), slot_of(shards.buffer, microbatch)
         self._workers = origins(transfer.split, home.columns)
@@ -90,6 +90,11 @@ class TransferOrder(Order):
         core.hold(region, Use(self._semaphore, is_write, part, site))
         (meeting.tiles if is_worker else meeting.blocks)[core.member] = region
         return region
+
+    def _receive(self, core: Core, meeting: _Meeting, fetch: Fetch) -> None:
+        region = self._hold(core, meeting, True)
+        if core.team.world.has_values:  # What no message brings is outside the tensor.
+            region.elements.fill(convert(fetch.access.fill, fetch.buffer.dtype))
 
     def _post(self, core: Core, meeting: _Meeting, numbers: Sequence[int]) -> None:
         core.expect(self._semaphore, len(numbers))
@@ -159,17 +164,12 @@ class FetchOrder(TransferOrder):
             meeting = self._meeting(core)
             manifest = meeting.manifest
             if member in self._workers:
-                self._receive(core, meeting)
+                self._receive(core, meeting, self._transfer)
                 self._post(core, meeting, manifest.of_worker.get(member, ()))
             if member in manifest.of_owner:
                 self._hold(core, meeting, False, partial(manifest.in_home, member))
                 self._post(core, meeting, manifest.of_owner[member])
         return True
-
-    def _receive(self, core: Core, meeting: _Meeting) -> None:
-        region = self._hold(core, meeting, True)
-        if core.team.world.has_values:  # What no message brings is outside the tensor.
-            region.elements.fill(convert(self._transfer.access.fill, self._transfer.buffer.dtype))
 
 
 class StoreOrder(TransferOrder):

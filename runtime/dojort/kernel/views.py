@@ -95,14 +95,13 @@ def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Sc
     return padded
 
 
-def put_rows(array: Array, start: Sequence[int], dim: int, positions: Array, rows: Array) -> Array:
-    """Writes a box of `rows` at `start`, but along `dim` at `positions`. Those outside the array are dropped."""
-    places = [at + first for at, first in zip(np.indices(rows.shape, sparse=True), start)]
-    places[dim] = positions
-    is_inside = np.ones(rows.shape, bool)
+def put_at(array: Array, places: Sequence[Array], values: Array) -> Array:
+    """`array[places] = values`, except that those which lie outside it are dropped. All broadcast together."""
+    values, *coordinates = np.broadcast_arrays(values, *places)
+    is_inside = np.ones(values.shape, bool)
     for at, length in zip(places, array.shape):
         is_inside &= (at >= 0) & (at < length)
-    array[tuple(np.broadcast_to(at, rows.shape)[is_inside] for at in places)] = rows[is_inside]
+    array[tuple(at[is_inside] for at in coordinates)] = values[is_inside]
     return array
 
 

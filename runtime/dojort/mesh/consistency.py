@@ -170,6 +170,12 @@ class _StageCheck:
             self._buffer(each.buffer)
             self._shards(each.target)
             sizes = each.target.layout.sizes
+            for view in each.indices:
+                self._buffer(view.buffer)
+                self._access(view.access, len(view.buffer.shape), len(sizes))
+                is_sound = len(each.indices) == 1 and not each.combine and 0 <= each.dim < len(sizes) <= factors
+                require(is_sound, "its indices are not possible")
+                sizes = (*sizes[: each.dim], each.split.sizes[each.dim], *sizes[each.dim + 1 :])
             require(each.split.sizes[: len(sizes)] == sizes, "its tiles are not those of its target")
             require(each.combine in (None, *COMBINES), "nothing is combined by {!r}", each.combine)
             return

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dojort.dtypes import DType
-from dojort.kernel.access import Access
+from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Body, Step
 from dojort.mesh.split import Split
 
@@ -104,7 +104,9 @@ class Fetch:
 class Store:
     """Starts sending each core's tile in `buffer` to its place in `target`.
 
-    Where cores hold partial results for the same tile, they are merged on the way by `combine`.
+    Where cores hold partial results for the same tile, they are merged on the way by `combine`. With
+    `indices`, which it reads at once, those are the places along `dim`, and the rest of `target` stays as it is. A row
+    whose index is out of range is dropped.
     """
 
     buffer: Buffer
@@ -114,7 +116,17 @@ class Store:
     queue: Queue
     tag: int
     origin: int = 0
+    indices: tuple[View, ...] = ()
+    dim: int = 0
     kind: Literal["store"] = "store"
+
+    @property
+    def access(self) -> Access:
+        """Of its target, as a fetch would read the same elements."""
+        plain = Access.plain(range(len(self.buffer.shape))).indexes
+        return Access(
+            (*plain[: self.dim], Index((self.dim,), lookup=0), *plain[self.dim + 1 :]) if self.indices else plain
+        )
 
 
 @dataclass(frozen=True)
@@ -265,13 +277,19 @@ def buffers(instruction: Instruction) -> list[Buffer]:
         case Fetch():
             return [instruction.source.buffer, instruction.buffer, *(view.buffer for view in instruction.indices)]
         case Store():
-            return [instruction.buffer, instruction.target.buffer]
+            return [instruction.buffer, instruction.target.buffer, *(view.buffer for view in instruction.indices)]
         case Exchange():
             return [instruction.home.buffer, instruction.target.buffer]
         case Compute():
             viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
             return [*viewed, instruction.scratch] if instruction.scratch else viewed
     return []
+
+
+def looked_up_factors(transfer: Fetch | Store) -> frozenset[int]:
+    """Those with which the positions of its rows vary. In a store, each row has its own."""
+    own = {transfer.dim} if isinstance(transfer, Store) and transfer.indices else set()
+    return frozenset(own).union(*(view.access.factors for view in transfer.indices))
 
 
 def semaphore(tag: int, iteration: int) -> Semaphore:

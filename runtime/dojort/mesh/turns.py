@@ -48,8 +48,9 @@ class Substitution:
                 result = old.result and self.shards(old.result)
                 return replace(old, home=self.shards(old.home), result=result, origin=origin)
             case Store():
-                target = self.shards(old.target)
-                return Store(self.buffer(old.buffer), old.split, target, old.combine, old.queue, old.tag, origin)
+                buffer, target = self.buffer(old.buffer), self.shards(old.target)
+                indices = tuple(self._view(view, old.origin) for view in old.indices)
+                return Store(buffer, old.split, target, old.combine, old.queue, old.tag, origin, indices, old.dim)
             case Fetch():
                 source, buffer = self.shards(old.source), self.buffer(old.buffer)
                 access = _replaced(old.access, self.accesses.get(old.origin))

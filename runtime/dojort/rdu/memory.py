@@ -12,7 +12,7 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
-from dojort.kernel.views import put_rows
+from dojort.kernel.views import put_at
 from dojort.rdu.code import Home, Tensor, block_of
 
 
@@ -106,8 +106,9 @@ class Memory:
 
     def write_rows(self, home: Home, rows: Piece, dim: int, positions: Array) -> None:
         own = self.own(home)
-        start = [first - corner for first, corner in zip(rows.start, own.start)]
-        put_rows(own.data, start, dim, positions.astype(np.int64) - own.start[dim], rows.data)
+        places = [at + first for at, first in zip(np.indices(rows.data.shape, sparse=True), rows.start)]
+        places[dim] = positions
+        put_at(own.data, [at - corner for at, corner in zip(places, own.start)], rows.data)
 
     def end_writing(self, home: Home) -> None:
         if extent := self._extents.get((home.tensor.memory, home.address)):

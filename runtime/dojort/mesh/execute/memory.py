@@ -111,6 +111,12 @@ class Memory:
             )
         return extent
 
+    def update(self, buffer: Buffer, grid: Grid) -> Extent:
+        """One of which some elements are about to change."""
+        if (extent := self.read(buffer, 0, grid)).leaving:
+            raise ProgramError(f"it changes {self.name} {self._address(buffer, 0):#x} while a transfer is using it")
+        return extent
+
     def write(
         self, buffer: Buffer, iteration: int, grid: Grid, held: Value | Windows, trip: tuple[int, ...] = ()
     ) -> Extent:

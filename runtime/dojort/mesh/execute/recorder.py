@@ -10,7 +10,7 @@ import numpy as np
 
 from dojort.dtypes import Array, convert
 from dojort.errors import DojocError, ProgramError
-from dojort.kernel.views import look_up
+from dojort.kernel.views import look_up, put_at
 from dojort.mesh.execute import blocks
 from dojort.mesh.execute.memory import Extent, Memories, Windows
 from dojort.mesh.execute.tape import Tape, Value, in_layer
@@ -214,7 +214,25 @@ class Recorder:
             raise ProgramError("a store does not combine the cores' partial results as their reduction requires")
         tile = self.tape.add(lambda data: convert(data.squeeze(partial), target.buffer.dtype), self._data(source))
         offsets = blocks.tile_offsets(split, counters)
-        self._start(semaphore(store.tag, iteration), source, self._paint(target, split, tile, offsets))
+        written = self._update(store, tile, counters) if store.indices else self._paint(target, split, tile, offsets)
+        self._start(semaphore(store.tag, iteration), source, written)
+
+    def _update(self, store: Store, tile: Value, counters: Counters) -> Extent:
+        split, layout, (view,) = blocks.shared(store.split), blocks.shared(store.target.layout), store.indices
+        rank, offsets = len(layout.sizes), blocks.tile_offsets(split, counters)
+        self._memories[store.target.buffer.space].update(store.target.buffer, layout.grid)
+        extent = self._on_canvas(store.target, blocks.padded_shape(layout))
+        frame, within = blocks.frame_of(split, offsets), blocks.tile_offsets(split, counters * view.whole)
+
+        def put(canvas: Array, tiles: Array, held: Array) -> Array:
+            indices = frame.mask(blocks.into_frame(held, split, view.access, within), range(rank), -1)
+            rows = blocks.into_frame(tiles, split, blocks.plain_access(rank), (0,) * len(offsets))
+            places = [*frame.positions[: store.dim], indices, *frame.positions[store.dim + 1 : rank]]
+            return put_at(blocks.crop(canvas, layout.sizes), places, rows)
+
+        assert extent.canvas is not None
+        self.tape.add(put, extent.canvas, tile, self._data(self._operand(view, split, counters)))
+        return extent
 
     def _paint(self, target: Shards, split: Split, tile: Value, offsets: Sequence[int]) -> Extent:
         """Writes one iteration's tiles into `target`, whose other elements stay as they are."""
@@ -224,6 +242,18 @@ class Recorder:
         if writer.tile == split.tile[:rank] and shape == blocks.padded_shape(writer):
             tile = tape.add(lambda tile: blocks.as_blocks(blocks.assemble(tile, writer), layout), tile)
             return memory.write(buffer, 0, layout.grid, tile)
+        extent = self._on_canvas(target, shape)
+        assert extent.canvas is not None
+        place = (..., *(slice(offset, offset + length) for offset, length in zip(offsets, split.tile[:rank])))
+        tape.add(
+            lambda canvas, tile: blocks.overwrite(blocks.as_blocks(canvas, writer), place, tile), extent.canvas, tile
+        )
+        return extent
+
+    def _on_canvas(self, target: Shards, shape: Sequence[int]) -> Extent:
+        """With all that it holds in a private array of that shape, which later calls may change."""
+        buffer, layout = target.buffer, blocks.shared(target.layout)
+        memory, tape = self._memories[buffer.space], self.tape
         extent = memory.find(buffer, 0, layout.grid)
         if extent is None or extent.canvas is None:
             canvas = tape.add(lambda: blocks.poison(shape, buffer.dtype))
@@ -234,11 +264,6 @@ class Recorder:
             extent = extent or memory.write(buffer, 0, layout.grid, held)
             extent.canvas = canvas
             self._painting.append(extent)
-        assert extent.canvas is not None
-        place = (..., *(slice(offset, offset + length) for offset, length in zip(offsets, split.tile[:rank])))
-        tape.add(
-            lambda canvas, tile: blocks.overwrite(blocks.as_blocks(canvas, writer), place, tile), extent.canvas, tile
-        )
         return extent
 
     def _operand(self, view: View, split: Split, counters: Counters) -> Extent:

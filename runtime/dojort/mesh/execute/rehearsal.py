@@ -159,7 +159,8 @@ class _Region:
             case Store():
                 source = self._read(each.buffer, each.split, counters)
                 trip = _iteration(_loops(each.buffer, each.split), counters)
-                self._start(semaphore(each.tag, trip), source, self._fill(each.target, each.split))
+                target = self._updated(each, counters) if each.indices else self._fill(each.target, each.split)
+                self._start(semaphore(each.tag, trip), source, target)
             case Compute():
                 self._compute(each, counters)
             case Exchange():
@@ -219,6 +220,14 @@ class _Region:
         if extent is None or any(tag < 0 for tag, _ in extent.arriving | extent.leaving):  # No exchange may hold it.
             extent = self._write(home.buffer, home.layout, 0)
         self._written.append((home.buffer, home.layout.grid, 0))
+        extent.canvas = _NO_DATA
+        self._filling.append(extent)
+        return extent
+
+    def _updated(self, store: Store, counters: Counters) -> Extent:
+        self._read(store.indices[0].buffer, store.split, counters)
+        extent = self._memories[store.target.buffer.space].update(store.target.buffer, store.target.layout.grid)
+        self._written.append((store.target.buffer, store.target.layout.grid, 0))
         extent.canvas = _NO_DATA
         self._filling.append(extent)
         return extent

@@ -68,7 +68,7 @@ class Costs:
         if isinstance(transfer, Fetch):
             home, detail = transfer.source, (transfer.access, *(view.access for view in transfer.indices))
         else:
-            home, detail = transfer.target, (transfer.combine,)  # type: ignore[assignment]
+            home, detail = transfer.target, (transfer.combine, transfer.indices and transfer.access)  # type: ignore[assignment]
         key = (home.layout, home.buffer.space, home.buffer.dtype, transfer.buffer.dtype, transfer.split, detail)
         if key not in self._demands:
             if key not in self._loads:
