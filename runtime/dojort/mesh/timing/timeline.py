@@ -16,8 +16,8 @@ from dojort.mesh.code import Code
 from dojort.mesh.instructions import Exchange, Space
 from dojort.mesh.order import ENDS, SectionRun, Wiring, run_order
 from dojort.mesh.timing.between import Passage
-from dojort.mesh.timing.clock import SectionTime
 from dojort.mesh.timing.passages import Passages
+from dojort.mesh.timing.stalls import StallableTime
 
 SECTION, LINKS, BUBBLE = "section", "links between stages", "pipeline bubble"
 COLLECTIVES = {"allreduce": "all-reduce", "reducescatter": "reduce-scatter", "allgather": "all-gather"}
@@ -67,9 +67,9 @@ class _Stage:
             self.moved.append((LINKS, start, passage.seconds))
         return now + slowdown
 
-    def receive(self, link: _Link, slowdown: float, now: float) -> float:
+    def receive(self, link: _Link, slowdown: float, head_start: float, now: float) -> float:
         self.held_up[LINKS] += slowdown
-        return max(now + slowdown, link.arrivals.popleft())
+        return max(now + slowdown, link.arrivals.popleft() - head_start)
 
     def release(self, link: _Link, now: float) -> float:
         link.free_slots.append(now + link.passage.signal)
@@ -86,22 +86,22 @@ class _Stage:
             self.moved.append((kind, start, passage.seconds))
         return now + slowdown
 
-    def wait(self, buffer: _Address, now: float) -> float:
+    def wait(self, buffer: _Address, head_start: float, now: float) -> float:
         end, kind, most = self._ends.pop(buffer, (0.0, "", 0.0))
-        if end <= now:
+        if (end := end - head_start) <= now:
             return now
         self.held_up[kind] += min(end - now, most)
         return end
 
     def finish(self) -> None:
         for buffer in sorted(self._ends, key=self._ends.__getitem__):
-            self.now = self.wait(buffer, self.now)
+            self.now = self.wait(buffer, 0.0, self.now)
 
 
 class Timeline:
     """It can be played once."""
 
-    def __init__(self, code: Code, times: Sequence[Sequence[SectionTime]], passages: Passages) -> None:
+    def __init__(self, code: Code, times: Sequence[Sequence[StallableTime]], passages: Passages) -> None:
         self._code, self._passages, self._wiring = code, passages, Wiring(code)
         self._links = [_Link(passages.link(link), slots) for link, slots in zip(code.links, self._wiring.slots)]
         self.stages = [
@@ -142,8 +142,8 @@ class Timeline:
             now = act(now + seconds)
         stage.now = now + rest
 
-    def _scripts_of(self, number: int, exchanges: Sequence[Exchange], time: SectionTime) -> list[_Script]:
-        acts = [list(self._acts(number, each)) for each in exchanges]
+    def _scripts_of(self, number: int, exchanges: Sequence[Exchange], time: StallableTime) -> list[_Script]:
+        acts = [list(self._acts(number, *each)) for each in zip(exchanges, time.head_starts)]
         scripts = []
         for ends in ENDS:
             script, done = list[tuple[float, _Act]](), 0.0
@@ -154,11 +154,11 @@ class Timeline:
             scripts.append((script, time.seconds - done))
         return scripts
 
-    def _acts(self, number: int, exchange: Exchange) -> Iterator[_Act]:
+    def _acts(self, number: int, exchange: Exchange, head_start: float) -> Iterator[_Act]:
         stage = self.stages[number]
         buffers = [(home.buffer.space, home.buffer.address) for home in (exchange.home, exchange.target)]
         if exchange.action == "await":
-            yield partial(stage.wait, buffers[0])
+            yield partial(stage.wait, buffers[0], head_start)
         elif exchange.action in COLLECTIVES:
             passage = self._passages.collective(number, exchange)
             yield partial(
@@ -168,12 +168,12 @@ class Timeline:
             if exchange.action == "send":
                 yield partial(stage.send, link, buffers[0], stage.slowdown(link.passage.loads))
             elif exchange.action == "receive":
-                yield partial(stage.receive, link, stage.slowdown(link.passage.target_loads))
+                yield partial(stage.receive, link, stage.slowdown(link.passage.target_loads), head_start)
             else:
                 yield partial(stage.release, link)
 
 
-def _busy_shares(runs: Mapping[int, int], times: Sequence[SectionTime]) -> dict[str, float]:
+def _busy_shares(runs: Mapping[int, int], times: Sequence[StallableTime]) -> dict[str, float]:
     total, busy = sum(runs[at] * time.seconds for at, time in enumerate(times)), defaultdict[str, float](float)
     for at, time in enumerate(times):
         for kind, seconds in time.busy.items():
