@@ -1,7 +1,7 @@
 """The long mode of the property tests: random programs through the IR interpreter, the executor and checked mode.
 
 Each seed's result is appended to a JSONL file, and seeds that have passed there are skipped, so a run can be stopped,
-resumed, or shared among processes by ranges. The figures cover the whole file, and replace those in docs/checked.md.
+resumed, or shared among processes by ranges. The figures cover the whole file, and replace those in results/checked.md.
 """
 
 from __future__ import annotations
@@ -118,7 +118,7 @@ def main() -> None:
     figures = figures_of(list(read_results(path).values()))
     path.with_suffix(".summary.json").write_text(json.dumps(figures, indent=2) + "\n", "utf-8")
     print(text := as_markdown(figures))
-    pages.replace_part("checked.md", "generated", text)
+    pages.write_results("checked", text)
     sys.exit(bool(figures["failed_seeds"]))
 
 

@@ -1,9 +1,9 @@
-"""How many times as fast as the last release dojoc compiles, and what depth costs. Rewrites docs/benchmarks.md.
+"""How many times as fast as the last release dojoc compiles, and what depth costs.
 
 python -m benchmarks.compile_time [PATTERN...]
 
-Both trees run here, one after the other, and each figure is the CPU time of the whole process. It needs the git
-history. With patterns it runs only the rows whose names contain one, and keeps the others' results.
+results/compile_time.md has the method. With patterns it runs only the rows whose names contain one, and keeps the
+others' results.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import measure, pages, real_models
 
@@ -71,20 +72,24 @@ def further_point(tree: Path) -> float:
     return (every - one) / (len(_RATES) - 1)
 
 
-def measured(wanted: Callable[[str], bool], release: Path, results: dict[str, dict[str, list[float]]]) -> None:
+def measured(wanted: Callable[[str], bool], release: Path, results: dict[str, dict[str, Any]]) -> None:
+    provenance = measure.provenance()
     for name, (_, arguments) in AGAINST_RELEASE.items():
         if wanted(name):
             before, now = (run(tree, "compile", arguments()) for tree in (release, measure.ROOT))
             results["release"][name] = [before.cpu_seconds, now.cpu_seconds, now.peak_bytes]
+            results["measured"][name] = provenance
     if wanted(SWEEP):
         results["release"][SWEEP] = [further_point(release), further_point(measure.ROOT), 0]
+        results["measured"][SWEEP] = provenance
     for name, (arguments, key, depth) in BY_DEPTH.items():
         if wanted(f"depth: {name}"):
             runs = (run(measure.ROOT, "compile", [*arguments, f"--arg={key}={n}"]) for n in (depth, 10 * depth))
             results["depth"][name] = [each.cpu_seconds for each in runs]
+            results["measured"][f"depth: {name}"] = provenance
 
 
-def write_tables(results: dict[str, dict[str, list[float]]]) -> None:
+def write_tables(results: dict[str, dict[str, Any]]) -> None:
     goals = {name: goal for name, (goal, _) in AGAINST_RELEASE.items()} | {SWEEP: SWEEP_GOAL}
     rows = [
         (
@@ -97,21 +102,20 @@ def write_tables(results: dict[str, dict[str, list[float]]]) -> None:
         )
         for name, (before, now, size) in results["release"].items()
     ]
-    header = ("Compile", f"CPU s at {RELEASE}", "CPU s", "Times as fast", "Goal", "Peak GB")
-    pages.replace_table("benchmarks.md", "## Compile time", pages.table(header, rows))
+    against = pages.table(("Compile", f"CPU s at {RELEASE}", "CPU s", "Times as fast", "Goal", "Peak GB"), rows)
     depths = [
         (name, "{2} {1}".format(*BY_DEPTH[name]), f"{shallow:.1f}", f"{deep:.1f}", f"{deep / shallow:.1f}")
         for name, (shallow, deep) in results["depth"].items()
     ]
     header = ("Model", "Depth", "CPU s", "At ten times the depth", "Ratio (goal: 2)")
-    pages.replace_table("benchmarks.md", "## Compile time", pages.table(header, depths), 1)
+    pages.write_results("compile_time", f"{against}\n{pages.table(header, depths)}", measured=results["measured"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*")
     patterns = parser.parse_args().patterns or [""]
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"release": {}, "depth": {}}
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"release": {}, "depth": {}, "measured": {}}
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.run(["git", "archive", RELEASE], cwd=measure.ROOT, check=True, capture_output=True)
         subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)

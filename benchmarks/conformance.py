@@ -1,6 +1,6 @@
 """All of ONNX's node suite, through the compiler and the executor.
 
-python -m benchmarks.conformance            every case; rewrites the results in docs/conformance.md
+python -m benchmarks.conformance            every case; rewrites results/conformance.md
 python -m benchmarks.conformance PATTERN    the cases whose names hold this regular expression
 
 It exits with status 1 if a case crashes or gives a wrong result.
@@ -89,7 +89,7 @@ def main() -> None:
     text = results(outcomes, time.process_time())
     print(text)
     if not pattern:
-        pages.replace_section("conformance.md", "## Results", text)
+        pages.write_results("conformance", text)
     sys.exit(any(outcome.verdict in ("WRONG", "CRASH") for outcome in outcomes))
 
 

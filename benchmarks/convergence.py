@@ -1,4 +1,4 @@
-"""Trains examples/train_spirals.py at each precision, and rewrites the table in docs/training.md.
+"""Trains examples/train_spirals.py at each precision, and rewrites results/convergence.md.
 
 python -m benchmarks.convergence
 """
@@ -13,7 +13,7 @@ def main() -> None:
         first, last, accuracy = train(precision)
         rows.append([precision, f"{first:.3f}", f"{last:.3f}", f"{accuracy:.2%}"])
     print(text := pages.table(["Precision", "First loss", "Mean of the last 20", "Accuracy"], rows))
-    pages.replace_table("training.md", "## Convergence", text)
+    pages.write_results("convergence", text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How near a search of 30 points comes to the best of a grid of 200 dies. Rewrites docs/sweeps.md."""
+"""How near a search of 30 points comes to the best of a grid of 200 dies. Rewrites results/design_search.md."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def main() -> None:
             worst = max(worst, *ratios)
     header = ("Least", "Points within the area", "Of those, within 3% of the best", "Found over best, by seed")
     print(text := pages.table(header, lines))
-    pages.replace_table("sweeps.md", "## Limits, goals and searches", text, number=1)
+    pages.write_results("design_search", text)
     sys.exit(worst > LIMIT)
 
 

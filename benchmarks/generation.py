@@ -1,4 +1,4 @@
-"""What `dojoc generate` answers for full-size configs, and what that costs. Rewrites docs/language-models.md.
+"""What `dojoc generate` answers for full-size configs, and what that costs. Rewrites results/generation.md.
 
 python -m benchmarks.generation [PATTERN...]
 
@@ -42,7 +42,7 @@ def main() -> None:
     patterns = sys.argv[1:]
     rows = [row(*case) for case in CASES if not patterns or any(each in " ".join(case[:2]) for each in patterns)]
     if not patterns:
-        pages.replace_table("language-models.md", "## Speed", pages.table(HEADER, rows))
+        pages.write_results("generation", pages.table(HEADER, rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The modelled time for a 1.7 GB tensor to reach a tile, which replaces the table in docs/ingest.md.
+"""The modelled time for a 1.7 GB tensor to reach a tile, which replaces results/ingest.md.
 
 python -m benchmarks.ingest
 """
@@ -19,7 +19,7 @@ if __name__ == "__main__":
         cells = (f"{each.seconds * 1e3:.1f} ms, {each.goodput_bytes_per_second / 1e9:.1f} GB/s" for each in results)
         rows.append([str(hosts), *cells])
     print(text := pages.table(["Hosts", "No loss", *(f"{loss:.2%} lost" for loss in LOSSES[1:])], rows))
-    pages.replace_table("ingest.md", "## A 1.7 GB tensor", text)
+    pages.write_results("ingest", text)
     for size, loss in ((SIZE, 0), (SIZE, 1e-2), (10**15, 0), (10**15, 1e-2)):
         started = time.process_time()
         simulate(size, 64, loss)

@@ -38,8 +38,11 @@ class Measured:
         return {"cpu_seconds": self.cpu_seconds, "wall_seconds": self.seconds, "peak_bytes": self.peak_bytes}
 
 
-def host() -> str:
-    return f"{os.cpu_count()} {platform.machine()} cores, with Python {platform.python_version()}"
+def provenance() -> str:
+    """The commit and the host of a figure that is measured now."""
+    found = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True)
+    code = f"at commit {found.stdout.strip()}" if found.returncode == 0 else "outside a checkout"
+    return f"{code}, on {os.cpu_count()} {platform.machine()} cores with Python {platform.python_version()}"
 
 
 def compile_command(model: str, output: Path, options: Mapping[str, Any]) -> Measured:

@@ -1,6 +1,6 @@
 """Does the search use a machine well? Seeded cases compare `auto` with slices, with pins and with one more sample.
 
-It rewrites the table under "The search against slices and pins" in docs/scaling.md, and lists each miss.
+It rewrites results/more_hardware.md, and lists each miss.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ def main() -> None:
         if ratios[kind]
     ]
     print(table := pages.table(("`auto` against", "Goal for the ratio of steps", "Met in", "Worst"), rows))
-    pages.replace_table("scaling.md", "### The search against slices and pins", table)
+    pages.write_results("more_hardware", table)
 
 
 if __name__ == "__main__":

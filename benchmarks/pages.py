@@ -1,14 +1,16 @@
-"""Writes results into the docs."""
+"""Writes a benchmark's tables into its file in results/."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from benchmarks import measure
 from dojort.files import replacing
 
 DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).with_name("results")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -18,38 +20,36 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join([line(header), "|---" * len(header) + "|\n", *map(line, rows)])
 
 
-def replace_table(page: str, heading: str, text: str, number: int = 0) -> None:
-    """Replaces one of the tables under `heading`, such as "## Results", and keeps the prose."""
-    before, section, after = _split(page, heading)
-    tables = list(re.finditer(r"(?m)(?:^\|.*\n)+", section))
-    if number >= len(tables):
-        raise LookupError(f"{page} has {len(tables)} tables under {heading!r}")
-    _write(page, before + section[: tables[number].start()] + text + section[tables[number].end() :] + after)
+def write_results(name: str, text: str, heading: str = "Results", measured: Mapping[str, str] | None = None) -> None:
+    """Replaces what stands under `## heading` in results/NAME.md, and keeps the method above it.
 
-
-def replace_section(page: str, heading: str, text: str) -> None:
-    """Replaces everything under `heading`, with its subsections."""
-    before, _, after = _split(page, heading)
-    _write(page, f"{before}\n{text.strip()}\n" + (after and f"\n{after}"))
+    Where `text` comes from stored figures, `measured` gives each case's `measure.provenance()`.
+    """
+    path = RESULTS / f"{name}.md"
+    before, found, rest = path.read_text("utf-8").partition(f"\n## {heading}\n")
+    if not found:
+        raise LookupError(f"{path.name} has no heading {heading!r}")
+    _, next_heading, after = rest.partition("\n## ")
+    stamp = _stamp({"": measure.provenance()} if measured is None else measured)
+    _write(path, f"{before}{found}\n{stamp}\n\n{text.strip()}\n{next_heading}{after}")
 
 
 def replace_part(page: str, name: str, text: str) -> None:
-    """Replaces what lies between the lines `<!-- NAME -->` and `<!-- end -->`."""
+    """Replaces what lies between the lines `<!-- NAME -->` and `<!-- end -->` in a page of the manual."""
     before, marker, rest = (DOCS / page).read_text("utf-8").partition(f"<!-- {name} -->\n")
     if not marker:
         raise LookupError(f"{page} has no part {name!r}")
-    _write(page, f"{before}{marker}{text.strip()}\n{rest[rest.index('<!-- end -->') :]}")
+    _write(DOCS / page, f"{before}{marker}{text.strip()}\n{rest[rest.index('<!-- end -->') :]}")
 
 
-def _split(page: str, heading: str) -> tuple[str, str, str]:
-    before, found, rest = (DOCS / page).read_text("utf-8").partition(f"\n{heading}\n")
-    if not found:
-        raise LookupError(f"{page} has no heading {heading!r}")
-    outside_code = re.finditer(rf"(?ms)^```.*?^```|^#{{1,{heading.index(' ')}}} ", rest)
-    end = next((each.start() for each in outside_code if each[0].startswith("#")), len(rest))
-    return before + found, rest[:end], rest[end:]
+def _stamp(measured: Mapping[str, str]) -> str:
+    if not measured:
+        return "Not measured yet."
+    usual, *others = (provenance for provenance, _ in Counter(measured.values()).most_common())
+    lines = [f"- {'; '.join(case for case in measured if measured[case] == other)}: {other}." for other in others]
+    return "\n".join([f"Measured {usual}" + (", except:\n" if others else "."), *lines])
 
 
-def _write(page: str, text: str) -> None:
-    with replacing(DOCS / page) as draft:
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as draft:
         draft.write_text(text, "utf-8")

@@ -1,4 +1,4 @@
-"""Runs dojoc, Stream and ZigZag on the ResNet-18 that ZigZag ships, and rewrites their table in docs/benchmarks.md.
+"""Runs dojoc, Stream and ZigZag on the ResNet-18 that ZigZag ships, and rewrites results/peers.md.
 
 Each peer is installed from PyPI into an environment of its own.
 """
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=measure.ROOT / "build" / "peers", help="For the environments")
     args = parser.parse_args()
     print(text := pages.table(_HEADER, rows(args.folder.resolve(), args.python)))
-    pages.replace_table("benchmarks.md", "## Beside Stream and ZigZag", text)
+    pages.write_results("peers", text)
 
 
 if __name__ == "__main__":

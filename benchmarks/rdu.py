@@ -1,4 +1,4 @@
-"""PCU/PMU machines. Each table that is run replaces its namesake in docs/rdu.md."""
+"""PCU/PMU machines. Each table that is run replaces its namesake in results/rdu.md."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ def main() -> None:
     for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
         header, *rows = TABLES[title]()
         print(f"{title}\n{(text := pages.table(header, rows))}", flush=True)
-        pages.replace_table("rdu.md", f"### {title}", text)
+        pages.write_results("rdu", text, title)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Training from one die to the ExaPOD. Each table that is run replaces its namesake in docs/scaling.md."""
+"""Training from one die to the ExaPOD. Each table that is run replaces its namesake in results/scaling.md."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             table = pages.table(_COLUMNS, [run_case(case, Path(folder)) for case in TABLES[title]])
         print(f"{title}\n{table}", flush=True)
-        pages.replace_table("scaling.md", f"### {title}", table)
+        pages.write_results("scaling", table, title)
 
 
 if __name__ == "__main__":

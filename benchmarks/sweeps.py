@@ -1,4 +1,4 @@
-"""Whether more hardware is ever slower for MiniLM, with and without borrowed plans. Rewrites docs/sweeps.md."""
+"""Whether more hardware is ever slower for MiniLM, with and without borrowed plans. Rewrites results/sweeps.md."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def main() -> None:
         worst = max(worst, final)
     print(text := pages.table(header, lines))
     if not arguments.sweeps:
-        pages.replace_table("sweeps.md", "## More hardware is not slower", text, number=1)
+        pages.write_results("sweeps", text)
     sys.exit(worst > LIMIT)
 
 

@@ -1,6 +1,6 @@
 """Checks pretrained Hugging Face models under torch.compile against float64 eager PyTorch.
 
-python -m benchmarks.torch_compile                             all of them; rewrites the table in docs/pytorch.md
+python -m benchmarks.torch_compile                             all of them; rewrites results/torch_compile.md
 python -m benchmarks.torch_compile MODEL... [--target NAME]    only prints
 
 Errors are fractions of the largest output, or of the largest gradient in the whole model. A model passes if both are
@@ -86,7 +86,7 @@ def main() -> None:
     if failed := [row[0] for row, passed in results if not passed]:
         sys.exit(f"failed: {', '.join(failed)}")
     if not args.models and args.target == TARGET:
-        pages.replace_table("pytorch.md", "### Accuracy", text)
+        pages.write_results("torch_compile", text)
 
 
 if __name__ == "__main__":

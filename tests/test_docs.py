@@ -1,4 +1,4 @@
-"""The manual's relative links and anchors lead somewhere."""
+"""The manual's relative links and anchors lead somewhere, and results say where they come from."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = sorted(ROOT.glob("benchmarks/results/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted(ROOT.glob("docs/*.md")), *RESULTS]
 
 
 def prose(page):
@@ -31,6 +32,13 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     assert list(broken_links(page)) == []
+
+
+@pytest.mark.parametrize("page", RESULTS, ids=lambda page: page.name)
+def test_results_are_listed_and_say_when_they_were_measured(page):
+    assert f"../benchmarks/results/{page.name}" in prose(ROOT / "docs" / "benchmarks.md")
+    assert f"python -m benchmarks.{page.stem}" in page.read_text("utf-8")
+    assert re.search(r"(?m)^(Measured .*\b[0-9a-f]{7,}\b|Not measured yet)", prose(page))
 
 
 def test_broken_links_are_found(tmp_path):

@@ -1,1 +1,1 @@
-"""The benchmark suite. docs/benchmarks.md has its method and its results."""
+"""The benchmark suite. benchmarks/results/suite.md has its method and its results."""

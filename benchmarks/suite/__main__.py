@@ -1,4 +1,4 @@
-"""Runs cases, stores each one's figures in results.json, and rewrites the results in docs/benchmarks.md.
+"""Runs cases, stores each one's figures in results.json, and rewrites benchmarks/results/suite.md.
 
     python -m benchmarks.suite                    # every group but `long`
     python -m benchmarks.suite long '*/bert*'     # groups, and patterns of names
@@ -34,6 +34,7 @@ _KEPT = (*_TIMES, "utilization", "bottleneck", "plan", "notes")
 
 
 def run_case(case: Case, with_rivals: bool) -> Row:
+    provenance = measure.provenance()
     rivals, row, measured = case.rivals if with_rivals else {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         model, program = case.model, Path(folder, "program.dojo")
@@ -50,7 +51,7 @@ def run_case(case: Case, with_rivals: bool) -> Row:
             row |= measured[-1].result
     summary = row.pop("summary")
     modelled = {key: summary[key] for key in _KEPT} | {"gap": summary["solver"]["gap"]}
-    return modelled | row | {"case_cpu_seconds": sum(each.cpu_seconds for each in measured), "host": measure.host()}
+    return modelled | row | {"case_cpu_seconds": sum(each.cpu_seconds for each in measured), "measured": provenance}
 
 
 def run_cases(cases: Sequence[Case], with_rivals: bool, workers: int) -> Iterator[tuple[Case, Row]]:
@@ -112,7 +113,9 @@ def main() -> None:
         has_failed |= "failure" in row or not row.get("error", 0) <= MOST_ERROR
         outcome = row.get("failure") or f"{row['utilization']:.1%} of peak, in {row['case_cpu_seconds']:.0f} CPU s"
         print(f"{case.name}: {outcome}", file=sys.stderr, flush=True)
-    pages.replace_section("benchmarks.md", "## Results", results_text(stored()))
+    results = stored()
+    measured = {case.title: when for case in CASES if (when := results["cases"].get(case.name, {}).get("measured"))}
+    pages.write_results("suite", results_text(results), measured=measured)
     sys.exit(has_failed)
 
 

@@ -40,8 +40,7 @@ def results_text(stored: Mapping[str, Any]) -> str:
         "The executor": _table(_EXECUTED, executed),
         **({"Cases without results": table(("Case", "Why"), missing)} if missing else {}),
     }
-    hosts = "; ".join(sorted({row["host"] for row in done.values()}))
-    return "\n".join([f"Measured on {hosts}.\n", *(f"### {title}\n\n{text}" for title, text in sections.items())])
+    return "\n".join(f"### {title}\n\n{text}" for title, text in sections.items())
 
 
 def best_gain(row: Row) -> float | None:

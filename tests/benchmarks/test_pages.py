@@ -15,10 +15,6 @@ def docs(tmp_path, monkeypatch):
     return pages.DOCS
 
 
-def prose(page):
-    return [line for line in page.read_text("utf-8").splitlines() if not line.startswith("|")]
-
-
 def test_each_part_of_the_accuracy_page_has_a_maker(docs):
     names = re.findall(r"<!-- (\S+) -->", (docs / "accuracy.md").read_text("utf-8"))
     assert [name for name in names if name != "end"] == list(accuracy.PARTS)
@@ -37,9 +33,10 @@ def test_the_mean_gain_is_written_with_its_table(docs, monkeypatch):
     assert last in (docs / "accuracy.md").read_text("utf-8")
 
 
-def test_a_table_is_replaced_within_its_prose(docs, monkeypatch):
-    before = prose(docs / "training.md")
+def test_a_benchmark_rewrites_its_results_and_keeps_its_method(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "RESULTS", shutil.copytree(pages.RESULTS, tmp_path / "results"))
+    method = (page := pages.RESULTS / "convergence.md").read_text("utf-8").partition("## Results")[0]
     monkeypatch.setattr(convergence, "train", lambda precision: (2, 1, 0.5))
     convergence.main()
-    assert "| cfp8 | 2.000 | 1.000 | 50.00% |" in (docs / "training.md").read_text("utf-8")
-    assert prose(docs / "training.md") == before
+    assert page.read_text("utf-8").startswith(method)
+    assert page.read_text("utf-8").endswith("| cfp8 | 2.000 | 1.000 | 50.00% |\n")

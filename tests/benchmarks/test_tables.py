@@ -1,28 +1,29 @@
 import pytest
 
-from benchmarks import pages
+from benchmarks import measure, pages
 from benchmarks.suite.tables import best_gain, results_text
 
-PAGE = "# T\n\n## A\n\n```sh\n# no heading\n```\n\n| old |\n|---|\n\n### Within\n\nx\n\n## B\n\n| other |\n|---|\n"
+PAGE = "# T\n\nThe method.\n\n## A\n\nMeasured long ago.\n\n### Within\n\n| old |\n|---|\n\n## B\n\n| other |\n|---|\n"
 
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "DOCS", tmp_path)
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
     (path := tmp_path / "page.md").write_text(PAGE)
     return path
 
 
-def test_a_table_is_replaced_and_nothing_else(page):
-    pages.replace_table(page.name, "## A", pages.table(["new"], [["a|b \\1"]]))
-    assert page.read_text() == PAGE.replace("| old |\n|---|\n", "| new |\n|---|\n| a\\|b \\1 |\n")
+def test_a_section_is_replaced_and_dated_and_nothing_else(page):
+    pages.write_results("page", pages.table(["new"], [["a|b \\1"]]), "A")
+    new = f"Measured {measure.provenance()}.\n\n| new |\n|---|\n| a\\|b \\1 |\n"
+    assert page.read_text() == PAGE.replace("Measured long ago.\n\n### Within\n\n| old |\n|---|\n", new)
     with pytest.raises(LookupError):
-        pages.replace_table(page.name, "### Within", "")
+        pages.write_results("page", "", "Within")
 
 
-def test_a_section_ends_at_the_next_of_its_level(page):
-    pages.replace_section(page.name, "## A", "new")
-    assert page.read_text() == "# T\n\n## A\n\nnew\n\n## B\n\n| other |\n|---|\n"
+def test_stored_figures_keep_their_own_commits(page):
+    pages.write_results("page", "new", "B", {"a": "at 1", "b": "at 2", "c": "at 2"})
+    assert page.read_text().endswith("## B\n\nMeasured at 2, except:\n\n- a: at 1.\n\nnew\n")
 
 
 def test_the_gain_is_over_the_fastest_baseline_that_fits_and_no_mapping():
