@@ -56,8 +56,8 @@ def map_graph(job: Job) -> Code:
     """Tactics are chosen by estimates. Plainer ones may prove faster, and sharding more may be needed to fit."""
     options, graph, asked = job.effort.options, job.graph, Tactics.of(job.effort.options)
     pins = options.stages, options.microbatches, options.replicas, options.recompute
-    shapes = ranked(graph, job.machine, *pins, asked)
-    # A baseline is a recipe, and within one die no edge is slow, so there the closed forms go unquestioned.
+    shapes = ranked(graph, job.machine, *pins, asked, fills=options.strategy != "auto")
+    # A baseline is a recipe for the whole machine, and within a die no edge is slow. There the closed forms decide.
     is_doubtful = options.strategy == "auto" and job.machine.cores > job.machine.die.live
     budget = options.time_limit * tuning.SHAPE_WORK + len(graph.ops) * tuning.SHAPE_WORK_PER_OP
     search = ShapeSearch(shapes, partial(_Shaped, job, asked), is_doubtful * budget)

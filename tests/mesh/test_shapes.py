@@ -43,6 +43,12 @@ def test_more_hardware_is_no_slower():
     assert seconds(graph, target="tpu-v3") <= 1.03 * seconds(graph, target="tpu-v3", devices=1)
 
 
+def test_a_baseline_takes_all_the_devices_that_it_is_given():
+    options = Options(target="tpu-v3", devices=16, replicas=2, stages=1, strategy="tensor", weights=False)
+    (stage,) = compile_graph(layers(8, 64, 64), options).code.stages
+    assert sum(region.columns * region.rows for region in stage.regions) == 32
+
+
 def test_one_more_sample_costs_little():
     even, odd = (seconds(layers(batch, 256, 512, 64), target="dojo-tile") for batch in (4096, 4097))
     assert odd <= 1.15 * even

@@ -47,8 +47,12 @@ def ranked(
     replicas: int | None = None,
     recompute: Recompute = "auto",
     tactics: Tactics | None = None,
+    fills: bool = False,
 ) -> list[Shape]:
-    """Best first. If none seems to fit in DRAM, those that come closest are given."""
+    """Best first. If none seems to fit in DRAM, those that come closest are given.
+
+    If it `fills` the machine, regions are as large as their number allows.
+    """
     batch, pinned_parts = max(batch_size(graph), 1), (replicas or 1) * (microbatches or 1)
     try:
         split = split_batch(graph, 1, max(batch, pinned_parts))
@@ -58,7 +62,7 @@ def ranked(
     # An interleaved pipeline has two stages or more, each with several chunks of layers.
     shallowest = stages or min(tactics.interleave or 1, 2)
     deepest = stages or max(step.layers // (tactics.interleave or 1), shallowest)
-    table = _shapes(machine, batch, range(shallowest, deepest + 1), replicas, microbatches)
+    table = _shapes(machine, batch, range(shallowest, deepest + 1), replicas, microbatches, fills)
     excess, seconds, outside, waits = step.estimates(*table.T)
     parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
     handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
@@ -68,7 +72,9 @@ def ranked(
     return [Shape(r, s, m, (w, h), *rest) for (r, s, m, w, h), rest in zip(table[order].tolist(), figures)]
 
 
-def _shapes(machine: Machine, batch: int, stages: range, replicas: int | None, microbatches: int | None) -> Array:
+def _shapes(
+    machine: Machine, batch: int, stages: range, replicas: int | None, microbatches: int | None, fills: bool
+) -> Array:
     """Rows of replicas, stages, micro-batches, and each region's columns and rows."""
     die, least = machine.die, (replicas or 1) * stages[0]
     if not (rooms := {size: room for size, room in region_sizes(machine).items() if room >= least}):
@@ -84,6 +90,10 @@ def _shapes(machine: Machine, batch: int, stages: range, replicas: int | None, m
             most = min(room // depth, batch // (microbatches or 1))
             counts = {replicas} if replicas else {_fewest_parts(batch, max(most // k, 1)) for k in (1, 2, 4, 16, batch)}
             found |= {(n, depth, columns, rows) for n in counts if n <= most and n * depth >= fewest}
+    if fills:
+        needed = {n * depth for n, depth, *_ in found}
+        largest = {count: max(w * h for (w, h), room in rooms.items() if room >= count) for count in needed}
+        found = {(n, depth, w, h) for n, depth, w, h in found if w * h == largest[n * depth]}
     placed = np.array(sorted(found or {(replicas or 1, stages[0], *max(rooms, key=np.prod))}))
     samples = -(-batch // placed[:, :1])
     lengths = np.unique(np.outer([1, 3, 5], 2 ** np.arange(batch.bit_length())))
