@@ -38,7 +38,8 @@ def test_says_what_does_not_stay_in_sram():
 def test_counts_whole_tensors_and_tells_tables_apart(machine, strategy):
     text = "g (int64[256] i) => (float[256, 128] y) { x = Gather(table, i)  h = MatMul(x, v)  y = MatMul(h, w) }"
     proto = model(text, table=(1024, 128), v=(128, 128), w=(128, 128))
-    lines = summary_lines(dojoc.compile(proto, strategy=strategy, weights=False, **machine))
+    whole = {"replicas": 1, "stages": 1, "microbatches": 1}
+    lines = summary_lines(dojoc.compile(proto, strategy=strategy, weights=False, **whole, **machine))
     weights, activations = (next(line for line in lines if word in line) for word in ("Weights", "Activations"))
     assert weights.endswith(
         "Weights: 128 KiB are read from DRAM during each step; "
