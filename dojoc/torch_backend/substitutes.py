@@ -24,6 +24,10 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return functional_dropout(input, p, train)
 
 
+def split(input: Tensor, split_size: int, dim: int = 0) -> Sequence[Tensor]:
+    return input.split(split_size, dim)
+
+
 def as_strided(
     root: Tensor, input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
@@ -41,11 +45,15 @@ def unfold(root: Tensor, input: Tensor, dimension: int, size: int, step: int) ->
     return as_strided(root, input, windows.shape, windows.stride())
 
 
-def whole_view(root: Tensor) -> Tensor:
-    return as_strided(root, root, root.shape, root.stride())
+def by_address(root: Tensor, view: Tensor) -> Tensor:
+    return as_strided(root, view, view.shape, view.stride())
 
 
-_SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    # Tracing takes their results for copies.
+    **dict.fromkeys((torch.unsafe_split, "unsafe_split"), split),
+    **dict.fromkeys((torch.unsafe_chunk, "unsafe_chunk"), torch.chunk),
+    **dict.fromkeys((torch.unsafe_split_with_sizes, "unsafe_split_with_sizes"), torch.split_with_sizes),
     torch.nn.functional.linear: batched_linear,
     **dict.fromkeys((torch.matmul, operator.matmul, "matmul"), batched_matmul),
     torch.nn.functional.dropout: functional_dropout,
@@ -88,15 +96,27 @@ def _pin_layouts(graph: fx.Graph) -> None:
             continue
         views = [node for node in others if node.target in _BY_ADDRESS and node.op != "placeholder"]
         is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
-        if not (views or (is_exposed and any(map(_is_transposed, examples.values())))):
+        # A write through a broadcast is traced as its gradient, which adds the copies up.
+        broadcasts = [node for node in others if node.op != "placeholder" and _is_broadcast(examples[node])]
+        if not (views or broadcasts or (is_exposed and any(map(_is_transposed, examples.values())))):
             continue
         root.meta["is_pinned"] = True
         last_input = graph.find_nodes(op="placeholder")[-1] if root.op == "placeholder" else root
         with graph.inserting_after(last_input):
-            whole = graph.call_function(whole_view, (root,))
+            whole = graph.call_function(by_address, (root, root))
         root.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole and user.op != "output")
         for node in views:
             node.op, node.target, node.args = "call_function", _BY_ADDRESS[node.target], (root, *node.args)
+        for node in broadcasts:
+            with graph.inserting_after(node):
+                view = graph.call_function(by_address, (root, node))
+            node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _is_broadcast(x: Tensor) -> bool:
+    return any(
+        guard_or_false(stride == 0) and not guard_or_false(size < 2) for size, stride in zip(x.shape, x.stride())
+    )
 
 
 def _is_transposed(x: Tensor) -> bool:

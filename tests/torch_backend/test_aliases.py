@@ -111,6 +111,25 @@ def test_a_broadcast_input_may_be_filled():
     check(lambda x: x.fill_(3) + 1, lambda function: (function((memory := numbers())[1].expand(2, 4)), memory))
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.expand(2, 3, 4),
+        lambda y: y[:, :1].expand(3, 5)[1:],
+        lambda y: torch.broadcast_tensors(y[1], y)[0],
+        lambda y: y.unsafe_split(2, 1)[1],
+        lambda y: torch.unsafe_chunk(y, 2)[0],
+    ],
+)
+def test_a_write_through_a_view_that_tracing_mistakes(view):
+    def function(x):
+        view(y := x * 2).zero_()
+        view(x).fill_(3)
+        return y + 1, x
+
+    check(function)
+
+
 def test_a_write_through_a_transpose_keeps_the_strides():
     def function(x):
         y, z = (x * 2).t(), x + 1
