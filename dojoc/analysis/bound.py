@@ -36,6 +36,7 @@ def bound_seconds(
         for at, operand in enumerate(op.operands):
             shares[operand.value] = max(shares[operand.value], _share_read(op, at))
     read = {value for value, share in shares.items() if share == 1}
+    read |= {base for op in graph.ops if op.result in read and (base := base_of(op))}
     held = weights_of(graph) | {state.value for state in graph.state}
     overflow = sum(value.bytes * shares[value] for value in held) - machine.cores * machine.core.sram
     written = {op.result for op in graph.ops if base_of(op) is None}
