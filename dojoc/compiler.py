@@ -46,6 +46,7 @@ from dojort.program.program import Program
 from dojort.rdu.program import RduProgram
 
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
+_BLOCKWISE_PASSES = ("fuse_attention", "skip_masked", "sweep_blocks")
 
 Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 
@@ -128,8 +129,9 @@ def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]
             Pass("simplify", simplify, takes_repeats=True),
         ]
     sram_bytes = fusion.sram_bytes // _narrowing(options)
+    left_out = _BLOCKWISE_PASSES if options.attention == "materialized" else ()
     return step, [
-        *fusion_passes(**fusion.model_dump()),
+        *(each for each in fusion_passes(**fusion.model_dump()) if each.name not in left_out),
         *(Pass(narrow.__name__, narrow, takes_repeats=True) for narrow in _PRECISION_PASSES[options.precision]),
         Pass("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), takes_repeats=True),
         Pass("legalize", legalize, takes_repeats=True),

@@ -121,6 +121,12 @@ def _more_devices(options: Options) -> Iterator[Change]:
             else:
                 yield Change(f"--set sockets={sockets}", {"overrides": options.overrides | {"sockets": sockets}})
         return
+    if machine.is_network:
+        for count in (2 ** (machine.cores.bit_length() + more) for more in range(12)):
+            yield Change(
+                f"--devices {count}" + " in place of --slice" * bool(options.slice), {"devices": count, "slice": None}
+            )
+        return
     own, (columns, rows) = load_machine(options.target), (machine.die_columns, machine.die_rows)
     built_in = {name: load_machine(name) for name in target_names()}
     alike = {name: each for name, each in built_in.items() if each.die == own.die and each.core == own.core}

@@ -35,7 +35,7 @@ class Options(BaseModel):
 
     target: str | Path = "dojo-d1"
     overrides: dict[str, Any] = {}
-    slice: tuple[Count, Count] | None = None
+    slice: Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)] | None = None
     devices: Count | None = None
     dims: dict[str, Length] = {}
     shapes: dict[str, tuple[Length, ...]] = {}
@@ -61,6 +61,7 @@ class Options(BaseModel):
     interleave: Count | None = None
     schedule: Literal["auto", "1f1b", "eager", "zero-bubble"] = "auto"
     shard_state: Literal["auto", "none", "optimizer", "all"] = "auto"
+    attention: Literal["auto", "blockwise", "materialized"] = "auto"
     mapping: Literal["auto", "spatial", "temporal"] = "auto"
     plan: Path | dict[str, Any] | None = None
     time_limit: Annotated[float, Field(gt=0, le=1e5)] = 30.0

@@ -13,6 +13,8 @@ class Size(NamedTuple):
     heads: int
     context: int = 2048
     vocabulary: int = 50257
+    hidden: int | None = None  # Default: four times the width
+    head: int | None = None  # Default: the width over the heads
 
 
 SIZES = {
@@ -33,11 +35,13 @@ SIZES |= {"medium": SIZES["355M"], "large": SIZES["774M"], "xl": SIZES["1.5B"]}
 class Layer(nn.Module):
     def __init__(self, size: Size, dropout: float) -> None:
         super().__init__()
-        width = size.width
+        width, hidden = size.width, size.hidden or 4 * size.width
+        attending = size.heads * size.head if size.head else width
         self.heads = size.heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        self.query, self.key, self.value = (nn.Linear(width, attending) for _ in range(3))
+        self.output = nn.Linear(attending, width)
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU("tanh"), nn.Linear(hidden, width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -71,6 +71,21 @@ def _torus(rng):
     return _pick(rng, "tpu-v2", "tpu-v3"), chips | arrays | _cores(rng)
 
 
+def _network(rng):
+    if rng.random() < 0.5:
+        nodes = {"tile.rows": _pick(rng, 2, 3, 4), "system.columns": _pick(rng, 1, 2, 3)}
+        kernels = {
+            "core.kernel_cycles": _pick(rng, 0, 20, 200),
+            "matrix.rows": 4,
+            "matrix.columns": 4,
+            "matrix.units": 1,
+        }
+        return "dgx-a100", nodes | kernels | _cores(rng)
+    sides = _pick(rng, (2, 2, 2), (3, 1, 2), (1, 2, 4), (2, 3, 1))
+    chips = {"system.slice": sides, "tile.block": _pick(rng, 1, 1, 4), "system.columns": _pick(rng, 1, 1, 2)}
+    return "tpu-v4", chips | {"matrix.columns": 8, "matrix.depth": 8, "matrix.weight_load_cycles": 8} | _cores(rng)
+
+
 def _wormhole(rng):
     return "wormhole", _die(rng, 4, 4) | _cores(rng)
 
@@ -89,4 +104,11 @@ def _rdu(rng):
 
 # Each draws a target and its overrides, but for the SRAM, which is drawn to suit the graph.
 # To test another kind of machine, add a function here.
-FAMILIES = {"one die": _one_die, "several dies": _several_dies, "torus": _torus, "wormhole": _wormhole, "RDU": _rdu}
+FAMILIES = {
+    "one die": _one_die,
+    "several dies": _several_dies,
+    "torus": _torus,
+    "network": _network,
+    "wormhole": _wormhole,
+    "RDU": _rdu,
+}

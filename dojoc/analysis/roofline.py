@@ -42,6 +42,7 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
     """By each op's result: per operand, for how long its fetch can run beside the product before that op.
 
     The others that are ready before the op's newest operand start a moment ahead of it, and so share its latency.
+    A kernel fetches nothing before its launch.
     """
     seconds, profiles, leads = iter(Roofline(machine).of_ops(graph)), profiles_of(graph), {}
     matmuls = {profile for profile in set(profiles.values()) if profile.op.has_dot}
@@ -52,7 +53,11 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
             ages = [made.get(operand.value, -1) for operand in op.operands]
             newest = max(ages, default=0)
             leads[op.result] = tuple(
-                0.0 if operand.access.lookups else lead if age < product and lead else _MOMENT * (age < newest)
+                0.0
+                if operand.access.lookups or machine.core.kernel_cycles
+                else lead
+                if age < product and lead
+                else _MOMENT * (age < newest)
                 for operand, age in zip(op.operands, ages)
             )
             if profiles[op.result] in matmuls:

@@ -108,8 +108,8 @@ def core(text: str) -> tuple[int, int]:
 
 
 def rectangle(text: str) -> tuple[int, ...]:
-    if len(sides := shape(text)) != 2:
-        raise ValueError(f"write WxH, such as 2x1, not {text!r}")
+    if len(sides := shape(text)) not in (2, 3):
+        raise ValueError(f"write WxH, such as 2x1, or AxBxC on a torus of three axes, not {text!r}")
     return sides
 
 
@@ -145,7 +145,7 @@ _COMPILE_OPTIONS = [
     click.option("-t", "--target", metavar="NAME_OR_FILE", help="See `dojoc targets`.  [default: dojo-d1]"),
     overrides,
     click.option(
-        "--slice", type=rectangle, metavar="WxH", help="Use a rectangle of that many dies, chips or RDU tiles."
+        "--slice", type=rectangle, metavar="WxH", help="Use so many dies, chips or RDU tiles; AxBxC on a 3D torus."
     ),
     click.option("--devices", type=int, metavar="N", help="Use N dies, chips or sockets, in the most compact shape."),
     _pairs("--dim", "dims", "NAME=N", length, "Bind a symbolic dimension.", True),
@@ -155,6 +155,11 @@ _COMPILE_OPTIONS = [
     click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
     click.option(
         "--expert-load", type=float, metavar="F", help="Without weights: the busiest expert's tokens over the mean."
+    ),
+    click.option(
+        "--attention",
+        type=click.Choice(["auto", "blockwise", "materialized"]),
+        help="`materialized` stores the scores. [default: auto, which is blockwise]",
     ),
     click.option("--train", type=click.Choice(["sgd", "adamw"]), help="Compile one training step, which gives `loss`."),
     click.option("--lr", type=float, help="The learning rate, unless a run gives the input `lr`.  [default: 0.001]"),

@@ -28,7 +28,11 @@ def topic_lines(topics: Topics) -> list[str]:
 def target(machine: Machine | Rdu) -> list[str]:
     """The description is of the whole machine, which the figures may not be."""
     lines = [": ".join(filter(None, [machine.name, machine.description]))]
-    if machine.system.slice:
+    if isinstance(machine, Machine) and machine.is_network:
+        sides = dimensions(machine.tile_sides[: 2 + (machine.tile.layers > 1)])
+        tiles = f"{machine.system.columns:,} tiles of " * (machine.system.columns > 1)
+        lines.append(f"Every figure is for {machine.cores:,} of its dies: {tiles}{sides}.")
+    elif machine.system.slice:
         parts = "each socket's tiles" if isinstance(machine, Rdu) else "its dies"
         lines.append(f"Every figure is for a {dimensions(machine.system.slice)} slice of {parts}.")
     return lines

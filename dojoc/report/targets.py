@@ -20,7 +20,7 @@ def _row(machine: Machine | Rdu) -> tuple[str, ...]:
         machine.name,
         f"{machine.cores:,}",
         format_bytes(machine.core.sram),
-        format_si(machine.dram_bytes, "B"),
+        "none" if isinstance(machine, Machine) and machine.dram.on_host else format_si(machine.dram_bytes, "B"),
         format_si(machine.peak_flops(DType.BF16), "FLOP/s"),
         machine.description,
     )

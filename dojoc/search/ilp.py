@@ -10,7 +10,7 @@ from dojoc.search import tuning
 from dojoc.search.problem import Picks, Problem, greedy
 from dojoc.search.solvers import LinearProgram
 from dojort.dtypes import Array
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 
 _TOLERANCE = 1e-6
 

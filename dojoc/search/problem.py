@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from dojort.dtypes import Array
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 
 Picks = list[int]
 

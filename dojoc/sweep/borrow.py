@@ -36,6 +36,8 @@ def offers(plan: Plan, lender: Any, machine: Any) -> Iterator[tuple[Plan, Any]]:
     theirs, ours = fields_of(lender), fields_of(machine)
     cut = {key: theirs[key] for key in ours if key.rpartition(".")[2] in _CAPACITIES and theirs.get(key)}
     cut["system.slice"] = machine.system.slice if _dies(lender) == _dies(machine) else _dies(lender)
+    if isinstance(machine, Machine) and machine.is_network:
+        cut |= {key: theirs[key] for key in ("system.slice", "system.columns")}
     parts = [{}, cut]
     if not isinstance(machine, Machine):
         corner = set(map(tuple, lender.die.live_cores().tolist())).difference(machine.die.dead)

@@ -36,7 +36,7 @@ def amounts_of(machine: Any) -> Amounts:
     amounts: dict[str, Any] = {"kind": type(machine).__name__, "cores": machine.cores}
     for key, value in fields_of(machine).items():
         if key.rpartition(".")[2] == "slice":
-            amounts[f"{key}.width"], amounts[f"{key}.height"] = value or (math.inf, math.inf)
+            amounts |= zip((f"{key}.width", f"{key}.height", f"{key}.depth"), (*value, 1) if value else (math.inf,) * 3)
         elif value is not None and not _IGNORED.fullmatch(key):
             amounts[key] = value * direction(key) if isinstance(value, int | float) else value
     return amounts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from math import inf
@@ -15,7 +15,7 @@ import numpy as np
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.lower import Block
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
+from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
 
 # Every transfer gets these shares of the time that it wants in turn, so that none takes all the spare SRAM.
 _ROUNDS = (1 / 32, 1 / 8, 1 / 2, 1)
@@ -77,12 +77,16 @@ def schedule(
     that is `written_like` another is written by a turn that is not among the blocks.
     """
     overlap = _Overlap(blocks, list(pairwise([0, *cuts, len(blocks)])), bodies, written_like, memory, machine)
-    overlap.reuse(patience=4)
-    for share in _ROUNDS:
-        overlap.stretch(share)
-    overlap.reuse(patience=inf)
-
     starts, early, ends = ([list[Instruction]() for _ in blocks] for _ in range(3))
+    if machine.core.kernel_cycles:  # A kernel moves its own data, between its launch and its end.
+        for at, origin in _kernels(blocks, cuts):
+            starts[at].append(Wait(LAUNCH, origin))
+    else:
+        overlap.reuse(patience=4)
+        for share in _ROUNDS:
+            overlap.stretch(share)
+        overlap.reuse(patience=inf)
+
     ahead = set()
     for group in sorted(overlap.incoming, key=lambda group: group[0].at):
         for each in group:
@@ -98,6 +102,18 @@ def schedule(
     needed_first = [sorted(each, key=lambda fetch: id(fetch) in ahead) for each in early]
     ordered = [[*starts[at], *needed_first[at], *block.main, *ends[at]] for at, block in enumerate(blocks)]
     return Schedule(ordered, ahead, {twin: overlap.holder(twin) for twin in overlap.aliases})
+
+
+def _kernels(blocks: Sequence[Block], cuts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The block and the origin with which each starts. A matmul is one, and so is all that lies between two."""
+    is_open = False
+    for at, block in enumerate(blocks):
+        is_open &= at not in cuts
+        if computes := [each for each in walk(block.main) if isinstance(each, Compute)]:
+            has_dot = any(step.fn == "dot" for each in computes for step in each.body)
+            if has_dot or not is_open:
+                yield at, computes[0].origin
+            is_open = not has_dot
 
 
 class _Overlap:

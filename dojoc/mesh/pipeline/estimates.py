@@ -18,7 +18,12 @@ def region_sizes(machine: Machine) -> dict[Size, int]:
     dead_x, dead_y = zip(*machine.dead_dies) if machine.dead_dies else ((), ())
     across = _lengths(machine.die_columns, die.columns, tile.columns, dead_x)
     down = _lengths(machine.die_rows, die.rows, tile.rows, dead_y)
+    per_tile = machine.die_columns // machine.system.columns
+    if machine.is_network:
+        across = _lengths(machine.die_columns, 1, per_tile, ())
     cores = {(w, h): w * h * die.live / die.columns / die.rows for w in across for h in down}
+    if machine.is_network:  # The links between tiles are the slowest, so only whole tiles are joined.
+        cores = {(w, h): count for (w, h), count in cores.items() if w <= per_tile or h == machine.height}
     rooms = {size: room_for(machine, size) for size in cores if cores[size] <= max(tuning.LARGEST_REGION, die.live)}
     return {size: room for size, room in rooms.items() if room}
 

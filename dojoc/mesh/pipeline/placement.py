@@ -16,6 +16,7 @@ from dojort.dtypes import Array
 from dojort.machine.mesh import borders_of, hop_seconds
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle, fault_of
+from dojort.machine.topology import boxes
 
 Size = tuple[int, int]  # Columns and rows of cores
 
@@ -25,6 +26,8 @@ _WEIGHT_STEPS = 1000  # CP-SAT takes whole numbers.
 def room_for(machine: Machine, size: Size) -> int:
     """How many regions of that size the machine holds."""
     die = machine.die
+    if axes := machine.setting.axes:
+        return boxes(axes[1], size[0]) * boxes(axes[0], size[1])
     whole = max(size[0], die.columns), max(size[1], die.rows)
     count = (machine.width // whole[0]) * (machine.height // whole[1])
     if machine.dead_dies:
@@ -48,7 +51,9 @@ def places_for(machine: Machine, size: Size, sizes: Sequence[Size], order: int =
         within = np.arange(0, max(side - size[axis], 0) + 1, gcd(*(each[axis] for each in sizes)))
         starts.append(np.add.outer(np.arange(0, whole - max(size[axis], side) + 1, side), within).ravel())
     x, y = (each.ravel() for each in np.meshgrid(*starts))
-    if machine.dram.is_local:
+    if machine.is_network:  # One tile fills before the next.
+        best: tuple[Array, ...] = (y, x)
+    elif machine.dram.is_local:
         best = (x, y, np.maximum(x // machine.die.columns, y // machine.die.rows))
     else:
         gaps = np.take([x, machine.width - size[0] - x], machine.setting.dram_ends, axis=0)

@@ -141,7 +141,7 @@ class Estimates:
         flows, rates, machine = self.flows, self.rates, self.rates.machine
         distinct, (rows, columns) = flows.distinct_bytes, flows.extents
         if machine.dram.is_local:  # One copy lies among the cores that use it.
-            drain = self._drain(_EVERY, flows.extents, flows.multicast, in_dram=True)
+            drain = self._drain(_EVERY, flows.extents, [*flows.multicast], in_dram=True)
             latency = rates.latency(*np.where(flows.multicast > 0, flows.extents, 1))
             return self._exposed(_EVERY, drain, machine.dram.latency + latency, flows.dram_share)
         # It enters on all rows, and each column's part climbs to the rows in use.
@@ -210,6 +210,8 @@ class Estimates:
         flows, rates, distinct = self.flows, self.rates, self.flows.distinct_bytes[at]
         each = distinct / (rows * columns)
         ports = np.maximum(np.maximum(flows.tile_bytes[at], each) / rates.port, each / rates.own_dram * in_dram)
+        for side in np.flatnonzero(rates.is_switched):  # A link carries only what its own device gives or takes.
+            crossing[side] = np.minimum(crossing[side], 1 / np.minimum(flows.groups[side][at], (rows, columns)[side]))
         down = distinct / flows.groups[1][at] * np.minimum(crossing[0], 1) / flows.down_rate[at]
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
         return np.maximum(ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across))

@@ -16,7 +16,7 @@ from dojoc.analysis.op_classes import Kind
 from dojoc.analysis.probes import POINTS
 from dojoc.plan.mesh import ROWS
 from dojort.dtypes import Array
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 
 # Per class, an array of (tiling, row, factor)
 Tilings = Mapping[Kind, Array]

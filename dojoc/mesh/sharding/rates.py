@@ -10,6 +10,7 @@ from dojoc.mesh.sharding.reshard_distance import Travel
 from dojort.dtypes import Array
 from dojort.machine.mesh import EAST, SOUTH, Fabric, Mesh
 from dojort.machine.model import Machine
+from dojort.machine.topology import Axes, size_of, strides_of
 
 
 class Rates:
@@ -21,10 +22,16 @@ class Rates:
         self.sides = self.rows, self.columns = fabric.rows, fabric.columns
         self._setup: Array = np.array(machine.noc.setup_cycles / machine.core.clock)
         self.port = machine.noc.port_rate
-        self.y, self.x = (self._line_rate(fabric, [direction]) for direction in (SOUTH, EAST))
-        # Where logical columns jog round dead cores, they share wires with the rows. The busiest of each seldom meet.
-        both = 1 / self._line_rate(fabric, [SOUTH, EAST])
-        self.shared_wires = (both - 1 / min(self.y, self.x)) * max(self.y, self.x) / 2
+        self._gathering = [self._seconds_to_gather(axes) for axes in fabric.axes or ()]
+        self.is_switched = [all(a.kind == "switch" or a.count == 1 for a in axes) for axes in fabric.axes or ()]
+        if fabric.axes:
+            self.y, self.x = (float(1 / seconds.max()) for seconds in self._gathering)
+            self.shared_wires = 0.0
+        else:
+            self.y, self.x = (self._line_rate(fabric, [direction]) for direction in (SOUTH, EAST))
+            # Logical columns that jog round dead cores share wires with the rows. The busiest of each seldom meet.
+            both = 1 / self._line_rate(fabric, [SOUTH, EAST])
+            self.shared_wires = (both - 1 / min(self.y, self.x)) * max(self.y, self.x) / 2
         self.own_dram = machine.dram_rate / machine.cores
         self.columns_per_link = fabric.columns_per_link
         # Nothing on a ring is more than half a lap away.
@@ -66,12 +73,23 @@ class Rates:
 
         A ring carries it both ways, and within a die it avoids the shared links.
         """
+        if self._gathering:
+            return np.asarray(self._gathering[side].take(span.astype(int), mode="clip") * (self.y, self.x)[side])
         share: Array | float = 1.0
         if self.machine.wraps[side]:
             share = self.sides[side] / np.maximum(2 * span, self.sides[side])
         if side and self.columns_per_link > 1:
             share = np.where(span <= self.columns_per_link, self.x / self.machine.noc.link_rate, share)
         return share
+
+    def _seconds_to_gather(self, axes: Axes) -> Array:
+        """By its span along a side of a network: for each byte of an all-gather. The slower axes carry only a part."""
+        spans, seconds = np.arange(size_of(axes) + 1).clip(2), [np.full(size_of(axes) + 1, 1 / self.port)]
+        for axis, stride in zip(axes, strides_of(axes)):
+            covered = np.ceil(spans / stride).clip(1, axis.count)
+            ways = np.maximum(2 * covered / axis.count, 1) if axis.kind == "ring" else 1
+            seconds.append((covered > 1) / stride / ways / self.machine.link_of(axis)[0])
+        return np.asarray(np.max(seconds, axis=0))
 
     def _round_trip(self, route_seconds: Array) -> Array:
         """The receivers' ready signal crosses the route one way, and then the data the other."""

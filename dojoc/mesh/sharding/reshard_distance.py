@@ -15,7 +15,7 @@ import numpy as np
 from dojoc.analysis.probes import POINTS, SPREAD
 from dojoc.mesh.sharding.op_table import ProbeTable
 from dojort.dtypes import Array
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 from dojort.mesh.split import Split
 
 if TYPE_CHECKING:

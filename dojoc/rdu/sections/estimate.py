@@ -8,7 +8,7 @@ import numpy as np
 
 from dojoc.rdu.sections.costs import Costs
 from dojort.dtypes import Array
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 
 
 class _Step(NamedTuple):

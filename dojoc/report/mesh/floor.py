@@ -30,15 +30,23 @@ def grid_of(machine: Machine) -> Grid:
     for x, y in machine.dead_dies:
         kinds[y * die.rows : (y + 1) * die.rows, x * die.columns : (x + 1) * die.columns] = Kind.DEAD
     blocks = [Block("die", die.columns, die.rows), Block("tile", die.columns * tile.columns, die.rows * tile.rows)]
+    if machine.is_network:
+        blocks[1] = Block("tile", machine.width // machine.system.columns, machine.height)
     count = f"{dram.devices} x " * (dram.devices > 1)
-    name = f"DRAM: {count}{format_si(dram.size, 'B')} at {format_si(dram.bandwidth, 'B/s')}"
+    kind = "Host memory" if dram.on_host else "DRAM"
+    name = f"{kind}: {count}{format_si(dram.size, 'B')} at {format_si(dram.bandwidth, 'B/s')}"
     devices = [
         Device(name, bool(side), row * die.rows, die.rows)
         for row in range(0 if dram.is_local else machine.die_rows)
         for side in range(machine.dram_sides)
     ]
     rings = " and ".join(side for side, wraps in zip(("columns", "rows"), machine.wraps) if wraps)
-    notes = [f"{rings} wrap round"] * bool(rings) + ["each die has its own DRAM"] * dram.is_local
+    notes = [f"{rings} wrap round"] * bool(rings) + ["each die has its own DRAM"] * (dram.is_local and not dram.on_host)
+    if machine.is_network:
+        sides = "x".join(map(str, machine.tile_sides[: 2 + (tile.layers > 1)]))
+        notes.insert(
+            0, f"each tile is a {sides} {tile.topology}" + ", with its layers side by side" * (tile.layers > 1)
+        )
     return Grid(kinds, blocks, devices, "; ".join(notes))
 
 

@@ -14,7 +14,19 @@ from dojort.errors import ProgramError
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
 from dojort.mesh.code import Code
-from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Loop, Repeat, Statement, Store, Wait
+from dojort.mesh.instructions import (
+    LAUNCH,
+    Buffer,
+    Compute,
+    Exchange,
+    Fetch,
+    Instruction,
+    Loop,
+    Repeat,
+    Statement,
+    Store,
+    Wait,
+)
 from dojort.mesh.order import Wiring
 from dojort.mesh.split import Split, window
 
@@ -109,6 +121,8 @@ class _Lister:
                 self._started |= {s.tag for s in instruction.body if isinstance(s, Store) and self._store(s, 0)}
                 body = [line for each in instruction.body for line in self._lines(each, depth + 1)]
                 return [f"loop     i{depth} in 0:{instruction.trips}", *_indented(body)] if body else []
+            case Wait(tag=tag) if tag == LAUNCH:
+                return ["launch"]
             case Wait():
                 line = f"wait     t{instruction.tag}" + "  this slot" * bool(instruction.trips)
                 return [line] if instruction.tag in self._started else []

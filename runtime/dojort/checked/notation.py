@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Store, Wait
+from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Store, Wait
 
 
 def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
@@ -20,7 +20,7 @@ def compute_text(compute: Compute) -> str:
 
 
 def wait_text(wait: Wait) -> str:
-    return f"wait     t{wait.tag}" + "  this slot" * bool(wait.trips)
+    return "launch" if wait.tag == LAUNCH else f"wait     t{wait.tag}" + "  this slot" * bool(wait.trips)
 
 
 def exchange_text(exchange: Exchange) -> str:

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dojort.checked.network import STORED, Lane, Leg
+from dojort.checked.network import STORED, Lane
+from dojort.checked.trees import Branch, distances, forking, joined, merging, network_trees
 from dojort.checked.wires import Path, Place, Wires
 from dojort.machine.model import Machine
 from dojort.machine.region import Floorplan, feeds_of
@@ -27,14 +28,6 @@ class Door(NamedTuple):
     out: Path
     into: Path
     device: Hashable = None  # The DRAM device behind it, whose link is the one next to the memory
-
-
-class _Branch(NamedTuple):
-    out: Path
-    back: Path
-    end: Spot
-    children: Sequence[_Branch] = ()
-    worker: int | None = None
 
 
 def overlapping(first: int, second: int) -> Iterator[tuple[int, int, float]]:
@@ -69,7 +62,7 @@ class Routes:
         self._strip = mesh.die_columns if die.shared_edges and die.rows == 1 else 1
         self._rings = machine.wraps
         self._doors: dict[tuple[int, Space], list[Door]] = {}
-        self._spans: dict[tuple[Spot, int, int], tuple[Path, Path, Spot]] = {}
+        self._spans: dict[tuple[Spot, int, int], tuple[Path, Path, Place]] = {}
         self._lanes: dict[Hashable, list[Lane]] = {}
 
     def doors(self, member: int, space: Space) -> list[Door]:
@@ -89,10 +82,10 @@ class Routes:
             total = sum(share for _, share, _ in ways)
             self._lanes[key] = [
                 Lane(
-                    self._merging(trunk, (), owner) if is_store else [self._forking(trunk)],
+                    merging(self.wires, trunk, (), owner) if is_store else [forking(trunk)],
                     share / total,
                     device,
-                    tuple(_distances(trunk)),
+                    tuple(distances(trunk)),
                 )
                 for trunk, share, device in ways
             ]
@@ -136,37 +129,31 @@ class Routes:
             for side, end in enumerate(self.machine.setting.dram_ends)
         ]
 
-    def _trunk(self, door: Door, root: Spot, tree: Sequence[_Branch]) -> _Branch:
+    def _trunk(self, door: Door, root: Spot, tree: Sequence[Branch]) -> Branch:
         wires, place = self.wires, self._place(root)
         out, back = door.out + wires.route(door.place, place), wires.retrace(door.place, place) + door.into
-        return _joined(out, back, root, tree)
+        return joined(out, back, place, tree)
 
-    def _forking(self, branch: _Branch) -> Leg:
-        return Leg(branch.out, [self._forking(child) for child in branch.children], sink=branch.worker)
-
-    def _merging(self, branch: _Branch, onward: Sequence[Leg], sink: int | None = None) -> list[Leg]:
-        """The legs at which the workers' bursts enter."""
-        if not branch.children:
-            return [Leg(branch.back, onward, sink=sink)]
-        additions = (self.wires.adder(self._place(branch.end)),) * (len(branch.children) - 1)
-        leg = Leg(additions + branch.back, onward, len(branch.children), sink)
-        return [entry for child in branch.children for entry in self._merging(child, [leg])]
-
-    def _trees(self, root: Spot, workers: tuple[int, ...]) -> list[list[_Branch]]:
+    def _trees(self, root: Spot, workers: tuple[int, ...]) -> list[list[Branch]]:
         """Two if some worker lies just opposite on a ring, since either way round is as short."""
+        if self.wires.axes:
+            leaves = {self.places[worker]: [self._leaf(divmod(worker, self.columns))] for worker in workers}
+            down, across = self.machine.setting.axes or ((), ())
+            return network_trees(self.wires, (*across, *down), self._place(root), leaves, range(len(self.wires.axes)))
         spots = [divmod(worker, self.columns) for worker in workers]
         sides = [(axis, length) for axis, length in enumerate((self.rows, self.columns)) if self._rings[axis]]
         is_tied = any(2 * abs(spot[axis] - root[axis]) == length for axis, length in sides for spot in spots)
         return [self._tree(root, spots, tie) for tie in ((1, -1) if is_tied else (1,))]
 
-    def _tree(self, root: Spot, workers: Sequence[Spot], tie: int) -> list[_Branch]:
-        strips: dict[int, dict[int, dict[int, list[_Branch]]]] = defaultdict(lambda: defaultdict(dict))
+    def _leaf(self, spot: Spot) -> Branch:
+        place = self._place(spot)
+        ports = (self.wires.port(place, "in"),), (self.wires.port(place, "out"),)
+        return Branch(*ports, place, (), spot[0] * self.columns + spot[1])
+
+    def _tree(self, root: Spot, workers: Sequence[Spot], tie: int) -> list[Branch]:
+        strips: dict[int, dict[int, dict[int, list[Branch]]]] = defaultdict(lambda: defaultdict(dict))
         for row, column in workers:
-            place = self._place((row, column))
-            ports = (self.wires.port(place, "in"),), (self.wires.port(place, "out"),)
-            strips[column // self._strip][row][column] = [
-                _Branch(*ports, (row, column), (), row * self.columns + column)
-            ]
+            strips[column // self._strip][row][column] = [self._leaf((row, column))]
         trunks = {}
         for rows in strips.values():
             trunk = min((column for columns in rows.values() for column in columns), key=lambda c: abs(c - root[1]))
@@ -174,7 +161,7 @@ class Routes:
             trunks[trunk] = self._line((root[0], trunk), 0, stops, tie)
         return self._line(root, 1, trunks, tie)
 
-    def _line(self, start: Spot, axis: int, stops: Mapping[int, list[_Branch]], tie: int) -> list[_Branch]:
+    def _line(self, start: Spot, axis: int, stops: Mapping[int, list[Branch]], tie: int) -> list[Branch]:
         """The branches that leave `start` to reach what hangs at the `stops` of its row or column."""
         length, branches = (self.rows, self.columns)[axis], list(stops.get(start[axis], ()))
         if branches and len(stops) == 1:
@@ -187,15 +174,15 @@ class Routes:
             }
         for sign in (1, -1):
             ahead = sorted((offset for offset in offsets if offset * sign > 0), key=abs, reverse=True)
-            beyond: list[_Branch] = []
+            beyond: list[Branch] = []
             for offset, before in zip(ahead, [*ahead[1:], 0]):
                 at = (start[axis] + before) % length
                 span = self._span((start[0], at) if axis else (at, start[1]), axis, offset - before)
-                beyond = [_joined(*span, [*offsets[offset], *beyond])]
+                beyond = [joined(*span, [*offsets[offset], *beyond])]
             branches += beyond
         return branches
 
-    def _span(self, start: Spot, axis: int, distance: int) -> tuple[Path, Path, Spot]:
+    def _span(self, start: Spot, axis: int, distance: int) -> tuple[Path, Path, Place]:
         """So many logical links in a line: the way there, the way back, and where they end."""
         if (start, axis, distance) not in self._spans:
             out: Path = ()
@@ -206,27 +193,10 @@ class Routes:
                 ends = [self._place(spot) for spot in sorted([here, there])]
                 ways = (self.wires.route(*ends), self.wires.retrace(*ends))[::sign]
                 out, back, here = out + ways[0], ways[1] + back, there
-            self._spans[start, axis, distance] = (out, back, (here[0] % self.rows, here[1] % self.columns))
+            self._spans[start, axis, distance] = (out, back, self._place((here[0] % self.rows, here[1] % self.columns)))
         return self._spans[start, axis, distance]
 
     def _place(self, spot: Spot) -> Place:
         (laps_down, row), (laps_across, column) = divmod(spot[0], self.rows), divmod(spot[1], self.columns)
         x, y = self.places[row * self.columns + column]
         return x + laps_across * self.wires.size[0], y + laps_down * self.wires.size[1]
-
-
-def _distances(branch: _Branch, seconds: float = 0.0) -> Iterator[tuple[int, float]]:
-    """A signal takes the data's wires, but queues behind nothing and reads no DRAM."""
-    seconds += sum(link.latency for link in branch.out if link.measure != STORED)
-    if branch.worker is not None:
-        yield branch.worker, seconds
-    for child in branch.children:
-        yield from _distances(child, seconds)
-
-
-def _joined(out: Path, back: Path, end: Spot, children: Sequence[_Branch]) -> _Branch:
-    """A branch that does not fork at its end runs on into its one child."""
-    if len(children) > 1:
-        return _Branch(out, back, end, children)
-    (child,) = children
-    return _Branch(out + child.out, child.back + back, child.end, child.children, child.worker)

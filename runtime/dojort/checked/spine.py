@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from dojort.checked.network import Lane, Leg
 from dojort.checked.routes import Door, Routes, overlapping
+from dojort.checked.trees import Branch, forking, joined, merging, network_trees
 from dojort.checked.wires import Path, Place
+from dojort.machine.topology import orders_of
 from dojort.mesh.instructions import Action, Space
 
 ARRIVED, LEFT = 0, -1  # A link's sinks. A collective's are the numbers of its regions.
@@ -57,6 +59,8 @@ def collective_lanes(
 ) -> list[Lane]:
     """Along a chain through `regions`: sums flow towards the `root` from both ends, and results spread from it."""
     first, wires, member = regions[0], regions[0].wires, whole.member
+    if wires.axes:
+        return _network_lanes(action, regions, whole, shard, root)
     doors = _matched([*(region.doors(*whole) for region in regions), regions[root].doors(*shard)])
     lanes = []
     for at, column, share in overlapping(len(doors), first.columns if member == first.edge and not by_ethernet else 1):
@@ -86,6 +90,27 @@ def collective_lanes(
         entries = [Leg(from_shard, results)] if action == "allgather" else _summed(stops, hops, root, results)
         lanes.append(Lane(entries, share, doors[at][0].device))
     return lanes
+
+
+def _network_lanes(action: Action, regions: Sequence[Routes], whole: End, shard: End, root: int) -> list[Lane]:
+    """Along trees through the like devices, in equal parts for each order of the axes. An all-reduce has every root."""
+    wires, doors = regions[0].wires, [region.doors(*whole)[0] for region in regions]
+    leaves = {door.place: [Branch(door.into, door.out, door.place, (), at)] for at, door in enumerate(doors)}
+    (own,), ways = regions[root].doors(*shard), []
+    for start in doors if action == "allreduce" else [doors[root]]:
+        for order in orders_of(wires.axes):
+            for tree in (trees := network_trees(wires, wires.axes, start.place, leaves, order)):
+                if action == "allreduce":
+                    trunk = joined((), (), start.place, tree)
+                    ways.append((merging(wires, trunk, [forking(trunk)]), 1 / len(trees)))
+                    continue
+                out, back = wires.between(own.place, start.place), wires.between(start.place, own.place)
+                trunk = joined(own.out + out, back + own.into, start.place, tree)
+                ways.append(
+                    ([forking(trunk)] if action == "allgather" else merging(wires, trunk, (), 0), 1 / len(trees))
+                )
+    total = sum(share for _, share in ways)
+    return [Lane(entries, share / total, doors[0].device) for entries, share in ways]
 
 
 def _sides(hops: Sequence[Hop], root: int) -> list[list[tuple[int, Path, Path]]]:

@@ -25,7 +25,7 @@ from dojort.checked.parcels import (
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
-from dojort.mesh.instructions import Fetch, Store, Wait, semaphore
+from dojort.mesh.instructions import LAUNCH, Fetch, Store, Wait, semaphore
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -203,6 +203,8 @@ class WaitOrder(Order):
         self._wait, self._semaphores = wait, wait.semaphores(counters)
 
     def run(self, core: Core) -> bool:
+        if self._wait.tag == LAUNCH:
+            core.seconds += core.team.routes.machine.core.kernel_cycles / core.team.routes.machine.core.clock
         return all(map(core.wait, self._semaphores))
 
     def shown(self, core: Core) -> str:

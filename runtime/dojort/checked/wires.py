@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 
 from dojort.checked.network import SUMS, WIRE, Link
 from dojort.errors import ProgramError
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle
+from dojort.machine.topology import Axes, Axis
 
 Place = tuple[int, int]  # A router's (x, y). Past the machine's sides lies the next lap of a torus.
 Path = tuple[Link, ...]
+
+
+def shortest(axis: Axis, offset: int, tie: int) -> int:
+    """The signed distance to go. Half way round a ring, `tie` gives the sign."""
+    if axis.kind == "switch":
+        return offset % axis.count
+    ways = (offset, offset - axis.count, offset + axis.count) if axis.kind == "ring" else (offset,)
+    return min(ways, key=lambda way: (abs(way), -way * tie))
 
 
 class Wires:
@@ -23,6 +32,8 @@ class Wires:
         self.size = (machine.width, machine.height)
         self._hop_seconds = machine.noc.hop_cycles / machine.core.clock
         self._dead_dies = machine.dead_dies
+        down, across = machine.setting.axes or ((), ())
+        self.axes: Axes = (*across, *down)  # Of a network
         self._links: dict[Hashable, Link] = {}
         self._straights: dict[tuple[Place, int, int], Path] = {}
 
@@ -51,6 +62,12 @@ class Wires:
 
     def between(self, start: Place, end: Place) -> Path:
         """Down or up the column of `start` and then along a row, the shorter way on a torus and round dead dies."""
+        if self.axes:
+            here, there, path = self.digits(start), self.digits(end), list[Link]()
+            for at, axis in enumerate(self.axes):
+                path += self.along(here, at, shortest(axis, there[at] - here[at], 1))
+                here = (*there[: at + 1], *here[at + 1 :])
+            return tuple(path)
         x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
         places = [start]
         for axis, last in ((1, y), (0, x)):
@@ -63,10 +80,38 @@ class Wires:
 
     def hops_to_leave(self, area: Rectangle, start: Place, end: Place) -> int:
         """How many of the links `between` a place in the area and one outside it lead out of the area."""
+        if self.axes:
+            return 1
         x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
         if not area.y <= y < area.y + area.rows:
             return start[1] - area.y + 1 if y < start[1] else area.y + area.rows - start[1]
         return abs(y - start[1]) + (start[0] - area.x + 1 if x < start[0] else area.x + area.columns - start[0])
+
+    def digits(self, place: Place) -> tuple[int, ...]:
+        """Where a device lies along each axis of a network."""
+        number, digits = place[0] * self.size[1] + place[1], []
+        for axis in reversed(self.axes):
+            number, digit = divmod(number, axis.count)
+            digits.append(digit)
+        return tuple(reversed(digits))
+
+    def place(self, digits: Sequence[int]) -> Place:
+        number = 0
+        for axis, digit in zip(self.axes, digits):
+            number = number * axis.count + digit
+        return divmod(number, self.size[1])
+
+    def along(self, start: tuple[int, ...], at: int, distance: int) -> Path:
+        """From a device to the one that is so much further along an axis."""
+        axis, sign = self.axes[at], 1 if distance > 0 else -1
+        rate, latency = self.machine.link_of(axis)
+
+        def name(offset: int, way: Hashable) -> Hashable:
+            return at, *start[:at], (start[at] + offset) % axis.count, *start[at + 1 :], way
+
+        if axis.kind == "switch" and distance:
+            return self.link(name(0, "up"), rate, latency), self.link(name(distance, "down"), rate)
+        return tuple(self.link(name(offset, sign), rate, latency) for offset in range(0, distance, sign))
 
     def _nearest_lap(self, axis: int, start: int, end: int) -> int:
         laps = (0, -self.size[axis], self.size[axis]) if self.machine.wraps[1 - axis] else (0,)

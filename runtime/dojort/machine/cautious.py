@@ -17,7 +17,7 @@ _LESS_IS_WORSE = """
     reduce_efficiency random_share bandwidth port_bandwidth link_bandwidth edge_bandwidth
 """
 _MORE_IS_WORSE = """
-    issue_cycles launch_cycles hop_cycles setup_cycles latency edge_latency relay_latency sum_cycles
+    issue_cycles launch_cycles kernel_cycles hop_cycles setup_cycles latency edge_latency relay_latency sum_cycles
     reconfiguration lookup_skew burst
 """
 _WORSE: dict[str, Callable[..., Any]] = {

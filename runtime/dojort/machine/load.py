@@ -79,6 +79,8 @@ def using_devices(machine: Machine | Rdu, count: int) -> dict[str, Any]:
     """The overrides that leave so many sockets, or live dies in the squarest slice. DRAM at the edge favours rows."""
     if isinstance(machine, Rdu):
         return {"sockets": count}
+    if machine.is_network:
+        return _using_network(machine, count)
     live = np.ones((machine.die_rows, machine.die_columns), int)
     for x, y in machine.dead_dies:
         live[y, x] = 0
@@ -91,6 +93,24 @@ def using_devices(machine: Machine | Rdu, count: int) -> dict[str, Any]:
         )
     rows, columns = min(shapes, key=lambda shape: (sum(shape), shape[1]))
     return {"system.slice": (columns, rows)}
+
+
+def _using_network(machine: Machine, count: int) -> dict[str, Any]:
+    """As few tiles as can be, and in each the box that is nearest to a cube, or that wraps."""
+    tile, is_open = machine.tile, machine.system.topology == "switch"
+    sides = np.indices((tile.columns, tile.rows, tile.layers)).reshape(3, -1).T + 1
+    held = sides.prod(axis=1)
+    tiles = -(-count // int(held[-1])) if is_open else 1
+    if not (shapes := sides[held * tiles == count].tolist()):
+        counts = np.union1d(held * tiles, held[-1] * (tiles - 1))
+        near = [*counts[(counts < count) & (counts > 0)][-1:], *counts[counts > count][:1]]
+        raise TargetError(
+            f"{count:,} devices fill no equal boxes of {machine.name}'s tiles of {held[-1]:,}. "
+            f"Use --devices {' or '.join(map(str, near))}"
+        )
+    best = min(shapes, key=lambda shape: (any(side % (tile.block or 1) for side in shape), sum(shape), shape[::-1]))
+    changes = {"system.slice": None if count == tiles * held[-1] else tuple(best[: 2 + (tile.layers > 1)])}
+    return changes | {"system.columns": tiles} if is_open else changes
 
 
 def doubled(machine: M, keys: Iterable[str]) -> M:

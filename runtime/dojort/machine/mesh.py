@@ -13,6 +13,7 @@ from scipy import sparse
 from dojort.dtypes import Array
 from dojort.machine.fields import Grid
 from dojort.machine.model import Machine
+from dojort.machine.topology import Axes, expand_ranges, size_of, strides_of
 
 EAST, WEST, SOUTH, NORTH = range(4)
 
@@ -65,10 +66,12 @@ class Fabric:
     forwards. Link arrays are (direction, row, column). A link is numbered like the core at its east or south end, and
     there is one column more than there are cores: the first and the last hold the links to and from DRAM. On a
     ring, the link numbered 0 joins the last core to the first.
+
+    A network's links are its own logical ones: two directions for each of its axes, those across the grid first.
     """
 
     def __init__(self, machine: Machine, mesh: Mesh) -> None:
-        self.machine = machine
+        self.machine, self.axes = machine, machine.setting.axes
         self.rows, self.columns = mesh.die_rows * machine.die_rows, mesh.die_columns * machine.die_columns
         self.height, self.width = machine.height, machine.width
         row, column = np.indices((self.rows, self.columns), sparse=True)
@@ -86,6 +89,7 @@ class Fabric:
             *places,
             self.columns_per_link,
             machine.wraps,
+            self.axes,
             machine.dram.place,
             machine.setting.dram_ends,
             machine.noc.packet,
@@ -104,11 +108,18 @@ class Fabric:
 
     def no_loads(self) -> Array:
         """Zero for every logical link."""
-        return np.zeros((4, self.rows, self.columns + 1))
+        return np.zeros((2 * len(self.axis_links) if self.axes else 4, self.rows, self.columns + 1))
+
+    @cached_property
+    def axis_links(self) -> Array:
+        """(axis, rate or latency) of a network."""
+        return np.array([self.machine.link_of(axis) for axes in (self.axes or ())[::-1] for axis in axes])
 
     @cached_property
     def link_rates(self) -> Array:
         """Bytes a second of each physical link, flattened."""
+        if self.axes:
+            return np.repeat(self.axis_links[:, 0], 2 * self.rows * (self.columns + 1))
         machine, die = self.machine, self.machine.die
         rates = []
         sides = zip(self._borders, (die.rows, die.columns), ((1, -1), (-1, 1)), machine.setting.passing[::-1])
@@ -130,6 +141,8 @@ class Fabric:
     @cached_property
     def arrival_seconds(self) -> tuple[Array, Array]:
         """When a packet passes each logical row and column, so that differences are latencies."""
+        if self.axes:
+            return _reached(self.machine, self.axes[0]), _reached(self.machine, self.axes[1])
         at_x, at_y = map(np.cumsum, self._hop_seconds)
 
         def walked(axis: int) -> Array:
@@ -156,6 +169,8 @@ class Fabric:
     @cached_property
     def routes(self) -> sparse.csr_array:
         """The share of each logical link's bytes (columns) that each physical link carries (rows)."""
+        if self.axes:
+            return sparse.eye_array(len(self.link_rates), format="csr")
         link = np.arange(self.rows * (self.columns + 1)).reshape(self.rows, -1)
         # Every port along a DRAM edge serves the logical rows beside it, all ports and all rows equally.
         cuts = np.union1d(np.arange(self.rows + 1) * self.height, np.arange(self.height + 1) * self.rows)
@@ -222,7 +237,10 @@ def hop_seconds(machine: Machine) -> Array:
     return np.array([hop, machine.die.edge_latency, machine.tile.edge_latency, hop])
 
 
-def expand_ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
-    """Every member of every range, and the number of the range that it is in."""
-    which = np.repeat(np.arange(len(lengths)), lengths)
-    return np.arange(len(which)) + (starts - np.cumsum(lengths) + lengths)[which], which
+def _reached(machine: Machine, axes: Axes) -> Array:
+    """The latency from the first device of a network's side to the farthest of the first so many."""
+    seconds = np.zeros(size_of(axes))
+    for axis, stride in zip(axes, strides_of(axes)):
+        steps = np.arange(len(seconds)) // stride % axis.count
+        seconds += (np.minimum(steps, axis.count - steps) if axis.kind == "ring" else steps) * machine.link_of(axis)[1]
+    return np.maximum.accumulate(seconds)

@@ -10,8 +10,9 @@ from pydantic import model_validator
 from dojort.dtypes import DType
 from dojort.machine.cautious import Uncertain
 from dojort.machine.costs import Area, Idle, Parts, Price
-from dojort.machine.fields import Energy, Tier
-from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Replay, System
+from dojort.machine.fields import Energy
+from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Replay, System, Tile
+from dojort.machine.topology import Axes, Axis, size_of
 
 MAX_CORES = 2**24
 
@@ -24,6 +25,7 @@ class Setting(NamedTuple):
     dram_ends: tuple[int, ...]  # The edges whose DRAM it uses: 0 west, 1 east
     passing: tuple[float, float] = (0.0, 0.0)  # The share of that DRAM whose traffic only passes through its links,
     dram_share: float = 1.0  # and the share that is its own
+    axes: tuple[Axes, Axes] | None = None  # Of a network of devices
 
 
 @cache
@@ -40,7 +42,7 @@ class Machine(Uncertain):
     matrix: Matrix
     noc: Noc
     die: Die
-    tile: Tier
+    tile: Tile
     system: System = System()
     dram: Dram
     ethernet: Ethernet | None = None
@@ -53,6 +55,11 @@ class Machine(Uncertain):
     @model_validator(mode="after")
     def _check_size(self) -> Self:
         columns, rows = self._all_dies
+        if self.is_network:
+            self._check_network()
+            columns = self.die_columns
+        elif len(self.system.slice or ()) > 2:
+            raise ValueError("its dies lie along two axes, so a slice has two numbers")
         if self.cores > MAX_CORES:
             raise ValueError(f"its {self.cores:,} cores are more than the limit of {MAX_CORES:,}")
         if self.die_columns > columns or self.system.slice_row + self.die_rows > rows:
@@ -66,12 +73,59 @@ class Machine(Uncertain):
             raise ValueError('system.wrap joins the edges at which the DRAM lies; set dram.place = "die"')
         return self
 
+    def _check_network(self) -> None:
+        tile, system = self.tile, self.system
+        whole = tile.columns, tile.rows, tile.layers
+        needs = {
+            "one core on each die": self.die.columns * self.die.rows == 1,
+            'dram.place = "die"': self.dram.is_local,
+            "system.rows = 1": system.rows == 1,
+            'system.topology = "switch" to join several tiles': system.topology == "switch" or system.columns == 1,
+            "no system.dead, system.wrap or system.slice_row": not (system.dead or system.wrap or system.slice_row),
+            "no ethernet section": self.ethernet is None,
+            "tile.columns = 1 and tile.layers = 1 on a switch": tile.topology != "switch" or whole[::2] == (1, 1),
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            raise ValueError(f"a switch, a tile's own torus or a third axis needs {' and '.join(unmet)}")
+        if any(side > most for side, most in zip(self.tile_sides, whole)):
+            sides = ("x".join(map(str, each[: 2 + (each[2] > 1)])) for each in (self.tile_sides, whole))
+            raise ValueError("the slice {} is larger than a tile's {} dies; see --devices".format(*sides))
+
+    @property
+    def is_network(self) -> bool:
+        """Whether it is devices on the axes of `topology.py`. They are still numbered as a grid of columns and rows."""
+        return self.tile.topology != "mesh" or self.tile.layers > 1 or self.system.topology != "mesh"
+
+    @property
+    def tile_sides(self) -> tuple[int, ...]:
+        """Of a network: the dies in use across, down and deep in each tile."""
+        return (*(self.system.slice or (self.tile.columns, self.tile.rows, self.tile.layers)), 1)[:3]
+
+    def _axes(self) -> tuple[Axes, Axes]:
+        """Layers lie side by side across the grid, and so do tiles."""
+        tile, sides = self.tile, self.tile_sides
+
+        def axis(count: int, whole: int) -> Axis:
+            wraps = all(side % tile.block == 0 for side in sides) if tile.block else count == whole
+            is_ring = tile.topology == "torus" and wraps and count > 1
+            return Axis(count, "switch" if tile.topology == "switch" else "ring" if is_ring else "line")
+
+        across, down, deep = map(axis, sides, (tile.columns, tile.rows, tile.layers))
+        return (down,), (Axis(self.system.columns, "switch", joins_tiles=True), deep, across)
+
+    def link_of(self, axis: Axis) -> tuple[float, float]:
+        """The sustained rate and the latency of a link along an axis of a network."""
+        tier = self.tile if axis.joins_tiles else self.die
+        return tier.edge_bandwidth * self.noc.efficiency, tier.edge_latency
+
     @property
     def _all_dies(self) -> tuple[int, int]:
         return self.system.columns * self.tile.columns, self.system.rows * self.tile.rows
 
     @property
     def die_columns(self) -> int:
+        if self.is_network:
+            return self.system.columns * self.tile_sides[0] * self.tile_sides[2]
         return (self.system.slice or self._all_dies)[0]
 
     @property
@@ -90,6 +144,12 @@ class Machine(Uncertain):
     @property
     def setting(self) -> Setting:
         """A slice is a ring only where it spans the machine, and reaches the east edge only if it is as wide."""
+        if self.is_network:
+            edges = (
+                _tile_edges(0, self.die_rows, self.tile.rows),
+                _tile_edges(0, self.die_columns, size_of(self._axes()[1][1:])),
+            )
+            return Setting(edges, (False, False), (0,), axes=self._axes())
         (columns, rows), tile, wrap = self._all_dies, self.tile, self.system.wrap
         return Setting(
             (
@@ -140,7 +200,7 @@ class Machine(Uncertain):
     @property
     def parts(self) -> Parts:
         core, dies = self.core, self.die_columns * self.die_rows
-        cores = dies * self.die.columns * self.die.rows
+        cores, devices = dies * self.die.columns * self.die.rows, 0 if self.dram.on_host else self.dram_devices
         return Parts(
             die=dies,
             core=cores,
@@ -150,8 +210,8 @@ class Machine(Uncertain):
             vector_lane=cores * core.vector_lanes * core.vector_slots,
             noc_gb_s=cores * self.noc.bandwidth / 1e9,
             edge_gb_s=dies * 4 * self.die.edge_bandwidth / 1e9,
-            dram_gb=self.dram_bytes / 1e9,
-            dram_gb_s=self.dram_devices * self.dram.bandwidth / 1e9,
+            dram_gb=devices * self.dram.size / 1e9,
+            dram_gb_s=devices * self.dram.bandwidth / 1e9,
         )
 
     @property

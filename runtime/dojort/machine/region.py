@@ -13,6 +13,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.machine.fields import Section
 from dojort.machine.model import Machine, Setting
+from dojort.machine.topology import cut, is_box
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def fault_of(machine: Machine, area: Rectangle) -> str | None:
             return f"does not lie within the machine's {machine.width} columns and {machine.height} rows of cores"
         if start % side + length > side and (start % side or length % side):
             return f"has a side that is neither whole dies, of {die.columns} x {die.rows} cores, nor a part of one"
+    if (axes := machine.setting.axes) and not is_box(axes[1], area.x, area.columns):
+        return "is no box of the machine's tiles, layers and columns"
     if len(_dead_cores(machine, area)) == min(area.columns, die.columns) * min(area.rows, die.rows):
         return "has no live core"
     if not (dead := machine.dead_dies):
@@ -135,6 +138,7 @@ class Floorplan:
                 ends or (0,),
                 self._passing(area),
                 self._dram_shares.get(area, 1.0),
+                whole.axes and (cut(whole.axes[0], area.rows), cut(whole.axes[1], area.columns)),
             )
             key = setting, area.columns, area.rows, _dead_cores(machine, area), self._way_to_dram(area)
             self._machines[area] = self._alike.get(key) or self._alike.setdefault(key, _as_machine(machine, *key))
@@ -247,6 +251,7 @@ def _as_machine(
         dram = dram.model_copy(update=further)
     cores = {"columns": min(columns, die.columns), "rows": min(rows, die.rows), "dead": dead}
     dies = {"slice": (-(-columns // die.columns), -(-rows // die.rows)), "slice_row": 0, "dead": ()}
+    dies |= {"columns": 1} if machine.is_network else {}  # Its slice counts the dies of all tiles.
     sections = {
         "die": _scaled(die, edges, "edge_bandwidth").model_copy(update=cores),
         "tile": _scaled(tile, edges, "edge_bandwidth"),

@@ -19,10 +19,13 @@ from dojort.machine.fields import (
     Seconds,
     Section,
     Skew,
+    Tier,
     Whole,
 )
 
 MAX_REPLAY_SIDE = 64
+
+Slice = Annotated[tuple[Count, ...], Field(min_length=2, max_length=3)]
 
 
 class Core(Section):
@@ -38,6 +41,7 @@ class Core(Section):
     overlap: Overlap = 1.0  # Of the matrix, vector and transpose units
     issue_cycles: Cycles
     launch_cycles: Cycles = 0  # Once in each step, before its first instruction
+    kernel_cycles: Cycles = 0  # Makes it run kernels, each of which takes so long to start and moves no data before
 
 
 class Matrix(Section):
@@ -82,11 +86,20 @@ class Die(Grid):
     shared_edges: bool = False  # Each edge is one link for all the cores along it, instead of an equal link for each
 
 
+class Tile(Tier):
+    topology: Literal["mesh", "torus", "switch"] = "mesh"  # Of its dies
+    layers: Count = 1  # Dies along a third axis
+    block: Count | None = None  # Of a torus: a slice wraps just if its sides are all multiples of this
+
+
 class System(Section):
+    topology: Literal["mesh", "switch"] = (
+        "mesh"  # Of its tiles. A switch gives each die a link to its like in the others.
+    )
     columns: Count = 1
     rows: Count = 1
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()  # Dies
-    slice: tuple[Count, Count] | None = None  # Only so many dies across and down are used,
+    slice: Slice | None = None  # Only so many dies across, down and deep are used (behind a switch, of each tile),
     slice_row: Whole = 0  # from this row of dies
     wrap: bool = False  # Opposite sides are joined in a torus
 
@@ -106,6 +119,7 @@ class Dram(Section):
     sides: Annotated[Count, Field(le=2)] = 1
     place: Literal["edge", "die"] = "edge"
     devices: Count = 1
+    on_host: bool = False  # The machine has none: this is its host's memory, behind the host's link
     efficiency: Efficiency = 1.0
     random_share: Efficiency = 1.0  # Of what it sustains, for rows that are looked up
 

@@ -24,6 +24,7 @@ When = Literal["every", "first", "last"]  # Of its section's runs in a step
 Semaphore = tuple[int, int]
 
 ALIGNMENT = 64
+LAUNCH = -1  # A wait for this tag lasts as long as the machine takes to start a kernel.
 
 
 def aligned(count: int) -> int:
@@ -250,7 +251,8 @@ def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
 def idle_tags(statements: Iterable[Statement]) -> set[int]:
     """Those that are waited for, but that no transfer has."""
     found = list(walk(statements))
-    return {i.tag for i in found if isinstance(i, Wait)} - {i.tag for i in found if isinstance(i, Fetch | Store)}
+    started = {i.tag for i in found if isinstance(i, Fetch | Store)}
+    return {i.tag for i in found if isinstance(i, Wait)} - started - {LAUNCH}
 
 
 def without_idle_waits(section: Sequence[Statement]) -> tuple[Statement, ...]:

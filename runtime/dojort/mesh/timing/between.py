@@ -156,6 +156,8 @@ class Between:
         own = ends[0][2]
         setup = own.noc.setup_cycles / own.core.clock
         rates = [rate * _width(*end, side) for end in ends for rate, side in zip(way.rates, ("x", "y"))]
+        if own.is_network:  # Each device has links of its own.
+            rates = [way.rates[0] * _holders(home) / machine.cores for home, _, machine in ends]
         in_dram = [machine for home, _, machine in ends if home.buffer.space == "dram"]
         # From the edge it enters the mesh by the links at the ends of the region's rows.
         rates += [each.height * each.dram_sides * each.noc.link_rate for each in in_dram if not each.dram.is_local]
@@ -207,6 +209,8 @@ def _dies_across(home: Shards, target: Shards, region: Region, machine: Machine)
     if not machine.dram.is_local and "dram" in (home.buffer.space, target.buffer.space):
         columns = min(machine.die_columns * machine.die.columns, _bytes(home) // machine.noc.packet)
         return 2 * (max(columns - 1, 0) // machine.die.columns)
+    if machine.is_network:
+        return int(home.layout != target.layout and machine.cores > 1)
     dies = (max(home.layout.extent("x"), target.layout.extent("x")) - 1) // region.mesh.die_columns
     return 0 if home.layout == target.layout else min(dies, machine.die_columns // 2) if machine.wraps[1] else dies
 

@@ -13,6 +13,7 @@ from itertools import chain, pairwise, product
 from math import isclose
 
 from dojort.mesh.instructions import (
+    LAUNCH,
     Compute,
     Exchange,
     Fetch,
@@ -155,6 +156,10 @@ class Clock:
                 return {cost.limit: cost.seconds, cost: 1}
             case Exchange():  # The step's timeline plays these.
                 return {}
+            case Wait(tag=tag) if tag == LAUNCH:
+                core = self.costs.fabric.machine.core
+                self.network.advance(core.kernel_cycles / core.clock)
+                return {"latency": core.kernel_cycles / core.clock}
             case Wait():
                 tally: Tally = {}
                 both = Wait(instruction.tag).semaphores(counters)

@@ -105,8 +105,11 @@ def _latency(transfer: Fetch | Store, sharers: int, route: Route, fabric: Fabric
     """The receivers' ready signal crosses the longest route one way, and then the data the other."""
     machine, home = fabric.machine, transfer.source if isinstance(transfer, Fetch) else transfer.target
     seconds = machine.noc.setup_cycles / machine.core.clock + (home.buffer.space == "dram") * machine.dram.latency
-    for (starts, ends), arrivals in zip(route, fabric.lapped_arrivals):
-        seconds += 2 * float(abs(arrivals[ends] - arrivals[starts]).max(initial=0))
+    if isinstance(route, tuple):
+        for (starts, ends), arrivals in zip(route, fabric.lapped_arrivals):
+            seconds += 2 * float(abs(arrivals[ends] - arrivals[starts]).max(initial=0))
+    else:
+        seconds += 2 * float(route @ fabric.axis_links[:, 1])
     return seconds + (sharers - 1).bit_length() * machine.noc.relay_latency
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.kernel.access import Access, Index
-from dojort.machine.mesh import expand_ranges
+from dojort.machine.topology import expand_ranges
 from dojort.mesh.split import Axis, Run, Split, window
 
 # A grid axis of the tensor's owners (True) or of its readers (False)

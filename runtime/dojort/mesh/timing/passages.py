@@ -6,12 +6,15 @@ from collections.abc import Hashable, Iterator
 from functools import cache, cached_property
 from itertools import pairwise
 
+import numpy as np
+
 from dojort.dtypes import Array
 from dojort.machine.region import chained
 from dojort.mesh.code import Code, Link
 from dojort.mesh.instructions import Exchange
 from dojort.mesh.order import Wiring
 from dojort.mesh.timing.between import Between, Hop, Passage, Way
+from dojort.mesh.timing.network_ways import NetworkWays
 
 
 class Passages:
@@ -21,6 +24,7 @@ class Passages:
         self._code, self._known = code, dict[Hashable, Passage]()
         self._link_way, self._chain_way = cache(self._way_of_links), cache(self._way_of_chain)
         self._sharers = cache(lambda pairs: self._between.sharers([hop for ends in pairs for hop in self._hops(ends)]))
+        self._sent = cache(lambda pairs: self._network.sends([hop for ends in pairs for hop in self._hops(ends)]))
 
     def link(self, link: Link) -> Passage:
         if link not in self._known:
@@ -33,7 +37,9 @@ class Passages:
         homes = ((home.layout, home.buffer.space, home.buffer.dtype) for home in exchange.whole_and_shard)
         if (key := (number, exchange.action, *homes)) not in self._known:
             regions = self._code.stages[number].regions
-            self._known[key] = self._between.collective(exchange, regions, self._chain_way(number))
+            self._known[key] = self._between.collective(
+                exchange, regions, self._chain_way(number, exchange.action == "allreduce")
+            )
         return self._known[key]
 
     def all(self) -> Iterator[tuple[Passage, int]]:
@@ -66,7 +72,24 @@ class Passages:
             (link.source, link.target) for link, times in self._sends.items() if times == self._code.microbatches
         }
         alike = frozenset(other for other in streams if (other[0] < other[1]) == (ends[0] < ends[1])) | {ends}
-        return self._between.way(self._hops(ends), self._sharers(alike), max)
+        if not self._code.machine.is_network:
+            return self._between.way(self._hops(ends), self._sharers(alike), max)
+        loads, hops = self._sent(frozenset([ends]))
+        return self._on_network(self._sent(alike)[0][loads > 0], hops)
+
+    def _on_network(self, seconds: Array, hops: Array, share: float = 1.0) -> Way:
+        """Of a way on whose links a byte takes so long, if that share of the bytes counts as crossing it."""
+        return Way((share / float(seconds.max()),) * 2, self._network.latency(hops), int(hops.sum()))
+
+    @cached_property
+    def _network(self) -> NetworkWays:
+        return NetworkWays(self._code.machine)
+
+    @cached_property
+    def _gathered(self) -> tuple[dict[int, tuple[Array, Array]], Array]:
+        """The loads and hops of each stage's all-gather, and the loads of them all."""
+        own = {number: self._network.all_gather(self._code.stages[number].regions) for number in self._chains}
+        return own, np.sum([loads for loads, _ in own.values()], axis=0)
 
     @cached_property
     def _chains(self) -> dict[int, list[Hop]]:
@@ -80,5 +103,10 @@ class Passages:
     def _crowd(self) -> Array:
         return self._between.sharers([hop for chain in self._chains.values() for hop in chain])
 
-    def _way_of_chain(self, number: int) -> Way:
-        return self._between.way(self._chains[number], self._crowd, sum)
+    def _way_of_chain(self, number: int, is_all_reduce: bool) -> Way:
+        if not self._code.machine.is_network:
+            return self._between.way(self._chains[number], self._crowd, sum)
+        (loads, hops), crowd = self._gathered[0][number], self._gathered[1]
+        if is_all_reduce:
+            return self._on_network((crowd + crowd[:, ::-1])[loads + loads[:, ::-1] > 0], hops)
+        return self._on_network(crowd[loads > 0], hops, 1 - 1 / self._code.replicas)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from math import prod
 
 import numpy as np
@@ -17,13 +17,15 @@ from scipy import sparse
 
 from dojort.dtypes import Array
 from dojort.kernel.access import Access
-from dojort.machine.mesh import EAST, NORTH, SOUTH, WEST, Fabric
+from dojort.machine.mesh import Fabric
+from dojort.machine.topology import Axes, Trees
 from dojort.mesh.instructions import Fetch, Shards, Store
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
 
-# Down the mesh and across it: the starts and ends of the spans in use that may be longest, counted over three laps
-Route = tuple[tuple[Array, Array], ...]
+# Down the mesh and across it: the starts and ends of the spans in use that may be longest, counted over three laps.
+# On a network, the most hops along each axis.
+Route = tuple[tuple[Array, Array], ...] | Array
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def traffic_of(transfer: Fetch | Store, fabric: Fabric) -> Traffic:
         access = Access.plain(range(len(transfer.buffer.shape)))
         reverse = _fetch_traffic(transfer.target, split, access, frozenset(), element_bytes, fabric)
         dram = reverse.dram / element_bytes * transfer.target.buffer.dtype.bytes
-        links = reverse.links[[WEST, EAST, NORTH, SOUTH]]
+        links = reverse.links[np.arange(len(reverse.links)) ^ 1]
         return Traffic(links, reverse.received, reverse.sent, dram, reverse.noc_bytes, reverse.route)
     looked_up = frozenset().union(*(view.access.factors for view in transfer.indices))
     return _fetch_traffic(transfer.source, split, transfer.access, looked_up, element_bytes, fabric)
@@ -67,8 +69,9 @@ def _fetch_traffic(
     if from_edge:  # An equal share enters at the ends of every row.
         from_rows, from_columns = np.arange(fabric.rows), np.take([-1, fabric.columns], machine.setting.dram_ends)
     (at_row, at_column), (lap_down, lap_across) = fabric.arrival_seconds, fabric.lap_seconds
-    across = _Lines(parts, owner_rows, owner_columns, column_groups, from_columns, at_column, lap_across)
-    down = _Lines(parts, column_groups.keys, owner_rows, row_groups, from_rows, at_row, lap_down)
+    axes_down, axes_across = fabric.axes or ((), ())
+    across = _Lines(parts, owner_rows, owner_columns, column_groups, from_columns, at_column, lap_across, axes_across)
+    down = _Lines(parts, column_groups.keys, owner_rows, row_groups, from_rows, at_row, lap_down, axes_down)
 
     def as_packets(counts: Array) -> Array:
         elements, messages = counts
@@ -76,10 +79,10 @@ def _fetch_traffic(
             messages = elements / _looked_up_row(split, access, layout)
         return np.maximum(elements * element_bytes, messages * machine.noc.packet)
 
-    links = fabric.no_loads()
-    links[[EAST, WEST], : len(from_rows)] = as_packets(across.loads()) / (fabric.rows if from_edge else 1)
+    links, horizontal = fabric.no_loads(), as_packets(across.loads())
+    links[: len(horizontal), : len(from_rows)] = horizontal / (fabric.rows if from_edge else 1)
     vertical = as_packets(down.loads())[:, column_groups.of_position, :-1]
-    links[[SOUTH, NORTH], :, : vertical.shape[1]] = vertical.swapaxes(1, 2) * column_groups.leads(
+    links[len(horizontal) :, :, : vertical.shape[1]] = vertical.swapaxes(1, 2) * column_groups.leads(
         fabric.columns_per_link
     )
 
@@ -91,7 +94,7 @@ def _fetch_traffic(
         dram[0] = by_group[0].sum() * element_bytes
     elif in_dram:
         dram = _on_mesh(across.by_source()[0] * element_bytes, fabric).ravel()
-    route = (down.farthest(), across.farthest())
+    route = np.r_[across.hops(), down.hops()] if fabric.axes else (down.farthest(), across.farthest())
     return Traffic(
         links, sent, _on_mesh(as_packets(delivered), fabric), dram, delivered[0].sum() * element_bytes, route
     )
@@ -132,7 +135,9 @@ class _Lines:
         positions: Array,
         arrivals: Array,
         lap: float | None,
+        axes: Axes,
     ) -> None:
+        self._trees = _trees(axes, len(positions), tuple(groups.of_position.tolist())) if axes else None
         self._groups, self._positions, self._arrivals, self._lap = groups, positions, arrivals, lap
         along = [*sources, *groups.keys]
         shaping = [part for part in parts if not part.coordinates.keys().isdisjoint(along)]
@@ -150,6 +155,10 @@ class _Lines:
 
     def loads(self) -> Array:
         """(direction, line, link): each amount is added over the span that it crosses."""
+        if self._trees:
+            by_axis = self._trees.loads(self._amounts.reshape(*self._amounts.shape[:-2], -1))
+            ways = np.moveaxis(by_axis.reshape(*by_axis.shape[:-3], -1, by_axis.shape[-1]), -2, 0)
+            return np.pad(np.stack([self._scaled(way) for way in ways], axis=1), [(0, 0)] * 3 + [(0, 1)])
         if self._lap is not None:
             return self._ring_loads()
         amounts, sources = self._amounts, self._positions
@@ -161,6 +170,12 @@ class _Lines:
             changes[..., ends + 1] -= np.einsum("...sg,sg->...g", amounts, crosses)
             loads.append(self._scaled(changes.cumsum(axis=-1)[..., :-1].clip(0)))
         return np.stack(loads, axis=1)
+
+    def hops(self) -> Array:
+        """The most along each axis of a network."""
+        assert self._trees
+        is_used = self._amounts[0].reshape(-1, self._trees.hops.shape[1]).any(axis=0)
+        return np.asarray((self._trees.hops * is_used).max(axis=1))
 
     def farthest(self) -> tuple[Array, Array]:
         """Each source in use, and the two ends of all that it reaches."""
@@ -198,6 +213,13 @@ class _Lines:
 
     def _scaled(self, figures: Array) -> Array:
         return (figures * self._scale[..., None]).reshape(2, -1, figures.shape[-1])
+
+
+@lru_cache(maxsize=256)
+def _trees(axes: Axes, sources: int, readers: tuple[int, ...]) -> Trees:
+    """From each source to each group. `readers` has the group of each position."""
+    source, group = np.indices((sources, max(readers) + 1)).reshape(2, -1)
+    return Trees(axes, source, group, np.arange(len(readers)), np.array(readers), range(len(axes)))
 
 
 def _product(parts: Sequence[Overlap], keys: Sequence[Key]) -> Array:

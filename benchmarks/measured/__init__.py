@@ -1,0 +1,1 @@
+"""Scores modelled times on public measurements. `python -m benchmarks.measured` runs it."""

@@ -1,0 +1,132 @@
+"""Switches, tori of three axes and machines without DRAM."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import dojoc
+from dojoc.options import Options
+from dojort.checked import run_checked
+from dojort.errors import TargetError
+from dojort.machine.region import Rectangle, fault_of
+from dojort.mesh.timing.doubling import seconds_if_doubled
+from dojort.mesh.timing.network_ways import NetworkWays
+from tests.machines import EAGER
+from tests.slow import slow
+from tests.training import workloads
+from tests.training.eager import SGD, assert_follows_eager
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+QUICK = EAGER | {"core.kernel_cycles": 0, "die.edge_latency": 0, "tile.edge_latency": 0, "noc.packet": 4}
+CLUSTER = {"target": "dgx-a100", "devices": 8, "overrides": QUICK | {"tile.rows": 4}}
+CUBE = {"target": "tpu-v4", "slice": (2, 2, 2), "overrides": QUICK | {"tile.block": 2}}
+RINGS = {"target": "tpu-v4", "slice": (3, 2, 2), "overrides": QUICK | {"tile.block": 1}}
+
+
+def machine(target, **options):
+    return Options(target=target, **options).machine()
+
+
+def gathering(own):
+    """By axis: the bytes on the busiest link, when all devices gather one byte."""
+    ways = NetworkWays(own)
+    seconds, _ = ways.all_gather([Rectangle(x, y, 1, 1) for x in range(own.width) for y in range(own.height)])
+    down, across = own.setting.axes
+    return [each.max() * own.link_of(axis)[0] for axis, each in zip((*across, *down), seconds) if axis.count > 1]
+
+
+def test_an_all_gather_sends_each_shard_to_each_node_once():
+    assert gathering(machine("dgx-a100", devices=32)) == pytest.approx([3 / 32, 7 / 8])
+
+
+def test_an_all_gather_loads_all_six_links_of_a_torus_alike():
+    assert gathering(machine("tpu-v4", devices=64)) == pytest.approx([63 / 64 / 6] * 3)
+
+
+@pytest.mark.parametrize(
+    ("target", "devices", "tiles", "sides", "kind"),
+    [
+        ("dgx-h100", None, 1, (1, 8, 1), "switch"),
+        ("dgx-h100", 2, 1, (1, 2, 1), "switch"),
+        ("dgx-h100", 3072, 384, (1, 8, 1), "switch"),
+        ("tpu-v4", 32, 1, (4, 4, 2), "line"),
+        ("tpu-v4", 192, 1, (12, 4, 4), "ring"),
+        ("tpu-v5e", 64, 1, (8, 8, 1), "line"),
+        ("tpu-v5e", 512, 2, (16, 16, 1), "ring"),
+    ],
+)
+def test_devices_take_the_fewest_tiles_and_wrap_by_their_rules(target, devices, tiles, sides, kind):
+    own = machine(target, devices=devices)
+    assert (own.system.columns, own.tile_sides, own.setting.axes[0][0].kind) == (tiles, sides, kind)
+    assert own.cores == (devices or 8)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "words"),
+    [
+        ("dgx-a100", {"devices": 9}, "--devices 8 or 10"),
+        ("dgx-a100", {"slice": (2, 8)}, "larger than a tile's 1x8"),
+        ("tpu-v4", {"slice": (2, 2, 17)}, "larger than a tile's 16x16x16"),
+        ("tpu-v3", {"slice": (2, 2, 2)}, "two numbers"),
+        ("dojo-tile", {"overrides": {"tile.topology": "torus"}}, "one core on each die"),
+    ],
+)
+def test_a_network_that_cannot_be_is_refused(target, options, words):
+    with pytest.raises(TargetError, match=words):
+        machine(target, **options)
+
+
+def test_a_region_lies_within_a_layer_or_holds_whole_ones():
+    own = machine("tpu-v4", slice=(4, 4, 4))
+    faults = [fault_of(own, Rectangle(x, 0, columns, 4)) for x, columns in [(1, 3), (4, 8), (3, 2), (2, 4)]]
+    assert [fault is None for fault in faults] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["dgx-v100", "dgx-a100", "dgx-a100-40gb", "dgx-h100", "tpu-v4", "tpu-v5e", "tpu-v5p", "wse-2", "groq-lpu", "gc200"],
+)
+def test_an_onnx_model_matches_onnxruntime(target):
+    feeds = dict(np.load(EXAMPLES / "tiny_cnn_inputs.npz"))
+    fewer = {"devices": 8} if "tpu" in target else {"overrides": {"die.columns": 6, "die.rows": 5}}
+    options = fewer if machine(target).cores > 16 else {}
+    (got,) = dojoc.compile(EXAMPLES / "tiny_cnn.onnx", target=target, **options).run(feeds).values()
+    (wanted,) = onnxruntime.InferenceSession(EXAMPLES / "tiny_cnn.onnx").run(None, feeds)
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("network", [CLUSTER, CUBE], ids=["switches", "torus"])
+@pytest.mark.parametrize(("replicas", "stages"), [(1, 1), (2, 2)])
+def test_training_follows_eager(network, replicas, stages):
+    layout = {"replicas": replicas, "stages": stages, "microbatches": 1, "strategy": "greedy"}
+    program = assert_follows_eager(*workloads.tiny("mlp", 8, batch=8), **network, **layout, **SGD)
+    assert program.summary()["cores_used"] == 8
+
+
+@pytest.mark.parametrize(
+    ("network", "sharding", "rate"),
+    [
+        (CLUSTER, None, 4e8),
+        (CLUSTER, "all", 1e7),
+        (RINGS, "none", 1e7),
+        slow(CLUSTER, "none", 1e7),
+        slow(RINGS, None, 1e7),
+        slow(RINGS, "all", 1e7),
+    ],
+)
+def test_the_clock_and_checked_mode_agree_where_links_decide(network, sharding, rate):
+    slower = {"die.edge_bandwidth": rate, "tile.edge_bandwidth": rate / 4}
+    options = network | {"overrides": network["overrides"] | slower}
+    count = machine(**network).cores
+    layout = {"replicas": count, "shard_state": sharding} if sharding else {"replicas": 1, "strategy": "data"}
+    module, (batch,) = workloads.tiny("mlp", 1, batch=24 * 32, width=48, layers=1)
+    program = dojoc.compile(module, batch, train="sgd", weights=False, stages=1, microbatches=1, **layout, **options)
+    seconds = program.timing.seconds
+    assert seconds_if_doubled(program.code)["links"] < 0.85 * seconds
+    assert run_checked(program.code).summary["step_seconds"] == pytest.approx(seconds, rel=0.15)
+
+
+def test_the_hosts_memory_costs_nothing():
+    assert machine("wse-2").parts.dram_gb == 0 < machine("dgx-a100").parts.dram_gb
