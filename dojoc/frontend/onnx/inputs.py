@@ -35,8 +35,8 @@ class Bindings:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     containers: Mapping[str, list[str] | None] = field(default_factory=dict)  # Sequences and empty optionals
-    constants: Mapping[str, Any] = field(default_factory=dict)  # As users type them: a number fills the whole input.
     overridden: frozenset[str] = frozenset()  # Inputs that are fed although they have an initializer
+    constants: Mapping[str, Any] = field(default_factory=dict)  # As users type them: a number fills the whole input.
 
 
 def element_names(sequence: str, length: int) -> list[str]:
