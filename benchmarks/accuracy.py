@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/accuracy.md: published measurements beside the modelled figures.
+"""Rewrites the tables of results/accuracy.md: published measurements beside the modelled figures.
 
     git clone https://github.com/tenstorrent/tt-npe
     git clone https://github.com/tenstorrent/tt-low-level-documentation
@@ -59,7 +59,7 @@ def main() -> None:
         except (OSError, DojocError) as error:
             parser.exit(1, f"{name}: {error}\n")
         print(f"{name}\n{markdown}\n", flush=True)
-        pages.replace_part("accuracy.md", name, markdown)
+        pages.replace_part("accuracy", name, markdown)
 
 
 if __name__ == "__main__":

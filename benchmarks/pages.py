@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks import measure
 from dojort.files import replacing
 
-DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -34,12 +33,14 @@ def write_results(name: str, text: str, heading: str = "Results", measured: Mapp
     _write(path, f"{before}{found}\n{stamp}\n\n{text.strip()}\n{next_heading}{after}")
 
 
-def replace_part(page: str, name: str, text: str) -> None:
-    """Replaces what lies between the lines `<!-- NAME -->` and `<!-- end -->` in a page of the manual."""
-    before, marker, rest = (DOCS / page).read_text("utf-8").partition(f"<!-- {name} -->\n")
+def replace_part(name: str, part: str, text: str) -> None:
+    """For a file whose tables each have a method: replaces what lies between `<!-- PART -->` and `<!-- end -->`."""
+    path = RESULTS / f"{name}.md"
+    before, marker, rest = path.read_text("utf-8").partition(f"<!-- {part} -->\n")
     if not marker:
-        raise LookupError(f"{page} has no part {name!r}")
-    _write(DOCS / page, f"{before}{marker}{text.strip()}\n{rest[rest.index('<!-- end -->') :]}")
+        raise LookupError(f"{path.name} has no part {part!r}")
+    after = rest[rest.index("<!-- end -->") :]
+    _write(path, f"{before}{marker}Measured {measure.provenance()}.\n\n{text.strip()}\n{after}")
 
 
 def _stamp(measured: Mapping[str, str]) -> str:

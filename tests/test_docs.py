@@ -1,13 +1,17 @@
-"""The manual's relative links and anchors lead somewhere, and results say where they come from."""
+"""The manual's links lead somewhere, it lists every option, and results say where they come from."""
 
 import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+
+from dojoc.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 RESULTS = sorted(ROOT.glob("benchmarks/results/*.md"))
-PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted(ROOT.glob("docs/*.md")), *RESULTS]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "models/README.md", *RESULTS]
 
 
 def prose(page):
@@ -41,6 +45,11 @@ def test_results_are_listed_and_say_when_they_were_measured(page):
     assert re.search(r"(?m)^(Measured .*\b[0-9a-f]{7,}\b|Not measured yet)", prose(page))
 
 
+def test_every_option_of_compile_is_listed():
+    options = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", CliRunner().invoke(main, ["compile", "--help"]).output)
+    assert set(options) - set(re.findall(r"--[\w-]+", prose(ROOT / "docs" / "cli.md"))) == {"--help"}
+
+
 def test_broken_links_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("## How `a/b` works\n[`a`](#how-ab-works) [b](page.md#other) [c](absent.md)\n")
@@ -48,7 +57,7 @@ def test_broken_links_are_found(tmp_path):
 
 
 def test_the_readme_gives_the_miss_that_the_accuracy_page_measures():
-    readme, accuracy = (" ".join(prose(page).split()) for page in (PAGES[0], ROOT / "docs" / "accuracy.md"))
+    readme, accuracy = (" ".join(prose(page).split()) for page in (PAGES[0], ROOT / "benchmarks/results/accuracy.md"))
     error = float(re.search(r"\| 4 chips \|[^|]+\|[^|]+\| (\S+)% \|", accuracy)[1])
     assert f"a GPT step is off by {error:+.0f}%" in readme
     unseen = re.search(r"further traces .*? median error is ([\d.]+%)", accuracy)[1]

@@ -1,4 +1,4 @@
-"""Scores the model on public measurements, and rewrites their part of docs/accuracy.md and the targets' caveats.
+"""Scores the model on public measurements, and rewrites results/measured.md and the targets' caveats.
 
 Rows are taken from each source in turn, so that a short run covers them all. modelled.json keeps the times so far.
 """

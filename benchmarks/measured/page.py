@@ -1,4 +1,4 @@
-"""The scores as users see them: tables and a plot in docs/accuracy.md, and a sentence in each target's summaries."""
+"""The scores as users see them: tables and a plot in results/measured.md, and a sentence in each target's summaries."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def caveat(target: str, errors: Errors) -> str:
 
 def write(rows: Sequence[Row], results: Mapping[str, float | str]) -> None:
     errors = errors_of(rows, results)
-    pages.replace_part("accuracy.md", "measured", _by_source(rows, errors))
-    pages.replace_part("accuracy.md", "measured-worst", _worst(rows, errors, results))
+    pages.replace_part("measured", "measured", _by_source(rows, errors))
+    pages.replace_part("measured", "measured-worst", _worst(rows, errors, results))
     _plot(errors)
     for target in {row.target for row in rows}:
         text = (path := TARGETS / f"{target}.toml").read_text("utf-8")
@@ -75,4 +75,4 @@ def _plot(errors: Errors) -> None:
     axes.axline((1, 1), (10, 10), color="grey", linewidth=0.5)
     axes.set(xlabel="Measured, s", ylabel="Modelled, s")
     axes.legend()
-    figure.savefig(pages.DOCS / "accuracy.png", dpi=100)
+    figure.savefig(pages.RESULTS / "measured.png", dpi=100)

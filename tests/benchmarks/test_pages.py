@@ -1,4 +1,4 @@
-"""The benchmarks find their places in the docs, and change nothing around them."""
+"""The benchmarks find their places in their results files, and change nothing around them."""
 
 import re
 import shutil
@@ -9,20 +9,19 @@ from benchmarks import accuracy, convergence, pages, tpu
 
 
 @pytest.fixture
-def docs(tmp_path, monkeypatch):
-    shutil.copytree(pages.DOCS, tmp_path / "docs")
-    monkeypatch.setattr(pages, "DOCS", tmp_path / "docs")
-    return pages.DOCS
+def results(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "RESULTS", shutil.copytree(pages.RESULTS, tmp_path / "results"))
+    return pages.RESULTS
 
 
-def test_each_part_of_the_accuracy_page_has_a_maker(docs):
-    names = re.findall(r"<!-- (\S+) -->", (docs / "accuracy.md").read_text("utf-8"))
+def test_each_part_of_the_accuracy_page_has_a_maker(results):
+    names = re.findall(r"<!-- (\S+) -->", (results / "accuracy.md").read_text("utf-8"))
     assert [name for name in names if name != "end"] == list(accuracy.PARTS)
     with pytest.raises(LookupError, match="no part 'absent'"):
-        pages.replace_part("accuracy.md", "absent", "")
+        pages.replace_part("accuracy", "absent", "")
 
 
-def test_the_mean_gain_is_written_with_its_table(docs, monkeypatch):
+def test_the_mean_gain_is_written_with_its_table(results, monkeypatch):
     def summary(name, arguments, target, chips):
         return {"step_seconds": {"tpu-v2": 3e-3, "tpu-v3": 2e-3}[target], "utilization": 0.5, "bottleneck": "DRAM"}
 
@@ -30,12 +29,11 @@ def test_the_mean_gain_is_written_with_its_table(docs, monkeypatch):
     monkeypatch.setattr("sys.argv", ["accuracy", "v3-over-v2"])
     accuracy.main()
     last = "| 3 | 2 | 1.50 | 50% | DRAM |\n\nThe geometric mean is **1.50**.\n<!-- end -->"
-    assert last in (docs / "accuracy.md").read_text("utf-8")
+    assert last in (results / "accuracy.md").read_text("utf-8")
 
 
-def test_a_benchmark_rewrites_its_results_and_keeps_its_method(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "RESULTS", shutil.copytree(pages.RESULTS, tmp_path / "results"))
-    method = (page := pages.RESULTS / "convergence.md").read_text("utf-8").partition("## Results")[0]
+def test_a_benchmark_rewrites_its_results_and_keeps_its_method(results, monkeypatch):
+    method = (page := results / "convergence.md").read_text("utf-8").partition("## Results")[0]
     monkeypatch.setattr(convergence, "train", lambda precision: (2, 1, 0.5))
     convergence.main()
     assert page.read_text("utf-8").startswith(method)
