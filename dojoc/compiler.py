@@ -47,6 +47,7 @@ from dojort.rdu.program import RduProgram
 
 _PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
 _BLOCKWISE_PASSES = ("fuse_attention", "skip_masked", "sweep_blocks")
+_LEAST_UPDATED_SHARE = 1 / 1024  # Of all SRAM. A smaller tensor is rewritten whole sooner than a store would end.
 
 Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 
@@ -72,6 +73,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
         pinned = None if options.plan is None else read_plan(options.plan, MeshPlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
     unfused, graph = passes(model, fusion, options)
+    graph = _in_place_on_mesh(graph, machine, options, pinned)
     with blaming(options.plan):
         pins = pins_of(pinned, graph, machine, options) if pinned else None
     effort = Effort(options, Timer())
@@ -100,6 +102,20 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read:
         code = map_rdu(graph, machine, fusion, ports, facts, options)
     solver_seconds = time.perf_counter() - started
     return RduProgram(code, read(graph, code.images), solver_seconds)
+
+
+def _in_place_on_mesh(graph: Graph, machine: Machine, options: Options, pinned: MeshPlanFile | None) -> Graph:
+    """Summing a table's gradient row by row needs the batch whole, so it is done only where tables are most weights."""
+    least_bytes = _LEAST_UPDATED_SHARE * machine.cores * machine.core.sram
+    parts = (
+        (len(pinned.stages[0].first_rows), pinned.microbatches) if pinned else (options.replicas, options.microbatches)
+    )
+    tables = {o.value for op in graph.ops for o in op.operands if o.access.lookups}
+    looked_up, other = ([s.value.bytes for s in graph.state if (s.value in tables) == each] for each in (True, False))
+    is_batch_whole = all((count or 1) == 1 for count in parts) and sum(looked_up) >= (
+        sum(other) if options.train else 0
+    )
+    return _in_place(graph, options, least_bytes, is_batch_whole)
 
 
 def _in_place(graph: Graph, options: Options, least_bytes: float, is_batch_whole: bool = True) -> Graph:

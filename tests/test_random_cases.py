@@ -28,6 +28,11 @@ def test_the_three_interpreters_agree_on_repeated_blocks():
     assert sum("repeats" in check_case(seed, is_deep=True)["uses"] for seed in range(4)) >= 1
 
 
+def test_the_three_interpreters_agree_on_updates_in_place():
+    results = [check_case(seed, is_update=True) for seed in range(10)]
+    assert {"RDU", "torus", "one die"} <= {each["family"] for each in results if "updates in place" in each["uses"]}
+
+
 def test_the_figures_count_failures_and_misses():
     times = {"family": "torus", "uses": ["loops"], "checked_seconds": 1.0, "predicted_seconds": None}
     results = [times | {"executor_seconds": seconds} for seconds in (1.0, 1.05, 0.8, 1.5)] + [{"failure": "wrong"}]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.ir.update import base_of, work_done
 from dojort.dtypes import DType
 from dojort.kernel import work
 from dojort.machine.model import Machine
@@ -17,6 +18,8 @@ def multiplied_type(op: Op) -> DType:
 
 def touched_bytes(op: Op) -> int:
     """A lookup reads no more of its table than it gives."""
+    if base_of(op):
+        return 2 * work_done(op).result.bytes
     read = {o.value: op.result.size * o.value.dtype.bytes if o.access.lookups else o.value.bytes for o in op.operands}
     return op.result.bytes + sum(read.values())
 

@@ -40,7 +40,11 @@ def target(machine: Machine | Rdu) -> list[str]:
 
 def recomputation(summary: Summary) -> str:
     redone = summary["plan"]["recomputed_flops"]
-    return f"It recomputes {format_si(redone, 'FLOP')} in place of storing its results." if redone else ""
+    return (
+        f"It also spends {format_si(redone, 'FLOP')} on results that it recomputes or that a mask hides."
+        if redone
+        else ""
+    )
 
 
 def solver_outcome(summary: Summary, strategy: str) -> str:

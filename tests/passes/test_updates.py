@@ -1,5 +1,7 @@
 """Updates of a few rows, which happen in place."""
 
+from itertools import cycle, product
+
 import numpy as np
 import pytest
 import torch
@@ -15,11 +17,14 @@ from dojoc.options import Options
 from dojoc.passes.updates import update_rows
 from dojoc.plan.file import Fusion
 from dojort.dtypes import DType
+from dojort.mesh.instructions import walk
+from models.llama import decode
+from tests.machines import small
 from tests.passes.graphs import normal, two_runs
 from tests.random_graphs import assert_same_outputs
 from tests.random_updates import SPELLINGS, random_update
 
-MACHINES = [{"target": "sn40l"}]
+MACHINES = [{"target": "dojo-d1"}, {"target": "tpu-v3", "slice": (2, 2)}, {"target": "sn40l"}]
 
 
 def updates_in(graph, feeds):
@@ -70,8 +75,7 @@ class Extended(nn.Module):
         return torch.cat([past, row], 2)
 
 
-@pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("spelling", [*WRITES, "cat"])
+@pytest.mark.parametrize(("spelling", "machine"), [*zip(WRITES, cycle(MACHINES)), *product(["cat"], MACHINES)])
 def test_one_row_of_a_large_cache_takes_microseconds(spelling, machine):
     with torch.device("meta"):
         row, at, past = torch.zeros(4, 32, 1, 128), torch.zeros(1, dtype=torch.long), torch.zeros(4, 32, 32767, 128)
@@ -88,3 +92,36 @@ def test_sgd_on_a_large_table_moves_only_the_rows_in_use(machine):
     summary = dojoc.compile(model, (ids,), train="sgd", loss="mse", weights=False, **machine).summary()
     assert summary["dram_bytes"] < 8 * 64 * 128 * 4
     assert summary["step_seconds"] < 50e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_decode_step_moves_its_weights_and_its_cache_once(machine):
+    with torch.device("meta"):
+        model, inputs = decode(batch=16, layers=4)
+    summary = dojoc.compile(model, inputs, precision="bf16", weights=False, **machine).summary()
+    read = [*model.layers.parameters(), *model.head.parameters(), *model.buffers()]
+    assert summary["dram_bytes"] <= 1.15 * 2 * sum(each.numel() for each in read)
+
+
+def test_a_static_cache_in_a_whole_model():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
+    llama = transformers.LlamaForCausalLM(config).eval()
+
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.llama, self.cache = llama, transformers.StaticCache(config=config, max_cache_len=128)
+            self.cache.early_initialization(1, 2, 8, torch.float32, "cpu")
+
+        def forward(self, ids):
+            return self.llama(input_ids=ids, past_key_values=self.cache, use_cache=True).logits
+
+    machine = {"target": "dojo-d1", "overrides": small(1, 2), "strategy": "greedy"}
+    program, eager = dojoc.compile(Decoder(), (torch.tensor([[0]]),), **machine), Decoder()
+    assert sum(each.kind == "store" and bool(each.indices) for each in walk(program.code.stages[0].instructions)) == 2
+    for ids in torch.tensor([3, 7, 1]).view(3, 1, 1):
+        with torch.no_grad():
+            np.testing.assert_allclose(*program.run({"ids": ids.numpy()}).values(), eager(ids), atol=1e-5)

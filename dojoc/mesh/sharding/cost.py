@@ -52,6 +52,7 @@ class Estimates:
         is_kept = table.is_kept[:, owners]
         self.parts, self.steps = product(self.spread, ~is_kept), product(self.trips, ~is_kept)
         self.results = product(self.tile, is_kept)
+        self.is_stored = (self.parts > 1) | table.is_update[owners]  # Even if its home is in SRAM
 
     @staticmethod
     def of(
@@ -106,7 +107,7 @@ class Estimates:
         """SRAM that the op needs beside its operands and its result's home."""
         accumulates = (self.steps > 1) & (self.parts == 1)
         accumulator = accumulates * aligned(self.results * self.table.partial_bytes[self.owners])
-        stored = self.flows.buffer_bytes[self.flows.results] * ((self.parts > 1) | spilled)
+        stored = self.flows.buffer_bytes[self.flows.results] * (self.is_stored | spilled)
         return accumulator + self.scratch_bytes + stored
 
     @cached_property
@@ -132,7 +133,7 @@ class Estimates:
         across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / extents[0, at]
         drain[at] = moved * np.maximum(1 / rates.port, np.maximum(down, across))
         seconds = self._exposed(_EVERY, drain, rates.latency_within(hops, extents), flows.share)
-        seconds[at] *= self.parts > 1
+        seconds[at] *= self.is_stored
         return seconds
 
     @cached_property

@@ -58,7 +58,7 @@ class OpTable:
     def __init__(self, classes: Sequence[Kind], leads: Mapping[Kind, Sequence[float]] | None = None) -> None:
         """`leads` is, per operand, how long before its op it can be fetched."""
         self.classes, self.number = classes, {each: number for number, each in enumerate(classes)}
-        self._profiles = profiles = [each.profile for each in classes]
+        self._profiles = profiles = [each.profile.executed for each in classes]
         self._ops = ops = [profile.op for profile in profiles]
         self.width = width = max([1, *(len(op.sizes) for op in ops)])
         self.sizes = self._padded([op.sizes for op in ops], 1).astype(float)
@@ -69,6 +69,7 @@ class OpTable:
             for order in ("mesh_order", "loop_order")
         )
         self.mesh_place, self.loop_place = self.mesh_order.argsort(0), loop_order.argsort(0)
+        self.is_update = np.array([each.profile.executed is not each.profile for each in classes], bool)
         self.result_bytes = np.array([op.result.dtype.bytes for op in ops], float)
         self.partial_bytes = np.array([each.partial_dtype.bytes for each in profiles], float)
 
@@ -154,7 +155,7 @@ class ProbeTable:
         self.is_direct = np.zeros((self.rank, streams), bool)  # The dimensions that are not looked up
         self.looked_up = np.zeros((table.width, streams), bool)  # The factors of the indices
         for op, at in operands:
-            stream, probes, operand = table.stream(op, at), op.profile.probes[at], op.profile.op.operands[at]
+            stream, probes, operand = table.stream(op, at), op.profile.executed.probes[at], op.profile.op.operands[at]
             rank = len(probes.major)
             self.factors[stream, : len(probes.factors)], self.element[stream, :rank] = probes.factors, probes.element
             self.major[:rank, stream], self.covered[:rank, stream] = probes.major, probes.covered

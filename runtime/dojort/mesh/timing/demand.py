@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Fetch, Store
+from dojort.mesh.instructions import Fetch, Store, looked_up_factors
 from dojort.mesh.timing.traffic import Route, traffic_of
 
 
@@ -83,13 +83,13 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
     dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
-    if isinstance(transfer, Fetch) and transfer.indices:  # The rows in demand lie with a few of their owners.
+    if transfer.indices:  # The rows in demand lie with a few of their owners.
         skew = min(machine.noc.lookup_skew, _row_owners(transfer, machine))
         dram_rate *= machine.dram.random_share / skew
     uses = (
         Use.of("DRAM", load.dram, 1 / dram_rate),
-        Use.of("network ports", load.sent, skew / port_rate),
-        Use.of("network ports", load.received, 1 / port_rate),
+        Use.of("network ports", load.sent, (skew if isinstance(transfer, Fetch) else 1) / port_rate),
+        Use.of("network ports", load.received, (skew if isinstance(transfer, Store) else 1) / port_rate),
         Use.of("links", load.links, skew / share / machine.noc.link_rate, fabric.link_costs),
     )
     energy, (in_dram, at_ports, on_links) = machine.energy, load.totals
@@ -115,15 +115,13 @@ def _latency(transfer: Fetch | Store, sharers: int, route: Route, fabric: Fabric
 
 def _sharers(transfer: Fetch | Store) -> int:
     """The cores that get one message of a fetch, or whose parts add up to one of a store."""
-    if isinstance(transfer, Store):
-        varying: Collection[int] = range(len(transfer.buffer.shape))
-    else:
-        varying = transfer.access.factors.union(*(view.access.factors for view in transfer.indices))
+    varying = transfer.access.factors | looked_up_factors(transfer)
     return prod(axis.count for axis in transfer.split.axes if axis.factor not in varying)
 
 
-def _row_owners(fetch: Fetch, machine: Machine) -> int:
-    if fetch.source.buffer.space == "dram" and not machine.dram.is_local:
+def _row_owners(transfer: Fetch | Store, machine: Machine) -> int:
+    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
+    if home.buffer.space == "dram" and not machine.dram.is_local:
         return 1  # Stripes are shorter than a row, so every row loads all devices.
-    dims = {dim for index in fetch.access.indexes if index.lookup is not None for dim in index.dims}
-    return prod(axis.count for axis in fetch.source.layout.axes if axis.factor in dims)
+    dims = {dim for index in transfer.access.indexes if index.lookup is not None for dim in index.dims}
+    return prod(axis.count for axis in home.layout.axes if axis.factor in dims)

@@ -19,7 +19,7 @@ from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
 from dojort.machine.topology import Axes, Trees
-from dojort.mesh.instructions import Fetch, Shards, Store
+from dojort.mesh.instructions import Fetch, Shards, Store, looked_up_factors
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
 
@@ -46,13 +46,12 @@ class Traffic:
 
 def traffic_of(transfer: Fetch | Store, fabric: Fabric) -> Traffic:
     split, element_bytes = transfer.split, transfer.buffer.dtype.bytes
+    looked_up = looked_up_factors(transfer)
     if isinstance(transfer, Store):
-        access = Access.plain(range(len(transfer.buffer.shape)))
-        reverse = _fetch_traffic(transfer.target, split, access, frozenset(), element_bytes, fabric)
+        reverse = _fetch_traffic(transfer.target, split, transfer.access, looked_up, element_bytes, fabric)
         dram = reverse.dram / element_bytes * transfer.target.buffer.dtype.bytes
         links = reverse.links[np.arange(len(reverse.links)) ^ 1]
         return Traffic(links, reverse.received, reverse.sent, dram, reverse.noc_bytes, reverse.route)
-    looked_up = frozenset().union(*(view.access.factors for view in transfer.indices))
     return _fetch_traffic(transfer.source, split, transfer.access, looked_up, element_bytes, fabric)
 
 
