@@ -76,7 +76,9 @@ class PreparedModel(BackendRep):
         for name in shapes.keys() & options.shapes.keys():
             if shapes[name] != options.shapes[name]:
                 raise InputError(f"the input {name!r} has the shape {shapes[name]}, not {options.shapes[name]}")
-        bindings = Bindings(options.dims, options.shapes | shapes, {}, arguments.containers, arguments.overridden)
+        bindings = Bindings(
+            options.dims, options.shapes | shapes, {}, arguments.containers, overridden=arguments.overridden
+        )
         while True:
             try:
                 return self._compile(bindings)

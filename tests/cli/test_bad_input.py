@@ -206,14 +206,13 @@ def test_ctrl_c_within_the_real_solver(files):
     script = """
 import signal, sys
 from dojoc.cli.main import main
-from dojoc.search import ilp
+from dojoc.search.solvers import LinearProgram
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits that it is ignored.
-run = ilp._run
-def for_ever(model, name, parameters):
+def for_ever(program, pivots):
     print("solving", file=sys.stderr, flush=True)
     while True:
-        run(model, "scip", ilp._SCIP_SETTINGS)
-ilp._run = for_ever
+        program.solve(100, 0.0)
+LinearProgram.relax = for_ever
 main(["compile", "model.onnx"])"""
     earlier = Path("model.dojo").read_bytes()
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as process:

@@ -49,19 +49,20 @@ def test_ctrl_c_ends_a_solve_that_never_returns():
     script = f"""
 import ctypes, signal, sys, dojoc.compiler
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits that it is ignored.
-def solve(graph, options):
+def solve(*arguments, **keywords):
     print("solving", file=sys.stderr, flush=True)
     while True:
         ctypes.CDLL(None).sleep(1000)
 dojoc.compiler.compile_graph = solve
 {command("compile", saved(dense()))}"""
-    Path("model.dojo").write_text("earlier")
+    dojoc("compile", saved(dense()), *SMALL)
+    earlier = Path("model.dojo").read_bytes()
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as process:
         assert "solving\n" in process.stderr
         process.send_signal(signal.SIGINT)
         message = process.stderr.read()
     assert process.returncode == 130 and "Interrupted" in message and "Traceback" not in message
-    assert Path("model.dojo").read_text() == "earlier"
+    assert Path("model.dojo").read_bytes() == earlier
 
 
 def test_a_closed_pipe_is_quiet():

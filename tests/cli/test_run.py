@@ -108,7 +108,8 @@ def test_checked_refuses_what_is_too_large_and_values_without_weights():
     assert "--no-weights" in refusal("run", program, "--checked", "--inputs", "in.npz")
     dojoc("compile", saved(dense("4000000000")), *SMALL, "--set", "dram.size=1TB", "--microbatches", 1)
     assert "events, and the limit" in refusal("run", program, "--checked")
-    dojoc("compile", saved(dense()), "-t", "dojo-tray", "--strategy", "greedy", "--stages", 1, "--replicas", 4)
+    whole = ("--strategy", "greedy", "--stages", 1, "--replicas", 1, "--microbatches", 1, "--no-weights")
+    dojoc("compile", saved(dense("4000000")), "-t", "dojo-tile", "--set", "die.columns=40", *whole)
     assert "cores, and the limit" in refusal("run", program, "--checked")
 
 

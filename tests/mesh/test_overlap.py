@@ -77,7 +77,8 @@ def test_tied_weights_and_batch_norm_are_sharded(name, mode):
 
 def test_a_loop_over_layers_gathers_and_scatters_in_each_turn():
     module, inputs = stack(layers=16)
-    program = assert_follows_eager(module, inputs, **ADAMW, **DIE, **shape(2, 1, 1, shard_state="all"), **QUICK)
+    die = {"overrides": DIE["overrides"] | {"dram.latency": 0}}  # Or such short turns would not be worth a loop.
+    program = assert_follows_eager(module, inputs, **ADAMW, **die, **shape(2, 1, 1, shard_state="all"), **QUICK)
     run_checked(program.code)
     bodies = [each.body for each in program.code.stages[0].statements if isinstance(each, Repeat)]
     assert any(isinstance(each, Exchange) for body in bodies for each in body)

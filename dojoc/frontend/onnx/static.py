@@ -55,7 +55,7 @@ class LimitedBuilder(Builder):
                 raise ModelError("a shape, axis or branch depends on random numbers, but must be known when compiling")
             raise ValuesNeededError(
                 f"a shape, axis or branch depends on the values of the input {', '.join(map(repr, names))}, "
-                "but must be known when compiling; export the model with those values as constants",
+                "but must be known when compiling. Fix that input with --constant INPUT=VALUE",
                 names,
             )
         check_table(self._peak(value))

@@ -39,6 +39,7 @@ def test_the_ready_signal_crosses_every_edge_that_the_data_does(dies):
     overrides = {"die.columns": 1, "die.rows": 1, "die.dead": [], "die.edge_latency": edge}
     options = {"target": "dojo-tile", "slice": (dies, 1), "weights": False}
     plan = compile_graph(graph, Options(overrides=overrides, **options)).code.plan
+    plan["stages"][0] |= {"columns": dies}
     (op,) = plan["stages"][0]["ops"].values()
     op |= {"y": [1], "x": [dies], "trips": [1]}
     program = compile_graph(graph, Options(overrides=overrides, plan=plan, **options))

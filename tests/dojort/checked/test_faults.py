@@ -173,7 +173,8 @@ def test_a_schedule_in_the_wrong_order_deadlocks(target):
     code = pipeline(target)[0].code
     backward = {at for at, own in enumerate(code.stages[0].exchanges) if any(e.action == "receive" for e in own)}
     first = replace(code.stages[0], schedule=sorted(code.stages[0].schedule, key=lambda run: run[0] not in backward))
-    assert fault(replace(code, stages=(first, code.stages[1]))) == "deadlock"
+    # Before it waits for a gradient, it may read what its forward pass has yet to write.
+    assert fault(replace(code, stages=(first, code.stages[1]))) in ("deadlock", *UNWRITTEN)
 
 
 @either_dram

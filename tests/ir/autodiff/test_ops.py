@@ -50,7 +50,7 @@ CASES = [
 
 
 def test_every_op_is_covered():
-    tested_apart = {"conv", "conv_transpose", "pool", "reduce", "scatter", "view"}
+    tested_apart = {"conv", "conv_transpose", "pool", "reduce", "scatter", "view", "grouped_matmul", "grouped_outer"}
     assert {name for name, *_ in CASES} | tested_apart | NO_GRADIENT >= set(ops.__all__)
 
 

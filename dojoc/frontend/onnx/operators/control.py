@@ -18,11 +18,6 @@ from dojort.errors import ModelError
 
 @operator("If", note="Constant condition")
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Item, ...]:
-    if not condition.is_constant:
-        raise ModelError(
-            "its condition depends on the values of an input, but a branch is chosen when compiling. "
-            "Fix that input with --constant INPUT=VALUE, such as use_cache_branch=true for a merged decoder"
-        )
     return tuple((then_branch if integer(condition) else else_branch).run([], 1))
 
 
