@@ -17,11 +17,13 @@ from dojoc.mesh.pins import pins_of
 from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
-from dojoc.passes.cfp8 import to_cfp8
+from dojoc.passes.cfp8 import to_cfp8, to_fp8
+from dojoc.passes.dequantize import fuse_dequantization, pack_codes
 from dojoc.passes.extents import masked_flops
 from dojoc.passes.fuse import fusion_passes
 from dojoc.passes.legalize import legalize
-from dojoc.passes.precision import to_bf16, to_fp32
+from dojoc.passes.precision import to_bf16, to_fp16, to_fp32
+from dojoc.passes.quantize import quantize_caches, quantize_weights, read_caches_narrow
 from dojoc.passes.quotients import defer_quotients
 from dojoc.passes.roll import roll
 from dojoc.passes.runner import Pass, run_each
@@ -45,9 +47,17 @@ from dojort.program.facts import Facts, Port
 from dojort.program.program import Program
 from dojort.rdu.program import RduProgram
 
-_PRECISION_PASSES = {None: [], "fp32": [to_fp32], "bf16": [to_bf16], "cfp8": [to_bf16, to_cfp8]}
+_PRECISION_PASSES = {
+    None: [],
+    "fp32": [to_fp32],
+    "bf16": [to_bf16],
+    "fp16": [to_fp16],
+    "cfp8": [to_bf16, to_cfp8],
+    "fp8": [to_bf16, to_fp8],
+}
 _BLOCKWISE_PASSES = ("fuse_attention", "skip_masked", "sweep_blocks")
 _LEAST_UPDATED_SHARE = 1 / 1024  # Of all SRAM. A smaller tensor is rewritten whole sooner than a store would end.
+_FP16_LOSS_SCALE = 1024
 
 Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 
@@ -131,7 +141,7 @@ def fusion_for(machine: Machine, options: Options) -> Fusion:
 
 
 def _narrowing(options: Options) -> int:
-    return 2 if options.precision in ("bf16", "cfp8") else 1
+    return 1 if options.precision in (None, "fp32") else 2
 
 
 def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]:
@@ -139,6 +149,7 @@ def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]
     step = [Pass("roll", roll), Pass("simplify", simplify, takes_repeats=True)]
     if options.train:
         settings = options.model_dump(include={"loss", "class_axis"})
+        settings["loss_scale"] = _FP16_LOSS_SCALE if options.precision == "fp16" else 1
         step += [
             Pass("defer_quotients", defer_quotients, takes_repeats=True),
             Pass("differentiate", partial(training_step, optimizer=options.recipe(), **settings), takes_repeats=True),
@@ -146,8 +157,16 @@ def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]
         ]
     sram_bytes = fusion.sram_bytes // _narrowing(options)
     left_out = _BLOCKWISE_PASSES if options.attention == "materialized" else ()
+    caches, weights = options.cache_format, options.weight_format
+    if weights == options.precision:  # That encodes them itself, and multiplies the codes as they are.
+        weights = None
     return step, [
+        Pass("fuse_dequantization", fuse_dequantization, takes_repeats=True),
+        *([Pass("quantize_caches", partial(quantize_caches, name=caches), takes_repeats=True)] if caches else []),
         *(each for each in fusion_passes(**fusion.model_dump()) if each.name not in left_out),
+        *([Pass("read_caches_narrow", read_caches_narrow, takes_repeats=True)] if caches else []),
+        *([Pass("quantize_weights", partial(quantize_weights, name=weights), takes_repeats=True)] if weights else []),
+        Pass("pack_codes", pack_codes, takes_repeats=True),
         *(Pass(narrow.__name__, narrow, takes_repeats=True) for narrow in _PRECISION_PASSES[options.precision]),
         Pass("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), takes_repeats=True),
         Pass("legalize", legalize, takes_repeats=True),
@@ -183,12 +202,12 @@ def _facts(
 ) -> Facts:
     # Fusion recomputes some products, and folds those of weights alone.
     flops = min(unfused.flops - masked_flops(unfused), graph.flops)
-    types = list(multiplied_types(graph)) or [DType.BF16 if options.precision in ("bf16", "cfp8") else DType.F32]
+    types = list(multiplied_types(graph)) or [DType.F32 if options.precision in (None, "fp32") else DType.BF16]
     precision = max(types, key=machine.peak_flops)
     bound = bound_seconds(graph, flops, precision, machine, in_sram)
     is_training, kinds = options.train is not None, layer_kinds(model)
     facts = Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
-    return replace(facts, notes=(*model.notes, *_randomness_notes(unfused)))
+    return replace(facts, notes=(*dict.fromkeys((*model.notes, *graph.notes)), *_randomness_notes(unfused)))
 
 
 def _randomness_notes(graph: Graph) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from dojort.machine.rdu import Rdu
 # No further compile starts after so many CPU seconds, or so many times those of the one that failed.
 _LEAST_SECONDS, _TIMES_THE_FAILURE = 30, 4
 _MOST_RUNGS = 10  # Of each ladder of changes, from the first that has room for the weights
-_BYTES_AT_MOST = {"bf16": 2, "cfp8": 1}
+_BYTES_AT_MOST = {"bf16": 2, "fp16": 2, "cfp8": 1, "fp8": 1, "int8": 1, "int4": 0.5}
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ def _has_room_for_weights(graph: Graph, options: Options) -> bool:
         if options.train and constant.trainable:
             needed += value.size * (12 if options.train == "adamw" else 4)
         else:
-            needed += value.size * min(value.dtype.bytes, _BYTES_AT_MOST.get(options.precision or "", 4))
+            narrowed = (_BYTES_AT_MOST.get(name or "", 4) for name in (options.precision, options.weight_format))
+            needed += int(value.size * min(value.dtype.bits / 8, *narrowed))
     return needed <= machine.dram_bytes + isinstance(machine, Rdu) * machine.cores * machine.core.sram
 
 

@@ -40,7 +40,9 @@ class Options(BaseModel):
     dims: dict[str, Length] = {}
     shapes: dict[str, tuple[Length, ...]] = {}
     constants: dict[str, Annotated[Any, BeforeValidator(_numbers)]] = {}
-    precision: Literal["fp32", "bf16", "cfp8"] | None = None
+    precision: Literal["fp32", "bf16", "fp16", "cfp8", "fp8"] | None = None
+    weight_format: Literal["int8", "fp8", "int4"] | None = None
+    cache_format: Literal["int8", "fp8"] | None = None
     weights: bool = True
     expert_load: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
     train: Literal["sgd", "adamw"] | None = None

@@ -61,7 +61,8 @@ class Checker:
         checked_feeds(ports, {name: array for name, array in given.items() if name not in added})
 
     def check(self, program: Program, given: Mapping[str, Array] | None) -> Verdict:
-        reference, tolerance = self._reference, tolerance_of(self._graph, self._options.precision)
+        formats = self._options.precision, self._options.weight_format, self._options.cache_format
+        reference, tolerance = self._reference, tolerance_of(self._graph, *formats)
         inputs, chosen = ("given", given) if given is not None else self._own_inputs()
         feeds = checked_feeds(program.code.inputs, chosen)
         progress.info("computing values")

@@ -22,14 +22,17 @@ _TOLERANCES = (
     Tolerance("fp32", 1e-4, 1e-3),
     Tolerance("fp16", 1e-2, 5e-2),
     Tolerance("bf16", 5e-2, 1e-1),
+    Tolerance("int8", 1e-1, 2e-1),
+    Tolerance("fp8", 2.5e-1, 5e-1),
     Tolerance("cfp8", 2.5e-1, 5e-1),
+    Tolerance("int4", 5e-1, 5e-1),
 )
 
 
-def tolerance_of(graph: Graph, precision: str | None) -> Tolerance:
+def tolerance_of(graph: Graph, *formats: str | None) -> Tolerance:
     """That of the coarsest format in which either the program or the reference computes."""
     types = {op.result.dtype for op in graph.ops} | {operand.value.dtype for op in graph.ops for operand in op.operands}
-    used = {"fp32", precision, *({DType.F16: "fp16", DType.BF16: "bf16"}.get(dtype) for dtype in types)}
+    used = {"fp32", *formats, *({DType.F16: "fp16", DType.BF16: "bf16"}.get(dtype) for dtype in types)}
     return [tolerance for tolerance in _TOLERANCES if tolerance.precision in used][-1]
 
 

@@ -152,7 +152,17 @@ _COMPILE_OPTIONS = [
     _pairs("--shape", "shapes", "INPUT=1x3x224x224", shape, "Fix an input's shape.", True),
     _pairs("--constant", "constants", "INPUT=VALUE", target_value, "Fix an input's value while compiling.", True),
     _pairs("--arg", "args", "NAME=VALUE", python_value, "A keyword for FUNCTION, or a field of a config.", False),
-    click.option("--precision", type=click.Choice(["fp32", "bf16", "cfp8"]), help="[default: the model's own types]"),
+    click.option(
+        "--precision",
+        type=click.Choice(["fp32", "bf16", "fp16", "cfp8", "fp8"]),
+        help="[default: the model's own types]",
+    ),
+    click.option(
+        "--weight-format", type=click.Choice(["int8", "fp8", "int4"]), help="Store the weights rounded so, with scales."
+    ),
+    click.option(
+        "--cache-format", type=click.Choice(["int8", "fp8"]), help="Store a key-value cache rounded so, with scales."
+    ),
     click.option(
         "--expert-load", type=float, metavar="F", help="Without weights: the busiest expert's tokens over the mean."
     ),

@@ -48,7 +48,8 @@ class Memory:
 def compile_step(name: str, graph: Graph, options: Options, passes: Any = None) -> Program:
     progress.info(f"compiling the {name} step")
     folder = options.dump_ir / name if options.dump_ir else None
-    return compile_graph(graph, options.model_copy(update={"dump_ir": folder}), passes)
+    cache_format = options.cache_format if graph.state else None  # A prefill hands its rows out as they are.
+    return compile_graph(graph, options.model_copy(update={"dump_ir": folder, "cache_format": cache_format}), passes)
 
 
 def compile_decode(steps: Steps, options: Options) -> tuple[Program, Memory]:
@@ -116,7 +117,10 @@ def _require_room(request: Request, memory: Memory, options: Options) -> None:
     if request.batch <= memory.largest_batch:
         return
     ways = [f"--batch {memory.largest_batch} or less"] * bool(memory.largest_batch)
-    ways += ["fewer tokens"] * (memory.weights < memory.capacity) + ["narrower types", "a larger target or slice"]
+    ways += ["fewer tokens"] * (memory.weights < memory.capacity) + [
+        "narrower types (--weight-format, --cache-format)",
+        "a larger target or slice",
+    ]
     raise DoesNotFitError(
         f"{f'a batch of {request.batch:,}' if memory.largest_batch else 'the model'} does not fit: the weights take "
         f"{format_bytes(memory.weights)}, each user's cache {format_bytes(memory.cache)} at {request.length:,} tokens "

@@ -9,7 +9,7 @@ from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.sweeps import Sweeps
 from dojort.dtypes import DType
 from dojort.kernel.body import ARITIES, Step
-from dojort.kernel.scalar import BIT_FUNCTIONS, CFLOAT8_FUNCTIONS, FUNCTIONS
+from dojort.kernel.scalar import BIT_FUNCTIONS, FLOAT8_FUNCTIONS, FUNCTIONS
 
 _VALID: WeakSet[Form] = WeakSet()
 
@@ -162,7 +162,7 @@ def _has_right_types(step: Step, args: list[DType]) -> bool:
     """Narrow floats are computed in float32, so they mix with it freely."""
     if step.fn in ("load", "const", "cast"):
         return True
-    if step.fn in CFLOAT8_FUNCTIONS:
+    if step.fn in FLOAT8_FUNCTIONS:
         return step.dtype == FUNCTIONS[step.fn].result
     if step.fn in BIT_FUNCTIONS:
         return step.dtype.is_float != args[0].is_float

@@ -1,4 +1,4 @@
-"""Stores and moves the operands of dots as CFloat8, with a bias per tensor that follows from its largest magnitude.
+"""Stores and moves the operands of dots as 8-bit floats, each with a bias that follows from its largest magnitude.
 
 It runs after fusion and `to_bf16`. A factor that a dot's own body computes is never stored, and stays bfloat16.
 """
@@ -19,8 +19,6 @@ from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Body, Step, prune
 
-# Gradients span more orders of magnitude than weights and activations, so they give up a bit of the mantissa.
-_FORWARD_FORMAT, _GRADIENT_FORMAT = "1_4_3", "1_5_2"
 _SCALAR = Access(())
 
 
@@ -32,7 +30,16 @@ class _Encoded:
 
 
 def to_cfp8(graph: Graph) -> Graph:
-    encoder = _Encoder(graph)
+    return _encoded(graph, "1_4_3", "1_5_2")
+
+
+def to_fp8(graph: Graph) -> Graph:
+    return _encoded(graph, "e4m3", "e5m2")
+
+
+def _encoded(graph: Graph, forward_format: str, gradient_format: str) -> Graph:
+    """Gradients span more orders of magnitude than weights and activations, so they give up a bit of the mantissa."""
+    encoder = _Encoder(graph, forward_format, gradient_format)
     for op in graph.ops:
         rewritten = _multiplying_codes(op, encoder) if op.has_dot else op
         encoder.ops.append(rewritten)
@@ -46,7 +53,8 @@ def to_cfp8(graph: Graph) -> Graph:
 class _Encoder:
     """Encodes each value once, just before the first dot that reads it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, forward_format: str, gradient_format: str) -> None:
+        self._forward_format, self._gradient_format = forward_format, gradient_format
         self.ops: list[Op] = []
         self.constants = {constant.value: constant for constant in graph.constants}
         flow = with_links_as_ops(graph)
@@ -55,7 +63,7 @@ class _Encoder:
 
     def encode(self, value: Value, layers: tuple[str, ...]) -> _Encoded:
         if value not in self.encoded:
-            fmt = _GRADIENT_FORMAT if value in self._gradients else _FORWARD_FORMAT
+            fmt = self._gradient_format if value in self._gradients else self._forward_format
             maximum, bias, codes = _encoding_ops(value, fmt, layers)
             if value in self.constants:
                 folded = _fold(self.constants[value], maximum, bias, codes)

@@ -30,12 +30,20 @@ def to_fp32(graph: Graph) -> Graph:
 
 
 def to_bf16(graph: Graph) -> Graph:
-    """Stores floats as bfloat16 and multiplies them so, except those whose rounding would do real harm."""
+    return _to_16_bits(graph, DType.BF16)
+
+
+def to_fp16(graph: Graph) -> Graph:
+    return _to_16_bits(graph, DType.F16)
+
+
+def _to_16_bits(graph: Graph, dtype: DType) -> Graph:
+    """Stores floats as `dtype` and multiplies them so, except those whose rounding would do real harm."""
     if any(value.dtype.is_float for value in numbers_of(graph)):
         raise NotALoopError("a number in a body is not rounded, but a constant would be")
     flow = with_links_as_ops(graph)
     exact, cached = _integer_carriers(flow), cached_values(flow)
-    return _Retyping(graph, DType.BF16, (_statistics(flow, cached) | exact) - cached, exact).run()
+    return _Retyping(graph, dtype, (_statistics(flow, cached) | exact) - cached, exact).run()
 
 
 def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:

@@ -10,6 +10,7 @@ import numpy as np
 from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
 from dojoc.ir.ops.movement import reshape_access
 from dojoc.passes.accesses import identity_access, normalize
+from dojoc.passes.dequantize import widening_ops
 from dojoc.passes.draft import Draft
 from dojoc.passes.inline import has_lookups, is_elementwise, overhangs
 from dojoc.passes.memo import by_form
@@ -77,6 +78,7 @@ class _Sweep:
         self.statics = Statics(c for c in graph.constants if not (differentiable and c.trainable))
         self._differentiable = differentiable
         self._whole_dims = whole_dims(graph)
+        self._unfolded = set(widening_ops(graph))  # Quantised weights stay narrow.
         self._namer = Namer(graph)
         self._views: dict[Value, Op] = {}
         self._seen: dict[Hashable, Value] = {}
@@ -92,6 +94,7 @@ class _Sweep:
             op, whole = self._tidy(split[0]), {dim + (dim > split[1]) for dim in whole}
         if op.result.shape != result.shape:
             fine = self._namer.value(f"{result.name}.split", op.result.shape, result.dtype)
+            self._unfolded.update([fine] * (result in self._unfolded))
             self._emit(replace(op, result=fine))
             merge = Operand(self.renamed.get(fine, fine), reshape_access(fine.shape, result.shape))
             op = Op(result, result.shape, (merge,), (Step("load", result.dtype, value=0),), op.layers)
@@ -149,7 +152,7 @@ class _Sweep:
         self.ops.append(op)
 
     def _is_worth_folding(self, op: Op) -> bool:
-        if op.is_view or is_full(op):
+        if op.is_view or is_full(op) or op.result in self._unfolded:
             return False
         dear = any(step.fn in FUNCTIONS and FUNCTIONS[step.fn].issues > _CHEAP_ISSUES for step in op.body)
         inflates = op.result.size > max(2 * self.statics.stored_elements(op.result), 1)

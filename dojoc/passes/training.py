@@ -27,7 +27,13 @@ from dojort.kernel.body import Step
 
 
 def training_step(
-    graph: Graph, optimizer: str | Recipe, *, loss: str | None = None, class_axis: int | None = None, **settings: Any
+    graph: Graph,
+    optimizer: str | Recipe,
+    *,
+    loss: str | None = None,
+    class_axis: int | None = None,
+    loss_scale: float = 1,
+    **settings: Any,
 ) -> Graph:
     """A graph that gives `loss` and any written inputs, and whose state holds the weights and the optimizer's moments.
 
@@ -35,7 +41,7 @@ def training_step(
 
     Without `loss`, the first output is the loss. "mse" and "cross-entropy" compare it with a new input `labels` and
     take the mean. For cross-entropy these are int64 class numbers, of which -100 is ignored, shaped like the logits
-    without the class axis.
+    without the class axis. The backward pass runs on `loss_scale` times the loss, so that small gradients survive.
     """
     recipe = plain_recipe(optimizer, **settings) if isinstance(optimizer, str) else optimizer
     if recipe.max_grad_norm is not None and graph.repeats:
@@ -52,16 +58,18 @@ def training_step(
         updates = Optimizer(rate, list(rules.values()), recipe.steps_taken)
     with builder.layer("loss"):
         objective = objective_of(builder, graph, loss, class_axis)
-        gradients, backward = gradients_of(objective, weights, graph)
+        gradients, backward = gradients_of(objective if loss_scale == 1 else objective * loss_scale, weights, graph)
     if not (found := [gradient for gradient in gradients if gradient is not None]):
         raise ModelError("there is nothing to train: the loss depends on no trainable weight")
 
     with builder.layer("optimizer"):
-        factor = None if recipe.max_grad_norm is None else clipping_factor(found, recipe.max_grad_norm, rate.dtype)
+        most = recipe.max_grad_norm
+        factor = None if most is None else clipping_factor(found, most * loss_scale, rate.dtype)
     for (value, rule), weight, gradient in zip(rules.items(), weights, gradients):
         if gradient is not None:
             with builder.layer(weight.value.name):
                 clipped = gradient if factor is None else gradient * ops.cast(factor, gradient.dtype)
+                clipped = clipped if loss_scale == 1 else clipped / loss_scale
                 builder.update(weight, updates.updated(weight, clipped, rule, partial(_resumed, recipe, keys[value])))
     step = builder.finish({"loss": objective} | {name: Tensor(builder, v) for name, v in written_inputs(graph).items()})
     ordered = step.ops if factor else _with_early_updates(backward, step.ops[len(backward.ops) :])

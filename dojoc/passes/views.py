@@ -68,11 +68,11 @@ def split_merged_factor(op: Op, kept_dims: Collection[int]) -> tuple[Op, int] | 
     for index, shape in merged:
         for factor, inner in separating_splits(index, shape, op.sizes):
             if factor not in fixed:
-                return _split(op, factor, inner), factor
+                return split_factor(op, factor, inner), factor
     return None
 
 
-def _split(op: Op, factor: int, inner: int) -> Op:
+def split_factor(op: Op, factor: int, inner: int) -> Op:
     sizes: Shape = (*op.sizes[:factor], op.sizes[factor] // inner, inner, *op.sizes[factor + 1 :])
     places = {old: Index((), ((old + (old > factor), 1),)) for old in range(len(op.sizes))}
     places[factor] = Index((), ((factor, inner), (factor + 1, 1)))

@@ -31,7 +31,7 @@ class DType(StrEnum):
     F16 = "float16"
     F32 = "float32"
     F64 = "float64"
-    # The storage types of quantised models. Those of fewer than 8 bits still take a byte each.
+    # The storage types of quantised models. Each takes a byte, unless the compiler packs several into a uint8.
     I2 = "int2"
     I4 = "int4"
     U2 = "uint2"
@@ -90,6 +90,11 @@ class DType(StrEnum):
         return self.wide.numpy
 
     @cached_property
+    def largest(self) -> float:
+        """The largest finite value of a float."""
+        return float(self._library.finfo(self.numpy).max)
+
+    @cached_property
     def lowest(self) -> Scalar:
         return -np.inf if self.is_float else False if self is DType.BOOL else int(self._library.iinfo(self.numpy).min)
 
@@ -104,7 +109,7 @@ def saturated(values: ArrayLike, dtype: DType) -> Array:
     if not dtype.is_float or array.dtype == dtype.numpy:
         return array
     array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
-    limit = float(dtype._library.finfo(dtype.numpy).max)
+    limit = dtype.largest
     if limit >= float(np.finfo(array.dtype).max) or (-limit <= array.min(initial=0) and array.max(initial=0) <= limit):
         return array
     return np.where(np.isfinite(array), array.clip(-limit, limit), array)

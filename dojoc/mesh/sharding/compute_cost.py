@@ -46,16 +46,18 @@ def _matmuls(of: Estimates) -> list[Array]:
     lanes = batch * m * n * k / np.array([machine.lanes(dtype) for dtype in table.dot_types])[dot]
     width = machine.core.transpose_width
     turns, turns_swapped = (each.total(dot, tile) / width for each in table.transposes[1:]) if width else (0.0, 0.0)
+    rate = np.array([unit.rate(dtype) for dtype in table.dot_types], float)[dot]
+    slots = np.ceil(k / np.where(rate, rate, 1))
     if load := unit.weight_load_cycles:
-        (padded, fed), (swapped, fed_swapped) = _streamed(unit, batch, m, n, k), _streamed(unit, batch, n, m, k)
+        (padded, fed), (swapped, fed_swapped) = _streamed(unit, batch, m, n, slots), _streamed(unit, batch, n, m, slots)
         swaps = np.maximum(swapped, turns_swapped) < np.maximum(padded, turns)
         padded, fed = np.where(swaps, swapped, padded), np.where(swaps, fed_swapped, fed)
         turns, fill = np.where(swaps, turns_swapped, turns), load + unit.depth + unit.columns
     else:
-        passes = batch * np.ceil(m / unit.rows) * np.ceil(n / unit.columns) * np.ceil(k / unit.depth)
+        passes = batch * np.ceil(m / unit.rows) * np.ceil(n / unit.columns) * np.ceil(slots / unit.depth)
         padded, fed, fill = passes / unit.units, passes * (unit.rows + unit.columns) * unit.depth, 0
-    on_matrix = (padded + fill <= lanes) & np.array([dtype in unit.formats for dtype in table.dot_types], bool)[dot]
-    loaded = np.where(on_matrix, fed, batch * (m + n) * k) * table.dots.weights[dot]
+    on_matrix = (padded + fill <= lanes) & (rate > 0)
+    loaded = np.where(on_matrix, fed * rate, batch * (m + n) * k) * table.dots.weights[dot]
     figures = (padded * on_matrix, lanes * machine.core.vector_slots * ~on_matrix, turns * on_matrix, fill * on_matrix)
     return [np.bincount(row, each, len(of.owners)) for each in (*figures, loaded)]
 

@@ -49,18 +49,17 @@ class _Tile:
         batch, left, right, depth = map(self._points, (product.batch, product.rows, product.columns, product.depth))
         multiplying = ceil(batch * left * right * depth / machine.lanes(product.dtype))
         ways = []
-        if product.dtype in machine.matrix.formats:
+        if terms := machine.matrix.rate(product.dtype):  # That many share a place along the unit's depth.
+            places, width = ceil(depth / terms), terms * product.stored_bytes
             on_units = self._systolic if machine.matrix.weight_load_cycles else self._blocked
             for (rows, columns), turns in zip([(left, right), (right, left)], turned):
-                ways.append(
-                    _together(on_units(batch, rows, columns, depth, product.stored_bytes), self._transposing(turns))
-                )
+                ways.append(_together(on_units(batch, rows, columns, places, width), self._transposing(turns)))
         way = min(ways, key=lambda way: max(way["matrix"], way["transpose"]), default=None)
         if way and way.get("alone", 0) + max(way["matrix"], way["transpose"]) <= multiplying:
             return way
         return {"vector": multiplying, **self._loading(batch * depth * (left + right) * product.stored_bytes)}
 
-    def _blocked(self, batch: int, rows: int, columns: int, depth: int, element_bytes: int) -> Cycles:
+    def _blocked(self, batch: int, rows: int, columns: int, depth: int, element_bytes: float) -> Cycles:
         """Every cycle, each unit reads a block of both operands and multiplies them."""
         unit = self._machine.matrix
         blocks = batch * prod(
@@ -69,7 +68,7 @@ class _Tile:
         read = unit.rows * unit.depth + unit.depth * unit.columns
         return {"matrix": ceil(blocks / unit.units), **self._loading(blocks * read * element_bytes)}
 
-    def _systolic(self, batch: int, rows: int, columns: int, depth: int, element_bytes: int) -> Cycles:
+    def _systolic(self, batch: int, rows: int, columns: int, depth: int, element_bytes: float) -> Cycles:
         """A unit holds one block of weights while the rows stream past it, and loads the next one meanwhile."""
         unit = self._machine.matrix
         load, beats, deep = unit.weight_load_cycles or 0, ceil(rows / unit.rows), ceil(depth / unit.depth)

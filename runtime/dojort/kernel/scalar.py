@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -115,7 +116,53 @@ def _cfloat8(fmt: str) -> dict[str, ScalarFunction]:
     }
 
 
-CFLOAT8_FUNCTIONS = {**_cfloat8("1_4_3"), **_cfloat8("1_5_2")}
+OCP_FORMATS = {"e4m3": DType.F8_E4M3, "e5m2": DType.F8_E5M2}
+_MOST_SHIFT = 100  # Scaled by 2 to this power, or its inverse, every code is still a normal bfloat16.
+
+
+def _ocp_float8(fmt: str) -> dict[str, ScalarFunction]:
+    """Likewise. Here the bias stands for a scale: values are multiplied by 2^(bias - 128) before they are rounded."""
+    dtype = OCP_FORMATS[fmt]
+
+    def scale(bias: Array) -> Array:
+        return np.exp2(bias.astype(np.float32).clip(128 - _MOST_SHIFT, 128 + _MOST_SHIFT) - 128)
+
+    def fitting_bias(maximum: Array) -> Array:
+        shift = np.floor(np.log2(dtype.largest / maximum.astype(np.float64)))
+        return 128 + np.nan_to_num(shift).clip(-_MOST_SHIFT, _MOST_SHIFT)
+
+    def encode(x: Array, bias: Array) -> Array:
+        return np.asarray((x * scale(bias)).clip(-dtype.largest, dtype.largest)).astype(dtype.numpy).view(np.uint8)
+
+    return {
+        f"bias_{fmt}": ScalarFunction(1, fitting_bias, 4, DType.U8),
+        f"encode_{fmt}": ScalarFunction(2, encode, 2, DType.U8),
+        # A power of two commutes with the sum, so the matrix unit applies it to the exponents of its results.
+        f"decode_{fmt}": ScalarFunction(2, lambda codes, bias: _values(dtype)[codes] / scale(bias), 0, DType.BF16),
+    }
+
+
+@cache
+def _values(dtype: DType) -> Array:
+    """Of each of its codes."""
+    return np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy).astype(dtype.carrier)
+
+
+FLOAT8_FUNCTIONS = {**_cfloat8("1_4_3"), **_cfloat8("1_5_2"), **_ocp_float8("e4m3"), **_ocp_float8("e5m2")}
+
+PACKED_TYPES = (DType.I2, DType.U2, DType.I4, DType.U4, DType.F4_E2M1)
+
+
+def _unpacking(dtype: DType) -> ScalarFunction:
+    """A code from (byte, its place there, counted from the lowest bits): one extraction of a bit field."""
+
+    def unpack(byte: Array, place: Array) -> Array:
+        if dtype.is_float:
+            return _values(dtype)[(byte >> place * dtype.bits) & (2**dtype.bits - 1)]
+        highest = np.asarray(byte << (8 - dtype.bits - place * dtype.bits))
+        return (highest.view(np.int8) if dtype.lowest else highest) >> (8 - dtype.bits)
+
+    return ScalarFunction(2, unpack, result=DType.F32 if dtype.is_float else DType.I8)
 
 
 def _reinterpreting(source: str, target: str, result: DType) -> ScalarFunction:
@@ -183,6 +230,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "cast": ScalarFunction(1, lambda x: x),  # Rounds to the step's type
     "detach": ScalarFunction(1, lambda x: x, 0),  # Stops gradients
     "uniform": ScalarFunction(2, _uniform, 10, DType.F32),
-    **CFLOAT8_FUNCTIONS,
+    **FLOAT8_FUNCTIONS,
+    **{f"unpack_{dtype}": _unpacking(dtype) for dtype in PACKED_TYPES},
     **BIT_FUNCTIONS,
 }

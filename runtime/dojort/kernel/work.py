@@ -9,7 +9,7 @@ from math import ceil, log2
 from dojort.dtypes import DType
 from dojort.kernel.body import Body, Step, step_factors
 from dojort.kernel.call import Call
-from dojort.kernel.scalar import FUNCTIONS
+from dojort.kernel.scalar import FUNCTIONS, OCP_FORMATS
 
 Factors = tuple[int, ...]
 
@@ -41,19 +41,22 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
     products, kept = [], []
     vector: dict[Factors, float] = {}
     loads: dict[Factors, int] = {}
-    vector_args = {arg for step in body if step.fn != "dot" and _issues(step, sizes) for arg in step.args}
+    free = _widenings_for_dots(body)
+    issuing = [step for at, step in enumerate(body) if step.fn != "dot" and at not in free and _issues(step, sizes)]
+    vector_args = {arg for step in issuing for arg in step.args}
     for position, step in enumerate(body):
         points = _sorted(frozenset(step.factors).union(*(varies[arg] for arg in step.args)))
         if step.fn == "dot":
             left, right = (varies[arg].difference(step.factors) for arg in step.args)
             batch, rows, columns = map(_sorted, (left & right, left - right, right - left))
-            stored = max(_stored(body, arg).bytes for arg in step.args)
-            products.append(Product(batch, rows, columns, step.factors, body[step.args[0]].dtype, stored))
+            dtype = _multiplied_by(body, step)
+            stored = 1 if dtype is DType.I8 else max(_stored(body, arg).bytes for arg in step.args)
+            products.append(Product(batch, rows, columns, step.factors, dtype, stored))
         elif step.fn == "load":
             if position in vector_args or position == len(body) - 1:
                 points = _sorted(varies[position])
                 loads[points] = loads.get(points, 0) + step.dtype.bytes
-        elif issues := _issues(step, sizes):
+        elif position not in free and (issues := _issues(step, sizes)):
             vector[points] = vector.get(points, 0) + issues * max(step.dtype.bytes // 4, 1)
         feeds_reduction = any(later.combine for later in body[position + 1 :]) if step.combine else False
         if step.fn in ("cumsum", "argsort") or (step.fn == "dot" and feeds_reduction):
@@ -84,7 +87,37 @@ def multiplied_type(body: Body) -> DType:
     """Of the operands of its first matrix product, or float32 if it has none."""
     if (call := body[-1].call) and call.products:
         return min((body[arg].dtype for arg in body[-1].args), key=lambda dtype: (not dtype.is_float, dtype.bytes))
-    return next((body[step.args[0]].dtype for step in body if step.fn == "dot"), DType.F32)
+    return next((_multiplied_by(body, step) for step in body if step.fn == "dot"), DType.F32)
+
+
+def _multiplied_by(body: Body, dot: Step) -> DType:
+    """Bytes of either sign count as int8, and both of OCP's 8-bit floats as E4M3."""
+    if all(body[arg].fn.removeprefix("decode_") in OCP_FORMATS for arg in dot.args):
+        return DType.F8_E4M3
+    is_bytes = dot.dtype.is_integer and all(_holds_bytes(body, arg) for arg in dot.args)
+    return DType.I8 if is_bytes else body[dot.args[0]].dtype
+
+
+def _holds_bytes(body: Body, position: int, is_centred: bool = False) -> bool:
+    """Perhaps widened, padded or less a zero point.
+
+    Hardware multiplies the bytes themselves and corrects by sums of rows and columns, which cost what subtracting does.
+    """
+    step = body[position]
+    if step.fn == "const":
+        return -128 <= step.scalar <= 255
+    if not step.dtype.is_integer or step.dtype.bytes == 1:
+        return step.dtype.is_integer
+    if step.fn == "sub" and not is_centred:
+        return all(_holds_bytes(body, arg, True) for arg in step.args)
+    return step.fn in ("cast", "where") and all(_holds_bytes(body, arg, is_centred) for arg in step.args[-2:])
+
+
+def _widenings_for_dots(body: Body) -> set[int]:
+    """The casts that only say how wide the sums of a product of bytes are."""
+    dots = [step for step in body if step.fn == "dot" and _multiplied_by(body, step) is DType.I8]
+    casts = {arg for dot in dots for arg in dot.args if body[arg].fn == "cast" and body[arg].dtype.bytes > 1}
+    return casts and casts.difference(*(step.args for step in body if step not in dots))
 
 
 def _issues(step: Step, sizes: Sequence[int]) -> int:

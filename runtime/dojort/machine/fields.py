@@ -7,7 +7,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from dojort.dtypes import Array
+from dojort.dtypes import Array, DType
 from dojort.machine.units import not_boolean, parse_quantity
 
 MAX_DIE_SIDE = 1024
@@ -24,10 +24,31 @@ Cycles = Whole
 Efficiency = Annotated[float, Field(ge=0.001, le=1)]  # The share of a unit's peak that it sustains
 Overlap = Annotated[float, Field(ge=0, le=1)]  # Of units that can work side by side: 1 if they always do, 0 if never
 Skew = Annotated[float, Field(ge=1, le=2**31)]  # Of lookups: the load of the busiest owner of rows over the mean
+Ratio = Annotated[float, BeforeValidator(not_boolean), Field(ge=2**-10, le=2**10)]
+
+_BYTES, _FP8 = (DType.I8, DType.U8), (DType.F8_E4M3, DType.F8_E5M2)
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Multiplier(Section):
+    """The formats that a unit multiplies. A rate counts the terms that it sums in the place of one of bfloat16."""
+
+    formats: tuple[DType, ...]
+    fp32_rate: Ratio = 1.0
+    fp16_rate: Ratio = 1.0
+    fp8_rate: Ratio = 1.0
+    int8_rate: Ratio = 1.0
+
+    def rate(self, dtype: DType) -> float:
+        """Zero if it does not take them. Without a mode for 8-bit floats, it widens them as it reads them."""
+        alike = next((kinds for kinds in (_BYTES, _FP8) if dtype in kinds), (dtype,))
+        if not any(each in self.formats for each in alike):
+            return self.rate(DType.BF16) if alike is _FP8 else 0
+        rates = {DType.F32: self.fp32_rate, DType.F16: self.fp16_rate, _FP8[0]: self.fp8_rate, DType.I8: self.int8_rate}
+        return rates.get(alike[0], 1)
 
 
 class Tier(Section):

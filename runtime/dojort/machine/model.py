@@ -224,5 +224,5 @@ class Machine(Uncertain):
 
     def peak_flops(self, dtype: DType) -> float:
         """Of all cores, multiplying operands of `dtype`."""
-        matrix = self.matrix.units * self.matrix.multiply_adds if dtype in self.matrix.formats else 0
+        matrix = self.matrix.units * self.matrix.multiply_adds * self.matrix.rate(dtype)
         return 2 * max(matrix, self.lanes(dtype)) * self.core.clock * self.cores

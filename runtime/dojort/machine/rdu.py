@@ -18,6 +18,7 @@ from dojort.machine.fields import (
     Energy,
     Grid,
     Hertz,
+    Multiplier,
     Overlap,
     Rate,
     Seconds,
@@ -42,13 +43,12 @@ class Core(Section):
     sram: Bytes  # Of one PMU
 
 
-class Pcu(Section):
+class Pcu(Multiplier):
     """`lanes` x `stages` of 32-bit units: a SIMD pipeline, or an output-stationary systolic array."""
 
     lanes: Count
     stages: Count
     tail_lanes: Count
-    formats: tuple[DType, ...]  # Those that a unit multiplies two at a time
     issue_cycles: Cycles
     configuration: int = Field(0, ge=0)  # Bytes for each unit, with its share of a PMU's and of their switches'
     efficiency: Efficiency = 1.0
@@ -56,8 +56,8 @@ class Pcu(Section):
     sum_cycles: Cycles = 0  # For each level of a binary tree over the PCUs that share a sum
 
     def products(self, dtype: DType) -> float:
-        """That one unit adds up in a cycle."""
-        return 2 if dtype in self.formats else 4 / max(dtype.bytes, 4)
+        """That one unit adds up in a cycle: two of its formats, at a rate of 1."""
+        return 2 * self.rate(dtype) or 4 / max(dtype.bytes, 4)
 
 
 class Pmu(Section):

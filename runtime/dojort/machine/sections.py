@@ -6,7 +6,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
-from dojort.dtypes import DType
 from dojort.machine.fields import (
     Bytes,
     Count,
@@ -14,6 +13,7 @@ from dojort.machine.fields import (
     Efficiency,
     Grid,
     Hertz,
+    Multiplier,
     Overlap,
     Rate,
     Seconds,
@@ -44,11 +44,10 @@ class Core(Section):
     kernel_cycles: Cycles = 0  # Makes it run kernels, each of which takes so long to start and moves no data before
 
 
-class Matrix(Section):
+class Matrix(Multiplier):
     rows: Count
     columns: Count
     depth: Count
-    formats: tuple[DType, ...]
     units: Count = 1
     # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
     weight_load_cycles: Count | None = None

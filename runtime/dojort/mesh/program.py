@@ -47,6 +47,8 @@ class MeshProgram(Program[Code, System]):
     @cached_property
     def _precision_notes(self) -> list[str]:
         facts, formats = self.code.facts, self.code.machine.matrix.formats
+        if facts.flops and facts.precision == DType.F16 and DType.F16 not in formats and DType.BF16 in formats:
+            return ["The matrix units do not take fp16 and are idle. They would take --precision bf16."]
         if not facts.flops or facts.precision != DType.F32 or DType.F32 in formats or DType.BF16 not in formats:
             return []
         seconds = seconds_as_bf16(self.code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if not block_size:
         return nn.along(parameter, x.axis(axis), x.rank) if parameter.rank == 1 else parameter
     check_table(parameter.shape[axis], block_size)
-    repeated = nn.take(parameter, np.arange(parameter.shape[axis]).repeat(block_size), axis)
-    return ops.slice_axis(repeated, axis, 0, x.shape[axis])
+    run = gcd(x.shape[axis], block_size)  # Equal blocks are a view, which a short last one would spoil.
+    each = nn.take(parameter, np.arange(0, x.shape[axis], run) // block_size, axis)
+    return nn.take(each, np.arange(each.shape[axis]).repeat(run), axis)
 
 
 def _centred(x: Tensor, zero_point: Tensor | None, axis: int, dtype: DType = DType.I32, block_size: int = 0) -> Tensor:

@@ -76,7 +76,8 @@ def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields along the last axis. A byte holds the first in its lowest bits."""
     shifts = ops.cast(ops.iota(packed.builder, (8 // bits,), 0) * bits, DType.U8)
     fields = ops.apply("shr", ops.reshape(packed, (*packed.shape, 1)), shifts) & (2**bits - 1)
-    return ops.slice_axis(ops.reshape(fields, (*packed.shape[:-1], -1)), -1, 0, count)
+    codes = ops.slice_axis(ops.reshape(fields, (*packed.shape[:-1], -1)), -1, 0, count)
+    return ops.cast(codes, DType(f"uint{bits}"))
 
 
 @operator("com.microsoft.MatMulNBits", note="Multiplied as floats", fixed=(2, 3), only={"weight_prepacked": [0]})

@@ -70,14 +70,16 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
     transposing = turning(transposes.vector)
     for product, turned in zip(work.products, transposes.products):
         batch, rows, columns, depth = map(points, (product.batch, product.rows, product.columns, product.depth))
-        runs = [on_matrix(matrix, batch, rows, columns, depth), on_matrix(matrix, batch, columns, rows, depth)]
+        rate = matrix.rate(product.dtype)
+        slots = ceil(depth / (rate or 1))
+        runs = [on_matrix(matrix, batch, rows, columns, slots), on_matrix(matrix, batch, columns, rows, slots)]
         run, turns = min(zip(runs, map(turning, turned)), key=lambda way: max(way[0].cycles, way[1]))
         on_vector = ceil(batch * rows * columns * depth / machine.lanes(product.dtype))
-        if product.dtype in matrix.formats and max(run.cycles, turns) + run.ramp <= on_vector:
+        if rate and max(run.cycles, turns) + run.ramp <= on_vector:
             passes, multiplying, transposing = passes + run.passes, multiplying + run.cycles, transposing + turns
             ramp += run.ramp
             vector += ceil(run.sums / core.vector_lanes)
-            loaded += run.loaded * product.stored_bytes
+            loaded += ceil(run.loaded * rate) * product.stored_bytes
         else:
             vector += on_vector * core.vector_slots
             loaded += batch * (rows + columns) * depth * product.stored_bytes
