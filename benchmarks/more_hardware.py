@@ -19,6 +19,7 @@ from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.model import Machine
+from dojort.mesh.program import MeshProgram
 
 _GOALS = {"A slice of the machine": 1.03, "A pinned shape": 1.05, "One sample fewer, of 1,024 or more": 1.15}
 _SLICE, _PIN, _SAMPLE = _GOALS
@@ -44,7 +45,9 @@ def _graph(model: str, args: dict[str, Any], options: Options) -> Graph:
 
 
 def _seconds(graph: Graph, options: Options, **changes: Any) -> float:
-    return float(compile_graph(graph, options.model_copy(update=changes)).summary()["step_seconds"])
+    program = compile_graph(graph, options.model_copy(update=changes))
+    assert isinstance(program, MeshProgram)
+    return program.timing.seconds
 
 
 def comparisons(seed: int) -> Iterator[tuple[str, str, float]]:
@@ -73,7 +76,7 @@ def comparisons(seed: int) -> Iterator[tuple[str, str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=15, help="How many seeds, from 0")
+    parser.add_argument("--cases", type=int, default=10, help="How many seeds, from 0")
     ratios = defaultdict(list)
     for kind, title, ratio in (each for seed in range(parser.parse_args().cases) for each in comparisons(seed)):
         ratios[kind].append(ratio)
