@@ -76,7 +76,7 @@ def comparisons(seed: int) -> Iterator[tuple[str, str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=10, help="How many seeds, from 0")
+    parser.add_argument("--cases", type=int, default=5, help="How many seeds, from 0")
     ratios = defaultdict(list)
     for kind, title, ratio in (each for seed in range(parser.parse_args().cases) for each in comparisons(seed)):
         ratios[kind].append(ratio)

@@ -215,7 +215,9 @@ class _Step:
         # Nothing hides a link's read and write of DRAM.
         handover = (2 * region.dram_latency + region.seconds) * (2 if self._saved else 1) * (stages > 1)
         chain = 2 * (replicas - 1) * (region.seconds / 2 + machine.die.edge_latency) * self._phases
-        reduce = (2 * gradients / np.minimum(dram, 2 * region.between) + chain) * (replicas > 1) * (self._gradients > 0)
+        # Gradients leave from where they are summed, and most of them while the last backward pass goes on.
+        exchange = gradients / np.minimum(region.between, np.where(streamed, dram / 2, np.inf))
+        reduce = (np.maximum(exchange - compute / 2, exchange / 3) + chain) * (replicas > 1) * (self._gradients > 0)
         runs, in_flight = count + (stages - 1) * self._phases, count if self._phases > 1 else np.minimum(stages, count)
         outside = runs * handover + reduce
         fixed = runs * (spilling + 2 * region.dram_latency) + share * self._once / np.where(streamed, dram, moving)
