@@ -73,8 +73,8 @@ def _within(array: Array, places: Sequence[Interval]) -> Interval:
         array.size == max(array.shape, default=0) and places[array.shape.index(array.size)][0].size == 1
     ):  # Ranges of a list are cheap to search.
         first, last = np.broadcast_arrays(*places[array.shape.index(array.size)])
-        ends, padded = np.stack([first.ravel(), last.ravel() + 1], 1).ravel().astype(int), np.append(array, 0)
-        low, high = (pick.reduceat(padded, ends)[::2].reshape(first.shape) for pick in (np.minimum, np.maximum))
+        cuts, padded = np.stack([first.ravel(), last.ravel() + 1], 1).ravel().astype(int), np.append(array, 0)
+        low, high = (pick.reduceat(padded, cuts)[::2].reshape(first.shape) for pick in (np.minimum, np.maximum))
         return low, high
     for dim, ends in enumerate(places):
         before, after = (array.take(np.arange(array.shape[dim] - 1) + shift, dim) for shift in (0, 1))

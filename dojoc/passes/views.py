@@ -52,8 +52,23 @@ def whole_dims(graph: Graph) -> dict[Value, set[int]]:
                     slides = prod(op.sizes[factor] for factor, _ in index.terms) > last + 1 - first
                 if slides and len(index.dims) == 1:
                     windowed[operand.value].update(index.dims)
-    windowed.update((value, set(range(len(value.shape)))) for value in graph.results)
+    windowed.update((value, set(range(len(value.shape)))) for value in graph.results if not _shares(graph, value))
     return windowed
+
+
+def _shares(graph: Graph, value: Value) -> bool:
+    """Whether it is a product that reads a broadcast, such as heads that share their values.
+
+    Merging its dimensions afterwards costs less than storing that.
+    """
+    op = graph.producers.get(value)
+    pending = [operand.value for operand in op.operands] if op and op.has_dot else []
+    while pending:
+        if (view := graph.producers.get(pending.pop())) and view.is_view:
+            if view.result.size > max(view.points(view.operands[0]), value.size - 1):
+                return True
+            pending.append(view.operands[0].value)
+    return False
 
 
 def split_merged_factor(op: Op, kept_dims: Collection[int]) -> tuple[Op, int] | None:

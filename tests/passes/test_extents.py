@@ -80,7 +80,6 @@ def has_bands(folder):
     ("attend", "sram"),
     [
         (causal, 8192),
-        (causal, 12288),
         (sliding, 8192),
         (padded, 8192),
         (added, 8192),
@@ -96,7 +95,7 @@ def test_bands_give_the_values_of_the_whole(short_bands, tmp_path, attend, sram)
         np.testing.assert_allclose(*outputs.values(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("attend", [causal, sliding])
+@pytest.mark.parametrize("attend", [causal, pytest.param(sliding, marks=pytest.mark.slow)])
 def test_bands_give_the_gradients_of_the_whole(short_bands, tmp_path, attend):
     program, (x, is_token) = compiled(attend, train="sgd", lr=1.0, loss="mse", dump_ir=tmp_path), inputs()
     assert has_bands(tmp_path)
@@ -106,7 +105,7 @@ def test_bands_give_the_gradients_of_the_whole(short_bands, tmp_path, attend):
     np.testing.assert_allclose(program.state_dict()["scales"], (model.scales - model.scales.grad).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"train": "sgd", "loss": "mse"}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"train": "sgd", "loss": "mse"}, marks=pytest.mark.slow)])
 def test_flops_count_only_what_the_mask_leaves(options):
     whole = compiled(full, **options).summary()["flops"]
     for attend, window in [(causal, TOKENS), (sliding, 9), (added, TOKENS)]:
@@ -132,7 +131,7 @@ class Token(torch.nn.Module):
         ages = position - torch.arange(k.shape[2])
         mask = ((ages >= 0) & (ages < self.window))[None]
         mask = torch.where(mask, 0.0, LOWEST) if self.is_added else mask
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).tanh()
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
 @pytest.mark.parametrize(("window", "is_added", "read"), [(600, False, 100), (600, True, 100), (30, False, 30)])

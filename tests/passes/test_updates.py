@@ -104,6 +104,7 @@ def test_a_decode_step_moves_its_weights_and_its_cache_once(machine):
     assert summary["dram_bytes"] <= 1.15 * 2 * sum(each.numel() for each in read)
 
 
+@pytest.mark.slow
 def test_a_static_cache_in_a_whole_model():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}

@@ -106,8 +106,8 @@ class _Lister:
                 yield f"{kind:9} {number}: {source}{target}; {when}"
             elif isinstance(node, Store):
                 after = f", after {', '.join(map(self._node, node.after))}" * bool(node.after)
-                rows = f", at the positions in input 0 along dimension {node.dim}" * (node.dim is not None)
-                yield f"store     {number}: buffer {number}.0 to {self._tensor(node.tensor)}{rows}{after}"
+                where = f", at the positions in input 0 along dimension {node.dim}" * (node.dim is not None)
+                yield f"store     {number}: buffer {number}.0 to {self._tensor(node.tensor)}{where}{after}"
             else:
                 tables = (each.feed.tensor for each in node.inputs if isinstance(each.feed, Table))
                 yield from (f"look up   rows of {self._tensor(table)} for kernel {number}" for table in tables)

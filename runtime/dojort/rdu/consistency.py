@@ -33,10 +33,10 @@ def check_rdu_consistency(code: RduCode) -> None:
     for ports, homes in [(code.inputs, code.input_homes), (code.outputs, code.output_homes)]:
         require(homes.keys() <= ports.keys(), "a home belongs to no input or output")
         for name, home in homes.items():
-            stored, own = home.tensor.shape, ports[name].shape
-            is_extended = home in code.output_homes.values() and len(own) == len(stored) and all(map(le, own, stored))
+            stored, fed = home.tensor.shape, ports[name].shape
+            is_extended = home in code.output_homes.values() and len(fed) == len(stored) and all(map(le, fed, stored))
             require(
-                own == stored or (is_extended and ports is code.inputs),
+                fed == stored or (is_extended and ports is code.inputs),
                 "{!r} is stored in another shape than its own",
                 name,
             )

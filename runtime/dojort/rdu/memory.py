@@ -106,7 +106,7 @@ class Memory:
 
     def write_rows(self, home: Home, rows: Piece, dim: int, positions: Array) -> None:
         own = self.own(home)
-        places = [at + first for at, first in zip(np.indices(rows.data.shape, sparse=True), rows.start)]
+        places: list[Array] = list(np.ix_(*map(np.arange, rows.start, rows.stop)))
         places[dim] = positions
         put_at(own.data, [at - corner for at, corner in zip(places, own.start)], rows.data)
 
