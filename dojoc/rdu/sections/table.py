@@ -101,11 +101,12 @@ class Table:
 
     def correct(self, start: int, stop: int, seconds: float, timed_in: Table) -> None:
         """One run's time stands for its class, as in the repeats of a layer. Other tables are taken to err alike."""
-        if (number := self._runs.class_of(start, stop - start)) < 0:
+        # Another division has other ops, and may have more.
+        if timed_in._division is not self._division or (number := self._runs.class_of(start, stop - start)) < 0:
             return
         if timed_in is self:
             self._measured[number] = seconds
-        elif timed_in._division is self._division and isfinite(theirs := timed_in.least(start, stop)):
+        elif isfinite(theirs := timed_in.least(start, stop)):
             self._measured.setdefault(number, seconds * self.least(start, stop) / theirs)
 
     def candidates(self, start: int, stop: int) -> Iterator[tuple[float, Fitted]]:
