@@ -104,7 +104,8 @@ def _memory(steps: Steps, lowered: Graph, options: Options) -> Memory:
         return constant.value.bytes * (1 if constant.repeat is None else lowered.repeats[constant.repeat].turns)
 
     machine, batch = options.machine(), steps.request.batch
-    largest = max(op.result.bytes for op in lowered.ops)
+    in_place = {state.update for state in lowered.state}
+    largest = max(op.result.bytes for op in lowered.ops if op.result not in in_place)
     return Memory(
         capacity=max(machine.dram_bytes, machine.cores * machine.core.sram),
         weights=sum(map(stored, lowered.constants)) * (options.replicas or 1),
