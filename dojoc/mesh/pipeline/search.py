@@ -183,7 +183,8 @@ class _Step:
 
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
         self._saved = parts * saved.peak_bytes(set())
-        self._savings = [(0.0, self._saved)]  # The share of the forward matmuls that is recomputed, and bytes saved
+        # The share of the forward matmuls that is recomputed, and the bytes that are then saved
+        self._savings: list[tuple[float, float]] = [(0, self._saved)]
         if self._saved and recompute != "none":
             cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
             most, least = (parts * saved.peak_bytes(each) for each in (cheap, saved.all_but_checkpoints()))
@@ -239,7 +240,7 @@ class _Step:
         Weights go along the samples' sides, unless each core keeps its own, and activations along the others.
         """
         down, across, machine = region.down, region.across, self._machine
-        ways = [
+        ways: list[tuple[Array | float, ...]] = [
             (region.rows, across, down),
             (region.columns, down, across),
             (1, np.minimum(machine.noc.port_rate, np.minimum(down, across)), np.inf),
