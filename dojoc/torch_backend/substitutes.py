@@ -46,7 +46,15 @@ def unfold(root: Tensor, input: Tensor, dimension: int, size: int, step: int) ->
 
 
 def by_address(root: Tensor, view: Tensor) -> Tensor:
-    return as_strided(root, view, view.shape, view.stride())
+    return view if view.is_conj() or view.is_neg() else as_strided(root, view, view.shape, view.stride())
+
+
+def set_item(root: Tensor, input: Tensor, index: Any, value: Any) -> None:
+    """Writes through the part alone, since the rest of a broadcast would write the old values back."""
+    if (part := input[index])._base is None:
+        input[index] = value
+    else:
+        by_address(root, part)[...] = value
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
@@ -96,9 +104,11 @@ def _pin_layouts(graph: fx.Graph) -> None:
             continue
         views = [node for node in others if node.target in _BY_ADDRESS and node.op != "placeholder"]
         is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
-        # A write through a broadcast is traced as its gradient, which adds the copies up.
-        broadcasts = [node for node in others if node.op != "placeholder" and _is_broadcast(examples[node])]
-        if not (views or broadcasts or (is_exposed and any(map(_is_transposed, examples.values())))):
+        # A write through a broadcast is traced as its gradient, which adds the copies up. And one of several results
+        # is taken for a copy.
+        made = [node for node in others if node.op != "placeholder"]
+        is_mistaken = any(_is_broadcast(examples[node]) or _is_one_of_several(node) for node in made)
+        if not (views or is_mistaken or (is_exposed and any(map(_is_transposed, examples.values())))):
             continue
         root.meta["is_pinned"] = True
         last_input = graph.find_nodes(op="placeholder")[-1] if root.op == "placeholder" else root
@@ -107,10 +117,16 @@ def _pin_layouts(graph: fx.Graph) -> None:
         root.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole and user.op != "output")
         for node in views:
             node.op, node.target, node.args = "call_function", _BY_ADDRESS[node.target], (root, *node.args)
-        for node in broadcasts:
+        for node in made if is_mistaken else ():
+            for write in [user for user in node.users if user.target is operator.setitem and user.args[0] is node]:
+                write.target, write.args = set_item, (root, *write.args)
             with graph.inserting_after(node):
                 view = graph.call_function(by_address, (root, node))
             node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _is_one_of_several(node: fx.Node) -> bool:
+    return node.target is operator.getitem and isinstance(node.all_input_nodes[0].meta.get("example_value"), Sequence)
 
 
 def _is_broadcast(x: Tensor) -> bool:

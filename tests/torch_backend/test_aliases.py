@@ -115,7 +115,7 @@ def test_a_broadcast_input_may_be_filled():
     "view",
     [
         lambda y: y.expand(2, 3, 4),
-        lambda y: y[:, :1].expand(3, 5)[1:],
+        lambda y: y[:1].expand(5, 4)[1:],
         lambda y: torch.broadcast_tensors(y[1], y)[0],
         lambda y: y.unsafe_split(2, 1)[1],
         lambda y: torch.unsafe_chunk(y, 2)[0],
@@ -125,9 +125,18 @@ def test_a_write_through_a_view_that_tracing_mistakes(view):
     def function(x):
         view(y := x * 2).zero_()
         view(x).fill_(3)
+        view(y)[1] = 0.1
         return y + 1, x
 
     check(function)
+
+
+def test_one_of_several_views_of_a_written_input_stays_a_view():
+    def scenario(function):
+        function(x := numbers().requires_grad_() * 1).detach().zero_()
+        return (x,)
+
+    check(lambda x: x.add_(5).unbind()[2], scenario)
 
 
 def test_a_write_through_a_transpose_keeps_the_strides():
