@@ -7,6 +7,7 @@ shorter way, so a multicast goes both ways; where they are equally long, each ta
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -121,8 +122,8 @@ class _Groups:
 class _Lines:
     """What parallel lines of the mesh carry, from sources at `positions` to groups of readers.
 
-    Every figure starts with an axis of (elements, messages). Overlaps that only scale whole lines are applied last,
-    so that lines which are alike cost as much as one.
+    Every figure starts with an axis of (elements, messages). What a source sends to a group is the product of three
+    tables, by source, by group and by both. It is seldom formed: with every line, it takes hundreds of megabytes.
     """
 
     def __init__(
@@ -138,43 +139,67 @@ class _Lines:
     ) -> None:
         self._trees = _trees(axes, len(positions), tuple(groups.of_position.tolist())) if axes else None
         self._groups, self._positions, self._arrivals, self._lap = groups, positions, arrivals, lap
-        along = [*sources, *groups.keys]
-        shaping = [part for part in parts if not part.coordinates.keys().isdisjoint(along)]
-        self._scale = _product([part for part in parts if part.coordinates.keys().isdisjoint(along)], lines)
-        amounts = _product(shaping, [*lines, *along])
-        amounts = amounts.reshape(*amounts.shape[: 1 + len(lines)], -1, len(groups.first))
-        shared = len(positions) // amounts.shape[-2]  # DRAM is one owner at many positions.
-        self._amounts = amounts if shared == 1 else np.repeat(amounts / shared, shared, axis=-2)
+        tables: dict[tuple[bool, bool], list[Overlap]] = defaultdict(list)
+        for part in parts:
+            varies = part.coordinates.keys()
+            tables[not varies.isdisjoint(sources), not varies.isdisjoint(groups.keys)].append(part)
+
+        def table(by_source: bool, by_group: bool) -> Array:
+            """(figure, the lines' axes..., source, group), of the overlaps that vary along just those."""
+            rows, columns = sources if by_source else [], groups.keys if by_group else []
+            amounts = _product(tables[by_source, by_group], [*lines, *rows, *columns])
+            lead, whole = amounts.shape[: 1 + len(lines)], [[key[1].count for key in keys] for keys in (rows, columns)]
+            return np.broadcast_to(amounts, (*lead, *whole[0], *whole[1])).reshape(*lead, *map(prod, whole))
+
+        self._scale = table(False, False)[..., 0]
+        self._of_source, self._of_group, self._of_both = table(True, False), table(False, True), table(True, True)
+        if (shared := len(positions) // self._of_source.shape[-2]) > 1:  # DRAM is one owner at many positions.
+            self._of_source = np.repeat(self._of_source / shared, shared, axis=-2)
+            self._of_both = np.repeat(self._of_both, shared, axis=-2)
 
     def by_source(self) -> Array:
-        return self._scaled(self._amounts.sum(axis=-1))
+        return self._scaled(self._sent(self._of_both))
 
     def by_group(self) -> Array:
-        return self._scaled(self._amounts.sum(axis=-2))
+        return self._scaled(self._received(self._of_both))
+
+    def _sent(self, pairs: Array) -> Array:
+        return np.asarray(self._of_source * (pairs @ self._of_group.mT))[..., 0]
+
+    def _received(self, pairs: Array) -> Array:
+        return np.asarray(self._of_group * (self._of_source.mT @ pairs))[..., 0, :]
 
     def loads(self) -> Array:
         """(direction, line, link): each amount is added over the span that it crosses."""
         if self._trees:
-            by_axis = self._trees.loads(self._amounts.reshape(*self._amounts.shape[:-2], -1))
+            by_axis = self._trees.loads(self._by_pair())
             ways = np.moveaxis(by_axis.reshape(*by_axis.shape[:-3], -1, by_axis.shape[-1]), -2, 0)
             return np.pad(np.stack([self._scaled(way) for way in ways], axis=1), [(0, 0)] * 3 + [(0, 1)])
         if self._lap is not None:
             return self._ring_loads()
-        amounts, sources = self._amounts, self._positions
-        loads = []
+        sources, loads = self._positions, []
         for ends, sign in [(self._groups.last, 1), (self._groups.first, -1)]:
-            crosses = (sign * (ends - sources[:, None]) > 0) * float(sign)
-            changes = np.zeros((*amounts.shape[:-2], len(self._arrivals) + 2))
-            changes[..., sources + 1] += np.einsum("...sg,sg->...s", amounts, crosses)
-            changes[..., ends + 1] -= np.einsum("...sg,sg->...g", amounts, crosses)
+            crossing = self._of_both * (sign * (ends - sources[:, None]) > 0)
+            sent = self._sent(crossing)
+            changes = np.zeros((*sent.shape[:-1], len(self._arrivals) + 2))
+            changes[..., sources + 1] += sign * sent
+            changes[..., ends + 1] -= sign * self._received(crossing)
             loads.append(self._scaled(changes.cumsum(axis=-1)[..., :-1].clip(0)))
         return np.stack(loads, axis=1)
 
     def hops(self) -> Array:
         """The most along each axis of a network."""
         assert self._trees
-        is_used = self._amounts[0].reshape(-1, self._trees.hops.shape[1]).any(axis=0)
-        return np.asarray((self._trees.hops * is_used).max(axis=1))
+        return np.asarray((self._trees.hops * self._is_used().ravel()).max(axis=1))
+
+    def _is_used(self) -> Array:
+        """(source, group), on any line"""
+        on_each = (self._of_source[0] > 0) & (self._of_group[0] > 0) & (self._of_both[0] > 0)
+        return np.asarray(on_each.reshape(-1, *on_each.shape[-2:]).any(axis=0))
+
+    def _by_pair(self) -> Array:
+        amounts = self._of_source * self._of_group * self._of_both
+        return np.asarray(amounts.reshape(*amounts.shape[:-2], -1))
 
     def farthest(self) -> tuple[Array, Array]:
         """Each source in use, and the two ends of all that it reaches."""
@@ -184,7 +209,7 @@ class _Lines:
             lows, highs = self._groups.first, self._groups.last
         else:
             lows, highs = starts - self._reach(-1)[-1], starts + self._reach(1)[-1]
-        is_used = self._amounts[0].reshape(-1, len(starts), len(self._groups.first)).any(axis=0)
+        is_used = self._is_used()
         ends = [np.where(is_used, lows, starts).min(axis=1), np.where(is_used, highs, starts).max(axis=1)]
         return starts[:, 0] + length, np.array(ends) + length
 
@@ -198,7 +223,8 @@ class _Lines:
     def _ring_loads(self) -> Array:
         """Spans are laid on two laps, which are then added together."""
         length = len(self._arrivals)
-        amounts = self._amounts.reshape(-1, len(self._positions) * len(self._groups.first))
+        by_pair = self._by_pair()
+        amounts = by_pair.reshape(-1, by_pair.shape[-1])
         loads = []
         for sign in (1, -1):
             reach = self._reach(sign)
@@ -206,12 +232,12 @@ class _Lines:
             ends = np.stack([starts, starts + reach]).reshape(4, -1).T
             halves, rows = np.tile([0.5, 0.5, -0.5, -0.5], len(ends)), 4 * np.arange(len(ends) + 1)
             steps = sparse.csr_array((halves, ends.ravel(), rows), shape=(len(ends), 2 * length))
-            ring = (amounts @ steps).cumsum(axis=-1).reshape(*self._amounts.shape[:-2], 2, length).sum(axis=-2)
+            ring = (amounts @ steps).cumsum(axis=-1).reshape(*by_pair.shape[:-1], 2, length).sum(axis=-2)
             loads.append(self._scaled(np.concatenate([ring.clip(0), 0 * ring[..., :1]], axis=-1)))
         return np.stack(loads, axis=1)
 
     def _scaled(self, figures: Array) -> Array:
-        return (figures * self._scale[..., None]).reshape(2, -1, figures.shape[-1])
+        return (figures * self._scale).reshape(2, -1, figures.shape[-1])
 
 
 @lru_cache(maxsize=256)
