@@ -103,3 +103,13 @@ def test_the_busiest_expert_sets_the_time():
 def test_experts_that_are_looked_up_stay_off_the_links():
     summary = timed(120, experts=256, slice=(4, 4))
     assert summary["seconds_by_limit"]["DRAM"] > summary["seconds_by_limit"]["links"]
+
+
+@pytest.mark.parametrize("machine", [{"target": "sn40l", "slice": None, "overrides": {}}, {}], ids=["rdu", "tpu"])
+def test_an_expert_streams_where_rows_are_looked_up_slowly(machine):
+    memory = "hbm" if machine else "dram"
+    times = [
+        timed(2, 256, **machine | {"overrides": {f"{memory}.random_share": share}})["step_seconds"]
+        for share in (1, 0.1)
+    ]
+    assert times[1] < 1.2 * times[0]

@@ -38,7 +38,12 @@ class Homes:
         self.is_port |= liveness.is_output
         slower = 1 / floor.machine.dram.random_share
         shares = [
-            min(slower * prod(op.sizes[f] for f in op.operand_factors[at]) / (operand.value.size or 1), 1)
+            min(
+                slower**operand.access.looks_up_rows
+                * prod(op.sizes[f] for f in op.operand_factors[at])
+                / (operand.value.size or 1),
+                1,
+            )
             if operand.access.lookups
             else 1
             for op in graph.ops

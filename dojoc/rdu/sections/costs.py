@@ -62,7 +62,7 @@ class EdgeKinds(NamedTuple):
     load_refills: Array
     loaded: Array  # Bytes
     is_one_tile: Array
-    is_table: Array
+    is_random: Array  # Whether it looks rows up
     boxes: Array  # Equal where one load could serve both
 
 
@@ -122,7 +122,8 @@ def _edge_kind(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: 
         stream = tiled.dependence_on(scheme[source], at)
         inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes]
     if tiled.form.tables[at]:
-        return [*inside, 0, 0, tiled.looked_up_bytes(at), False, True, boxes.setdefault(loading, len(boxes) + 1)]
+        is_random = tiled.op.operands[at].access.looks_up_rows
+        return [*inside, 0, 0, tiled.looked_up_bytes(at), False, is_random, boxes.setdefault(loading, len(boxes) + 1)]
     stream = loading.dependence
     loaded = stream.bytes / tiled.form.dtypes[at].bytes * tiled.op.operands[at].value.dtype.bytes
     room = [stream.least_room, stream.bytes / max(stream.least_room, 1)]

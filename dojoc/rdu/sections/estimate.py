@@ -166,7 +166,7 @@ class Estimates:
             edges.is_result[step.edge],
         )
         is_shared = step.was_read & (kinds.boxes[:, kind] == kinds.boxes[:, edges.kind[edges.earlier[edge]]])
-        price = np.where(kinds.is_table[:, kind], prices[1, edge], prices[0, edge])
+        price = np.where(kinds.is_random[:, kind], prices[1, edge], prices[0, edge])
         loading, is_early = kinds.loaded[:, kind] * price * ~(is_inside | is_shared), kinds.is_one_tile[:, kind]
         # Every result counts as stored until its last reader joins the section.
         sign = 1.0 * is_result - is_inside * edges.is_last_use[edge]

@@ -55,7 +55,7 @@ class TransferOrder(Order):
         self._transfer, self._home, self._manifest = transfer, home, manifest
         self._semaphore = semaphore(transfer.tag, iteration)
         self._is_store = isinstance(transfer, Store)
-        self._looks_up = bool(transfer.indices)
+        self._looks_up = bool(transfer.indices) and (isinstance(transfer, Store) or transfer.access.looks_up_rows)
         shards = transfer.target if isinstance(transfer, Store) else transfer.source
         self._tile, self._block = slot_of(transfer.buffer, microbatch, iteration), slot_of(shards.buffer, microbatch)
         self._workers = origins(transfer.split, home.columns)

@@ -71,6 +71,12 @@ class Access:
     def lookups(self) -> tuple[int, ...]:
         return tuple(index.lookup for index in self.indexes if index.lookup is not None)
 
+    @property
+    def looks_up_rows(self) -> bool:
+        """As opposed to whole matrices, such as experts, which a memory streams like any other data."""
+        last = max((index.dims[-1] for index in self.indexes if index.lookup is not None), default=None)
+        return last is not None and sum(bool(i.terms) and min(i.dims, default=0) > last for i in self.indexes) < 2
+
     def overhangs(self, shape: Sequence[int], sizes: Sequence[int]) -> bool:
         return any(index.overhangs(shape, sizes) for index in self.indexes)
 

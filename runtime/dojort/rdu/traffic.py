@@ -167,7 +167,9 @@ class Traffic:
                 table = self._wiring.configuration.tensors[each.feed.tensor]
                 again = prod(count for factor, count in zip(nest.loops, trips) if factor not in factors)
                 elements = again * prod(block[factor] for factor in factors)
-                latency = self._add_memory(number, each.feed.tensor, elements, None)
+                latency = self._add_memory(
+                    number, each.feed.tensor, elements, None if each.access.looks_up_rows else table.shape
+                )
                 entrances = floor.entrances(table, floor.holders(kernel))
                 latency += self._add_route(number, entrances, floor.senders(kernel), elements * table.dtype.bytes)
                 self.delays[number] = max(self.delays[number], latency)

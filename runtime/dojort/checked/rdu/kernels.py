@@ -46,7 +46,9 @@ class Computing(Running):
             if isinstance(each.feed, Table):
                 table = launch.configuration.tensors[each.feed.tensor]
                 route = fabric.route(rank, fabric.doors(table, kernel), pcus_of(kernel))
-                self._tables.append((at, table.dtype.bytes, joined(fabric.memory(rank, table, True), route)))
+                self._tables.append(
+                    (at, table.dtype.bytes, joined(fabric.memory(rank, table, each.access.looks_up_rows), route))
+                )
         self._delay = max((path.latency for _, _, path in self._tables), default=0.0)
         summing = ceil(log2(prod(kernel.parts[kernel.rank :]))) * code.machine.pcu.sum_cycles
         self._delay += summing / code.machine.core.clock  # From a firing until its tile leaves

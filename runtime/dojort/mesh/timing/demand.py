@@ -83,7 +83,8 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
         dtype = transfer.buffer.dtype
         port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
     dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
-    if transfer.indices:  # The rows in demand lie with a few of their owners.
+    # The rows in demand lie with a few of their owners.
+    if transfer.indices and (isinstance(transfer, Store) or transfer.access.looks_up_rows):
         skew = min(machine.noc.lookup_skew, _row_owners(transfer, machine))
         dram_rate *= machine.dram.random_share / skew
     uses = (
