@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dojoc
-from dojoc.compiler import run_passes
+from dojoc.compiler import compile_graph, run_passes
 from dojoc.ir import ops
 from dojoc.ir.builder import Builder
 from dojoc.ir.update import updated_dim
@@ -126,3 +126,12 @@ def test_a_static_cache_in_a_whole_model():
     for ids in torch.tensor([3, 7, 1]).view(3, 1, 1):
         with torch.no_grad():
             np.testing.assert_allclose(*program.run({"ids": ids.numpy()}).values(), eager(ids), atol=1e-5)
+
+
+@pytest.mark.parametrize("spelling", ["concatenation", "slice"])
+def test_an_update_that_is_sent_to_a_later_stage(spelling):
+    graph, feeds = next(case for seed in range(99) if not (case := random_update(seed, spelling))[0].state)
+    options = Options(target="dojo-d1", overrides=small(2, 4, core__sram=8192), stages=2, strategy="greedy")
+    program = compile_graph(graph, options)
+    assert any(each.kind == "store" and each.indices for each in walk(program.code.stages[0].instructions))
+    assert_same_outputs(program.run(feeds), two_runs(graph, feeds))

@@ -60,7 +60,7 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
             homes[value] = storage.visiting(value, homes[value].layout)
             tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value]), reach=lead))
         if base_of(task.op):
-            task = task._replace(op=work_done(task.op), updated_dim=updated_dim(task.op))
+            task = task._replace(op=replace(work_done(task.op), result=result), updated_dim=updated_dim(task.op))
         sources = (_source(task, number, storage) for number in range(len(task.op.operands)))
         tasks.append(task._replace(homes=(*sources, homes[result])))
         if result in visits:
