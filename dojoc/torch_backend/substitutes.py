@@ -36,7 +36,13 @@ def as_strided(
     if base.dtype != input.dtype:
         return input.as_strided(size, stride, storage_offset)
     view = base.as_strided(size, stride, input.storage_offset() if storage_offset is None else storage_offset)
+    if view.requires_grad and input.requires_grad and guard_or_false(_last_address(view) > _last_address(input)):
+        return input.as_strided(size, stride, storage_offset)  # What lies beyond the input gets no gradient.
     return view.detach() if view.requires_grad and not input.requires_grad else view
+
+
+def _last_address(x: Tensor) -> int:
+    return x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
 
 
 def unfold(root: Tensor, input: Tensor, dimension: int, size: int, step: int) -> Tensor:

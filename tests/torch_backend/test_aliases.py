@@ -139,6 +139,10 @@ def test_one_of_several_views_of_a_written_input_stays_a_view():
     check(lambda x: x.add_(5).unbind()[2], scenario)
 
 
+def test_what_a_view_reaches_beyond_its_source_gets_no_gradient():
+    check(lambda x: (x * 2).view(-1)[3:4].mul_(2).as_strided((3, 4), (1, 1)) * 1, with_gradient)
+
+
 def test_a_write_through_a_transpose_keeps_the_strides():
     def function(x):
         y, z = (x * 2).t(), x + 1
