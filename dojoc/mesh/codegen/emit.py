@@ -21,7 +21,7 @@ from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Stage
-from dojort.mesh.instructions import Fetch, Shards, Space, without_idle_waits
+from dojort.mesh.instructions import Fetch, Shards, Space, code_bytes, without_idle_waits
 from dojort.mesh.turns import Substitution
 
 
@@ -69,7 +69,10 @@ def emit(
     if sram_bytes > machine.core.sram:
         message = _shortfall(listing.labels, storage, in_sram, sram_bytes, machine.core.sram, "core.sram", 1)
         raise SramOverflowError(message, sram_bytes - machine.core.sram)
-    arena = Arena(listing.lifetimes, sizes, sram, machine.core.sram, listing.ties)
+    # Instructions get their room before early fetches do.
+    code = code_bytes([each for b in listing.blocks for each in (*b.first, *b.main)], machine.core.instruction_bytes)
+    for_data = max(machine.core.sram - min(code, int(machine.core.code_share * machine.core.sram)), sram_bytes)
+    arena = Arena(listing.lifetimes, sizes, sram, for_data, listing.ties)
     scheduled = schedule(listing.blocks, listing.cuts, listing.bodies, listing.written_like, arena, machine)
 
     in_dram = within("dram", arena.lifetimes)

@@ -40,6 +40,8 @@ class Core(Section):
     transpose_width: Annotated[Bytes | None, BeforeValidator(lambda text: None if text == "free" else text)] = None
     overlap: Overlap = 1.0  # Of the matrix, vector and transpose units
     issue_cycles: Cycles
+    instruction_bytes: Annotated[int, Field(ge=0)] = 0  # 0 if instructions have a memory of their own
+    code_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # Of the SRAM, for instructions. The others lie in DRAM.
     launch_cycles: Cycles = 0  # Once in each step, before its first instruction
     kernel_cycles: Cycles = 0  # Makes it run kernels, each of which takes so long to start and moves no data before
 

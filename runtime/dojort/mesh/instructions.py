@@ -248,6 +248,13 @@ def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
             yield from walk(each.body)
 
 
+def code_bytes(statements: Sequence[Statement], instruction_bytes: int) -> int:
+    """A repeat holds its body once, and a word for each entry of its tables."""
+    repeats = [each for each in statements if isinstance(each, Repeat)]
+    words = sum(each.turns * (len(each.addresses) + len(each.accesses) + len(each.constants)) for each in repeats)
+    return sum(1 for _ in walk(statements)) * instruction_bytes + min(instruction_bytes, 4) * words
+
+
 def idle_tags(statements: Iterable[Statement]) -> set[int]:
     """Those that are waited for, but that no transfer has."""
     found = list(walk(statements))

@@ -10,7 +10,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Compute, Shards, walk
+from dojort.mesh.instructions import Compute, Shards, code_bytes, walk
 from dojort.mesh.split import Side, Split
 from dojort.mesh.timing.step import Timing
 from dojort.mesh.turns import all_buffers
@@ -28,6 +28,9 @@ def summarize(
     touched = {buffer for stage in distinct.values() for buffer in all_buffers((*stage.setup, *stage.statements))}
     touched |= {home.buffer for stage in code.stages for home in lasting_homes(stage)}  # Even those that nothing reads
     peaks = {s: max((b.address + b.bytes for b in touched if b.space == s), default=0) for s in ("sram", "dram")}
+    listed = max(code_bytes(stage.statements, machine.core.instruction_bytes) for stage in distinct.values())
+    in_sram = min(listed, int(machine.core.code_share * machine.core.sram), machine.core.sram - peaks["sram"])
+    peaks = {"sram": peaks["sram"] + in_sram, "dram": peaks["dram"] + listed - in_sram}
     return {
         "target": machine.name,
         "cores": machine.cores,

@@ -51,3 +51,13 @@ def test_a_stored_loop_gives_every_layers_values_time_and_name(tmp_path):
     assert loaded.timing.spent == pytest.approx({key: each for key, each in flat.timing.spent.items() if each})
     assert {stage.layers[origin][0] for origin, _ in loaded.timing.spent} == {f"layers.{n}" for n in range(40)}
     assert any(line.lstrip().startswith("repeat") for line in listing(loaded.code, 0, 0))
+
+
+def test_instructions_take_memory_and_a_repeat_saves_it():
+    def peaks(layers, size):
+        machine = small(core__sram="4KiB", core__instruction_bytes=size, core__code_share=0.25)
+        summary = stack(layers, overrides=machine)[0].summary()
+        return np.array([summary["sram_peak_bytes"], summary["dram_peak_bytes"]])
+
+    shallow, deep = ((peaks(layers, 1000) - peaks(layers, 0)) for layers in (10, 100))
+    assert shallow[0] > 0 and 10_000 < shallow[1] < deep[1] < 2 * shallow[1]
