@@ -71,7 +71,7 @@ def _values(graph: Graph) -> list[Value]:
     return list(dict.fromkeys([*graph.producers, *read, *graph.inputs, *graph.stored]))
 
 
-def _structure(graph: Graph) -> tuple[Hashable, list[Value]]:
+def _structure(graph: Graph) -> tuple[tuple[object, ...], list[Value]]:
     """The graph with its values numbered instead of named, and the values in that order."""
     values, profiles = _values(graph), profiles_of(graph)
     numbers = {value: number for number, value in enumerate(values)}

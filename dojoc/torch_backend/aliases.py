@@ -192,7 +192,7 @@ def _viewer(view: _View) -> Callable[[Tensor], Tensor]:
             x = torch.view_as_complex(x) if is_pair else x.view(layout.dtype).view(layout.shape)
         x = x.conj() if layout.is_conjugate else x
         x = x._neg_view() if layout.is_negative else x
-        return x.detach() if view.is_detached else x
+        return x.detach() if view.is_detached and x.requires_grad else x
 
     return take
 

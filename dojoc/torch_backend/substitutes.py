@@ -106,7 +106,7 @@ def _pin_layouts(graph: fx.Graph) -> None:
     returned = set(graph.output_node().all_input_nodes)
     for examples in storages.values():
         root, *others = examples
-        if not any(x.is_inference() or x._version for x in examples.values()):
+        if not any(x.is_inference() or x._version or _is_in_written_list(node) for node, x in examples.items()):
             continue
         views = [node for node in others if node.target in _BY_ADDRESS and node.op != "placeholder"]
         is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
@@ -129,6 +129,12 @@ def _pin_layouts(graph: fx.Graph) -> None:
             with graph.inserting_after(node):
                 view = graph.call_function(by_address, (root, node))
             node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _is_in_written_list(node: fx.Node) -> bool:
+    """Tracing a `_foreach_` write counts no version."""
+    names = (getattr(user.target, "__name__", "") for user in node.users)
+    return any(name.startswith("_foreach_") and name.endswith("_") for name in names)
 
 
 def _is_one_of_several(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import apply, cast, where
 from dojort.dtypes import Scalar
 from dojort.kernel.body import Body
-from dojort.kernel.scalar import BIT_FUNCTIONS, FLOAT8_FUNCTIONS
+from dojort.kernel.scalar import BIT_FUNCTIONS, FLOAT8_FUNCTIONS, PACKED_TYPES
 
 
 @dataclass(frozen=True)
@@ -124,4 +124,5 @@ DERIVATIVES: dict[str, tuple[Rule | None, ...]] = {
 NOT_DIFFERENTIABLE = frozenset(
     {"eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "detach", "uniform", *FLOAT8_FUNCTIONS}
     | BIT_FUNCTIONS.keys()
+    | {f"unpack_{dtype}" for dtype in PACKED_TYPES}
 )

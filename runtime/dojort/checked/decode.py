@@ -43,9 +43,9 @@ class Decoder:
         code, stage = self._code, self._stage
         orders: list[Order] = [Begin("the start of the step")]
         for section, exchanges in enumerate(stage.exchanges):
-            for each in (each for each in exchanges if each.action == "receive"):
-                slots = range(min(each.home.buffer.copies, stage.runs[section] if each.when == "every" else 1))
-                orders += [Offer(each, microbatch, link) for link in self._arriving(each) for microbatch in slots]
+            for entry in (each for each in exchanges if each.action == "receive"):
+                slots = range(min(entry.home.buffer.copies, stage.runs[section] if entry.when == "every" else 1))
+                orders += [Offer(entry, microbatch, link) for link in self._arriving(entry) for microbatch in slots]
         for section, microbatch in stage.schedule:
             names = [f"stage {self._number}"] * (len(code.stages) > 1)
             names += [f"section {section}", f"micro-batch {microbatch}"] * (len(stage.schedule) > 1)

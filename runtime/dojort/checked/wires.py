@@ -64,8 +64,8 @@ class Wires:
         """Down or up the column of `start` and then along a row, the shorter way on a torus and round dead dies."""
         if self.axes:
             here, there, path = self.digits(start), self.digits(end), list[Link]()
-            for at, axis in enumerate(self.axes):
-                path += self.along(here, at, shortest(axis, there[at] - here[at], 1))
+            for at, each in enumerate(self.axes):
+                path += self.along(here, at, shortest(each, there[at] - here[at], 1))
                 here = (*there[: at + 1], *here[at + 1 :])
             return tuple(path)
         x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))

@@ -127,8 +127,8 @@ def _legs(axis: Axis, legs: Array, here: Array, there: Array) -> tuple[Array, Ar
         readers, relays = np.flatnonzero(offsets), np.flatnonzero((offsets > 0) & (offsets < farthest))
         senders = legs[farthest[legs] > 0]
         pair, places = np.r_[senders, relays, readers], np.r_[here[senders], there[relays], there[readers]]
-        way = (np.arange(len(pair)) >= len(senders) + len(relays)).astype(int)
-        return pair, way, places, np.ones(len(pair)), np.add.reduceat((offsets > 0).astype(int), legs)
+        ways = (np.arange(len(pair)) >= len(senders) + len(relays)).astype(int)
+        return pair, ways, places, np.ones(len(pair)), np.add.reduceat((offsets > 0).astype(int), legs)
     ties = (
         [offsets]
         if axis.kind == "line"

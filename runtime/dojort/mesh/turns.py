@@ -45,8 +45,8 @@ class Substitution:
             case Loop():
                 return Loop(old.trips, tuple(map(self.instruction, old.body)), origin)
             case Exchange():
-                result = old.result and self.shards(old.result)
-                return replace(old, home=self.shards(old.home), result=result, origin=origin)
+                other = old.result and self.shards(old.result)
+                return replace(old, home=self.shards(old.home), result=other, origin=origin)
             case Store():
                 buffer, target = self.buffer(old.buffer), self.shards(old.target)
                 indices = tuple(self._view(view, old.origin) for view in old.indices)

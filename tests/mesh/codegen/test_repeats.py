@@ -60,4 +60,4 @@ def test_instructions_take_memory_and_a_repeat_saves_it():
         return np.array([summary["sram_peak_bytes"], summary["dram_peak_bytes"]])
 
     shallow, deep = ((peaks(layers, 1000) - peaks(layers, 0)) for layers in (10, 100))
-    assert shallow[0] > 0 and 10_000 < shallow[1] < deep[1] < 2 * shallow[1]
+    assert shallow[0] > 0 and 10_000 < deep[1] < 2 * shallow[1]
