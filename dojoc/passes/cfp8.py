@@ -5,7 +5,7 @@ It runs after fusion and `to_bf16`. A factor that a dot's own body computes is n
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 from dojoc.analysis.roles import is_training_step
@@ -14,6 +14,7 @@ from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
 from dojoc.ir.interpret import run_op
 from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.sweeps import links_of, with_links_as_ops
+from dojoc.passes.caches import cached_values
 from dojoc.passes.rewrite import with_live_ops
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access, Index
@@ -34,14 +35,16 @@ def to_cfp8(graph: Graph) -> Graph:
 
 
 def to_fp8(graph: Graph) -> Graph:
-    return _encoded(graph, "e4m3", "e5m2")
+    """A cache is left to `--cache-format`: one scale for all of it would have to be found again for every token."""
+    return _encoded(graph, "e4m3", "e5m2", cached_values(with_links_as_ops(graph)))
 
 
-def _encoded(graph: Graph, forward_format: str, gradient_format: str) -> Graph:
+def _encoded(graph: Graph, forward_format: str, gradient_format: str, spared: Set[Value] = frozenset()) -> Graph:
     """Gradients span more orders of magnitude than weights and activations, so they give up a bit of the mantissa."""
     encoder = _Encoder(graph, forward_format, gradient_format)
     for op in graph.ops:
-        rewritten = _multiplying_codes(op, encoder) if op.has_dot else op
+        is_encoded = op.has_dot and spared.isdisjoint(operand.value for operand in op.operands)
+        rewritten = _multiplying_codes(op, encoder) if is_encoded else op
         encoder.ops.append(rewritten)
     for link in links_of(graph).values():
         is_entry = link.is_inside and link.reverse is None

@@ -1,5 +1,7 @@
 """The weights of quantised files stay at their real size."""
 
+from copy import copy
+
 import ml_dtypes
 import numpy as np
 import onnxruntime
@@ -131,3 +133,23 @@ def test_weights_are_moved_and_saved_at_their_real_size(case, tmp_path):
     program.save(tmp_path / "model.dojo")
     assert (tmp_path / "model.dojo").stat().st_size == pytest.approx(size * 1024 * 512, rel=0.05)
     assert 0.7 < program.summary()["dram_bytes"] / (size * 1024 * 512) < 1.15
+
+
+@pytest.mark.parametrize("case", ["MatMulNBits zeros", "uint4 blocks", "int8"])
+def test_each_of_many_layers_keeps_its_own_codes(case, tmp_path):
+    (layer, x), size = CASES[case](256, 256)
+    nodes, arrays, rng = [], {}, np.random.default_rng(2)
+    for number in range(8):
+        names = {"x": f"h{number - 1}" if number else "x"}
+        for node in layer.graph.node:
+            nodes.append(copy(node))
+            nodes[-1].input[:] = [names.get(name, f"{name}{number}") for name in node.input]
+            nodes[-1].output[:] = [f"{name}{number}" for name in node.output]
+        nodes.append(helper.make_node("Softsign", [f"y{number}"], [f"h{number}" if number < 7 else "y"]))
+        arrays |= {f"{a.name}{number}": rng.permutation(numpy_helper.to_array(a)) for a in layer.graph.initializer}
+    model, _ = model_of(nodes, x, **{name: a / 1024 if name[0] == "s" else a for name, a in arrays.items()})
+    program = dojoc.compile(model, overrides=small(2, 1), dump_ir=tmp_path)
+    np.testing.assert_allclose(program.run({"x": x})["y"], expected(model, x), atol=1e-4)
+    assert "\nrepeat " in next(tmp_path.glob("*pack_codes.txt")).read_text()
+    program.save(tmp_path / "model.dojo")
+    assert (tmp_path / "model.dojo").stat().st_size == pytest.approx(8 * size * 256**2, rel=0.05)

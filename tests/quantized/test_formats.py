@@ -113,6 +113,13 @@ def test_a_decode_step_moves_little_more_than_its_packed_weights_and_cache(tmp_p
     assert result["decode"]["dram_bytes"] < 1.15 * (result["weight_bytes"] + result["cache_bytes"] / 2)
 
 
+def test_fp8_does_not_encode_a_whole_cache_for_each_token():
+    model, step = Cached("index_copy"), (torch.ones(32), torch.arange(1))
+    model.cache = torch.zeros(2, 8192, 16)
+    summary = dojoc.compile(model, step, precision="fp8", overrides=SLOW_DRAM, weights=False).summary()
+    assert summary["dram_bytes"] < 1.3 * 2 * model.cache.numel()  # The rest is the scores.
+
+
 def test_a_format_that_changes_nothing_says_so():
     program = dojoc.compile(nn.ReLU(), (torch.ones(4),), weight_format="int8", cache_format="fp8")
     assert sum("changed nothing" in note for note in program.summary()["notes"]) == 2
