@@ -166,3 +166,23 @@ def test_frozen_weights_are_rounded_in_training():
     model(x).square().mean().backward()
     right = (model[0].weight - model[0].weight.grad).detach()
     np.testing.assert_allclose(program.state_dict()["0.weight"], right, atol=1e-5)
+
+
+class Int8Linear(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-127, 128, (512, 256), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(256))
+
+    def forward(self, x):
+        if x.is_floating_point():
+            return x @ (self.codes.float() * self.scales)
+        return torch._int_mm(x, self.codes) * self.scales
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_module_with_its_own_codes_keeps_them_narrow(dtype):
+    model, x = Int8Linear(), torch.randint(-9, 9, (1, 512)).to(dtype)
+    program = dojoc.compile(model, (x,), overrides=SLOW_DRAM)
+    np.testing.assert_allclose(only_output(program, x), model(x), atol=0.01)
+    assert program.summary()["dram_bytes"] < 1.1 * model.codes.numel()

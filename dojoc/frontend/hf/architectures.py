@@ -37,7 +37,10 @@ def notes_on(model: Any) -> list[str]:
     if not (method := quantization_method(model.config)):
         return []
     dtype = str(model.dtype).removeprefix("torch.")
-    return [f"Its config says that it is quantised by {method}, which is ignored: its weights count as {dtype}."]
+    return [
+        f"Its config says that it is quantised by {method}, which is ignored: its weights count as {dtype}, "
+        "unless --weight-format gives their format."
+    ]
 
 
 def _saved_architecture(repository: Repository) -> Any:

@@ -7,13 +7,18 @@ from collections.abc import Sequence
 from dojoc.frontend.torch.registry import Call, Results, rule
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
-from dojort.dtypes import Scalar
+from dojort.dtypes import DType, Scalar
 from dojort.errors import ModelError
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot", "matmul")
 def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return ops.matmul(call.tensor(a), call.tensor(b))
+
+
+@rule("_int_mm")
+def integer_matmul(_: Call, a: Tensor, b: Tensor) -> Tensor:
+    return ops.matmul(ops.cast(a, DType.I32), ops.cast(b, DType.I32))
 
 
 @rule("addmm", "baddbmm", "addmv")
