@@ -10,22 +10,22 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from dojoc.analysis.op_classes import Kind, data_inputs, profiles_of
+from dojoc.analysis.op_classes import OpClass, data_inputs, profiles_of
 from dojoc.ir.graph import Graph, Value
 
 K = TypeVar("K", bound=Hashable)
 
 
-def class_dimension_groups(kinds: Sequence[Kind]) -> dict[Kind, tuple[int, ...]]:
+def class_dimension_groups(classes: Sequence[OpClass]) -> dict[OpClass, tuple[int, ...]]:
     """A number for each factor, shared with the dimensions that it reads. Those that appear first have the lowest."""
     links = (
-        (kind, factor, source, dim)
-        for kind in kinds
-        for at, source in kind.sources
-        for dim, factor in enumerate(kind.profile.probes[at].major)
+        (op_class, factor, source, dim)
+        for op_class in classes
+        for at, source in op_class.sources
+        for dim, factor in enumerate(op_class.profile.probes[at].major)
         if factor >= 0 and source.profile.op.sizes[dim] > 1
     )
-    return _grouped({kind: len(kind.profile.op.sizes) for kind in kinds}, links)
+    return _grouped({op_class: len(op_class.profile.op.sizes) for op_class in classes}, links)
 
 
 def dimension_groups(graph: Graph) -> dict[Value, tuple[int, ...]]:

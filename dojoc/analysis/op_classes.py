@@ -1,4 +1,4 @@
-"""Sorts a graph's ops into kinds that share one decision, so that the search does not grow with the model's depth."""
+"""Sorts a graph's ops into classes that share one decision, so that the search does not grow with the model's depth."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dojoc.ir.update import base_of
 
 
 @dataclass(eq=False)
-class Kind:
+class OpClass:
     """Ops that are equal, as are their producers and their readers."""
 
     profile: Profile
@@ -22,8 +22,8 @@ class Kind:
     copies: int  # Of a result that outlives its section and so always takes its memory; 0 for any other
     runs: int  # Of each member in a step
     members: list[Op] = field(default_factory=list)
-    sources: Counter[tuple[int, Kind]] = field(default_factory=Counter)  # Members by (operand, its producer's kind)
-    readers: list[tuple[int, Kind]] = field(default_factory=list)
+    sources: Counter[tuple[int, OpClass]] = field(default_factory=Counter)  # Members by (operand, its producer's class)
+    readers: list[tuple[int, OpClass]] = field(default_factory=list)
 
 
 @per_graph
@@ -58,8 +58,10 @@ def lasting_results(graph: Graph) -> set[Value]:
     return crossing | {state.update for state in graph.state} & graph.producers.keys()
 
 
-def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None) -> dict[Value, Kind]:
-    """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no kind."""
+def classes_of(
+    graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None
+) -> dict[Value, OpClass]:
+    """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no class."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
     lasting, profile, apart = lasting_results(graph), profiles_of(graph), apart or {}
     readers: dict[Value, set[Profile]] = defaultdict(set)
@@ -68,8 +70,8 @@ def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashab
             if operand.value in makers:
                 readers[makers[operand.value].result].add(profile[op.result])
 
-    by_key: dict[Hashable, Kind] = {}
-    kinds: dict[Value, Kind] = {}
+    by_key: dict[Hashable, OpClass] = {}
+    classes: dict[Value, OpClass] = {}
     for op in graph.ops:
         made_by = tuple(profile[makers[o.value].result] if o.value in makers else None for o in op.operands)
         roles = (
@@ -79,13 +81,13 @@ def kinds_of(graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashab
         )
         held = tuple(at for at, operand in enumerate(op.operands) if operand.value in weights)
         key = (profile[op.result], held, made_by, frozenset(readers[op.result]), roles, apart.get(op.result))
-        kinds[op.result] = by_key.get(key) or by_key.setdefault(key, Kind(profile[op.result], held, *roles))
-        kinds[op.result].members.append(op)
+        classes[op.result] = by_key.get(key) or by_key.setdefault(key, OpClass(profile[op.result], held, *roles))
+        classes[op.result].members.append(op)
     for op in graph.ops:
         for at, operand in enumerate(op.operands):
             if operand.value in makers:
-                kinds[op.result].sources[at, kinds[makers[operand.value].result]] += 1
-    for kind in by_key.values():
-        for at, source in kind.sources:
-            source.readers.append((at, kind))
-    return kinds
+                classes[op.result].sources[at, classes[makers[operand.value].result]] += 1
+    for op_class in by_key.values():
+        for at, source in op_class.sources:
+            source.readers.append((at, op_class))
+    return classes

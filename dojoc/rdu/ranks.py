@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from dojoc.analysis.liveness import Liveness
-from dojoc.analysis.op_classes import Kind, kinds_of, makers_of
+from dojoc.analysis.op_classes import OpClass, classes_of, makers_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.update import base_of, work_done
 from dojoc.rdu.axes import Axes, axes_of
@@ -59,20 +59,21 @@ def exchange_seconds(op: Op, factor: int, floor: Floor) -> float:
 
 
 def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
-    """The nodes are the kinds of op, and the given values by their first reader. A cut value needs aligned readers."""
+    """The nodes are the classes of op, and given values by their first reader. A cut value needs aligned readers."""
     if floor.ranks == 1 or not graph.ops:
         return Sharding()
-    kinds, axes, costs = kinds_of(graph, defaultdict(lambda: 1)), axes_of(graph), _Costs(graph, floor)
+    classes, axes, costs = classes_of(graph, defaultdict(lambda: 1)), axes_of(graph), _Costs(graph, floor)
     options: dict[Hashable, list[Option]] = {
-        kind: _options(kind, axes[kind.members[0].result], strategy) for kind in dict.fromkeys(kinds.values())
+        op_class: _options(op_class, axes[op_class.members[0].result], strategy)
+        for op_class in dict.fromkeys(classes.values())
     }
-    node_of: dict[Value, Hashable] = {value: kinds[op.result] for value, op in makers_of(graph).items()}
-    reads: dict[tuple[Hashable, Kind, int], None] = {}
+    node_of: dict[Value, Hashable] = {value: classes[op.result] for value, op in makers_of(graph).items()}
+    reads: dict[tuple[Hashable, OpClass, int], None] = {}
     for op in graph.ops:
         for at, operand in enumerate(op.operands):
-            if (node := node_of.setdefault(operand.value, (kinds[op.result], at))) not in options:
+            if (node := node_of.setdefault(operand.value, (classes[op.result], at))) not in options:
                 options[node] = [(None, None), *((None, d) for d, size in enumerate(operand.value.shape) if size > 1)]
-            reads[node, kinds[op.result], at] = None
+            reads[node, classes[op.result], at] = None
     number, held = {node: at for at, node in enumerate(options)}, Counter[Hashable]()
     for value in _at_the_peak(graph):
         held[node_of.get(value)] += value.bytes
@@ -82,7 +83,7 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
             held[node] / np.array([1 if dim is None else floor.ranks for _, dim in own]),
             np.zeros(len(own)),
         )
-        if isinstance(node, Kind):
+        if isinstance(node, OpClass):
             op = node.members[0]
             seconds += [len(node.members) * (costs.work(op, f) + costs.exchange(op, f) * (d is None)) for f, d in own]
         tables.append(_table([number[node]], seconds + 1e-5 * unit * stored / total, stored))  # Memory breaks ties.
@@ -101,20 +102,20 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
     solution = solve(problem, [0] * len(counts), effort)
     chosen = {node: own[pick] for (node, own), pick in zip(options.items(), solution.picks)}
     return Sharding(
-        {value: factor for value, kind in kinds.items() if (factor := chosen[kind][0]) is not None},
+        {value: factor for value, op_class in classes.items() if (factor := chosen[op_class][0]) is not None},
         {value: dim for value, node in node_of.items() if (dim := chosen[node][1]) is not None},
         solution,
     )
 
 
-def _options(kind: Kind, axes: Axes, strategy: str) -> list[Option]:
+def _options(op_class: OpClass, axes: Axes, strategy: str) -> list[Option]:
     """The first gives every rank the whole result. Replicas divide the batch whether or not that pays."""
     allowed = {"data": (axes.batch,), "tensor": axes.columns}.get(strategy, (*axes.rows, *axes.columns))
-    factors = [factor for factor in allowed if factor is not None and kind.profile.splittable[factor]]
-    if base_of(kind.profile.op):  # Each rank writes the rows of its own block, so there is nothing to gather.
+    factors = [factor for factor in allowed if factor is not None and op_class.profile.splittable[factor]]
+    if base_of(op_class.profile.op):  # Each rank writes the rows of its own block, so there is nothing to gather.
         return [(None, None), *((factor, factor) for factor in factors)]
     gathered: list[Option] = [(f, None) for f in (factors if factors and strategy == "data" else [None, *factors])]
-    return gathered + [(factor, factor) for factor in factors if factor < kind.profile.op.rank]
+    return gathered + [(factor, factor) for factor in factors if factor < op_class.profile.op.rank]
 
 
 def _table(nodes: list[int], seconds: Array, stored: Array | float) -> Table:

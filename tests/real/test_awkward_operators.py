@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dojoc
-from dojoc.analysis.op_classes import kinds_of
+from dojoc.analysis.op_classes import classes_of
 from dojoc.frontend.onnx import import_onnx
 from dojoc.passes.fuse import fuse
 from dojoc.passes.simplify import simplify
@@ -71,6 +71,6 @@ def test_clamps_take_one_instruction_a_side_and_keep_nan():
 def test_the_planner_decides_once_for_all_steps_of_a_recurrence():
     def kinds(steps):
         model, _ = single("GRU", 18, [normal(steps, 2, 8), normal(1, 48, 8), normal(1, 48, 16)], ["", "h"])
-        return len(set(kinds_of(fused(model), {0: 1}).values()))
+        return len(set(classes_of(fused(model), {0: 1}).values()))
 
     assert kinds(40) == kinds(10)

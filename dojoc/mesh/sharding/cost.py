@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.compute_cost import aligned, compute_seconds
 from dojoc.mesh.sharding.op_table import OpTable, Tilings, product
 from dojoc.mesh.sharding.rates import Rates
@@ -62,7 +62,7 @@ class Estimates:
         return Estimates(table, rates, owners, counts, will_loop, with_leads)
 
     @cached_property
-    def ranges(self) -> dict[Kind, slice]:
+    def ranges(self) -> dict[OpClass, slice]:
         """The tilings of each class, which must lie together."""
         bounds = np.flatnonzero(np.diff(self.owners, prepend=-1, append=-1)).tolist()
         return {self.table.classes[self.owners[a]]: slice(a, b) for a, b in pairwise(bounds)}
@@ -97,7 +97,7 @@ class Estimates:
         """Neighbours are taken to agree on the outer cuts, so data mostly moves within their parts."""
         return self.rates.latency_within(self.readers.inner_hops, self.readers.extents)
 
-    def flows_of(self, of: Kind, operand: int) -> Array:
+    def flows_of(self, of: OpClass, operand: int) -> Array:
         return self.flows.firsts[self.ranges[of]] + operand
 
     def total(self, by_flow: Array) -> Array:
@@ -169,7 +169,7 @@ class Estimates:
         way = travel(owners, self.readers, self.flows, flows, self.rates.arrivals)
         return self._fetch_seconds(flows, owners, pairs, way, in_dram)
 
-    def crossed_seconds(self, edges: Sequence[tuple[Kind, int, Sequence[Split], int]]) -> list[tuple[Array, Array]]:
+    def crossed_seconds(self, edges: Sequence[tuple[OpClass, int, Sequence[Split], int]]) -> list[tuple[Array, Array]]:
         """For each class, operand and layouts, of which so many lie in DRAM: (layout, tiling), the seconds that its
         fetch adds, and whether it makes any hop.
         """

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy import sparse
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import is_in_place, sharded_layout, window_bytes
 from dojoc.mesh.sharding.offload import EXPOSED_SHARE
@@ -48,8 +48,8 @@ class Formulation:
         self._tables: list[Table] = []
         self._alive: list[Array] = []  # Per table: how many of its passing buffers are alive while each class runs
         self._own = np.eye(len(self._ops))
-        self._residence: dict[tuple[Kind, int], tuple[int, list[int]]] = {}  # Its node, and the counts on offer
-        self._offloading: dict[Kind, tuple[int, list[int]]] = {}
+        self._residence: dict[tuple[OpClass, int], tuple[int, list[int]]] = {}  # Its node, and the counts on offer
+        self._offloading: dict[OpClass, tuple[int, list[int]]] = {}
         for each in self._ops:
             self._add_op(each)
         self._add_edges()
@@ -66,7 +66,7 @@ class Formulation:
             picks[node] = int(np.where(options.spilled, needed, np.inf).argmin())
         return picks, float(self.problem.usage(picks).max())
 
-    def decisions(self, picks: Picks) -> dict[Kind, OpPlan]:
+    def decisions(self, picks: Picks) -> dict[OpClass, OpPlan]:
         """Of each class's last member."""
         return {each: self._decided(each, len(each.members) - 1, picks) for each in self._ops}
 
@@ -79,18 +79,18 @@ class Formulation:
                 ops[op.result.name] = shared.setdefault(decided, decided)
         return Plan(self._facts.rates.shape, {op.result.name: ops[op.result.name] for op in self._facts.graph.ops})
 
-    def seconds(self, picks: Picks) -> dict[Kind, float]:
+    def seconds(self, picks: Picks) -> dict[OpClass, float]:
         """What each class takes, with the transfers that it waits for."""
         flat = self.problem.flat
         found = np.bincount([table.nodes[-1] for table in self._tables], flat.seconds[flat.entries(picks)])
         return dict(zip(self._ops, found.tolist()))
 
-    def losses(self, picks: Picks) -> dict[Kind, float]:
+    def losses(self, picks: Picks) -> dict[OpClass, float]:
         """The seconds by which each class takes longer than its fastest tiling would, if it never waited."""
         compute, spent = self._estimates.compute, self.seconds(picks)
         return {c: spent[c] - c.runs * len(c.members) * float(compute[at].min()) for c, at in self._at.items()}
 
-    def same_splits(self, picks: Picks, capacity: float) -> dict[Kind, Array]:
+    def same_splits(self, picks: Picks, capacity: float) -> dict[OpClass, Array]:
         """Per class, the tilings that differ from the picked one only in loops, with one that fits `capacity`."""
         found = {}
         for (each, options), pick in zip(self._ops.items(), picks):
@@ -100,7 +100,7 @@ class Formulation:
             found[each] = options.counts[kept]
         return found
 
-    def _decided(self, of: Kind, rank: int, picks: Picks) -> OpPlan:
+    def _decided(self, of: OpClass, rank: int, picks: Picks) -> OpPlan:
         """The first members keep their weights in SRAM and offload their results, so that runs of layers are alike."""
         if of in self._facts.pinned:
             return self._facts.pinned[of]
@@ -120,7 +120,7 @@ class Formulation:
         return OpPlan(options.tilings[options.tiling[pick]], home, tuple(weights))
 
     def _add(
-        self, of: Kind, nodes: tuple[int, ...], keys: tuple[Array, ...], alive: Array, *figures: Array | float
+        self, of: OpClass, nodes: tuple[int, ...], keys: tuple[Array, ...], alive: Array, *figures: Array | float
     ) -> None:
         """`figures` are the seconds of one run, the passing bytes and the lasting bytes."""
         zeros = np.zeros(np.broadcast(*figures).shape)
@@ -132,7 +132,7 @@ class Formulation:
         self._options.append(options)
         return len(self._options) - 1, np.arange(options)
 
-    def _add_op(self, of: Kind) -> None:
+    def _add_op(self, of: OpClass) -> None:
         estimates, options, at, node = self._estimates, self._ops[of], self._at[of], self._node[of]
         results, members = estimates.flows.results[at], len(of.members)
         seconds, work = estimates.compute[at], self._work[:, at]
@@ -154,7 +154,7 @@ class Formulation:
         steps = total_bytes / (self._machine.cores * self._machine.core.sram) / tuning.RESIDENCE_STEP
         return _spaced(members, min(max(int(np.ceil(steps)), 4), 32))
 
-    def _add_offloading(self, of: Kind) -> None:
+    def _add_offloading(self, of: OpClass) -> None:
         """So many results are offloaded, and the rest stay in SRAM."""
         facts, machine, results, node = self._facts, self._machine, self._offloadable[of], self._node[of]
         counts = self._counts(len(results), len(results) * results[0].bytes * max(of.copies, 1))[::-1]
@@ -214,7 +214,7 @@ class Formulation:
         for each, at in weights:
             self._add_weight(each, at, *figures[:, start : (start := start + len(self._ops[each].splits))])
 
-    def _add_weight(self, of: Kind, at: int, gathered: Array, streamed: Array, shard: Array, whole: Array) -> None:
+    def _add_weight(self, of: OpClass, at: int, gathered: Array, streamed: Array, shard: Array, whole: Array) -> None:
         """So many members keep it sharded and the rest stream it; or all keep it whole, in SRAM or DRAM."""
         members, operand, sram = len(of.members), of.profile.op.operands[at], self._machine.core.sram
         flows = self._estimates.flows_of(of, at)
@@ -239,7 +239,7 @@ class Formulation:
         ends, keys = (node, self._node[of]), (options, self._ops[of].tiling)
         self._add(of, ends, keys, self._own[self._node[of]], *np.array(rows).swapaxes(0, 1))
 
-    def _does_not_fit(self, of: Kind) -> DoesNotFitError:
+    def _does_not_fit(self, of: OpClass) -> DoesNotFitError:
         estimates, op, sram = self._estimates, of.members[0], self._machine.core.sram
         best = self._at[of].start + int(estimates.least_bytes[self._at[of]].argmin())
         needed, values = estimates.least_bytes[best], [*(operand.value for operand in op.operands), op.result]

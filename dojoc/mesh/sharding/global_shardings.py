@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dojoc.analysis.dimension_groups import class_dimension_groups
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.profile import Profile
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.stage_facts import StageFacts
@@ -33,12 +33,12 @@ class _Prefix(NamedTuple):
     die: int = 0  # Its length, if every part is to have one die
 
 
-def globally_sharded(facts: StageFacts) -> dict[Kind, list[Array]]:
+def globally_sharded(facts: StageFacts) -> dict[OpClass, list[Array]]:
     """Each class's best few splits under each of the most promising global shardings, best first."""
     rates, groups = facts.rates, class_dimension_groups(facts.classes)
     prefixes = [_prefixes(_widespread(groups), length, die) for length, die in zip(rates.sides, rates.shape)]
     named = {group for side in prefixes for prefix in side for group, _ in prefix.cuts}
-    weights, first = Counter[Kind](), dict[object, Kind]()
+    weights, first = Counter[OpClass](), dict[object, OpClass]()
     like = {}
     for each in facts.classes:
         groups[each] = tuple(group if group in named else -1 for group in groups[each])
@@ -46,7 +46,9 @@ def globally_sharded(facts: StageFacts) -> dict[Kind, list[Array]]:
         weights[like[each]] += each.runs * len(each.members)
     sides = cache(lambda each: [_side(each.profile, groups[each], *side) for side in zip(prefixes, rates.sides)])
 
-    def ranked(classes: Sequence[Kind], wanted: Array, most: int) -> dict[Kind, tuple[Array, Array, Array, Array]]:
+    def ranked(
+        classes: Sequence[OpClass], wanted: Array, most: int
+    ) -> dict[OpClass, tuple[Array, Array, Array, Array]]:
         """Splits with their sharding's number, their seconds and their compute, by that number and then best first."""
         splits, numbers = {}, {}
         for each in classes:
@@ -83,14 +85,14 @@ def _best(numbers: Array, scores: Array, most: int) -> Array:
     return np.asarray(order[np.arange(len(order)) - np.searchsorted(numbers[order], numbers[order]) < most])
 
 
-def _widespread(groups: Mapping[Kind, tuple[int, ...]]) -> dict[int, int]:
+def _widespread(groups: Mapping[OpClass, tuple[int, ...]]) -> dict[int, int]:
     """The groups that the most work can be cut along, with their sizes in the heaviest ops, oldest first."""
-    work = {kind: kind.runs * len(kind.members) * prod(kind.profile.op.sizes) for kind in groups}
+    work = {each: each.runs * len(each.members) * prod(each.profile.op.sizes) for each in groups}
     coverage: Counter[int] = Counter()
     sizes: dict[int, int] = {}
-    for kind in sorted(groups, key=work.__getitem__):
-        own = {c: size for c, size, can in zip(groups[kind], kind.profile.op.sizes, kind.profile.splittable) if can}
-        coverage.update(dict.fromkeys(own, work[kind]))
+    for each in sorted(groups, key=work.__getitem__):
+        own = {c: size for c, size, can in zip(groups[each], each.profile.op.sizes, each.profile.splittable) if can}
+        coverage.update(dict.fromkeys(own, work[each]))
         sizes |= own
     least = sum(work.values()) / 3
     return {

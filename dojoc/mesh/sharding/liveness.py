@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.mesh.sharding.offload import visits_of
 from dojoc.plan.mesh import OpPlan
@@ -26,7 +26,7 @@ class Liveness:
     """
 
     def __init__(
-        self, graph: Graph, class_of: Mapping[Value, Kind], machine: Machine, pinned: Mapping[Kind, OpPlan]
+        self, graph: Graph, class_of: Mapping[Value, OpClass], machine: Machine, pinned: Mapping[OpClass, OpPlan]
     ) -> None:
         self.visits = visits = visits_of(graph, machine)
         number = {each: at for at, each in enumerate(dict.fromkeys(class_of.values()))}
@@ -52,7 +52,7 @@ class Liveness:
         most = changes.cumsum(axis=0)[row.reshape(ends.shape)].max(axis=1)
         self.in_use, self.waiting = np.split(most, 2, axis=1)
 
-    def _offloadable(self, of: Kind, machine: Machine, pinned: OpPlan | None) -> list[Value]:
+    def _offloadable(self, of: OpClass, machine: Machine, pinned: OpPlan | None) -> list[Value]:
         results = [op.result for op in of.members if op.result in self.visits]
         if pinned:
             return results if pinned.home == "parked" else []
@@ -60,7 +60,7 @@ class Liveness:
         return results if size >= tuning.SLIGHT / 2 * machine.cores * machine.core.sram else []
 
 
-def _samples(of: Kind) -> list[Op]:
+def _samples(of: OpClass) -> list[Op]:
     """Two at each end and one between, since a class may have two members in each turn."""
     count = len(of.members)
     return [of.members[at % count] for at in (0, 1, count // 2, -2, -1)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.op_table import Tilings
 from dojoc.mesh.sharding.surroundings import Surroundings
@@ -14,7 +14,7 @@ from dojoc.search import tuning
 from dojort.dtypes import Array
 
 
-def with_loops(splits: Tilings, around: Surroundings) -> dict[Kind, Array]:
+def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     """Each split with the loops that make it fastest within each of a few shares of SRAM.
 
     Each goes down a path of ever smaller tiles, by the steps that cost the least time for the memory that they free.

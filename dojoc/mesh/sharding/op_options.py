@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.layout import result_layout, split_of
 from dojoc.plan.mesh import Home, Tiling
 from dojoc.search import tuning
@@ -34,7 +34,7 @@ class OpOptions:
     """
 
     def __init__(
-        self, of: Kind, machine: Machine, counts: Array, work: Array, may_offload: bool, home: Home | None
+        self, of: OpClass, machine: Machine, counts: Array, work: Array, may_offload: bool, home: Home | None
     ) -> None:
         self.counts, result, sram = counts, of.profile.op.result, machine.core.sram
         self.tilings = [Tiling.of(row) for row in counts]

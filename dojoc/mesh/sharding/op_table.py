@@ -12,14 +12,14 @@ from itertools import chain
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.probes import POINTS
 from dojoc.plan.mesh import ROWS
 from dojort.dtypes import Array
 from dojort.machine.topology import expand_ranges
 
 # Per class, an array of (tiling, row, factor)
-Tilings = Mapping[Kind, Array]
+Tilings = Mapping[OpClass, Array]
 
 
 def masks(sets: Iterable[Iterable[int]], width: int) -> Array:
@@ -55,7 +55,7 @@ class Terms:
 
 
 class OpTable:
-    def __init__(self, classes: Sequence[Kind], leads: Mapping[Kind, Sequence[float]] | None = None) -> None:
+    def __init__(self, classes: Sequence[OpClass], leads: Mapping[OpClass, Sequence[float]] | None = None) -> None:
         """`leads` is, per operand, how long before its op it can be fetched."""
         self.classes, self.number = classes, {each: number for number, each in enumerate(classes)}
         self._profiles = profiles = [each.profile.executed for each in classes]
@@ -114,10 +114,10 @@ class OpTable:
         padded = [(*row, *(filler,) * (self.width - len(row))) for row in rows]
         return np.array(padded, np.int64).reshape(-1, self.width).T.copy()
 
-    def stream(self, of: Kind, operand: int) -> int:
+    def stream(self, of: OpClass, operand: int) -> int:
         return int(self.streams.starts[self.number[of]]) + operand
 
-    def marked(self, operands: Iterable[tuple[Kind, int]]) -> Array:
+    def marked(self, operands: Iterable[tuple[OpClass, int]]) -> Array:
         """Per stream, whether it is one of those."""
         marks = np.zeros(len(self.owner), bool)
         marks[[self.stream(*each) for each in operands]] = True

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding import tilings
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.global_shardings import globally_sharded
@@ -24,7 +24,7 @@ from dojoc.search import tuning
 from dojort.dtypes import Array
 
 
-def first_proposals(facts: StageFacts, strategy: str) -> dict[Kind, Array]:
+def first_proposals(facts: StageFacts, strategy: str) -> dict[OpClass, Array]:
     """A baseline gets what each op would choose, alone or beside its neighbours. `auto` gets the best of far more."""
     allowed = facts.allowed(strategy)
     own = _with_pins(facts, own_best(facts, allowed))
@@ -43,8 +43,8 @@ def first_proposals(facts: StageFacts, strategy: str) -> dict[Kind, Array]:
 
 
 def further_proposals(
-    facts: StageFacts, around: Surroundings, decided: Mapping[Kind, OpPlan], losses: Mapping[Kind, float]
-) -> dict[Kind, Array]:
+    facts: StageFacts, around: Surroundings, decided: Mapping[OpClass, OpPlan], losses: Mapping[OpClass, float]
+) -> dict[OpClass, Array]:
     """For a plan that has `decided`, and in which some classes lose those shares of the step."""
     seeds = {each: tilings.unlooped(plan.tiling.counts[None]) for each, plan in decided.items()}
     losing = {each: seeds[each] for each in seeds if losses[each] > tuning.WORTH_REFINING and each not in facts.pinned}
@@ -54,9 +54,9 @@ def further_proposals(
     return suiting_neighbours(facts, seeds, facts.allowed("auto"), is_own=False)
 
 
-def own_best(facts: StageFacts, allowed: Allowed) -> dict[Kind, Array]:
+def own_best(facts: StageFacts, allowed: Allowed) -> dict[OpClass, Array]:
     """What each op would choose alone, with its weights in place and with them gathered."""
-    first: dict[object, Kind] = {}
+    first: dict[object, OpClass] = {}
     like = {each: first.setdefault((each.profile, each.weights, allowed[each]), each) for each in allowed}
     splits = {}
     for each in first.values():
@@ -72,7 +72,7 @@ def own_best(facts: StageFacts, allowed: Allowed) -> dict[Kind, Array]:
     return {each: splits[like[each]] for each in allowed}
 
 
-def beside_their_tables(facts: StageFacts) -> dict[Kind, Array]:
+def beside_their_tables(facts: StageFacts) -> dict[OpClass, Array]:
     """Where every core takes its part of each matrix that is looked up, none has to cross the network."""
     allowed = {}
     for each in facts.classes:
@@ -83,16 +83,18 @@ def beside_their_tables(facts: StageFacts) -> dict[Kind, Array]:
     return own_best(facts, allowed) if allowed else {}
 
 
-def data_parallel(facts: StageFacts) -> dict[Kind, Array]:
+def data_parallel(facts: StageFacts) -> dict[OpClass, Array]:
     """No op alone favours the split that keeps every activation with the cores that made it."""
     return {c: tilings.across_mesh(c.profile, facts.rates, cut) for c, cut in facts.allowed("data").items()}
 
 
-def suiting_neighbours(facts: StageFacts, seeds: Tilings, allowed: Allowed, is_own: bool = True) -> dict[Kind, Array]:
+def suiting_neighbours(
+    facts: StageFacts, seeds: Tilings, allowed: Allowed, is_own: bool = True
+) -> dict[OpClass, Array]:
     """The `seeds`, then the splits that suit each class's readers, and then those that suit its producers."""
     splits, most = dict(seeds), tuning.SPLITS_PROPOSED
 
-    def adopt(each: Kind, offers: list[Array], free: list[int], count: int) -> None:
+    def adopt(each: OpClass, offers: list[Array], free: list[int], count: int) -> None:
         if offers and each not in facts.pinned:
             splits[each] = joined(
                 splits[each], tilings.cheapest(each.profile, facts.rates, joined(*offers), free, count)
@@ -114,7 +116,7 @@ def suiting_neighbours(facts: StageFacts, seeds: Tilings, allowed: Allowed, is_o
     return splits
 
 
-def suiting_plan(facts: StageFacts, around: Surroundings, own: Tilings) -> dict[Kind, Array]:
+def suiting_plan(facts: StageFacts, around: Surroundings, own: Tilings) -> dict[OpClass, Array]:
     """The splits that would be best where the plan has those classes' operands, and some wider than their `own`."""
     rates, splits = facts.rates, {}
     for each in own:
@@ -135,5 +137,5 @@ def suiting_plan(facts: StageFacts, around: Surroundings, own: Tilings) -> dict[
     return splits
 
 
-def _with_pins(facts: StageFacts, splits: Tilings) -> dict[Kind, Array]:
+def _with_pins(facts: StageFacts, splits: Tilings) -> dict[OpClass, Array]:
     return {**splits, **{each: decided.tiling.counts[None] for each, decided in facts.pinned.items()}}

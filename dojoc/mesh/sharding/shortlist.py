@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import layout_of
 from dojoc.mesh.sharding.op_table import Tilings
@@ -15,7 +15,7 @@ from dojoc.search.message_passing import beliefs
 from dojort.dtypes import Array
 
 
-def shortlist(facts: StageFacts, splits: Tilings, around: Surroundings) -> dict[Kind, Array]:
+def shortlist(facts: StageFacts, splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     """Results are taken to lie in the memories that `around` has them in."""
     table, machine = facts.table, facts.machine
     estimates = Estimates.of(table, facts.rates, splits, will_loop=True, with_leads=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind, kinds_of, weights_of
+from dojoc.analysis.op_classes import OpClass, classes_of, weights_of
 from dojoc.analysis.roofline import Roofline, leads_of
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.sharding.cost import Estimates
@@ -22,7 +22,7 @@ from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.machine.model import Machine
 
-Allowed = Mapping[Kind, tuple[bool, ...]]
+Allowed = Mapping[OpClass, tuple[bool, ...]]
 
 
 class StageFacts:
@@ -36,7 +36,7 @@ class StageFacts:
     ) -> None:
         """`runs` is by section. The `pinned` ops keep exactly their decisions, which are for `mesh`."""
         self.graph, self.machine, self._mesh = graph, machine, mesh
-        self.class_of = kinds_of(graph, runs, pinned)
+        self.class_of = classes_of(graph, runs, pinned)
         self.classes = list(dict.fromkeys(self.class_of.values()))
         self.pinned = {self.class_of[value]: decided for value, decided in (pinned or {}).items()}
         leads = leads_of(graph, machine)
@@ -59,7 +59,7 @@ class StageFacts:
         near = range(max(1, min(int(height * 0.75), live)), min(int(height * 1.15), live) + 1)
         nearest = sorted(near, key=lambda rows: abs(rows - height))[: max(tuning.CORES_OF_MESHES_TRIED // live, 1)]
         meshes = [self._mesh] if self._mesh else [(rows, live // rows) for rows in sorted(nearest)]
-        first, counts = dict[object, Kind](), Counter[Kind]()
+        first, counts = dict[object, OpClass](), Counter[OpClass]()
         for each in self.classes:
             counts[first.setdefault(each.profile, each)] += each.runs * len(each.members)
         heaviest = sorted(counts, key=lambda c: -counts[c] * np.prod(c.profile.op.sizes, dtype=float))
@@ -80,7 +80,7 @@ class StageFacts:
         latencies = estimates.latency * (flows.results - flows.firsts)
         return estimates.compute + moving - np.minimum(estimates.compute, np.maximum(moving - latencies, 0)) / 2
 
-    def rough_seconds(self, of: Kind) -> float:
+    def rough_seconds(self, of: OpClass) -> float:
         """Of one run of one member, with a latency across the mesh."""
         return self._roofline.seconds(of.profile.op) + float(self.rates.latency(*np.array(self.rates.sides))) / 2
 
@@ -108,14 +108,14 @@ class StageFacts:
             }
         return self._allowed[strategy]
 
-    def _descended(self, strategy: str) -> dict[Kind, set[int]]:
+    def _descended(self, strategy: str) -> dict[OpClass, set[int]]:
         graph = self.graph
         weights = weights_of(graph) | graph.gathered | {state.value for state in graph.state}
         if strategy == "data":
             given = {value: {0} for value in graph.inputs if value not in weights}
         else:
             given = {value: set(range(len(value.shape))) for value in weights}
-        found: dict[Kind, set[int]] = {}
+        found: dict[OpClass, set[int]] = {}
         for each in self.classes:
             found[each] = set()
             for operand in each.members[0].operands:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import result_layout, split_of
 from dojoc.mesh.sharding.op_table import OpTable
@@ -44,7 +44,7 @@ class Surroundings:
         return Surroundings(table, rates, in_dram)
 
     @staticmethod
-    def planned(table: OpTable, rates: Rates, decided: Mapping[Kind, OpPlan]) -> Surroundings:
+    def planned(table: OpTable, rates: Rates, decided: Mapping[OpClass, OpPlan]) -> Surroundings:
         in_dram, layouts = list[bool](), {}
         for each in table.classes:
             own = [weight in (None, "streamed") for weight in decided[each].weights]

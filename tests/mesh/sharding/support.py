@@ -1,6 +1,6 @@
 import numpy as np
 
-from dojoc.analysis.op_classes import Kind
+from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.profile import Profile
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.op_table import OpTable
@@ -8,7 +8,7 @@ from dojoc.mesh.sharding.rates import Rates
 
 
 def estimates_of(op, machine, mesh, counts):
-    alone = Kind(Profile(op), (), False, 0, 1, [op])
+    alone = OpClass(Profile(op), (), False, 0, 1, [op])
     return Estimates.of(OpTable([alone]), Rates(machine, mesh), {alone: counts})
 
 
