@@ -112,8 +112,10 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
         code = _schema(is_rdu).validate_json(older.text if older else text)
         if _TWINS in archive.keys() and not is_rdu:  # noqa: SIM118
             code = _with_twins(code, archive.get_tensor(_TWINS).tolist())
-        code = older.migrated(code) if older else code
-        (check_rdu_consistency if is_rdu else check_consistency)(code)
+        if is_rdu:
+            check_rdu_consistency(code)
+        else:
+            check_consistency(code := older.migrated(code) if older else code)
         has_arrays = len({*archive.keys()} - {_TWINS}) > 1
         return code, StoredArrays(path, code, archive.get_tensor("checksums")) if has_arrays else None
     except OSError as error:

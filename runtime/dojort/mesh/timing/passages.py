@@ -23,7 +23,9 @@ class Passages:
     def __init__(self, code: Code) -> None:
         self._code, self._known = code, dict[Hashable, Passage]()
         self._link_way, self._chain_way = cache(self._way_of_links), cache(self._way_of_chain)
-        self._sharers = cache(lambda pairs: self._between.sharers([hop for ends in pairs for hop in self._hops(ends)]))
+        self._sharers = cache(
+            lambda pairs, more: self._between.sharers([hop for ends in pairs for hop in self._hops(ends)]) + more
+        )
         self._sent = cache(lambda pairs: self._network.sends([hop for ends in pairs for hop in self._hops(ends)]))
 
     def link(self, link: Link) -> Passage:
@@ -67,15 +69,17 @@ class Passages:
     def _hops(self, ends: tuple[int, int]) -> list[Hop]:
         return list(zip(*(self._code.stages[number].regions for number in ends)))
 
+    @cached_property
+    def _streams(self) -> set[tuple[int, int]]:
+        """The pairs of stages between which every micro-batch passes."""
+        return {(link.source, link.target) for link, times in self._sends.items() if times == self._code.microbatches}
+
     def _way_of_links(self, ends: tuple[int, int]) -> Way:
-        streams = {
-            (link.source, link.target) for link, times in self._sends.items() if times == self._code.microbatches
-        }
-        alike = frozenset(other for other in streams if (other[0] < other[1]) == (ends[0] < ends[1])) | {ends}
+        alike = frozenset(other for other in self._streams if (other[0] < other[1]) == (ends[0] < ends[1]))
         if not self._code.machine.is_network:
-            return self._between.way(self._hops(ends), self._sharers(alike), max)
+            return self._between.way(self._hops(ends), self._sharers(alike, ends not in alike), max)
         loads, hops = self._sent(frozenset([ends]))
-        return self._on_network(self._sent(alike)[0][loads > 0], hops)
+        return self._on_network(self._sent(alike | {ends})[0][loads > 0], hops)
 
     def _on_network(self, seconds: Array, hops: Array, share: float = 1.0) -> Way:
         """Of a way on whose links a byte takes so long, if that share of the bytes counts as crossing it."""
