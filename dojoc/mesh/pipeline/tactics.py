@@ -97,6 +97,8 @@ class _Stage:
         room, least = DRAM_SHARE * self._region.dram_bytes, self._least_saved * self._plain.in_flight(0)
         if self._held("none") + least > room:
             return "optimizer" if self._gradients and self._held("optimizer") + least <= room else "all"
+        if self._gradients and self._held("none") + self._activations(self._plain) > room:
+            return "optimizer"  # The room that it frees saves recomputing matmuls.
         rates, microbatches, others = self._rates, self._plain.microbatches, 1 - 1 / self._replicas
         stays = self._state + self._gradients + self._weights <= self._sram
         saved = others * self._update_bytes / (rates.moving if stays else rates.dram)
