@@ -20,7 +20,7 @@ import numpy as np
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.passes.accesses import at_factor, identity_access, normalize, pinned_factors
 from dojoc.passes.draft import Draft
-from dojoc.passes.inline import inline, is_collective, is_elementwise
+from dojoc.passes.inline import collective_steps, inline, is_collective, is_elementwise
 from dojoc.passes.intervals import Interval, Intervals
 from dojoc.passes.partial import settle
 from dojoc.passes.rewrite import Namer
@@ -146,13 +146,15 @@ def _masked_points(mask: Mask, column: int) -> int:
 
 
 def skip_unseen(graph: Graph) -> Graph:
-    """Where scores are stored, as for one token, leaves out the keys and values that no query can see.
+    """Leaves out the keys and values that no query can see, so a cache of known length is read only so far.
 
-    So a cache whose filled length is known is read only so far.
+    It follows `fuse_attention`, so scores are either recomputed in each reduction or, as for one token, stored.
     """
     intervals, namer, seen, instead = Intervals(graph), Namer(graph), set[Value](), dict[Value, list[Op]]()
     for op in graph.ops:
-        if op.rank and op.result not in seen and max(op.sizes) > KEY_BLOCK and any(s.fn == "exp" for s in op.body):
+        if op.has_dot and len(collective_steps(op)) > 1:
+            instead[op.result] = _fewer_terms(op, {}, intervals, namer, KEY_BLOCK)
+        elif op.rank and op.result not in seen and max(op.sizes) > KEY_BLOCK and any(s.fn == "exp" for s in op.body):
             region, dots = _around(graph, op)
             seen.update(region)
             for dot in dots.values() if any(any(masks_of(each, intervals)) for each in region.values()) else ():
@@ -165,19 +167,20 @@ def skip_unseen(graph: Graph) -> Graph:
     return replace(graph, ops=tuple(new for op in graph.ops for new in instead.get(op.result) or [op]))
 
 
-def _seen(mask: Mask, column: int) -> range | None:
+def _seen(mask: Mask, column: int, block: int = 1) -> range | None:
     """What any query may see, if that is much less than all."""
     length = mask.op.sizes[column]
     if length <= KEY_BLOCK or column not in mask.op.step_factors[mask.step] or not mask.may_hide():
         return None
     start, end = (int(each[0]) for each in mask.visible(None, column))
+    start, end = start // block * block, min(-(-end // block) * block, length)
     return range(start, end) if 0 < end - start <= _MOST_LEFT * length and mask.shows_all_rows(None, column) else None
 
 
-def _fewer_terms(dot: Op, region: Mapping[Value, Op], intervals: Intervals, namer: Namer) -> list[Op]:
-    whole = inline(dot, region)
+def _fewer_terms(dot: Op, region: Mapping[Value, Op], intervals: Intervals, namer: Namer, block: int = 1) -> list[Op]:
+    whole = inline(dot, region) if region else dot
     for mask, column in product(masks_of(whole, intervals), range(dot.rank, len(dot.sizes))):
-        if whole.sizes == dot.sizes and _masked_points(mask, column) and (seen := _seen(mask, column)):
+        if whole.sizes == dot.sizes and _masked_points(mask, column) and (seen := _seen(mask, column, block)):
             return [replace(within(dot, {column: seen}, dot.result.name, namer), result=dot.result)]
     return []
 

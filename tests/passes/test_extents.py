@@ -147,3 +147,15 @@ def test_a_token_reads_the_filled_part_of_the_cache_once(window, is_added, read)
     np.testing.assert_allclose(*outputs.values(), model(q, k, v, position), atol=1e-5)
     assert program.summary()["dram_bytes"] == pytest.approx(2 * k[:, :, :read].nbytes + 2 * q.nbytes, rel=0.1)
     assert program.summary()["flops"] == 4 * q.numel() * read
+
+
+def test_a_prompt_reads_only_its_own_part_of_a_long_cache():
+    class Prompt(torch.nn.Module):
+        def forward(self, q, k, v):
+            return causal(q, k, v, None)
+
+    q, k, v = torch.randn(1, 2, 20, 4), *torch.randn(2, 1, 2, 2048, 4)
+    program = dojoc.compile(Prompt(), (q, k, v), target="dojo-d1", overrides=small(1, 2), strategy="greedy")
+    outputs = program.run({"q": q.numpy(), "k": k.numpy(), "v": v.numpy()})
+    np.testing.assert_allclose(*outputs.values(), Prompt()(q, k, v), atol=1e-5)
+    assert program.summary()["dram_bytes"] < k.nbytes / 2

@@ -135,3 +135,25 @@ def test_an_update_that_is_sent_to_a_later_stage(spelling):
     program = compile_graph(graph, options)
     assert any(each.kind == "store" and each.indices for each in walk(program.code.stages[0].instructions))
     assert_same_outputs(program.run(feeds), two_runs(graph, feeds))
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        {"target": "dojo-d1", "overrides": small(2, 2, core__sram=8192), "stages": 1},
+        {"target": "dojo-d1", "overrides": small(2, 4, core__sram=8192), "stages": 2},
+        {"target": "dojo-d1", "overrides": small(2, 4, core__sram=8192), "replicas": 2},
+        {"target": "sn10", "overrides": {"sockets": 2, "socket.reconfiguration": 1e-9}},
+    ],
+)
+def test_a_table_trains_as_in_eager(machine):
+    model = nn.Sequential(nn.Embedding(500, 8, padding_idx=0), nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 2))
+    ids, labels = torch.tensor([[499, 0, 7], [7, 7, 1]]), torch.randn(2, 3, 2)
+    program = dojoc.compile(model, (ids,), train="sgd", lr=0.5, loss="mse", strategy="greedy", **machine)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(2):
+        program.run({"input": ids.numpy(), "labels": labels.numpy()})
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(ids), labels).backward()
+        optimizer.step()
+    np.testing.assert_allclose(program.state_dict()["0.weight"], model[0].weight.detach(), atol=1e-5)
