@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import dojoc
 from dojoc.options import Options
@@ -13,10 +14,11 @@ from dojort.errors import TargetError
 from dojort.machine.region import Rectangle, fault_of
 from dojort.mesh.timing.doubling import seconds_if_doubled
 from dojort.mesh.timing.network_ways import NetworkWays
+from models.gpt import GPT, Size
 from tests.machines import EAGER
 from tests.slow import slow
 from tests.training import workloads
-from tests.training.eager import SGD, assert_follows_eager
+from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds, train_eagerly
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = EAGER | {"core.kernel_cycles": 0, "die.edge_latency": 0, "tile.edge_latency": 0, "noc.packet": 4}
@@ -89,11 +91,11 @@ def test_a_region_lies_within_a_layer_or_holds_whole_ones():
     ["dgx-v100", "dgx-a100", "dgx-a100-40gb", "dgx-h100", "tpu-v4", "tpu-v5e", "tpu-v5p", "wse-2", "groq-lpu", "gc200"],
 )
 def test_an_onnx_model_matches_onnxruntime(target):
-    feeds = dict(np.load(EXAMPLES / "tiny_cnn_inputs.npz"))
+    given = dict(np.load(EXAMPLES / "tiny_cnn_inputs.npz"))
     fewer = {"devices": 8} if "tpu" in target else {"overrides": {"die.columns": 6, "die.rows": 5}}
     options = fewer if machine(target).cores > 16 else {}
-    (got,) = dojoc.compile(EXAMPLES / "tiny_cnn.onnx", target=target, **options).run(feeds).values()
-    (wanted,) = onnxruntime.InferenceSession(EXAMPLES / "tiny_cnn.onnx").run(None, feeds)
+    (got,) = dojoc.compile(EXAMPLES / "tiny_cnn.onnx", target=target, **options).run(given).values()
+    (wanted,) = onnxruntime.InferenceSession(EXAMPLES / "tiny_cnn.onnx").run(None, given)
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
@@ -130,3 +132,12 @@ def test_the_clock_and_checked_mode_agree_where_links_decide(network, sharding, 
 
 def test_the_hosts_memory_costs_nothing():
     assert machine("wse-2").parts.dram_gb == 0 < machine("dgx-a100").parts.dram_gb
+
+
+def test_a_shard_that_an_update_gathers_is_made_before_it_is_gathered():
+    layout = {"replicas": 2, "stages": 1, "microbatches": 2, "shard_state": "all", "recompute": "all"}
+    torch.manual_seed(0)
+    module, batch = GPT(Size(1, 256, 2, 64, 512), dropout=0), tuple(torch.randint(512, (2, 4, 64)))
+    program = dojoc.compile(module, batch, target="dgx-a100", devices=2, precision="bf16", **layout, **ADAMW)
+    losses = [float(program.run(feeds(module, batch))["loss"]) for _ in range(2)]
+    assert losses == pytest.approx(train_eagerly(module, [batch] * 2, torch.float32, **ADAMW)[0], rel=0.02)

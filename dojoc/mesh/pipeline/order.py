@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
 from dojoc.ir.graph import Graph, Op, Value
 
 
-def with_late_updates(graph: Graph) -> Graph:
-    """Takes a legal graph and gives one. Each op that only leads to an update runs one matmul after its operands."""
-    return replace(graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops)))
+def with_late_updates(graph: Graph, gathered: Mapping[Value, Value]) -> Graph:
+    """Takes a legal graph and gives one. Each op that only leads to an update runs one matmul after its operands.
+
+    `gathered` has the shard behind each value that no op makes, but an all-gather. Such shards are made on time.
+    """
+    return replace(
+        graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops, {*gathered.values()}))
+    )
 
 
-def _delayed(graph: Graph, ops: Sequence[Op]) -> list[Op]:
+def _delayed(graph: Graph, ops: Sequence[Op], shards: set[Value]) -> list[Op]:
     overwrites = {state.update: state.value for state in graph.state if state.update != state.value}
-    late = _leading_to_updates(graph, ops, overwrites)
+    late = _leading_to_updates(graph, ops, overwrites, shards)
     turns: dict[Value, int] = {}  # How many matmuls have begun by then
     matmuls = 0
     for op in ops:
@@ -28,7 +33,9 @@ def _delayed(graph: Graph, ops: Sequence[Op]) -> list[Op]:
     return sorted(ops, key=lambda op: (turns[op.result], not op.has_dot))
 
 
-def _leading_to_updates(graph: Graph, ops: Sequence[Op], overwrites: dict[Value, Value]) -> set[Value]:
+def _leading_to_updates(
+    graph: Graph, ops: Sequence[Op], overwrites: dict[Value, Value], shards: set[Value]
+) -> set[Value]:
     """The elementwise ops that no other kind of op in the section waits for."""
     late: set[Value] = set()
     on_time: set[Value] = set()  # With the old state that they overwrite
@@ -36,6 +43,7 @@ def _leading_to_updates(graph: Graph, ops: Sequence[Op], overwrites: dict[Value,
         readers = [reader.result for reader in graph.consumers[op.result]]
         is_wanted = op.result in overwrites or not late.isdisjoint(readers)
         holds_up = not on_time.isdisjoint([*readers, *(o.value for o in op.operands)])
+        holds_up |= op.result in shards
         if is_wanted and not holds_up and not op.has_dot and prod(op.sizes) == op.result.size:
             late.add(op.result)
         else:

@@ -91,7 +91,9 @@ def partition(
         schedule=pipeline.schedule,
         shard_state=shard_state,
     )
-    ordered = tuple(map(with_late_updates, result.stages))
+    crossings = (each for own in result.crossings.values() for each in own)
+    gathered = {each.result: each.value for each in crossings if each.result and each.action == "allgather"}
+    ordered = tuple(with_late_updates(stage, gathered) for stage in result.stages)
     return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
 
 
