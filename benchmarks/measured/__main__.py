@@ -34,6 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="Score only the rows whose names match. Default: all")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="Of CPU time, after which no row starts")
+    parser.add_argument("--layers", type=int, help="Cut models of one stage to so many, and scale their times")
     chosen, rows = parser.parse_args(), read_rows()
     results: dict[str, float | str] = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
     for row in in_turn([row for row in rows if re.search(chosen.pattern, row.name)]):
@@ -42,7 +43,7 @@ def main() -> None:
         from benchmarks.measured.workloads import modelled_seconds
 
         try:
-            results[row.name] = seconds = float(f"{modelled_seconds(row):.5g}")
+            results[row.name] = seconds = float(f"{modelled_seconds(row, chosen.layers):.5g}")
             print(f"{row.name}: {seconds / row.seconds - 1:+.0%}", flush=True)
         except DojocError as error:
             results[row.name] = str(error).splitlines()[0]

@@ -34,7 +34,7 @@ def caveat(target: str, errors: Errors) -> str:
     if not kinds:
         return "Times rest on published specifications and are not validated on silicon."
     listed = ", ".join(f"{kind} {median(own):.0%} ({len(own)})" for kind, own in kinds.items())
-    return f"Median errors against silicon, and how many cases: {listed}. See accuracy.md."
+    return f"Median errors against silicon (cases): {listed}. Models may be cut to a few layers: accuracy.md."
 
 
 def write(rows: Sequence[Row], results: Mapping[str, float | str]) -> None:

@@ -25,8 +25,13 @@ from models.gpt import GPT, Size
 _ONE_REGION = {"replicas": 1, "stages": 1, "microbatches": 1}
 
 
-def modelled_seconds(row: Row) -> float:
-    return {"gemm": _gemm, "collective": _collective, "train": _training}.get(row.task, _generation)(row)
+def modelled_seconds(row: Row, most_layers: int | None = None) -> float:
+    """A model of one stage is cut to `most_layers`, with its vocabulary in proportion, and its time scaled up."""
+    timed = {"gemm": _gemm, "collective": _collective, "train": _training}.get(row.task, _generation)
+    if not most_layers or row.layers <= most_layers or row.stages > 1:
+        return timed(row)
+    share = most_layers / row.layers
+    return timed(row.model_copy(update={"layers": most_layers, "vocabulary": round(row.vocabulary * share)})) / share
 
 
 def _options(row: Row) -> dict[str, Any]:
