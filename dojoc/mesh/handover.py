@@ -8,9 +8,9 @@ from math import prod
 
 from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.pipeline.pipeline import Crossing
 from dojoc.mesh.sharding.layout import result_layout, sharded_layout, split_of
 from dojoc.mesh.sharding.op_options import block_bytes
+from dojoc.plan.crossing import Crossing
 from dojoc.plan.mesh import Plan
 from dojoc.search import tuning
 from dojort.mesh.code import Stage

@@ -10,7 +10,8 @@ from dojoc.analysis.caching import per_graph
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.pipeline.pipeline import Crossing, Partition
+from dojoc.mesh.pipeline.pipeline import Partition
+from dojoc.plan.crossing import Crossing
 from dojort.mesh.code import Stage
 from dojort.mesh.instructions import Shards
 

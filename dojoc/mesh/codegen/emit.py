@@ -14,8 +14,8 @@ from dojoc.mesh.codegen.listing import Listing
 from dojoc.mesh.codegen.schedule import schedule
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import tasks_of
-from dojoc.mesh.pipeline.pipeline import Crossing
 from dojoc.mesh.sharding.dram import dram_layouts
+from dojoc.plan.crossing import Crossing
 from dojoc.plan.mesh import Plan
 from dojort.errors import DoesNotFitError
 from dojort.machine.model import Machine

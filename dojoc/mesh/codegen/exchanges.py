@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dojoc.ir.graph import Value
 from dojoc.mesh.codegen.tasks import Task
-from dojoc.mesh.pipeline.pipeline import Crossing, SectionRun
+from dojoc.plan.crossing import Crossing, SectionRun
 from dojoc.search import tuning
 from dojort.mesh.instructions import Exchange, Shards
 
@@ -67,7 +67,7 @@ class _Placer:
         starts: list[tuple[_Place, Exchange]] = []
         waits: list[tuple[_Place, Exchange]] = []
         for each in sorted(crossings, key=self._first_need):
-            home, result = self._homes[each.value], each.result and self._homes[each.result]
+            home, result = self._homes[each.value], self._homes[each.result] if each.result else None
             exchange = Exchange(each.action, home, each.when, result, each.combine, each.dim)
             if each.action == "allgather":
                 starts.append((start := self._gather_start(each, each.value in received), exchange))

@@ -13,12 +13,13 @@ from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
 from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import sources
 from dojoc.mesh.pipeline.phases import turns_of
-from dojoc.mesh.pipeline.pipeline import Crossing, Partition, SectionRun
+from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.schedule import Lockstep, Pipeline, Section
 from dojoc.mesh.pipeline.shard_state import shard
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.inline import inline
 from dojoc.passes.rewrite import Namer, copy_op
+from dojoc.plan.crossing import Crossing, SectionRun
 from dojoc.plan.file import ShardState
 from dojort.dtypes import DType
 from dojort.kernel.body import Step

@@ -6,32 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dojoc.ir.graph import Graph, Value
+from dojoc.ir.graph import Graph
+from dojoc.plan.crossing import Crossing, SectionRun
 from dojort.mesh.code import Link
-from dojort.mesh.instructions import Action, When
 from dojort.mesh.sharded import Cut
-
-SectionRun = tuple[int, int]  # (section, microbatch)
-
-
-@dataclass(frozen=True)
-class Crossing:
-    """A tensor's way into or out of a stage, or among its replicas. Codegen makes instructions of it.
-
-    What comes in is an input of the stage's graph, unless it is all-reduced in place.
-    """
-
-    action: Action
-    value: Value
-    when: When
-    result: Value | None = None  # Of a reduce-scatter or an all-gather
-    combine: str | None = None
-    dim: int = 0  # Along which the shards are cut
-    is_brief: bool = False  # The whole tensor lasts only while it is needed, within one run of a section.
-
-    @property
-    def whole(self) -> Value:
-        return self.result if self.result and self.action == "allgather" else self.value
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dojoc.mesh.pipeline.phases import Turn
-from dojoc.mesh.pipeline.pipeline import SectionRun
+from dojoc.plan.crossing import SectionRun
 from dojoc.plan.file import ScheduleName
 
 Section = tuple[int, int]  # (stage, its section)

@@ -16,9 +16,9 @@ from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import descendants
 from dojoc.mesh.pipeline.phases import Turn
-from dojoc.mesh.pipeline.pipeline import Crossing
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.rewrite import Namer
+from dojoc.plan.crossing import Crossing
 from dojoc.plan.file import ShardState
 from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
