@@ -41,9 +41,9 @@ P = TypeVar("P", bound=Planned)
 class ShapeSearch(Generic[P]):
     """Times are compared as logarithms, with each shape's `handicap`."""
 
-    def __init__(self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float) -> None:
-        """The `budget` is in op classes. Whatever it is, the best shape that the closed forms expect gets a plan."""
-        self._shapes, self._plan, self._budget = shapes, plan, budget
+    def __init__(self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float, limit: float) -> None:
+        """Work is in op classes. Past the `budget` no doubt is followed up, and past the `limit` no shape is tried."""
+        self._shapes, self._plan, self._budget, self._limit = shapes, plan, budget, limit
         self._planned: dict[int, P] = {}
         self._left = np.arange(len(shapes))
         self.refusals: list[OptionError | DoesNotFitError] = []
@@ -72,7 +72,7 @@ class ShapeSearch(Generic[P]):
         if not (known := list(self._planned)) or not len(self._left):
             return int(self._left[0]) if len(self._left) else None
         spent = sum(planned.work for planned in self._planned.values())
-        if np.isinf(self._closed[0]) or (spent > self._budget and len(known) > 1):
+        if np.isinf(self._closed[0]) or spent > self._limit or (spent > self._budget and len(known) > 1):
             return None
         scores = np.array([self._score(at, planned.estimate) for at, planned in self._planned.items()])
         expected, doubts = self._corrections(known, scores - self._closed[known])

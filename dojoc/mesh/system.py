@@ -60,7 +60,9 @@ def map_graph(job: Job) -> Code:
     # A baseline is a recipe for the whole machine, and within a die no edge is slow. There the closed forms decide.
     is_doubtful = options.strategy == "auto" and job.machine.cores > job.machine.die.live
     budget = options.time_limit * tuning.SHAPE_WORK + len(graph.ops) * tuning.SHAPE_WORK_PER_OP
-    search = ShapeSearch(shapes, partial(_Shaped, job, asked), is_doubtful * budget)
+    search = ShapeSearch(
+        shapes, partial(_Shaped, job, asked), is_doubtful * budget, options.time_limit * tuning.MOST_SHAPE_WORK
+    )
     try:
         best = search.fastest()
     except DoesNotFitError as error:

@@ -92,6 +92,8 @@ CROSSING_SHARE = 0.25  # Of large results, which are taken to cross a cut, and s
 # Meshes: shapes and placement
 
 LARGEST_REGION = 60_000  # Cores. Counting the traffic of a larger one takes minutes.
+LARGE_REGION = 20_000  # A larger one is dear to plan and to time, and so counts as slower
+SMALLNESS = 0.15  # by this power of its size.
 THINNEST_REGION = 5  # Its long side over its short one, in dies
 MOST_REGIONS = 4096  # That are chosen, not pinned. Each has an executor of its own,
 MOST_RUNS = 4096  # and each micro-batch is scheduled and timed on its own.
@@ -105,6 +107,7 @@ WAITING_ERROR = 1.0  # And how far their latencies are, which depend most on how
 SHAPE_LIKENESS = (4, 1.5, 3, 2, 2)  # In doublings of replicas, stages, samples, columns and rows: how near is alike
 SHAPE_WORK = 9  # Op classes that may be planned for further shapes, for each second of --time-limit,
 SHAPE_WORK_PER_OP = 0.4  # and for each op, since a deep model takes long to import and to emit anyway
+MOST_SHAPE_WORK = 50  # For each second of --time-limit, however deep it is
 FINALIST_WORK = 2  # Of improving, emitting and timing a plan, in first plans
 WORTH_UNEQUAL = 0.1  # Of the slowest stage's time, what unequal regions must promise to save
 PLACES_PER_REGION = 2  # That the ILP chooses among

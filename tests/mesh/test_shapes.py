@@ -96,8 +96,8 @@ def test_real_plans_overrule_the_closed_forms_and_a_refused_shape_makes_way():
             raise DoesNotFitError("too large")
         return SimpleNamespace(estimate=real[shape.replicas], seconds=real[shape.replicas], work=1)
 
-    search = ShapeSearch(shapes, plan, budget=10)
+    search = ShapeSearch(shapes, plan, budget=10, limit=100)
     assert search.fastest().seconds == 1.5
     assert [str(error) for error in search.refusals] == ["too large"]
     with pytest.raises(DoesNotFitError, match="too large"):
-        ShapeSearch(shapes[:1], plan, budget=10).fastest()
+        ShapeSearch(shapes[:1], plan, budget=10, limit=100).fastest()

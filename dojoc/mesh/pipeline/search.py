@@ -66,6 +66,11 @@ def ranked(
     excess, seconds, outside, waits = step.estimates(*table.T)
     parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
     handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
+    handicap *= 1 + tuning.SLIGHT * (table[:, :2].min(axis=1) > 1)  # Replicas of a pipeline have both exchanges.
+    handicap *= np.maximum(table[:, 3] * table[:, 4] / tuning.LARGE_REGION, 1) ** tuning.SMALLNESS
+    # Regions that share rows also share the ways to their DRAM, which the closed forms take to cost nothing.
+    shares_rows = (table[:, 0] * table[:, 1] > machine.height // table[:, 4]) & (not machine.dram.is_local)
+    seconds *= 1 + tuning.SURPRISE * shares_rows
     order = np.lexsort((seconds * handicap, excess))
     order = order[: min(np.count_nonzero(excess == 0) or len(order), tuning.SHAPES_RANKED)]
     figures = np.column_stack([np.where(excess, np.inf, seconds), outside, waits / seconds, handicap])[order].tolist()
