@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -99,21 +99,14 @@ def _pin_layouts(graph: fx.Graph) -> None:
     A traced write through a transpose may leave other strides behind than eager PyTorch does. Addresses then no longer
     apply, and after a graph break `reshape` copies where it should not.
     """
-    storages: dict[torch.UntypedStorage, dict[fx.Node, Tensor]] = defaultdict(dict)
-    for node in graph.nodes:
-        if isinstance(example := node.meta.get("example_value"), Tensor) and torch._C._has_storage(example):
-            storages[example.untyped_storage()][node] = example
     returned = set(graph.output_node().all_input_nodes)
-    for examples in storages.values():
+    for examples in _written_families(graph):
         root, *others = examples
-        if not any(x.is_inference() or x._version or _is_in_written_list(node) for node, x in examples.items()):
-            continue
-        views = [node for node in others if node.target in _BY_ADDRESS and node.op != "placeholder"]
+        views = [node for node in others if node.target in _BY_ADDRESS]
         is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
         # A write through a broadcast is traced as its gradient, which adds the copies up. And one of several results
         # is taken for a copy.
-        made = [node for node in others if node.op != "placeholder"]
-        is_mistaken = any(_is_broadcast(examples[node]) or _is_one_of_several(node) for node in made)
+        is_mistaken = any(_is_broadcast(examples[node]) or _is_one_of_several(node) for node in others)
         if not (views or is_mistaken or (is_exposed and any(map(_is_transposed, examples.values())))):
             continue
         root.meta["is_pinned"] = True
@@ -123,12 +116,28 @@ def _pin_layouts(graph: fx.Graph) -> None:
         root.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole and user.op != "output")
         for node in views:
             node.op, node.target, node.args = "call_function", _BY_ADDRESS[node.target], (root, *node.args)
-        for node in made if is_mistaken else ():
+        for node in others if is_mistaken else ():
             for write in [user for user in node.users if user.target is operator.setitem and user.args[0] is node]:
                 write.target, write.args = set_item, (root, *write.args)
             with graph.inserting_after(node):
                 view = graph.call_function(by_address, (root, node))
             node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _written_families(graph: fx.Graph) -> Iterator[dict[fx.Node, Tensor]]:
+    """Each tensor in a written storage with its views. Inputs stay apart, since later calls may overlap otherwise."""
+    storages: dict[torch.UntypedStorage, dict[fx.Node, Tensor]] = defaultdict(dict)
+    for node in graph.nodes:
+        if isinstance(example := node.meta.get("example_value"), Tensor) and torch._C._has_storage(example):
+            storages[example.untyped_storage()][node] = example
+    for examples in storages.values():
+        if any(x.is_inference() or x._version or _is_in_written_list(node) for node, x in examples.items()):
+            roots: dict[fx.Node, fx.Node] = {}
+            for node in examples:
+                sources = (node.all_input_nodes[0] if _is_one_of_several(node) else node).all_input_nodes
+                roots[node] = next((roots[source] for source in sources if source in roots), node)
+            for root in dict.fromkeys(roots.values()):
+                yield {node: x for node, x in examples.items() if roots[node] is root}
 
 
 def _is_in_written_list(node: fx.Node) -> bool:

@@ -143,6 +143,14 @@ def test_what_a_view_reaches_beyond_its_source_gets_no_gradient():
     check(lambda x: (x * 2).view(-1)[3:4].mul_(2).as_strided((3, 4), (1, 1)) * 1, with_gradient)
 
 
+def test_a_view_stays_with_its_own_input_when_they_no_longer_overlap():
+    def scenario(function):
+        x = numbers()
+        return *function(x, x[1:]), *function(numbers(), numbers()[1:] * 3)
+
+    check(lambda x, y: (x.relu_() * 1, y.chunk(2)[1] + y.expand(2, 2, 4)), scenario)
+
+
 def test_a_write_through_a_transpose_keeps_the_strides():
     def function(x):
         y, z = (x * 2).t(), x + 1
