@@ -15,12 +15,24 @@ from dojort.machine.units import format_seconds
 
 CONFIGS = measure.ROOT / "benchmarks" / "configs"
 REQUEST = ("--prompt-tokens=1024", "--new-tokens=128")
-HEADER = ("Model", "Machine", "Batch", "First token", "Each further", "Over its bound", "CPU s", "Peak GB")
+HEADER = (
+    "Model",
+    "Machine",
+    "Batch",
+    "First token",
+    "Each further",
+    "Over its bound",
+    "Its limit",
+    "$ a million",
+    "CPU s",
+    "Peak GB",
+)
 # The config, the machine's flags and the batch
 CASES = [
     ("llama-3-8b", "-t dojo-d1", 1),
     ("llama-3-8b", "-t tpu-v3 --slice 2x2", 1),
-    ("llama-3-8b", "-t sn40l", 8),
+    ("llama-3-8b", "-t sn40l", 1),
+    ("llama-3-8b", "-t dgx-h100 --devices 1", 1),
     ("llama-3-70b", "-t tpu-v3 --slice 4x4", 8),
     ("llama-3-70b", "-t sn40l --devices 16", 1),
     ("mixtral-8x7b", "-t tpu-v3 --slice 2x2", 1),
@@ -33,6 +45,8 @@ def row(model: str, machine: str, batch: int) -> list[str]:
     run = measure.process(sys.executable, "-m", "dojoc", "generate", str(CONFIGS / f"{model}.json"), *flags)
     first, further = run.result["first_token_seconds"], run.result["token_seconds"]
     figures = [format_seconds(first), format_seconds(further), f"{further / run.result['decode']['bound_seconds']:.2f}"]
+    dollars = run.result["dollars_per_million_tokens"]
+    figures += [run.result["decode"]["bottleneck"], "unknown" if dollars is None else f"{dollars:.2f}"]
     cells = [model, f"`{machine}`", str(batch), *figures, f"{run.cpu_seconds:.0f}", f"{run.peak_bytes / 1e9:.1f}"]
     print(*cells, sep="  ", flush=True)
     return cells
