@@ -18,8 +18,6 @@ from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.errors import DoesNotFitError, OptionError
 
-_MOST_REFUSALS = 4
-
 
 class Planned(Protocol):
     @property
@@ -54,8 +52,8 @@ class ShapeSearch(Generic[P]):
 
     def fastest(self) -> P:
         """Or the first refusal."""
-        while len(self.refusals) < _MOST_REFUSALS and len(self._left):
-            while len(self.refusals) < _MOST_REFUSALS and (at := self._most_promising()) is not None:
+        while len(self.refusals) < tuning.MOST_REFUSALS and len(self._left):
+            while len(self.refusals) < tuning.MOST_REFUSALS and (at := self._most_promising()) is not None:
                 self._left = self._left[self._left != at]
                 try:
                     self._planned[at] = self._plan(self._shapes[at])

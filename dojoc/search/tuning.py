@@ -42,6 +42,24 @@ RESIDENCE_STEP = 0.03  # Of SRAM, between the options for how many of a class's 
 OFFLOAD_ROOM = 2.0  # A tensor on its way to or from DRAM has room in SRAM for so many times the transfer's duration.
 RELOAD_LEAD = 0.25  # Of that duration: it is back so long before it is read, so that its readers can fetch ahead.
 DRAM_FOR_SPEED = 0.5  # The share of a core's DRAM for replicas of weights, and for tensors that lie on few cores
+OFFLOAD_SHOWING = 0.125  # Of an offload's time, since it slows the transfers that it runs beside
+
+# Meshes: emission
+
+LEAD_WANTED = 16  # Times what a core's port alone would take over a transfer, since links are slower and shared
+LEAD_SHARES = (1 / 32, 1 / 8, 1 / 2, 1)  # Every transfer gets these in turn, so that none takes all the spare SRAM.
+DRAM_HORIZON = 0.25  # DRAM is kept busy this far ahead, as a share of all SRAM.
+FEWEST_TURNS = 5  # Of a repeat. With fewer, its body would run twice at the most.
+
+# Meshes: stages and recomputation
+
+OP_CYCLES = 500  # What an op takes on top of its work
+ALIKE_ALLOWANCE = 1.25  # Stages that are alike are planned once, which is worth this much estimated time.
+MOST_BOUNDARIES = 256  # Among which the cuts are chosen
+WEIGHTS_IN_DRAM = 0.7  # The share of a region's DRAM. Saved activations need the rest.
+SAVED_IN_SRAM, SAVED_IN_DRAM = 0.5, 0.9  # The shares for weights and saved values. The running ops need the rest.
+SAVING_WORK, SAVING_GAP = 2.0, 1e-4  # For the solver that chooses what to recompute
+ELEMENTS_TO_ACCUMULATE = 2048  # Per core. A gradient with more is summed by the op that makes it.
 
 # Meshes: exchanges
 
@@ -108,6 +126,7 @@ SHAPE_LIKENESS = (4, 1.5, 3, 2, 2)  # In doublings of replicas, stages, samples,
 SHAPE_WORK = 9  # Op classes that may be planned for further shapes, for each second of --time-limit,
 SHAPE_WORK_PER_OP = 0.4  # and for each op, since a deep model takes long to import and to emit anyway
 MOST_SHAPE_WORK = 50  # For each second of --time-limit, however deep it is
+MOST_REFUSALS = 4  # Of shapes that do not fit, before the model is refused
 FINALIST_WORK = 2  # Of improving, emitting and timing a plan, in first plans
 WORTH_UNEQUAL = 0.1  # Of the slowest stage's time, what unequal regions must promise to save
 PLACES_PER_REGION = 2  # That the ILP chooses among

@@ -19,13 +19,12 @@ import numpy as np
 
 from dojoc.analysis.repeats import Periodic, numbered, periodic_runs
 from dojoc.mesh.codegen.tasks import Task
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 from dojort.mesh.instructions import Buffer, Instruction, Repeat, buffers, walk
 from dojort.mesh.turns import substitution
-
-_FEWEST_TURNS = 5  # With fewer, the body would run twice at the most.
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def rolled_runs(
 
     A fetch starts at most one turn early, so a turn must hide it. `leads` has the share of that which each task hides.
     """
-    runs = periodic_runs(numbered(_signature(task, sections[task.origin]) for task in tasks), _FEWEST_TURNS)
+    runs = periodic_runs(numbered(_signature(task, sections[task.origin]) for task in tasks), tuning.FEWEST_TURNS)
     uses = _Uses(tasks, lasting, count)
     found = (
         next(filter(None, map(uses.rolled, _variants(run, sum(leads[at] for at in run.turn(0))))), None) for run in runs
@@ -98,7 +97,7 @@ def _variants(run: Periodic, lead: float) -> Iterator[Periodic]:
     """A value that outlives the next of its kind takes two turns to a body. The two ends are often irregular."""
     least = ceil(1 / max(lead, 1 / run.turns))
     for skipped, dropped, factor in product((0, 1), (0, 1, 2), (least, 2 * least)):
-        if (turns := (run.turns - skipped - dropped) // factor) >= _FEWEST_TURNS:
+        if (turns := (run.turns - skipped - dropped) // factor) >= tuning.FEWEST_TURNS:
             yield Periodic(run.start + skipped * run.period, factor * run.period, turns)
 
 

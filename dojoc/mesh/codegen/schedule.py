@@ -14,15 +14,9 @@ import numpy as np
 
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.lower import Block
+from dojoc.search import tuning
 from dojort.machine.model import Machine
 from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
-
-# Every transfer gets these shares of the time that it wants in turn, so that none takes all the spare SRAM.
-_ROUNDS = (1 / 32, 1 / 8, 1 / 2, 1)
-# Links are slower than a core's port, and shared, so a transfer wants many times what the port alone would take.
-_PATIENCE = 16
-# DRAM is kept busy this far ahead, as a share of all SRAM.
-_DRAM_HORIZON = 0.25
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,7 @@ def schedule(
             starts[at].append(Wait(LAUNCH, origin))
     else:
         overlap.reuse(patience=4)
-        for share in _ROUNDS:
+        for share in tuning.LEAD_SHARES:
             overlap.stretch(share)
         overlap.reuse(patience=inf)
 
@@ -133,7 +127,7 @@ class _Overlap:
         self._port_rate = machine.noc.port_rate
         self._latency = machine.noc.setup_cycles / machine.core.clock
         self._latency += (machine.die_rows + machine.die_columns - 2) * machine.die.edge_latency / 4
-        self._horizon = _DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
+        self._horizon = tuning.DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
         self.aliases: dict[int, int] = {}
         self.is_in_body = np.zeros(len(blocks), bool)
         fetches: list[list[_Incoming]] = [[] for _ in blocks]
@@ -251,7 +245,7 @@ class _Overlap:
                     each.after.limit = min(each.after.limit, each.start)
 
     def _own(self, transfer: Fetch | Store) -> float:
-        return _PATIENCE * (transfer.buffer.slot_bytes / self._port_rate + self._latency)
+        return tuning.LEAD_WANTED * (transfer.buffer.slot_bytes / self._port_rate + self._latency)
 
     def _wanted(self, transfer: Fetch | Store, far_end: Buffer) -> float:
         return self._own(transfer) + self._horizon * (far_end.space == "dram")

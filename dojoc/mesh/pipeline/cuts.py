@@ -8,11 +8,8 @@ from math import inf
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojort.dtypes import Array
-
-# Stages that are alike are planned once, which is worth this much estimated time.
-_ALIKE_ALLOWANCE = 1.25
-_MOST_BOUNDARIES = 256
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,11 @@ class Chain:
 def choose_cuts(chain: Chain, stages: int, repeats: Sequence[Array]) -> list[int]:
     """Prefers cuts that all come from one of `repeats`."""
     inner = np.arange(1, len(chain.work))
-    groups = np.array_split(inner, min(len(inner), max(_MOST_BOUNDARIES, 4 * stages)))
+    groups = np.array_split(inner, min(len(inner), max(tuning.MOST_BOUNDARIES, 4 * stages)))
     free = best_cuts(chain, stages, np.array([group[chain.transfer[group].argmin()] for group in groups]))
     alike = [best_cuts(chain, stages, allowed) for allowed in repeats if stages > 3 and len(allowed) >= stages - 1]
     best = min(alike, key=lambda cuts: (chain.excess(cuts), chain.seconds(cuts)), default=free)
-    return best if chain.seconds(best) <= _ALIKE_ALLOWANCE * chain.seconds(free) else free
+    return best if chain.seconds(best) <= tuning.ALIKE_ALLOWANCE * chain.seconds(free) else free
 
 
 def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:

@@ -8,9 +8,6 @@ from dojort.errors import OptionError
 from dojort.machine.model import Machine
 from dojort.machine.region import floorplan_of
 
-# Assumed: what an op takes on top of its work
-OP_CYCLES = 500
-
 
 def region_sizes(machine: Machine) -> dict[Size, int]:
     """Those that are worth trying, each with how many the machine holds."""

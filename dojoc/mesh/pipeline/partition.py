@@ -14,7 +14,7 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.pipeline.assemble import assemble
 from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
-from dojoc.mesh.pipeline.estimates import OP_CYCLES, weakest_region
+from dojoc.mesh.pipeline.estimates import weakest_region
 from dojoc.mesh.pipeline.flow import Flow
 from dojoc.mesh.pipeline.order import with_late_updates
 from dojoc.mesh.pipeline.pipeline import Partition
@@ -23,15 +23,13 @@ from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.mesh.pipeline.tactics import Tactics, chosen
 from dojoc.passes.legalize import legalize
 from dojoc.plan.file import PartitionEntry, ShardState
+from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 
 Recompute = Literal["auto", "none", "all"]
 NameOf = Callable[[Value], str]
-
-_ELEMENTS_TO_ACCUMULATE = 2048  # Per core
-_WEIGHT_SHARE = 0.7  # Of a region's DRAM; saved activations need the rest
 
 
 def partition(
@@ -74,7 +72,7 @@ def partition(
     redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
-    fused_size = None if machine.dram.is_local else _ELEMENTS_TO_ACCUMULATE * region.cores
+    fused_size = None if machine.dram.is_local else tuning.ELEMENTS_TO_ACCUMULATE * region.cores
     fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
@@ -126,7 +124,7 @@ def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> list[int
         raise OptionError(f"the model's forward pass has too few ops for {pipeline.stages} stages{each}. {remedy}")
     rates, work = Roofline(region), np.zeros(len(flow.spine))
     for op in flow.graph.ops:
-        seconds = rates.seconds(op) + OP_CYCLES / region.core.clock
+        seconds = rates.seconds(op) + tuning.OP_CYCLES / region.core.clock
         work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
     # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
     chain = Chain(
@@ -134,7 +132,7 @@ def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> list[int
         flow.crossing_bytes() / rates.dram,
         max(microbatches, 2),
         _held_bytes(flow),
-        _WEIGHT_SHARE * region.dram_bytes / pipeline.interleave,
+        tuning.WEIGHTS_IN_DRAM * region.dram_bytes / pipeline.interleave,
     )
     return choose_cuts(chain, chunks, flow.repeats)
 

@@ -18,15 +18,11 @@ from dojoc.mesh.pipeline.flow import Flow, signature, sources
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, PARK, REDO, SRAM, Saving, solve
 from dojoc.mesh.pipeline.schedule import Pipeline
-from dojoc.mesh.sharding.offload import EXPOSED_SHARE
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.kernel.body import Step, prune
 from dojort.machine.model import Machine
-
-# The shares of each memory that weights and saved values may take; the running ops need the rest.
-SRAM_SHARE, DRAM_SHARE = 0.5, 0.9
 
 
 class Saved:
@@ -141,14 +137,14 @@ class Saved:
     def _problem(self, region: Machine) -> Saving:
         kinds, rates = self._kinds, Roofline(region)
         count = max(kinds.values()) + 1
-        fixed, room = self._fixed_bytes(), SRAM_SHARE * region.cores * region.core.sram
+        fixed, room = self._fixed_bytes(), tuning.SAVED_IN_SRAM * region.cores * region.core.sram
         seconds, (sizes, written) = np.zeros((count, len(CHOICES))), np.zeros((2, self._stages, count))
         for value, kind in kinds.items():
             # What is too large for SRAM goes through DRAM whether it is saved or not.
             moved = value.bytes * (value.bytes <= room)
             seconds[kind, DROP] = np.inf if value in self.wanted else 0
             seconds[kind, DRAM] += 2 * moved / rates.dram
-            seconds[kind, PARK] += EXPOSED_SHARE * 2 * moved / rates.dram
+            seconds[kind, PARK] += tuning.OFFLOAD_SHOWING * 2 * moved / rates.dram
             seconds[kind, REDO] += np.inf if value in self.checkpoints else rates.seconds(self.ops[value])
             sizes[self._stage_of[value], kind] += self._held_bytes[value]
             written[self._stage_of[value], kind] += moved
@@ -160,7 +156,7 @@ class Saved:
         limits: list[tuple[list[int], Array, Array]] = [
             # Weights that leave too little SRAM are streamed instead.
             ([SRAM], sizes, np.maximum(room - fixed, room / 4)),
-            ([DRAM, PARK], sizes, np.maximum(DRAM_SHARE * region.dram_bytes - fixed, 0)),
+            ([DRAM, PARK], sizes, np.maximum(tuning.SAVED_IN_DRAM * region.dram_bytes - fixed, 0)),
             # The forward pass hides only what DRAM can take while it runs.
             ([PARK], written, self._per_stage(hidden)),
         ]

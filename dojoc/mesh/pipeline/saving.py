@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dojoc.search import tuning
 from dojoc.search.solvers import LinearProgram
 from dojort.dtypes import Array
 
 # What is parked lies in DRAM too, but gets there and back while the cores compute.
 CHOICES = DROP, SRAM, DRAM, REDO, PARK = range(5)
 
-_WORK, _GAP = 2.0, 1e-4
 _RESOLUTION = 10**7
 
 
@@ -72,6 +72,6 @@ def solve(problem: Saving) -> tuple[Array | None, bool]:
     if start is not None:
         found.append(start)
         lp.hint(chosen, start[:, None] == CHOICES)
-    if (answer := lp.search(_WORK, _GAP)).values is not None:
+    if (answer := lp.search(tuning.SAVING_WORK, tuning.SAVING_GAP)).values is not None:
         found.append(answer.values[chosen].argmax(axis=1))
     return min(filter(problem.allows, found), key=problem.cost, default=None), answer.is_proven

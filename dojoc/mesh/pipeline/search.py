@@ -19,7 +19,7 @@ from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.partition import Recompute
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.placement import Size
-from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
+from dojoc.mesh.pipeline.recompute import Saved
 from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.mesh.pipeline.tactics import Tactics
 from dojoc.search import tuning
@@ -204,7 +204,7 @@ class _Step:
         """The factor by which the DRAM would have to grow, less one; then seconds: all, between regions, latency."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
-        sram = SRAM_SHARE * region.cores * machine.core.sram
+        sram = tuning.SAVED_IN_SRAM * region.cores * machine.core.sram
         share = np.where(stages <= self.layers, -(-self.layers // stages) / self.layers, 1 / stages)  # Of the model
         samples = -(-self._batch // (replicas * count)) / self._batch  # Of the batch, in one micro-batch
         part, weights, gradients = share * samples, share * self._weights, share * self._gradients
@@ -234,7 +234,9 @@ class _Step:
             traffic = (passing + 2 * part * saved * (held > sram)) / dram
             own = runs * _overlapped(compute * (1 + self._forward_share * recomputed), traffic, 1 / 4) + fixed + outside
             stored = share * (self._stored - self._shardable * (1 - 1 / replicas)) + sums + np.maximum(held - sram, 0)
-            over = np.maximum(stored / np.maximum(DRAM_SHARE * machine.dram_bytes * region.dram_share, 1) - 1, 0)
+            over = np.maximum(
+                stored / np.maximum(tuning.SAVED_IN_DRAM * machine.dram_bytes * region.dram_share, 1) - 1, 0
+            )
             is_better = (over < excess) | ((over == excess) & (own < seconds))
             excess, seconds = np.where(is_better, [over, own], [excess, seconds])
         return excess, seconds, outside, runs * waits

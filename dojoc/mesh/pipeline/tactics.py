@@ -13,7 +13,7 @@ import numpy as np
 
 from dojoc.analysis.roofline import Roofline, touched_bytes
 from dojoc.mesh.pipeline.flow import Flow, sources
-from dojoc.mesh.pipeline.recompute import DRAM_SHARE, SRAM_SHARE, Saved
+from dojoc.mesh.pipeline.recompute import Saved
 from dojoc.mesh.pipeline.schedule import SCHEDULES, Pipeline
 from dojoc.options import Options
 from dojoc.plan.file import ScheduleName, ShardState
@@ -66,7 +66,7 @@ class _Stage:
     def __init__(self, flow: Flow, region: Machine, replicas: int, plain: Pipeline) -> None:
         graph, totals, rates, share = flow.graph, flow.split.totals, Roofline(region), 1 / plain.stages
         self._region, self._rates, self._replicas, self._plain = region, rates, replicas, plain
-        self._sram = SRAM_SHARE * region.cores * region.core.sram
+        self._sram = tuning.SAVED_IN_SRAM * region.cores * region.core.sram
         self._link_rate = min(rates.dram, region.die_columns * region.tile.edge_bandwidth)
         self.layers = len(flow.spine) // len(flow.repeats) if flow.repeats else 1
         seconds = dict(zip(graph.producers, rates.of_ops(graph)))
@@ -94,7 +94,7 @@ class _Stage:
 
     def shard_state(self) -> ShardState:
         """The first that fits, unless sharding the optimizer is faster."""
-        room, least = DRAM_SHARE * self._region.dram_bytes, self._least_saved * self._plain.in_flight(0)
+        room, least = tuning.SAVED_IN_DRAM * self._region.dram_bytes, self._least_saved * self._plain.in_flight(0)
         if self._held("none") + least > room:
             return "optimizer" if self._gradients and self._held("optimizer") + least <= room else "all"
         if self._gradients and self._held("none") + self._activations(self._plain) > room:
@@ -118,7 +118,7 @@ class _Stage:
     def fits(self, pipeline: Pipeline, mode: ShardState) -> bool:
         """Without recomputing any more matmuls."""
         held = self._held(mode) + self._activations(pipeline)
-        return pipeline == self._plain or held <= DRAM_SHARE * self._region.dram_bytes
+        return pipeline == self._plain or held <= tuning.SAVED_IN_DRAM * self._region.dram_bytes
 
     def _activations(self, pipeline: Pipeline) -> float:
         in_flight = np.mean([pipeline.in_flight(chunk) for chunk in range(0, pipeline.chunks, pipeline.stages)])

@@ -14,7 +14,6 @@ from scipy import sparse
 from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import is_in_place, sharded_layout, window_bytes
-from dojoc.mesh.sharding.offload import EXPOSED_SHARE
 from dojoc.mesh.sharding.op_options import OpOptions, block_bytes
 from dojoc.mesh.sharding.op_table import Tilings
 from dojoc.mesh.sharding.stage_facts import StageFacts
@@ -163,7 +162,7 @@ class Formulation:
         own_rate = min(facts.rates.own_dram, facts.rates.port) if machine.dram.is_local else facts.rates.port
         transfer = np.maximum(held / own_rate, (held > 0) * results[0].bytes / machine.dram_rate)
         users = (facts.class_of[facts.graph.ops[visit.last].result] for visit in facts.liveness.visits[results[0]])
-        seconds = counts * EXPOSED_SHARE * transfer * sum(user.runs for user in users) / of.runs
+        seconds = counts * tuning.OFFLOAD_SHOWING * transfer * sum(user.runs for user in users) / of.runs
         staying = len(results) - counts
         passing = held * (counts > 0 if of.copies else staying / len(results))
         own, options = self._new_node(len(counts))

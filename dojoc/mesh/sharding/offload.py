@@ -14,9 +14,6 @@ from dojoc.ir.graph import Graph, Value
 from dojoc.search import tuning
 from dojort.machine.model import Machine
 
-# Assumed: the share of a parking transfer's time that shows, since it slows the transfers that it runs beside
-EXPOSED_SHARE = 0.125
-
 
 @dataclass(frozen=True)
 class Visit:
