@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+import dojoc
+from benchmarks.real_models import dims, onnx_file
 from dojoc.mesh.pipeline.placement import Placement, packed, room_for
 from dojort.machine.load import load_machine
 from dojort.machine.mesh import EAST, Fabric, Mesh
@@ -73,3 +75,11 @@ def test_placement_matches_brute_force(seed):
     found = problem.solved(start, effort=1000)
     assert not list(faults_of(machine, found))
     assert problem.cost(found) == pytest.approx(problem.cost(best))
+
+
+def test_faster_dram_does_not_slow_the_regions_that_its_traffic_crosses():
+    shape = {"replicas": 32, "stages": 1, "microbatches": 1, "precision": "bf16", "dims": dims("minilm", 32)}
+    program = dojoc.compile(onnx_file("minilm"), target="dojo-tile", weights=False, **shape)
+    assert any(any(program.code.machine_of(each).setting.passing) for each in program.code.stages[0].regions)
+    summary = program.summary()
+    assert summary["seconds_if_doubled"]["dram"] <= 1.005 * summary["step_seconds"]

@@ -84,8 +84,8 @@ def _recorded(program: MeshProgram) -> Iterator[list[_Replicas]]:
     known: dict[Hashable, dict[Clock, list[Recording]]] = {}
     for stage in program.code.stages:
         areas: dict[Clock, list[Rectangle]] = defaultdict(list)
-        for region in stage.regions:
-            areas[program.timer.clock(program.code.machine_of(region), region.mesh)].append(region)
+        for region, clock in zip(stage.regions, program.timer.clocks(program.code.floorplan, stage)):
+            areas[clock].append(region)
         walks = known.setdefault(stage.sections, {})
         walks |= {clock: [record(s, clock.costs) for s in stage.sections] for clock in areas if clock not in walks}
         yield [_Replicas(clock.costs.fabric, own, walks[clock]) for clock, own in areas.items()]

@@ -62,6 +62,13 @@ class RegionMachine(Machine):
         return self.lies
 
 
+def with_passing(own: Machine, duty: float) -> Machine:
+    """The region, if those whose traffic crosses it use their DRAM for only that share of the time."""
+    down, across = own.setting.passing
+    lies = own.setting._replace(passing=(duty * down, duty * across))
+    return own.model_copy(update={"lies": lies}) if down or across else own
+
+
 def fault_of(machine: Machine, area: Rectangle) -> str | None:
     """Why it can be no region."""
     die = machine.die
@@ -119,7 +126,7 @@ class Floorplan:
     """The regions of one program.
 
     The DRAM at the end of a row is divided among the regions that use it, by their widths. One that lies further in
-    reaches it through the others, whose links keep that share of the DRAM's rate free.
+    reaches it through the others, whose links give up that share of the DRAM's rate while it is in use.
     """
 
     def __init__(self, machine: Machine, areas: Iterable[Rectangle]) -> None:

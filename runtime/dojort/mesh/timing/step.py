@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dojort.machine.mesh import Fabric, Mesh
 from dojort.machine.model import Machine
-from dojort.machine.region import Floorplan
+from dojort.machine.region import Floorplan, with_passing
 from dojort.mesh.code import Code, Stage
 from dojort.mesh.timing.clock import Clock
 from dojort.mesh.timing.costs import Costs
@@ -47,16 +47,27 @@ class Timer:
 
     def sections(self, floorplan: Floorplan, stage: Stage) -> list[StallableTime]:
         """On the slowest of its replicas' regions, since the others wait for that one."""
-        alike = {(id(own := floorplan.machine_of(each)), id(each.mesh)): (own, each.mesh) for each in stage.regions}
-        clocks = dict.fromkeys(self.clock(*each) for each in alike.values())
+        found = [self._timed(clock, stage) for clock in dict.fromkeys(self.clocks(floorplan, stage))]
+        return max(found, key=lambda times: _busy_seconds(stage, times))
+
+    def clocks(self, floorplan: Floorplan, stage: Stage) -> list[Clock]:
+        """For each of its regions. Those that DRAM's traffic crosses are taken to need as much of it as this stage."""
+        keys = [(id(floorplan.machine_of(each)), id(each.mesh)) for each in stage.regions]
+        alike = {key: (floorplan.machine_of(each), each.mesh) for key, each in zip(keys, stage.regions)}
+        if crossed := [(own, mesh) for own, mesh in alike.values() if any(own.setting.passing)]:
+            own, mesh = crossed[0]
+            times = self._timed(self._clock(with_passing(own, 0), mesh), stage)
+            in_dram = sum(time.dram_bytes * stage.runs[section] for section, time in enumerate(times)) / own.dram_rate
+            duty = min(round(in_dram / (_busy_seconds(stage, times) or 1), 2), 1)
+            alike = {key: (with_passing(own, duty), mesh) for key, (own, mesh) in alike.items()}
+        clocks = {key: self._clock(*each) for key, each in alike.items()}
+        return [clocks[key] for key in keys]
+
+    def _timed(self, clock: Clock, stage: Stage) -> list[StallableTime]:
         if id(stage.sections) not in self._known:  # Hashing instructions is slow, so it is done once.
             self._known[id(stage.sections)] = stage.sections, self._times.setdefault(stage.sections, {})
         times = self._known[id(stage.sections)][1]
-        found = [
-            times.get(clock) or times.setdefault(clock, [stallable_time(clock, each) for each in stage.sections])
-            for clock in clocks
-        ]
-        return max(found, key=lambda times: _busy_seconds(stage, times))
+        return times.get(clock) or times.setdefault(clock, [stallable_time(clock, each) for each in stage.sections])
 
     def busy_seconds(self, floorplan: Floorplan, stage: Stage) -> float:
         return _busy_seconds(stage, self.sections(floorplan, stage))
@@ -84,7 +95,7 @@ class Timer:
     def events(self, code: Code) -> Iterator[Event]:
         return Timeline(code, [self.sections(code.floorplan, stage) for stage in code.stages], Passages(code)).events()
 
-    def clock(self, own: Machine, mesh: Mesh) -> Clock:
+    def _clock(self, own: Machine, mesh: Mesh) -> Clock:
         """Of a region, which is the machine `own`."""
         if (own, mesh) not in self._clocks:
             self._clocks[own, mesh] = Clock(Costs(Fabric(own, mesh)))
