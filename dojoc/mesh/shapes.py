@@ -70,12 +70,25 @@ class ShapeSearch(Generic[P]):
         if not (known := list(self._planned)) or not len(self._left):
             return int(self._left[0]) if len(self._left) else None
         spent = sum(planned.work for planned in self._planned.values())
-        if np.isinf(self._closed[0]) or spent > self._limit or (spent > self._budget and len(known) > 1):
+        if np.isinf(self._closed[0]) or spent > self._limit:
+            return None
+        if (plainest := self._plainest_rival()) is not None:
+            return plainest
+        if spent > self._budget and len(known) > 1:
             return None
         scores = np.array([self._score(at, planned.estimate) for at, planned in self._planned.items()])
         expected, doubts = self._corrections(known, scores - self._closed[known])
         hoped = self._closed[self._left] + expected - doubts * (spent <= self._budget)
         return int(self._left[hoped.argmin()]) if hoped.min() < scores.min() - tuning.SURPRISE else None
+
+    def _plainest_rival(self) -> int | None:
+        """One region can do whatever its replicas can, which the closed forms do not know. So it has a plan too."""
+        shapes = self._shapes
+        if any(shapes[at].replicas == 1 or shapes[at].stages > 1 for at in self._planned):
+            return None
+        near = self._left[self._closed[self._left] < self._closed[0] + 2 * tuning.SHAPE_ERROR].tolist()
+        whole = (at for at in near if shapes[at].replicas == shapes[at].stages == 1)
+        return min(whole, key=lambda at: (shapes[at].microbatches, at), default=None)
 
     def _corrections(self, known: list[int], errors: Array) -> tuple[Array, Array]:
         """Of the closed forms of the shapes that are left, by kriging from the `errors` of the known, and their doubts.
