@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from dojoc.torch_backend.products import batched_linear, batched_matmul
+from dojort.errors import ModelError
 
 
 def functional_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -102,6 +103,7 @@ def _pin_layouts(graph: fx.Graph) -> None:
     returned = set(graph.output_node().all_input_nodes)
     for examples in _written_families(graph):
         root, *others = examples
+        _refuse_lost_gradient(examples, returned)
         views = [node for node in others if node.target in _BY_ADDRESS]
         is_exposed = root.op != "placeholder" and not returned.isdisjoint(examples)
         # A write through a broadcast is traced as its gradient, which adds the copies up. And one of several results
@@ -122,6 +124,17 @@ def _pin_layouts(graph: fx.Graph) -> None:
             with graph.inserting_after(node):
                 view = graph.call_function(by_address, (root, node))
             node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _refuse_lost_gradient(examples: dict[fx.Node, Tensor], returned: set[fx.Node]) -> None:
+    """AOTAutograd makes a returned view anew from the first tensor in its memory, with that one's gradient."""
+    root, *_ = examples.values()
+    revived = [x for node, x in examples.items() if node.target in ("detach", torch.detach) and x.grad_fn]
+    if root.requires_grad and any(examples[node]._base is x for node in returned & examples.keys() for x in revived):
+        raise ModelError(
+            "the function returns a view of a detached tensor into which it wrote a value with a gradient, "
+            "which tracing would lose: clone the detached tensor before writing into it"
+        )
 
 
 def _written_families(graph: fx.Graph) -> Iterator[dict[fx.Node, Tensor]]:

@@ -151,6 +151,15 @@ def test_a_view_stays_with_its_own_input_when_they_no_longer_overlap():
     check(lambda x, y: (x.relu_() * 1, y.chunk(2)[1] + y.expand(2, 2, 4)), scenario)
 
 
+def test_a_view_whose_gradient_tracing_would_lose_is_refused():
+    def function(x):
+        y = x * 2
+        return y.detach().add_(y * 1)[0], y
+
+    with pytest.raises(Exception, match="view of a detached tensor"):
+        torch.compile(function, backend="dojoc")(numbers().requires_grad_())
+
+
 def test_a_write_through_a_transpose_keeps_the_strides():
     def function(x):
         y, z = (x * 2).t(), x + 1
