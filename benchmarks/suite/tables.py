@@ -35,18 +35,12 @@ def results_text(stored: Mapping[str, Any]) -> str:
         "Goals for the tool": table(_GOAL_HEADER, _tool_goals(executed, stored.get("help"))),
         "Real weights, in fp32": _table(_COMPILED, executed),
         "Timing only, in bf16": _table(_COMPILED, {case: row for case, row in done.items() if case not in executed}),
-        "Where the time goes": _table(_SPENT, {case: row for case, row in done.items() if best_gain(row)}),
-        "Mappings on RDUs": _table(_MAPPED, mapped),
+        "Where the time goes": _table(_SPENT, done),
+        **({"Mappings on RDUs": _table(_MAPPED, mapped)} if mapped else {}),
         "The executor": _table(_EXECUTED, executed),
         **({"Cases without results": table(("Case", "Why"), missing)} if missing else {}),
     }
     return "\n".join(f"### {title}\n\n{text}" for title, text in sections.items())
-
-
-def best_gain(row: Row) -> float | None:
-    """Over the fastest baseline that compiles. The RDU's mappings do not count."""
-    seconds = [each for name, each in row.get("rival_seconds", {}).items() if name in BASELINES and each]
-    return min(seconds) / row["step_seconds"] if seconds else None
 
 
 def _goal(title: str, value: float | None, goal: float, form: str, is_floor: bool = False) -> tuple[str, ...]:
@@ -61,23 +55,13 @@ def _code_goals(done: Results) -> Iterator[Sequence[str]]:
         if case.goal:
             share = done[case]["utilization"] if case in done else None
             yield _goal(f"Modelled share of peak: {case.title}", share, case.goal, "{:.1%}", True)
-    gains = [gain for row in done.values() if (gain := best_gain(row))]
-    title = f"Modelled gain over the best baseline, in {len(gains)} cases"
-    yield _goal(f"{title}: geometric mean", geometric_mean(gains) if gains else None, 1.3, "{:.3f}", True)
-    yield _goal(f"{title}: least", min(gains, default=None), 1, "{:.3f}", True)
-    compared = [(gain, row) for row in done.values() if (gain := best_gain(row))]
-    for what, floor in (("never waited", _busy_seconds), ("took only its bound", lambda row: row["bound_seconds"])):
-        if ceilings := [gain * row["step_seconds"] / floor(row) for gain, row in compared]:
-            yield f"The same mean, if every step {what}", f"{geometric_mean(ceilings):.3f}", "-", "-"
+    ratios = [row["step_seconds"] / row["bound_seconds"] for row in done.values()]
+    title = f"Modelled step over its bound, in {len(ratios)} cases: geometric mean"
+    yield _goal(title, geometric_mean(ratios) if ratios else None, 1.4, "{:.2f}")
 
 
 def _spent(row: Row, activity: str) -> float:
     return sum(row["seconds_by_limit"].get(limit, 0) for limit in _ACTIVITIES[activity])
-
-
-def _busy_seconds(row: Row) -> float:
-    """Its computing alone, or the bound if memory makes that longer."""
-    return max(_spent(row, "Computing"), row["bound_seconds"])
 
 
 def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[str]]:
@@ -140,10 +124,6 @@ _COMPILED = _STEP | {
 _SPENT = {
     **{activity: _share(activity) for activity in _ACTIVITIES},
     "Other": lambda row: f"{max(1 - sum(_spent(row, each) for each in _ACTIVITIES) / row['step_seconds'], 0):.0%}",
-    "Gain over the best baseline": lambda row: f"{best_gain(row):.2f}",
-    "Most that the bound allows": lambda row: (
-        f"{(best_gain(row) or 0) * row['step_seconds'] / row['bound_seconds']:.2f}"
-    ),
 }
 _MAPPED = _STEP | {f"Gain over `--mapping {name}`": _gain(name) for name in MAPPINGS}
 _EXECUTED: dict[str, Callable[[Row], str]] = {

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import measure, pages
-from benchmarks.suite.tables import best_gain, results_text
+from benchmarks.suite.tables import results_text
 
 PAGE = "# T\n\nThe method.\n\n## A\n\nMeasured long ago.\n\n### Within\n\n| old |\n|---|\n\n## B\n\n| other |\n|---|\n"
 
@@ -24,11 +24,6 @@ def test_a_section_is_replaced_and_dated_and_nothing_else(page):
 def test_stored_figures_keep_their_own_commits(page):
     pages.write_results("page", "new", "B", {"a": "at 1", "b": "at 2", "c": "at 2"})
     assert page.read_text().endswith("## B\n\nMeasured at 2, except:\n\n- a: at 1.\n\nnew\n")
-
-
-def test_the_gain_is_over_the_fastest_baseline_that_fits_and_no_mapping():
-    rivals = {"data": None, "tensor": 6.0, "greedy": 3.0, "spatial": 2.0}
-    assert best_gain({"step_seconds": 2.0, "rival_seconds": rivals}) == 1.5
 
 
 def test_no_goal_is_met_without_results():
