@@ -138,7 +138,7 @@ def test_values_too_large_for_the_host_are_refused_before_allocating():
 
 
 def test_large_gradients_are_accumulated_as_they_are_made(monkeypatch):
-    monkeypatch.setattr("dojoc.mesh.pipeline.partition._ELEMENTS_TO_ACCUMULATE", 1)
+    monkeypatch.setattr("dojoc.search.tuning.ELEMENTS_TO_ACCUMULATE", 1)
     module, inputs = batches("mlp")
     machine = {"overrides": DIE["overrides"] | {"core.sram": "2KiB"}}
     program = assert_follows_eager(module, inputs, **ADAMW, **machine, replicas=2, microbatches=2, stages=1)
