@@ -116,6 +116,9 @@ def _stage_plan(
     """If the stage `is_whole`, it runs once, with no other stage or replica. Else only what is `handed` over to or from
     other regions may start or end in SRAM.
     """
+    if not is_whole:  # What one stage hands to another has no name that lasts when the model changes.
+        given = {value.name for value in graph.inputs}
+        stage = stage.model_copy(update={"sram_inputs": tuple(name for name in stage.sram_inputs if name in given)})
     from_host = set(stage.sram_inputs) - {value.name for value in handed}
     if from_host and (stage.ops is None or not is_whole):
         raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")

@@ -94,7 +94,7 @@ def test_a_cache_is_rounded_row_by_row(spelling, count, name, machine):
 
 @pytest.mark.parametrize(("family", "name"), [("mixtral", "int4"), slow("llama", "int8"), slow("gpt_oss", "fp8")])
 def test_weights_that_the_format_holds_exactly_give_the_same_tokens(family, name):
-    model = build(family, num_hidden_layers=1)
+    model = build(family, num_hidden_layers=1, **{"layer_types": ["full_attention"]} if family == "gpt_oss" else {})
     for weight in model.parameters():
         if weight.dim() > 1:
             weight.data = weight.data.sign() * (127 / 256 if name == "int8" else 7 / 16)
