@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from dojoc.analysis.repeats import Periodic
 from dojoc.ir.graph import Form, Graph, Op, Value
 from dojort.dtypes import Array
 
@@ -15,19 +15,6 @@ FEWEST_TURNS = 2
 _GAPS_TRIED = 12  # The commonest distances between equal ops
 _MULTIPLES_TRIED = 8  # Of each. Layers that look alike may take turns at a mask or a weight.
 _UNCUTTABLE = 1 << 20
-
-
-@dataclass(frozen=True)
-class Run:
-    """`turns` times `period` nodes from `start` on."""
-
-    start: int
-    period: int
-    turns: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.period * self.turns
 
 
 class Nodes:
@@ -77,7 +64,7 @@ class Nodes:
         saved = {p: sum(stop - start - 2 * p for start, stop in self._stretches(p, free)) for p in sorted(tried)}
         return sorted(filter(saved.get, saved), key=lambda period: -saved[period])
 
-    def runs(self, period: int, free: Array) -> Iterator[Run]:
+    def runs(self, period: int, free: Array) -> Iterator[Periodic]:
         """Half a turn or more is left out at each end.
 
         The ends differ once they are optimised: a first state is zero, a last one is dead, and both fuse with what lies
@@ -90,7 +77,7 @@ class Nodes:
             turns = (stop - margin - cuts) // period
             best = np.lexsort((-turns, *costs[::-1]))[0]
             if turns[best] >= FEWEST_TURNS and costs[1, best]:  # If nothing is carried, the ops only look alike.
-                yield Run(int(cuts[best]), period, int(turns[best]))
+                yield Periodic(int(cuts[best]), period, int(turns[best]))
 
     def _stretches(self, period: int, free: Array) -> list[tuple[int, int]]:
         """Where each op has the form of the op one period later, and reads in the same way."""

@@ -9,12 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from dojoc.analysis.repeats import Periodic
 from dojoc.ir.graph import Constant, Form, Graph, Op, Operand, State, Value
 from dojoc.ir.repeat import Carry, NotALoopError, Repeat, at_turn, reader_by_turn
 from dojoc.ir.small import is_looked_at
 from dojoc.passes.accesses import normalize, through_view
 from dojoc.passes.inline import has_lookups
-from dojoc.passes.periods import Nodes, Run
+from dojoc.passes.periods import Nodes
 from dojoc.passes.statics import is_full
 from dojort.errors import DojocError
 from dojort.kernel.access import Access
@@ -90,7 +91,7 @@ class _Facts:
 class _Block:
     """One run as a loop. Raises NotALoopError if that would compute anything else, or hide a constant from folding."""
 
-    def __init__(self, nodes: Nodes, facts: _Facts, run: Run, number: int) -> None:
+    def __init__(self, nodes: Nodes, facts: _Facts, run: Periodic, number: int) -> None:
         self._nodes, self._facts, self.run, self._number = nodes, facts, run, number
         self.inputs: list[Value] = []
         self.weight_inputs: list[Value] = []
