@@ -6,17 +6,14 @@ Rows are taken from each source in turn, so that a short run covers them all. mo
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import time
 from itertools import chain, zip_longest
+from typing import Any
 
 from benchmarks.measured import page
-from benchmarks.measured.rows import HERE, Row, read_rows
+from benchmarks.measured.rows import Modelled, Row, read_results, read_rows, write_results
 from dojort import DojocError
-from dojort.files import replacing
-
-RESULTS = HERE / "modelled.json"
 
 
 def in_turn(rows: list[Row]) -> list[Row]:
@@ -30,27 +27,32 @@ def in_turn(rows: list[Row]) -> list[Row]:
     return sorted(filter(None, chain(*zip_longest(*spread))), key=lambda row: row.task not in ("gemm", "collective"))
 
 
+def scored(row: Row) -> Modelled:
+    from benchmarks.measured.workloads import modelled_seconds
+
+    started = time.process_time()
+    try:
+        found: dict[str, Any] = {"seconds": float(f"{modelled_seconds(row):.5g}")}
+    except DojocError as error:
+        found = {"refusal": str(error).splitlines()[0]}
+    return Modelled(**found, cpu_seconds=round(time.process_time() - started, 2))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="Score only the rows whose names match. Default: all")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="Of CPU time, after which no row starts")
-    parser.add_argument("--layers", type=int, help="Cut models of one stage to so many, and scale their times")
     chosen, rows = parser.parse_args(), read_rows()
-    results: dict[str, float | str] = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
     for row in in_turn([row for row in rows if re.search(chosen.pattern, row.name)]):
         if time.process_time() > 60 * chosen.minutes:
             break
-        from benchmarks.measured.workloads import modelled_seconds
-
-        try:
-            results[row.name] = seconds = float(f"{modelled_seconds(row, chosen.layers):.5g}")
-            print(f"{row.name}: {seconds / row.seconds - 1:+.0%}", flush=True)
-        except DojocError as error:
-            results[row.name] = str(error).splitlines()[0]
-            print(f"{row.name}: refused: {error}", flush=True)
-        with replacing(RESULTS) as draft:
-            draft.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n", "utf-8")
-    page.write(rows, results)
+        result = scored(row)
+        print(
+            f"{row.name}: {f'{result.seconds / row.seconds - 1:+.0%}' if result.seconds else result.refusal}",
+            flush=True,
+        )
+        write_results(read_results() | {row.name: result})
+    page.write(rows, read_results())
 
 
 if __name__ == "__main__":

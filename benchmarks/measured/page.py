@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import pages
 from benchmarks.comparison import markdown
-from benchmarks.measured.rows import HERE, Row
+from benchmarks.measured.rows import HERE, Modelled, Row
 from dojort.files import replacing
 
 TARGETS = HERE.parents[1] / "runtime" / "dojort" / "machine" / "targets"
@@ -22,8 +22,8 @@ def kind_of(row: Row) -> str:
     return _KINDS.get(row.task, "generation times")
 
 
-def errors_of(rows: Sequence[Row], results: Mapping[str, float | str]) -> dict[Row, float]:
-    return {row: own / row.seconds - 1 for row in rows if isinstance(own := results.get(row.name), float)}
+def errors_of(rows: Sequence[Row], results: Mapping[str, Modelled]) -> dict[Row, float]:
+    return {row: own.seconds / row.seconds - 1 for row in rows if (own := results.get(row.name)) and own.seconds}
 
 
 def caveat(target: str, errors: Errors) -> str:
@@ -37,7 +37,7 @@ def caveat(target: str, errors: Errors) -> str:
     return f"Median errors against silicon (cases): {listed}. Models may be cut to a few layers: accuracy.md."
 
 
-def write(rows: Sequence[Row], results: Mapping[str, float | str]) -> None:
+def write(rows: Sequence[Row], results: Mapping[str, Modelled]) -> None:
     errors = errors_of(rows, results)
     pages.replace_part("measured", "measured", _by_source(rows, errors))
     pages.replace_part("measured", "measured-worst", _worst(rows, errors, results))
@@ -58,10 +58,10 @@ def _by_source(rows: Sequence[Row], errors: Errors) -> str:
     return markdown(["Source", "Of", "Rows scored", "Median error", "Range"], lines)
 
 
-def _worst(rows: Sequence[Row], errors: Errors, results: Mapping[str, float | str]) -> str:
+def _worst(rows: Sequence[Row], errors: Errors, results: Mapping[str, Modelled]) -> str:
     whole = sorted((row for row in errors if row.layers), key=lambda row: -abs(errors[row]))[:_WORST]
     lines = [[row.name, f"{row.seconds:.3g}", f"{errors[row]:+.0%}"] for row in whole]
-    lines += [[row.name, f"{row.seconds:.3g}", "refused"] for row in rows if isinstance(results.get(row.name), str)]
+    lines += [[row.name, f"{row.seconds:.3g}", "refused"] for row in rows if row.name in results and row not in errors]
     return markdown(["Whole workload", "Measured, s", "Error"], lines)
 
 

@@ -6,7 +6,9 @@ import csv
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
+
+from dojort.files import replacing
 
 HERE = Path(__file__).parent
 
@@ -17,46 +19,72 @@ class Row(BaseModel, frozen=True):
     source: str
     target: str
     devices: int
-    task: Literal["gemm", "collective", "train", "prefill", "token", "request"]
+    task: Literal["gemm", "collective", "experts", "train", "prefill", "token", "request"]
     model: str
     grade: Literal["A", "B"]  # A: the source gives the whole workload
     layers: int = 0
     width: int = 0
-    ffn: int = 0
+    ffn: int = 0  # Of one expert, if there are several
     gated: bool = False
     heads: int = 0
     kv_heads: int = 0
     head: int = 0
     vocabulary: int = 0
+    experts: int = 0
+    top_k: int = 0
     sequence: int = 0
     new_tokens: int = 0
     batch: int = 1
     microbatch: int = 1  # Of one replica
     tensor: int = 1
+    expert_parallel: int = 1
     stages: int = 1
     replicas: int = 1
     interleave: int = 1
     slices: int = 1
-    sharded: Literal["", "fsdp"] = ""
+    sharded: Literal["none", "optimizer", "all"] = "none"
     recompute: Literal["none", "attention", "full"] = "none"
     flash: bool = False
+    precision: Literal["bf16", "fp8"] = "bf16"  # bf16 also stands for fp16.
     bytes: int = 0
     seconds: float
 
     @property
     def name(self) -> str:
-        if self.task == "gemm":
-            case = f"{self.sequence} x {self.width} x {self.ffn}"
-        elif self.task == "collective":
-            case = f"{self.model} of {self.bytes:,} B"
-        else:
-            case = f"{self.model} {self.task}, {self.batch} x {self.sequence}" + f" + {self.new_tokens}" * bool(
-                self.new_tokens
-            )
-            case += f", recompute {self.recompute}" * (self.task == "train") + f", {self.stages} stages" * (
-                self.stages > 1
-            )
+        """Unique among the rows."""
+        tokens = f"{self.batch} x {self.sequence}" + f" + {self.new_tokens}" * bool(self.new_tokens)
+        cases = {
+            "gemm": f"{self.sequence} x {self.width} x {self.ffn}",
+            "collective": f"{self.model} of {self.bytes:,} B",
+            "experts": f"{self.experts} experts, {self.sequence} tokens",
+            "train": f"{self.model} in {self.precision}, {tokens}, recompute {self.recompute}",
+        }
+        case = cases.get(self.task, f"{self.model} {self.task}, {tokens}") + f", {self.stages} stages" * (
+            self.stages > 1
+        )
         return f"{self.source}: {case} on {self.devices} of {self.target}"
+
+
+class Modelled(BaseModel):
+    """What a row came to. It has a time or a refusal."""
+
+    seconds: float | None = None
+    refusal: str | None = None
+    cpu_seconds: float
+    auto_seconds: float | None = None  # With its layout left to the compiler
+
+
+_RESULTS = TypeAdapter(dict[str, Modelled])
+
+
+def read_results() -> dict[str, Modelled]:
+    """By the row's name."""
+    return _RESULTS.validate_json((HERE / "modelled.json").read_bytes())
+
+
+def write_results(results: dict[str, Modelled]) -> None:
+    with replacing(HERE / "modelled.json") as draft:
+        draft.write_bytes(_RESULTS.dump_json(dict(sorted(results.items())), indent=1, exclude_none=True) + b"\n")
 
 
 def read_rows() -> list[Row]:

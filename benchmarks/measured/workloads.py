@@ -25,22 +25,59 @@ from models.gpt import GPT, Size
 _ONE_REGION = {"replicas": 1, "stages": 1, "microbatches": 1}
 
 
-def modelled_seconds(row: Row, most_layers: int | None = None) -> float:
-    """A model of one stage is cut to `most_layers`, with its vocabulary in proportion, and its time scaled up."""
-    timed = {"gemm": _gemm, "collective": _collective, "train": _training}.get(row.task, _generation)
-    if not most_layers or row.layers <= most_layers or row.stages > 1:
-        return timed(row)
-    share = most_layers / row.layers
-    return timed(row.model_copy(update={"layers": most_layers, "vocabulary": round(row.vocabulary * share)})) / share
+def modelled_seconds(row: Row, is_pinned: bool = True) -> float:
+    """Unless it `is_pinned`, a workload's layout is the compiler's choice."""
+    if kernel := {"gemm": _gemm, "collective": _collective}.get(row.task):
+        return kernel(row)
+    options = _options(row) | {
+        "attention": "blockwise" if row.flash or row.recompute == "attention" else "materialized"
+    }
+    options |= _layout(row) if is_pinned else {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_config(row)), "utf-8")
+        return (_training if row.task == "train" else _generation)(row, folder, options)
 
 
 def _options(row: Row) -> dict[str, Any]:
-    """bf16 stands in for fp16."""
-    options: dict[str, Any] = {"target": row.target, "precision": "bf16", "weights": False}
+    has_bf16 = DType.BF16 in Options(target=row.target).machine().matrix.formats
+    options: dict[str, Any] = {
+        "target": row.target,
+        "precision": row.precision if has_bf16 else "fp16",
+        "weights": False,
+    }
     if row.slices > 1:
         shape = Options(target=row.target, devices=row.devices // row.slices).machine().system.slice
         return options | {"slice": shape, "overrides": {"system.columns": row.slices}}
     return options | {"devices": row.devices}
+
+
+def _layout(row: Row) -> dict[str, Any]:
+    layout = {"replicas": row.replicas, "stages": row.stages, "microbatches": 1, "strategy": "tensor"}
+    if row.task != "train":
+        return layout
+    return layout | {
+        "microbatches": row.batch // row.replicas // row.microbatch,
+        "interleave": row.interleave,
+        "schedule": "1f1b",
+        "shard_state": row.sharded,
+        "recompute": "all" if row.recompute == "full" else "none",
+    }
+
+
+def _config(row: Row) -> dict[str, Any]:
+    """Of the family in transformers that has the row's layers."""
+    config = {
+        "vocab_size": row.vocabulary,
+        "num_hidden_layers": row.layers,
+        "hidden_size": row.width,
+        "num_attention_heads": row.heads,
+        "max_position_embeddings": row.sequence + row.new_tokens + 2,
+    }
+    if not row.gated:
+        dropout = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0)
+        return config | dropout | {"model_type": "gpt2", "n_inner": row.ffn}
+    config |= {"num_key_value_heads": row.kv_heads, "head_dim": row.head}
+    return config | {"model_type": "llama", "intermediate_size": row.ffn}
 
 
 def _gemm(row: Row) -> float:
@@ -81,41 +118,18 @@ def _collective(row: Row) -> float:
     return machine.core.kernel_cycles / machine.core.clock + sum(each.seconds + each.latency for each in demands)
 
 
-def _training(row: Row) -> float:
-    """Selective recomputation keeps no scores, and nor does blockwise attention, which stands in for it."""
-    size = Size(row.layers, row.width, row.heads, row.sequence, row.vocabulary, row.ffn, row.head)
-    with torch.device("meta"):
-        module = GPT(size, dropout=0)
-        inputs = tuple(torch.zeros(row.batch, row.sequence, dtype=torch.int64) for _ in range(2))
-    layout = {
-        "replicas": row.replicas,
-        "stages": row.stages,
-        "microbatches": row.batch // row.replicas // row.microbatch,
-        "interleave": row.interleave,
-        "shard_state": "all" if row.sharded else "none",
-        "strategy": "tensor",
-        "recompute": "all" if row.recompute == "full" else "none",
-        "attention": "blockwise" if row.flash or row.recompute == "attention" else "materialized",
-    }
-    return float(dojoc.compile(module, inputs, train="adamw", **_options(row), **layout).summary()["step_seconds"])
+def _training(row: Row, folder: str, options: dict[str, Any]) -> float:
+    if row.gated or row.heads * row.head == row.width:
+        program = dojoc.compile(folder, dims={"batch": row.batch, "sequence": row.sequence}, train="adamw", **options)
+    else:  # GPT-2's heads always make up its width.
+        size = Size(row.layers, row.width, row.heads, row.sequence, row.vocabulary, row.ffn, row.head)
+        with torch.device("meta"):
+            module, tokens = GPT(size, dropout=0), torch.zeros(row.batch, row.sequence, dtype=torch.int64)
+        program = dojoc.compile(module, (tokens, tokens.clone()), train="adamw", **options)
+    return float(program.summary()["step_seconds"])
 
 
-def _generation(row: Row) -> float:
-    config = {
-        "vocab_size": row.vocabulary,
-        "num_hidden_layers": row.layers,
-        "hidden_size": row.width,
-        "num_attention_heads": row.heads,
-        "max_position_embeddings": row.sequence + row.new_tokens + 2,
-    }
-    if row.gated:
-        config |= {"model_type": "llama", "intermediate_size": row.ffn, "num_key_value_heads": row.kv_heads}
-    else:
-        config |= {"model_type": "gpt2", "n_inner": row.ffn}
-    options = _options(row) | _ONE_REGION | {"stages": row.stages, "strategy": "tensor"}
-    options["attention"] = "blockwise" if row.flash else "materialized"
+def _generation(row: Row, folder: str, options: dict[str, Any]) -> float:
     request = {"batch": row.batch, "prompt_tokens": row.sequence, "new_tokens": row.new_tokens or 2}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config), "utf-8")
-        figures = dojoc.generate(folder, **request, **options)
+    figures = dojoc.generate(folder, **request, **options)
     return float(figures[{"prefill": "first_token", "token": "token", "request": "request"}[row.task] + "_seconds"])

@@ -1,9 +1,7 @@
-import json
-
 import pytest
 
 from benchmarks.measured.page import caveat, errors_of
-from benchmarks.measured.rows import HERE, read_rows
+from benchmarks.measured.rows import read_results, read_rows
 from benchmarks.measured.workloads import modelled_seconds
 from dojort.machine.load import load_machine
 
@@ -12,7 +10,7 @@ ROWS = read_rows()
 
 def test_each_target_says_what_its_scores_are():
     assert len({row.name for row in ROWS}) == len(ROWS)
-    errors = errors_of(ROWS, json.loads((HERE / "modelled.json").read_text("utf-8")))
+    errors = errors_of(ROWS, read_results())
     for target in {row.target for row in ROWS}:
         assert load_machine(target).caveat == caveat(target, errors)
 
