@@ -88,13 +88,14 @@ def open_source(
 
 def import_graph(source: Source, options: Options) -> Graph:
     training, sizes = options.train is not None, options.model_dump(include={"dims", "shapes"})
+    load = options_for(source, options).timed_load
     if not source.is_torch:
         from dojoc.frontend.onnx import import_onnx
 
         return import_onnx(
             source.model, **sizes, constants=options.constants, training=training, weights=options.weights
         )
-    with assuming_load(options_for(source, options).timed_load) as notes:
+    with assuming_load(load) as notes:
         if source.is_hugging_face:
             sizes = {}
             notes += source.model.notes

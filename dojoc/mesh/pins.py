@@ -66,7 +66,12 @@ def pins_of(file: MeshPlanFile, graph: Graph, machine: Machine, options: Options
         }
         traits = {name: entry.traits(name) for name, entry in (stage.ops or {}).items()}
         found = matches(traits, part.ops, names, weights_of(part), set(part.outputs.values()))
-        plans.append(plan := _stage_plan(stage, found, part, region, handed, is_whole=set(shape.values()) == {1}))
+        is_whole, given = set(shape.values()) == {1}, {value.name for value in part.inputs}
+        # What one stage hands to another has no name that lasts when the model changes.
+        if not is_whole and (lost := [name for name in stage.sram_inputs if name not in given]):
+            notes.append(f"No input of stage {number} matches the plan's 'sram_inputs' {abridged(lost, 4)}.")
+            stage = stage.model_copy(update={"sram_inputs": tuple(filter(given.__contains__, stage.sram_inputs))})
+        plans.append(plan := _stage_plan(stage, found, part, region, handed, is_whole))
         entries += traits
         stale += [name for name in traits if name not in found]
         unpinned += [names.of(op.result) for op in part.ops if plan and op.result.name not in plan.ops]
@@ -116,9 +121,6 @@ def _stage_plan(
     """If the stage `is_whole`, it runs once, with no other stage or replica. Else only what is `handed` over to or from
     other regions may start or end in SRAM.
     """
-    if not is_whole:  # What one stage hands to another has no name that lasts when the model changes.
-        given = {value.name for value in graph.inputs}
-        stage = stage.model_copy(update={"sram_inputs": tuple(name for name in stage.sram_inputs if name in given)})
     from_host = set(stage.sram_inputs) - {value.name for value in handed}
     if from_host and (stage.ops is None or not is_whole):
         raise OptionError(f"'sram_inputs' needs the stage's 'ops', and {_WHOLE}")

@@ -42,6 +42,8 @@ class Backend(base.Backend):
         if not isinstance(model, str | os.PathLike | onnx.ModelProto):
             raise ModelError(f"cannot prepare a {type(model).__name__}: give a ModelProto or the path of one")
         options = Options.from_keywords(**{k: v for k, v in keywords.items() if k not in _RUNNER_KEYWORDS})
+        if options.expert_load != 1:
+            raise OptionError("the option 'expert_load' applies to PyTorch models that are timed without weights")
         options.machine()
         # A run may compile again, long after the caller has gone on to change its model.
         opened = open_model(deepcopy(model))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,17 +26,20 @@ class Arguments:
     others: dict[str, Any]  # What training adds
 
 
-def arguments_of(graph: onnx.GraphProto, inputs: Any, added: Sequence[str] = ()) -> Arguments:
-    """By position, inputs that have an initializer are skipped, and those `added` to the model's come last."""
+def arguments_of(graph: onnx.GraphProto, inputs: Any, added: Sequence[str], fixed: Collection[str]) -> Arguments:
+    """By position, inputs that are `fixed` or have an initializer are skipped, and those `added` come last."""
     stored = {header(tensor).name for tensor in initializers(graph)}
-    names = [info.name for info in graph.input]
+    fed = [info for info in graph.input if info.name not in fixed]
+    names = [info.name for info in fed]
     given = by_name([*(name for name in names if name not in stored), *added], inputs)
     for name in given:
+        if name in fixed:
+            raise InputError(f"the input {name!r} was fixed by constants=, so leave it out of the run")
         if name not in names and name not in added:
             raise InputError(f"{name!r} is not an input{suggestion(str(name), names)}. It takes: {', '.join(names)}.")
     values: dict[str, Any] = {}
     containers: dict[str, list[str] | None] = {}
-    for info in graph.input:
+    for info in fed:
         name, value = info.name, given.get(info.name)
         if value is None and name in stored:
             continue
@@ -52,7 +55,7 @@ def arguments_of(graph: onnx.GraphProto, inputs: Any, added: Sequence[str] = ())
         else:
             raise InputError(f"the input {name!r} is a sequence, so give a list, not a {type(value).__name__}")
     arrays = {name: as_array(name, value) for name, value in values.items()}
-    declared = [info for info in flattened(graph.input, containers) if info.name in arrays]
+    declared = [info for info in flattened(fed, containers) if info.name in arrays]
     ports = {info.name: Port(arrays[info.name].shape, tensor_type(info)[1]) for info in declared}
     others = {name: given[name] for name in added if name in given}
     return Arguments(feeds.checked_feeds(ports, arrays), containers, frozenset(stored & arrays.keys()), others)

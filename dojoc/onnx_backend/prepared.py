@@ -45,7 +45,7 @@ class PreparedModel(BackendRep):
         self._model, self._options = model, options
         self._recent: list[_Specialised] = []  # The latest comes last.
         with suppress(ShapesNeededError, ValuesNeededError):
-            self._recent.append(self._compile(Bindings(options.dims, options.shapes)))
+            self._recent.append(self._compile(Bindings(options.dims, options.shapes, constants=options.constants)))
 
     @property
     def program(self) -> Program | None:
@@ -57,7 +57,7 @@ class PreparedModel(BackendRep):
         if keywords:
             raise OptionError(f"run takes no keyword {next(iter(keywords))!r}; give compile options to prepare")
         added = ["labels"] * bool(self._options.loss) + ["lr"] * bool(self._options.train)
-        arguments = arguments_of(self._model.proto.graph, inputs, added)
+        arguments = arguments_of(self._model.proto.graph, inputs, added, self._options.constants)
         chosen = next((each for each in self._recent if each.suits(arguments)), None) or self._specialise(arguments)
         self._recent = [*(each for each in self._recent if each is not chosen), chosen][-_PROGRAMS_KEPT:]
         fed = {name: array for name, array in arguments.tensors.items() if name not in chosen.bindings.values}
@@ -77,7 +77,7 @@ class PreparedModel(BackendRep):
             if shapes[name] != options.shapes[name]:
                 raise InputError(f"the input {name!r} has the shape {shapes[name]}, not {options.shapes[name]}")
         bindings = Bindings(
-            options.dims, options.shapes | shapes, {}, arguments.containers, overridden=arguments.overridden
+            options.dims, options.shapes | shapes, {}, arguments.containers, arguments.overridden, options.constants
         )
         while True:
             try:

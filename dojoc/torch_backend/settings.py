@@ -9,7 +9,7 @@ from dojoc.options import OPTIMIZER_SETTINGS, Options
 from dojort.errors import OptionError
 
 # PyTorch supplies the shapes, weights, loss and optimizer here.
-_WHOLE_MODEL_ONLY: tuple[str, ...] = ("dims", "shapes", "constants", "weights")
+_WHOLE_MODEL_ONLY: tuple[str, ...] = ("dims", "shapes", "constants", "weights", "expert_load")
 _WHOLE_MODEL_ONLY += ("train", "loss", "class_axis", "max_grad_norm", *OPTIMIZER_SETTINGS)
 
 

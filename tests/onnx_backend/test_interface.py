@@ -149,3 +149,27 @@ def test_run_node_reads_an_old_opset_by_its_own_meaning():
 def test_refusals(call, words):
     with pytest.raises(DojocError, match=words):
         call()
+
+
+@pytest.mark.parametrize("rows", ["2", "batch"])
+def test_constants_fix_an_input_and_it_is_no_longer_fed(rows):
+    model = parse(f"g (float[3] scale, float[{rows}, 3] x) => (y) {{ y = Mul(x, scale) }}")
+    prepared, x = backend.prepare(model, constants={"scale": [1, 2, 3]}, **SMALL), normal(2, 3)
+    np.testing.assert_allclose(prepared.run([x]).y, x * [1, 2, 3], 1e-6)
+    with pytest.raises(DojocError, match="'scale' was fixed by constants="):
+        prepared.run({"x": x, "scale": normal(3)})
+
+
+@pytest.mark.parametrize("entry", [backend.prepare, dojoc.compile])
+def test_an_expert_load_that_would_have_no_effect_is_refused(entry):
+    with pytest.raises(DojocError, match=r"expert.load"):
+        entry(dense(), dims={"batch": 2}, expert_load=2)
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+def test_an_integer_divisor_of_zero_is_refused(operator):
+    prepared = backend.prepare(parse(f"g (int32[5] a, int32[5] b) => (y) {{ y = {operator}(a, b) }}"), **SMALL)
+    a = np.arange(10, 15, dtype=np.int32)
+    assert prepared.run([a, a - 9]).y.tolist() == (a // (a - 9) if operator == "Div" else a % (a - 9)).tolist()
+    with pytest.raises(DojocError, match="divided by zero"):
+        prepared.run([a, a - 14])

@@ -14,8 +14,8 @@ import numpy as np
 
 from dojort.checked.routes import Routes
 from dojort.dtypes import Array
-from dojort.errors import InputError
 from dojort.kernel.access import Access
+from dojort.kernel.views import index_error
 from dojort.mesh.instructions import Shards
 from dojort.mesh.split import Run, Split, window
 
@@ -185,7 +185,7 @@ def looked_up_parcels(
             if drops:
                 wanted &= (at >= 0) & (at < len(owner_of))
             elif (wrong := at[is_real & ((at < 0) | (at >= len(owner_of)))]).size:
-                raise InputError(f"index {wrong[0]} is out of range for a dimension of size {len(owner_of)}")
+                raise index_error(wrong[0], len(owner_of))
         owners += owner_of.take(at.astype(np.int64), mode="clip")
         in_home += element_of.take(at.astype(np.int64), mode="clip")
     last = max(index.dims[-1] for index in access.indexes if index.lookup is not None)

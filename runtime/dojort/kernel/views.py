@@ -15,8 +15,14 @@ from dojort.dtypes import Array, Scalar
 from dojort.errors import InputError
 from dojort.kernel.access import Index
 
-# The position of several coordinates, if one of them is out of range
-OUTSIDE = -(2**62)
+# A program refuses its inputs by looking up one of these indices.
+OUTSIDE = -(2**62)  # One of several coordinates is out of range.
+ZERO_DIVISOR = OUTSIDE + 1
+
+
+def index_error(index: int, length: int) -> InputError:
+    causes = {OUTSIDE: "an index is out of range for its dimension", ZERO_DIVISOR: "an integer is divided by zero"}
+    return InputError(causes.get(int(index), f"index {index} is out of range for a dimension of size {length}"))
 
 
 def affine_view(array: Array, indexes: Sequence[Index], lengths: Sequence[int], fill: Scalar) -> Array:
@@ -128,9 +134,7 @@ def look_up(
             continue
         at = found[index.lookup]
         if (wrong := at[(at < 0) | (at >= length)]).size:
-            if int(wrong[0]) == OUTSIDE:
-                raise InputError("an index is out of range for its dimension")
-            raise InputError(f"index {wrong[0]} is out of range for a dimension of size {length}")
+            raise index_error(wrong[0], length)
         chosen.append(at)
     values = np.asarray(merged[tuple(chosen)], dtype)
     return np.where(outside, np.asarray(fill, values.dtype), values) if outside.any() else values

@@ -114,3 +114,14 @@ def test_a_type_that_has_no_counterpart_is_refused_by_name():
     module.packed = nn.Buffer(torch.empty(2, dtype=torch.float4_e2m1fn_x2))
     with pytest.raises(ModelError, match="float4_e2m1fn_x2"):
         import_torch(module, (torch.ones(2),))
+
+
+@pytest.mark.parametrize("target", [{"overrides": SMALL}, {"target": "sn10"}], ids=["mesh", "rdu"])
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder])
+def test_an_integer_divisor_of_zero_is_refused_as_in_eager(divide, target):
+    a, b = torch.arange(-7, 8).reshape(3, 5), torch.tensor([1, -2, 3, -4, 5])
+    program = dojoc.compile(Function(divide), (a, b), **target)
+    (found,) = program.run({"args_0": a.numpy(), "args_1": b.numpy()}).values()
+    assert found.tolist() == divide(a, b).tolist()
+    with pytest.raises(dojoc.DojocError, match="divided by zero"):
+        program.run({"args_0": a.numpy(), "args_1": b.numpy() - 5})

@@ -33,10 +33,15 @@ def _unary(fn: str) -> Callable[..., Tensor]:
 
 def _binary(fn: str, swapped: bool = False) -> Callable[..., Tensor]:
     def convert(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-        b = _aligned(a, b, axis)
+        b = _aligned(a, _divisor(b) if fn == "div" else b, axis)
         return ops.apply(fn, b, a) if swapped else ops.apply(fn, a, b)
 
     return convert
+
+
+def _divisor(b: Tensor) -> Tensor:
+    is_safe = b.dtype.is_float or ((values := peek(b)) is not None and values.all())
+    return b if is_safe else nn.checked_divisor(b)
 
 
 def _aligned(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
@@ -72,7 +77,7 @@ def reciprocal(x: Tensor) -> Tensor:
 
 @operator("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return ops.apply("fmod" if fmod else "mod", a, b)
+    return ops.apply("fmod" if fmod else "mod", a, _divisor(b))
 
 
 @operator("Pow", fixed=(1,))

@@ -12,6 +12,7 @@ from dojoc.frontend.torch.registry import Call, Operand, rule
 from dojoc.frontend.torch.tensors import ir_dtype, torch_dtype
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
+from dojoc.ir.ops import nn
 from dojort.dtypes import DType, Scalar, convert
 
 _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 log log1p neg sigmoid sin sinh sqrt"
@@ -62,12 +63,18 @@ def rsub(call: Call, x: Tensor, y: Operand, alpha: Scalar = 1) -> Tensor:
 @rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = "floor") -> Tensor:
     by_number = not isinstance(y, Tensor) or y.size == 1
+    y = _divisor(call, y)
     x, y = call.wide(_promoted(call, x)), call.wide(y if by_number else _promoted(call, y))
     if rounding_mode == "floor":
         return _floor_divide(x, y)
     if rounding_mode and call.dtype.is_float:  # Between narrow tensors, PyTorch rounds the quotient first.
         return ops.apply("trunc", x / y if by_number else call.tensor(x / y))
     return x / y
+
+
+def _divisor(call: Call, y: Operand) -> Operand:
+    is_safe = call.dtype.is_float or not (isinstance(y, Tensor) or convert(y, call.dtype) == 0)
+    return y if is_safe else nn.checked_divisor(call.tensor(y))
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -82,7 +89,8 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
 def _remainder(fn: str, call: Call, x: Operand, y: Operand) -> Tensor:
     """Numbers are rounded to the result's type first, which can change it wholly."""
-    return function(fn, call, *(z if isinstance(z, Tensor) else convert(z, call.dtype).item() for z in (x, y)))
+    operands = x, _divisor(call, y)
+    return function(fn, call, *(z if isinstance(z, Tensor) else convert(z, call.dtype).item() for z in operands))
 
 
 rule("fmod.*")(partial(_remainder, "fmod"))

@@ -2,7 +2,15 @@
 
 from dojoc.ir.ops.nn.activation import gelu, log_softmax, logsumexp, relu, softplus
 from dojoc.ir.ops.nn.common import along, positions, widen
-from dojoc.ir.ops.nn.indexing import gather_nd, pad_from_input, scatter_into, scatter_nd, take, wrap_negative
+from dojoc.ir.ops.nn.indexing import (
+    checked_divisor,
+    gather_nd,
+    pad_from_input,
+    scatter_into,
+    scatter_nd,
+    take,
+    wrap_negative,
+)
 from dojoc.ir.ops.nn.normalization import (
     batch_normalize,
     group_normalize,
@@ -23,6 +31,7 @@ __all__ = [
     "average_pool",
     "batch_normalize",
     "ceil_windows",
+    "checked_divisor",
     "cubic_far",
     "cubic_near",
     "gather_nd",

@@ -16,13 +16,21 @@ from dojoc.ir.ops.nn.common import along
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
 from dojort.kernel.access import Access, Index
-from dojort.kernel.views import OUTSIDE
+from dojort.kernel.views import OUTSIDE, ZERO_DIVISOR
 
 
 def wrap_negative(indices: Tensor, length: int) -> Tensor:
     """int64 positions counted from the front. Those below `-length` stay as they are, for the error to quote."""
     indices = cast(indices, DType.I64)
     return where((indices < 0) & (indices >= -length), indices + length, indices)
+
+
+def checked_divisor(y: Tensor) -> Tensor:
+    """`y`, through a lookup that refuses an integer zero when the program runs."""
+    if y.dtype.is_float:
+        return y
+    index = where(apply("eq", y, 0), ZERO_DIVISOR, 0, DType.I64)
+    return y + gather(y.builder.constant([0], y.dtype), index, 0)
 
 
 def linear_index(coordinates: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:

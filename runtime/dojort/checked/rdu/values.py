@@ -9,10 +9,9 @@ import numpy as np
 
 from dojort.checked.rdu.boxes import Box, lengths, parts_of, within
 from dojort.dtypes import Array, DType
-from dojort.errors import InputError
 from dojort.kernel.access import Access
 from dojort.kernel.evaluate import UFUNCS, Frame, evaluate
-from dojort.kernel.views import OUTSIDE
+from dojort.kernel.views import index_error
 from dojort.rdu.code import Kernel
 
 
@@ -36,8 +35,7 @@ def operand(
             at = sum((step * positions[factor] for factor, step in index.terms), point + index.offset)
             is_padding = is_padding | (at < 0) | (at >= length)
         elif (wrong := (at := earlier[index.lookup])[(at < 0) | (at >= length)]).size:
-            which = "an index" if int(wrong[0]) == OUTSIDE else f"index {wrong[0]}"
-            raise InputError(f"{which} is out of range for a dimension of size {length}")
+            raise index_error(wrong[0], length)
         at = np.asarray(at, np.int64)
         for dim in reversed(index.dims):  # Padding reads any element that is held.
             at, chosen[dim] = at // shape[dim], (at % shape[dim] - box[dim].start) % len(box[dim])
