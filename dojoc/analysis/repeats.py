@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from dojort.dtypes import Array
 
-# A period is the distance between two like items, though not always between neighbours, as when layers alternate.
-_LIKES_APART, _PERIODS_TRIED = 4, 24
+_GAPS_TRIED = 12  # The commonest distances between equal items
+_MULTIPLES_TRIED = 8  # Of each. Layers that look alike may alternate between masks or weights.
 
 
 @dataclass(frozen=True, order=True)
@@ -38,7 +39,7 @@ def numbered(keys: Iterable[Hashable]) -> Array:
 def periodic_runs(items: Array, fewest_turns: int = 2) -> list[Periodic]:
     """Runs that do not overlap, in order. Those that leave the fewest items to be written out are taken first."""
     items, found = np.array(items, np.int64), []
-    periods = _likely_periods(items)
+    periods = likely_periods(items, fewest_turns)
     while runs := [run for period in periods for run in _runs(items, period, fewest_turns)]:
         runs.sort(key=lambda run: (-run.period * (run.turns - fewest_turns + 1), run))
         for run in runs:
@@ -49,18 +50,21 @@ def periodic_runs(items: Array, fewest_turns: int = 2) -> list[Periodic]:
     return sorted(found)
 
 
-def _likely_periods(items: Array) -> list[int]:
+def likely_periods(items: Array, fewest_turns: int) -> list[int]:
+    """An item that comes once in a block recurs at the block's length, and stands for all the items in between."""
     order = np.argsort(items, kind="stable")
-    distances = [
-        (order[apart:] - order[:-apart])[items[order[apart:]] == items[order[:-apart]]]
-        for apart in range(1, _LIKES_APART + 1)
-    ]
-    periods, counts = np.unique(np.concatenate(distances), return_counts=True)
-    return periods[np.argsort(-counts, kind="stable")[:_PERIODS_TRIED]].tolist()
+    gaps = Counter(np.diff(order)[np.diff(items[order]) == 0].tolist())
+    common = sorted((gap for gap in gaps if gaps[gap] >= fewest_turns - 1), key=lambda gap: -gap * gaps[gap])
+    return sorted({gap * times for gap in common[:_GAPS_TRIED] for times in range(1, _MULTIPLES_TRIED + 1)})
+
+
+def stretches(matches: Array, period: int, fewest_turns: int) -> list[tuple[int, int]]:
+    """Where each repeating stretch starts and stops, given whether each item `matches` the one a period later."""
+    edges = np.flatnonzero(np.diff(matches, prepend=False, append=False)).reshape(-1, 2)
+    is_long = edges[:, 1] - edges[:, 0] >= (fewest_turns - 1) * period
+    return [(start, stop + period) for start, stop in edges[is_long].tolist()]
 
 
 def _runs(items: Array, period: int, fewest_turns: int) -> Iterator[Periodic]:
-    edges = np.flatnonzero(np.diff(items[period:] == items[:-period], prepend=False, append=False))
-    starts, turns = edges[::2], (edges[1::2] - edges[::2]) // period + 1
-    for start, count in zip(starts[turns >= fewest_turns].tolist(), turns[turns >= fewest_turns].tolist()):
-        yield Periodic(start, period, count)
+    for start, stop in stretches(items[period:] == items[:-period], period, fewest_turns):
+        yield Periodic(start, period, (stop - start) // period)

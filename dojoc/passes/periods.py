@@ -1,19 +1,17 @@
-"""Finds where a list of ops repeats itself, and where to cut it into turns."""
+"""Which of a graph's repeating ops also read their operands alike, and where to cut them into turns."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from dojoc.analysis.repeats import Periodic
+from dojoc.analysis.repeats import Periodic, likely_periods, stretches
 from dojoc.ir.graph import Form, Graph, Op, Value
 from dojort.dtypes import Array
 
 FEWEST_TURNS = 2
-_GAPS_TRIED = 12  # The commonest distances between equal ops
-_MULTIPLES_TRIED = 8  # Of each. Layers that look alike may take turns at a mask or a weight.
+_FEWEST_FOUND = FEWEST_TURNS + 1  # Half a turn at each end stays outside the loop.
 _UNCUTTABLE = 1 << 20
 
 
@@ -55,13 +53,8 @@ class Nodes:
 
     def periods(self) -> list[int]:
         """Likely periods, the one that would leave the fewest ops first."""
-        order = np.argsort(self.forms, kind="stable")
-        gaps = Counter(np.diff(order)[np.diff(self.forms[order]) == 0].tolist())
-        # An op that comes once in a layer recurs at the layer's length, and stands for all the ops in between.
-        common = sorted((gap for gap in gaps if gaps[gap] >= FEWEST_TURNS), key=lambda gap: -gap * gaps[gap])
-        tried = {gap * times for gap in common[:_GAPS_TRIED] for times in range(1, _MULTIPLES_TRIED + 1)}
-        free = np.ones(len(self.values), bool)
-        saved = {p: sum(stop - start - 2 * p for start, stop in self._stretches(p, free)) for p in sorted(tried)}
+        tried, free = likely_periods(self.forms, _FEWEST_FOUND), np.ones(len(self.values), bool)
+        saved = {p: sum(stop - start - 2 * p for start, stop in self._stretches(p, free)) for p in tried}
         return sorted(filter(saved.get, saved), key=lambda period: -saved[period])
 
     def runs(self, period: int, free: Array) -> Iterator[Periodic]:
@@ -92,8 +85,7 @@ class Nodes:
         far = (here < np.maximum(at - period, self.leaves)) & (later < np.maximum(at, self.leaves))
         alike = self._kinds[:-period] == self._kinds[period:]
         matches &= (alike & (far | (later == here) | (later == here + period))).all(1)
-        edges = np.flatnonzero(np.diff(matches, prepend=False, append=False)).reshape(-1, 2)
-        return [(start, stop + period) for start, stop in edges[edges[:, 1] - edges[:, 0] >= least].tolist()]
+        return stretches(matches, period, _FEWEST_FOUND)
 
     def _cut_costs(self, start: int, period: int) -> Array:
         """For a cut before each node, modulo the period, three costs in order of importance.
