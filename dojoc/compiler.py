@@ -23,6 +23,7 @@ from dojoc.passes.extents import masked_flops
 from dojoc.passes.fuse import fusion_passes
 from dojoc.passes.legalize import legalize
 from dojoc.passes.precision import to_bf16, to_fp16, to_fp32
+from dojoc.passes.projections import separate_chunked_weights, separate_chunks
 from dojoc.passes.quantize import quantize_caches, quantize_weights, read_caches_narrow
 from dojoc.passes.quotients import defer_quotients
 from dojoc.passes.roll import roll
@@ -137,7 +138,8 @@ def _in_place(graph: Graph, options: Options, least_bytes: float, is_batch_whole
 
 def fusion_for(machine: Machine, options: Options) -> Fusion:
     sram_bytes = machine.core.sram * _narrowing(options)  # Fusion comes first, so it sees the wide types.
-    return Fusion(cores=machine.cores, sram_bytes=sram_bytes, local_dram=machine.dram.is_local)
+    is_local, runs_kernels = machine.dram.is_local, machine.core.runs_kernels
+    return Fusion(cores=machine.cores, sram_bytes=sram_bytes, local_dram=is_local, kernels=runs_kernels)
 
 
 def _narrowing(options: Options) -> int:
@@ -147,6 +149,8 @@ def _narrowing(options: Options) -> int:
 def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]:
     """In order, those that make the step which the user asked for, and those that prepare it for a mapper."""
     step = [Pass("roll", roll), Pass("simplify", simplify, takes_repeats=True)]
+    are_devices = fusion.local_dram and fusion.cores > 1  # Between those, a tensor is dear to shift.
+    step += [Pass("separate_chunks", separate_chunks, takes_repeats=True)] * are_devices
     if options.train:
         settings = options.model_dump(include={"loss", "class_axis"})
         settings["loss_scale"] = _FP16_LOSS_SCALE if options.precision == "fp16" else 1
@@ -171,6 +175,7 @@ def pass_list(fusion: Fusion, options: Options) -> tuple[list[Pass], list[Pass]]
         Pass("pair_sums", partial(pair_sums, cores=fusion.cores, sram_bytes=sram_bytes), takes_repeats=True),
         Pass("legalize", legalize, takes_repeats=True),
         Pass("unroll", unroll, takes_repeats=True),
+        *([Pass("separate_chunked_weights", separate_chunked_weights)] if are_devices else []),
     ]
 
 

@@ -39,10 +39,9 @@ def modelled_seconds(row: Row, is_pinned: bool = True) -> float:
 
 
 def _options(row: Row) -> dict[str, Any]:
-    has_bf16 = DType.BF16 in Options(target=row.target).machine().matrix.formats
     options: dict[str, Any] = {
         "target": row.target,
-        "precision": row.precision if has_bf16 else "fp16",
+        "precision": row.precision,
         "weights": False,
     }
     if row.slices > 1:

@@ -57,7 +57,7 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
             newest = max(ages, default=0)
             leads[op.result] = tuple(
                 0.0
-                if operand.access.lookups or machine.core.kernel_cycles
+                if operand.access.lookups or machine.core.runs_kernels
                 else lead
                 if age < product and lead
                 else _MOMENT * (age < newest)

@@ -90,7 +90,8 @@ class StageMapper:
         """The planner knows nothing of inputs that start in SRAM."""
         if pins := self._pinned.get(number):
             return self._emit(number, replace(plan, sram_inputs=pins.sram_inputs))
-        crossings, sram = self._parts.crossings.get(number, ()), self.machines[number].core.sram
+        crossings, core = self._parts.crossings.get(number, ()), self.machines[number].core
+        sram = 0 if core.runs_kernels else core.sram
         if (near := handed_over(self._graphs[number], plan, crossings, sram)) is not plan:
             with suppress(SramOverflowError):
                 return self._emit(number, near)

@@ -52,9 +52,13 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
     return graph
 
 
-def fusion_passes(cores: int, sram_bytes: int, local_dram: bool = False) -> list[Pass]:
-    """With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay splittable."""
-    fusion = partial(_Fusion, cores=cores, large_bytes=cores * sram_bytes * _LARGE_SHARE, local_dram=local_dram)
+def fusion_passes(cores: int, sram_bytes: int, local_dram: bool = False, kernels: bool = False) -> list[Pass]:
+    """With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay splittable.
+
+    On a machine that runs `kernels`, a matmul takes only what a library's does: a bias, a scale and an activation.
+    """
+    large_bytes = cores * sram_bytes * _LARGE_SHARE
+    fusion = partial(_Fusion, cores=cores, large_bytes=large_bytes, local_dram=local_dram, kernels=kernels)
     rewrites: dict[str, Callable[[Graph], Graph]] = {
         "fold_weights": _fold_weights,
         "fold_affines": fold_affines,
@@ -109,9 +113,9 @@ def _fuse_seams(fusion: Callable[[Graph], _Fusion], graph: Graph) -> Graph:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, cores: int, large_bytes: float, local_dram: bool) -> None:
+    def __init__(self, graph: Graph, cores: int, large_bytes: float, local_dram: bool, kernels: bool) -> None:
         self.ops = dict(graph.producers)
-        self._cores, self._large_bytes, self._local_dram = cores, large_bytes, local_dram
+        self._cores, self._large_bytes, self._local_dram, self._kernels = cores, large_bytes, local_dram, kernels
         self._graph, self._results = graph, graph.results
         self._numbers = numbers_of(graph).keys()  # They will be no operands once the turns are stamped out.
         self._readers: dict[Value, dict[Value, None]] = defaultdict(dict)
@@ -173,6 +177,9 @@ class _Fusion:
     def _takes_epilogue(self, producer: Op, reader: Op) -> bool:
         last = collective_steps(producer)[-1]
         if not last.fn.startswith(("dot", "reduce", "scatter")) or not is_elementwise(reader) or has_lookups(reader):
+            return False
+        others = (o.value.size for o in reader.operands if o.value != producer.result)
+        if self._kernels and producer.has_dot and max(others, default=0) >= reader.result.size:
             return False
         # As in a weight's gradient, the partial results are less to move than either operand.
         is_best_split = self._local_dram and sum(o.value.size > reader.result.size for o in producer.operands) > 1

@@ -38,6 +38,7 @@ class Fusion(_Table):
     cores: Count
     sram_bytes: Count
     local_dram: bool = False
+    kernels: bool = False
 
 
 class OpEntry(_Table):

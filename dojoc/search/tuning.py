@@ -21,9 +21,11 @@ CLASSES_WEIGHED = 8  # The heaviest op classes choose the mesh. Four times as ma
 GLOBAL_SHARDINGS = 12
 FACTORS_TRIED = 4  # The largest of an op, and the most widespread groups of dimensions
 SRAM_SHARES = (inf, 0.9, 0.45, 0.15, 0.04)  # Each split is offered with the fastest loops within each of these.
+FAR_TOO_LARGE = 4  # Times the SRAM. Such tiles are cut where that frees the most, and so stay near to cubes.
 LARGE_SHARE = 0.25  # Of all SRAM: a larger tensor is expected to come from DRAM.
 WORTH_REFINING = 0.002  # The share of the step for which an op class must wait
 CORES_OF_MESHES_TRIED = 2**16  # Each shape is routed core by core, and a large die gains little from another.
+PADDED_KERNEL = 8  # Times what is slight: how much slower a kernel counts if its loops pad its block
 SLIGHT_SHIFT = 0.25  # Of a block, by which a result's parts may lie off the cores that compute them
 
 # Meshes: estimates
@@ -42,6 +44,7 @@ RESIDENCE_STEP = 0.03  # Of SRAM, between the options for how many of a class's 
 OFFLOAD_ROOM = 2.0  # A tensor on its way to or from DRAM has room in SRAM for so many times the transfer's duration.
 RELOAD_LEAD = 0.25  # Of that duration: it is back so long before it is read, so that its readers can fetch ahead.
 DRAM_FOR_SPEED = 0.5  # The share of a core's DRAM for replicas of weights, and for tensors that lie on few cores
+SLIGHT_DRAM = 2e-6  # The share that any one weight may take there, such as a norm's
 OFFLOAD_SHOWING = 0.125  # Of an offload's time, since it slows the transfers that it runs beside
 
 # Meshes: emission
@@ -49,6 +52,9 @@ OFFLOAD_SHOWING = 0.125  # Of an offload's time, since it slows the transfers th
 LEAD_WANTED = 16  # Times what a core's port alone would take over a transfer, since links are slower and shared
 LEAD_SHARES = (1 / 32, 1 / 8, 1 / 2, 1)  # Every transfer gets these in turn, so that none takes all the spare SRAM.
 DRAM_HORIZON = 0.25  # DRAM is kept busy this far ahead, as a share of all SRAM.
+WORTH_GATHERING = 0.2  # Of an operand, what must cross a link. A halo is read where it lies.
+OPS_SHARING_A_GATHER = 8  # Between two reads of a gathered copy. Training would not have the DRAM to keep all.
+SMALL_GATHER = 2**20  # Bytes. Its copy is kept for all its readers.
 FEWEST_TURNS = 5  # Of a repeat. With fewer, its body would run twice at the most.
 
 # Meshes: stages and recomputation

@@ -45,9 +45,7 @@ def test_counts_whole_tensors_and_tells_tables_apart(machine, strategy):
         "Weights: 128 KiB are read from DRAM during each step; "
         "512 KiB are tables in DRAM, of which a step reads some rows."
     )
-    # With the tables split, each chip of the TPU also keeps the 2 KiB of indices.
-    sizes = "258 KiB in 3" if "slice" in machine and strategy == "tensor" else "256 KiB in 2"
-    assert f"{sizes} tensors pass through DRAM" in activations
+    assert "256 KiB in 2 tensors pass through DRAM" in activations
 
 
 def test_names_stay_text():

@@ -17,13 +17,14 @@ from math import prod
 from dojoc.ir.update import BASE, POSITIONS
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import Task
-from dojoc.mesh.sharding.layout import local_access, own_windows, split_of
+from dojoc.mesh.sharding.layout import into_own_windows, local_access, own_windows, split_of
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step, prune
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
+    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -45,29 +46,40 @@ class Block:
     main: tuple[Instruction, ...]
     seconds: float  # Roughly
     own: range  # The serial numbers of the buffers that only it uses
+    gathers: bool = False  # For the op after it, which shares its launch
+
+    @property
+    def is_kernel(self) -> bool:
+        return not isinstance(self.main[0], Exchange)
 
     @cached_property
     def touched(self) -> list[int]:
         return list({buffer.address for each in walk((*self.first, *self.main)) for buffer in buffers(each)})
 
 
-def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float) -> Block:
+def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, narrow_sums: bool) -> Block:
     """`seconds` is roughly what its op takes."""
     if task.kind == "op":
-        return _Lowering(task, storage, tags).block(seconds)
+        return _Lowering(task, storage, tags, narrow_sums).block(seconds)
     if each := task.exchange:
         each = replace(each, home=task.homes[0], result=each.result and task.homes[1], origin=task.origin)
         return Block((), (each,), 0, range(0))
     (source, target), tag = task.homes, next(tags)
     if task.kind == "offload":
         return Block((), (Store(source.buffer, source.layout, target, None, "park", tag, task.origin),), 0, range(0))
-    access = Access.plain(range(len(target.buffer.shape)))
-    fetch = Fetch(source, target.layout, access, target.buffer, "park", tag, origin=task.origin)
-    return Block((fetch,), (Wait(tag, task.origin),), 0, range(0))
+    if task.kind == "gather":
+        split = split_of(task.profile.executed, task.decided.tiling).unlooped
+        access = into_own_windows(split, task.op.operands[task.replicated[0]].access)
+        fetch = Fetch(source, split, access, target.buffer, "load", tag, origin=task.origin)
+    else:
+        access = Access.plain(range(len(target.buffer.shape)))
+        fetch = Fetch(source, target.layout, access, target.buffer, "park", tag, origin=task.origin)
+    return Block((fetch,), (Wait(tag, task.origin),), 0, range(0), task.kind == "gather")
 
 
 class _Lowering:
-    def __init__(self, task: Task, storage: Storage, tags: Iterator[int]) -> None:
+    def __init__(self, task: Task, storage: Storage, tags: Iterator[int], narrow_sums: bool) -> None:
+        self._replicated, self._narrow_sums = task.replicated, narrow_sums
         self._profile, self._op, self._plan, self._origin = task.profile.executed, task.op, task.decided, task.origin
         self._homes, self._storage, self._tags, self._updated_dim = task.homes, storage, tags, task.updated_dim
         self._split = split_of(self._profile, task.decided.tiling)
@@ -97,7 +109,7 @@ class _Lowering:
             return View(home.buffer, window(access, split.block).access, whole=True)
         if home.buffer.space == "sram" and (local := local_access(home.layout, split, access)):
             return View(home.buffer, local, whole=True)
-        if self._plan.weights[number] == "replicated":
+        if number in self._replicated:
             _, split, access = own_windows(split, access)
 
         factors = self._profile.op.operand_factors[number]
@@ -150,6 +162,7 @@ class _Lowering:
                 self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
         if is_stored:
             store = Store(target.buffer, split, home, combine if is_partial else None, "store", tag, self._origin)
+            store = replace(store, is_narrow=is_partial and self._narrow_sums)
             if self._updated_dim is not None:
                 store = replace(store, indices=(self._views[POSITIONS],), dim=self._updated_dim)
             self._after[depth].append(store)

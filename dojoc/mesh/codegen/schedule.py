@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from math import inf
@@ -14,6 +14,7 @@ import numpy as np
 
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.lower import Block
+from dojoc.mesh.sharding.layout import windows_key
 from dojoc.search import tuning
 from dojort.machine.model import Machine
 from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
@@ -72,9 +73,10 @@ def schedule(
     """
     overlap = _Overlap(blocks, list(pairwise([0, *cuts, len(blocks)])), bodies, written_like, memory, machine)
     starts, early, ends = ([list[Instruction]() for _ in blocks] for _ in range(3))
-    if machine.core.kernel_cycles:  # A kernel moves its own data, between its launch and its end.
-        for at, origin in _kernels(blocks, cuts):
-            starts[at].append(Wait(LAUNCH, origin))
+    if machine.core.runs_kernels:  # A kernel moves its own data, between its launch and its end.
+        for at, block in enumerate(blocks):
+            if block.is_kernel and (at in cuts or not (at and blocks[at - 1].gathers)):
+                starts[at].append(Wait(LAUNCH, block.main[0].origin))
     else:
         overlap.reuse(patience=4)
         for share in tuning.LEAD_SHARES:
@@ -96,18 +98,6 @@ def schedule(
     needed_first = [sorted(each, key=lambda fetch: id(fetch) in ahead) for each in early]
     ordered = [[*starts[at], *needed_first[at], *block.main, *ends[at]] for at, block in enumerate(blocks)]
     return Schedule(ordered, ahead, {twin: overlap.holder(twin) for twin in overlap.aliases})
-
-
-def _kernels(blocks: Sequence[Block], cuts: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The block and the origin with which each starts. A matmul is one, and so is all that lies between two."""
-    is_open = False
-    for at, block in enumerate(blocks):
-        is_open &= at not in cuts
-        if computes := [each for each in walk(block.main) if isinstance(each, Compute)]:
-            has_dot = any(step.fn == "dot" for each in computes for step in each.body)
-            if has_dot or not is_open:
-                yield at, computes[0].origin
-            is_open = not has_dot
 
 
 class _Overlap:
@@ -163,7 +153,11 @@ class _Overlap:
                     sent.limit = min(sent.limit, at)
             for fetch in block.first:
                 earliest, after = writer(fetch.source.buffer.address)
-                contents = (_contents(fetch), earliest) if not fetch.buffer.depth else object()
+                contents = (
+                    (fetch.source.buffer.address, windows_key(fetch.split, fetch.access), earliest)
+                    if not fetch.buffer.depth
+                    else object()
+                )
                 queue = _early_queue(fetch, self._starts[at] - self._starts[earliest] < self._horizon and bool(after))
                 fetched[contents] = _Incoming(fetch, at, at, earliest, after, contents, fetched.get(contents), queue)
                 fetches[at].append(fetched[contents])
@@ -269,14 +263,3 @@ def _grouped(by_block: Sequence[list[T]], mirrors: Mapping[int, int]) -> list[li
 def _early_queue(fetch: Fetch, is_fresh: bool) -> Queue:
     """A load of what has just been stored cannot start long before its use, and would hold back those that can."""
     return "park" if fetch.queue == "park" else "preload" if fetch.queue == "load" and not is_fresh else "prefetch"
-
-
-def _contents(fetch: Fetch) -> Hashable:
-    """Equal for fetches that leave the same bytes on the same cores, however their factors are numbered."""
-    split = fetch.split
-
-    def part(factor: int) -> Hashable:
-        return split.tile[factor], tuple((axis.side, axis.stride) for axis in split.axes_of(factor))
-
-    indexes = tuple((i.dims, i.offset, tuple((c, part(f)) for f, c in i.terms)) for i in fetch.access.indexes)
-    return fetch.source.buffer.address, split.grid, indexes, fetch.access.fill

@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from math import prod
 from typing import Literal, NamedTuple
 
 from dojoc.analysis.profile import Profile, profiles_of
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.ir.update import base_of, updated_dim, work_done
+from dojoc.ir.update import BASE, base_of, updated_dim, work_done
 from dojoc.mesh.codegen.storage import Storage
-from dojoc.mesh.sharding.layout import own_windows, result_layout, sharded_layout, split_of
+from dojoc.mesh.sharding.gathers import first_reads, is_worth_gathering, may_gather
+from dojoc.mesh.sharding.layout import (
+    into_own_windows,
+    own_windows,
+    result_layout,
+    sharded_layout,
+    split_of,
+    windows_key,
+)
 from dojoc.mesh.sharding.offload import visits_of
 from dojoc.plan.mesh import OpPlan, Plan
-from dojort.kernel.access import Index
+from dojort.kernel.access import Access
+from dojort.machine.mesh import Fabric, Mesh
 from dojort.machine.model import Machine
 from dojort.mesh.instructions import Exchange, Shards
+from dojort.mesh.split import Split
 
 
 class Task(NamedTuple):
-    """An op, the offload of its result, a reload that comes before it, or an exchange beside it."""
+    """An op, the offload of its result, a reload or a gather that comes before it, or an exchange beside it."""
 
-    kind: Literal["op", "offload", "reload", "exchange"]
+    kind: Literal["op", "offload", "reload", "gather", "exchange"]
     origin: int
     op: Op
     profile: Profile
@@ -32,6 +43,7 @@ class Task(NamedTuple):
     exchange: Exchange | None = None  # With its homes as they were when it was placed
     reach: int = 0  # The ops before a reload, or after an offload, for which the plan has room for its copy in SRAM
     updated_dim: int | None = None  # Set if `op` gives only some rows of the tensor that it writes
+    replicated: tuple[int, ...] = ()  # The operands of which each core has its whole window in its own DRAM
 
 
 def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
@@ -53,7 +65,9 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
     for task in ops:
         _place_result(task, storage, changed, visits)
 
-    tasks, homes = [], storage.homes
+    tasks, homes, gathered = [], storage.homes, dict[Hashable, Shards]()
+    fabric = cache(lambda: Fabric(machine, Mesh.fit(machine, *plan.mesh)))
+    is_remote = cache(lambda layout, split, access: is_worth_gathering(layout, split, access, fabric()))
     for task in ops:
         result = task.op.result
         for value, lead in arrivals.get(task.origin, ()):
@@ -61,8 +75,15 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
             tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value]), reach=lead))
         if base_of(task.op):
             task = task._replace(op=replace(work_done(task.op), result=result), updated_dim=updated_dim(task.op))
-        sources = (_source(task, number, storage) for number in range(len(task.op.operands)))
-        tasks.append(task._replace(homes=(*sources, homes[result])))
+        sources = [_source(task, number, storage) for number in range(len(task.op.operands))]
+        replicated = [at for at, residence in enumerate(task.decided.weights) if residence == "replicated"]
+        for number, key in _gathers(task, sources, graph, is_remote) if machine.core.runs_kernels else ():
+            if key not in gathered:
+                gathered[key] = _own_windows(task, number, storage)
+                tasks.append(task._replace(kind="gather", homes=(sources[number], gathered[key]), replicated=(number,)))
+            sources[number] = gathered[key]
+            replicated.append(number)
+        tasks.append(task._replace(homes=(*sources, homes[result]), replicated=tuple(replicated)))
         if result in visits:
             lag = visits[result][0].last - task.origin
             tasks.append(task._replace(kind="offload", homes=(homes[result], in_dram[result]), reach=lag))
@@ -82,8 +103,25 @@ def _source(task: Task, number: int, storage: Storage) -> Shards:
         return storage.preload_shards(home, sharded_layout(profile.op.operands[number], split), task.origin)
     if residence == "resident":
         return Shards(storage.preload(home, split.unlooped, access, task.origin), split.unlooped)
-    leading = replace(access, indexes=(Index(()),) * len(split.axes) + access.indexes)
-    return Shards(storage.preload(home, split.unlooped, leading, task.origin, "dram"), own_windows(split, access)[0])
+    buffer = storage.preload(home, split.unlooped, into_own_windows(split, access), task.origin, "dram")
+    return Shards(buffer, own_windows(split, access)[0])
+
+
+def _gathers(
+    task: Task, sources: Sequence[Shards], graph: Graph, is_remote: Callable[[Split, Split, Access], bool]
+) -> Iterator[tuple[int, Hashable]]:
+    """The operands that it reads from gathered copies, each with what tells its copy from others."""
+    split = split_of(task.profile.executed, task.decided.tiling).unlooped
+    for number, operand in enumerate(task.op.operands[: None if task.updated_dim is None else BASE]):
+        is_streamed = task.decided.weights[number] in (None, "streamed")
+        if is_streamed and may_gather(operand) and is_remote(sources[number].layout, split, operand.access):
+            yield number, (first_reads(graph)[task.op.result, number], windows_key(split, operand.access))
+
+
+def _own_windows(task: Task, number: int, storage: Storage) -> Shards:
+    operand = task.op.operands[number]
+    layout = own_windows(split_of(task.profile.executed, task.decided.tiling), operand.access)[0]
+    return Shards(storage.buffer(operand.value.name, "dram", layout.tile, operand.value.dtype), layout)
 
 
 def _place_sram_inputs(task: Task, plan: Plan, storage: Storage) -> None:

@@ -31,7 +31,7 @@ class Estimates:
     """Arrays have an entry for each tiling, or for each *flow*: one stream of one tiling.
 
     Tilings that `will_loop` have no loops yet, and are credited with the overlap that good ones would bring. Operands
-    are fetched ahead of their op only `with_leads`.
+    are fetched ahead of their op only `with_leads`. Each stream pays its `gather_shares` of a gather, or else all.
     """
 
     def __init__(
@@ -42,9 +42,11 @@ class Estimates:
         counts: Array,
         will_loop: bool = False,
         with_leads: bool = False,
+        gather_shares: Array | None = None,
     ) -> None:
         self.table, self.rates, self.owners, self.counts = table, rates, owners, counts
         self._will_loop, self._with_leads = will_loop, with_leads
+        self._gather_shares = table.may_gather if gather_shares is None else gather_shares
         rows = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
         self.cuts, self.trips, self._is_outer = rows[:2], rows[2], rows[3] == FIRST
         self.spread = rows[0] * rows[1]
@@ -55,11 +57,8 @@ class Estimates:
         self.is_stored = (self.parts > 1) | table.is_update[owners]  # Even if its home is in SRAM
 
     @staticmethod
-    def of(
-        table: OpTable, rates: Rates, tilings: Tilings, will_loop: bool = False, with_leads: bool = False
-    ) -> Estimates:
-        owners, counts = table.flat(tilings)
-        return Estimates(table, rates, owners, counts, will_loop, with_leads)
+    def of(table: OpTable, rates: Rates, tilings: Tilings, **settings: Any) -> Estimates:
+        return Estimates(table, rates, *table.flat(tilings), **settings)
 
     @cached_property
     def ranges(self) -> dict[OpClass, slice]:
@@ -123,11 +122,13 @@ class Estimates:
         is_cut = (readers.is_cut_within[:, :, flows.row] & flows.varies).any(1)
         shuffled = _ALL_TO_ALL * is_cut * inner / extents
         crossing = [flows.multicast[side] + shuffled[side] * rates.relief(side, inner[side]) for side in (0, 1)]
-        drain = self._drain(_EVERY, extents, crossing)
+        drain = np.maximum(*self._drains(_EVERY, extents, crossing))
         hops = np.maximum(flows.reach, readers.inner_hops[:, flows.row] * ~flows.is_result)
 
         at = flows.results
-        moved = np.maximum(flows.tile_bytes[at], np.minimum(self.parts, self.results) * rates.machine.noc.packet)
+        moved = np.maximum(
+            flows.tile_bytes[at] * flows.narrowing[at], np.minimum(self.parts, self.results) * rates.machine.noc.packet
+        )
         # The tiles that one link carries: more than one where the parts of different sums are interleaved
         down = flows.multicast[0, at] * flows.groups[0, at] / flows.down_rate[at]
         across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / extents[0, at]
@@ -142,9 +143,9 @@ class Estimates:
         flows, rates, machine = self.flows, self.rates, self.rates.machine
         distinct, (rows, columns) = flows.distinct_bytes, flows.extents
         if machine.dram.is_local:  # One copy lies among the cores that use it.
-            drain = self._drain(_EVERY, flows.extents, [*flows.multicast], in_dram=True)
+            drains = self._drains(_EVERY, flows.extents, [*flows.multicast], in_dram=True)
             latency = rates.latency(*np.where(flows.multicast > 0, flows.extents, 1))
-            return self._exposed(_EVERY, drain, machine.dram.latency + latency, flows.dram_share)
+            return self._carried(_EVERY, *drains, machine.dram.latency + latency, flows.dram_share)
         # It enters on all rows, and each column's part climbs to the rows in use.
         climbs = np.minimum(np.maximum(1 - rows / rates.rows, _ALL_TO_ALL) + flows.multicast[0], 1)
         entering = 1 / rates.rows / machine.dram_sides / rates.x
@@ -197,25 +198,47 @@ class Estimates:
         )
         per_byte = np.minimum(messages / flows.tile_bytes[at], 1 / self.table.element_bytes[stream])
         crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
-        drain = self._drain(at, owners.read_extents[:, owner], crossing, in_dram)
-        drain *= np.maximum(per_byte * rates.machine.noc.packet, 1)
+        padding = np.maximum(per_byte * rates.machine.noc.packet, 1)
+        at_ends, on_links = (
+            each * padding for each in self._drains(at, owners.read_extents[:, owner], crossing, in_dram)
+        )
         latency = rates.latency_of(way, self.readers.must_cross(rates.shape)[:, row])
         share = np.where(in_dram, flows.dram_share[at], flows.share[at])
-        seconds = self._exposed(at, drain, latency + in_dram * rates.machine.dram.latency, share)
+        seconds = self._carried(at, at_ends, on_links, latency + in_dram * rates.machine.dram.latency, share)
         # With loops, the caller knows exactly what is read where it lies.
         return seconds * (way.hops.any(0) | in_dram) if self._will_loop else seconds
 
-    def _drain(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> Array:
-        """Seconds for one transfer to leave owners of that extent."""
+    def _drains(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> tuple[Array, Array]:
+        """Seconds for one transfer from owners of that extent: at its two ends, and on the links between."""
         rows, columns = extents
-        flows, rates, distinct = self.flows, self.rates, self.flows.distinct_bytes[at]
+        flows, rates, distinct = self.flows, self.rates, self.flows.distinct_bytes[at] * self.flows.narrowing[at]
         each = distinct / (rows * columns)
         ports = np.maximum(np.maximum(flows.tile_bytes[at], each) / rates.port, each / rates.own_dram * in_dram)
         for side in np.flatnonzero(rates.is_switched):  # A link carries only what its own device gives or takes.
             crossing[side] = np.minimum(crossing[side], 1 / np.minimum(flows.groups[side][at], (rows, columns)[side]))
         down = distinct / flows.groups[1][at] * np.minimum(crossing[0], 1) / flows.down_rate[at]
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
-        return np.maximum(ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across))
+        return ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across)
+
+    def _carried(self, at: Array, at_ends: Array, on_links: Array, latency: Array, share: Array) -> Array:
+        """What a flow adds to its op. Where kernels run, its time on the links overlaps nothing."""
+        flows, machine = self.flows, self.rates.machine
+        if not machine.core.runs_kernels:
+            return self._exposed(at, np.maximum(at_ends, on_links), latency, share)
+        tile_bytes = flows.tile_bytes[at] * flows.narrowing[at]
+        is_remote = (
+            on_links * machine.die.edge_bandwidth * machine.noc.efficiency >= tuning.WORTH_GATHERING * tile_bytes
+        )
+        gathered = self._gather_shares[flows.stream[at]] * is_remote
+        tiles = np.where(gathered, product(self.trips[:, flows.row[at]], flows.varies[:, at]), flows.count[at])
+        starting = latency + machine.software_seconds(tile_bytes * np.where(gathered, tiles, 1))
+        # Tiles that are read where they lie each wait, two at a time, for what the compute does not hide.
+        starting += (
+            (gathered == 0) * (tiles - 1) * np.maximum(starting - on_links - self.compute[flows.row[at]] / tiles, 0) / 2
+        )
+        copying = (tiles * on_links + starting) * np.where(gathered, gathered, on_links > 0)
+        streaming = np.where(gathered, tile_bytes / self.rates.own_dram, at_ends)
+        return np.asarray(copying + self._exposed(at, streaming, np.array(machine.dram.latency), share))
 
     def _exposed(self, at: Array, drain: Array, latency: Array, share: Array) -> Array:
         """The first transfer is waited for, unless it has a lead. The others run beside compute, two at a time."""
@@ -254,6 +277,9 @@ class Flows:
         held = np.minimum(product(lengths, steps > 0), 1 + (steps * (lengths - 1)).sum(0))
         np.multiply.at(self.tile_bytes, flow, held / product(lengths, table.windows.masks[:, index]))
         self.tile_bytes = self.tile_bytes.round()
+        self.narrowing = np.ones(len(row))  # Its bytes on the way, over those in its buffer
+        if estimates.rates.machine.noc.narrow_sums:
+            self.narrowing[self.results] = table.result_bytes[owners] / estimates.result_element_bytes
 
         self.count = np.ones(len(row))  # Transfers in the whole op
         if (estimates.trips > 1).any():

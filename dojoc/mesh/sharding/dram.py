@@ -23,10 +23,11 @@ class DramBudget:
         made = sum(value.bytes * graph.copies.get(value, 1) for value in graph.producers)
         spare = machine.dram_addresses - (given + made) / prod(self._sides)
         self._share = tuning.DRAM_FOR_SPEED * spare / max(given, 1)
+        self._slight = tuning.SLIGHT_DRAM * machine.dram_addresses
 
     def allowance(self, value: Value) -> float:
         """The bytes of each core's DRAM that it may take for one reader."""
-        return self._share * value.bytes
+        return max(self._share * value.bytes, self._slight)
 
     def layout(self, operand: Operand, split: Split) -> Split:
         """Near the cores that read it, unless they are too few to hold it."""

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from dojoc.analysis.op_classes import OpClass
+from dojoc.ir.update import BASE
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import is_in_place, sharded_layout, window_bytes
 from dojoc.mesh.sharding.op_options import OpOptions, block_bytes
@@ -26,10 +27,12 @@ from dojort.machine.units import format_bytes
 
 
 class Formulation:
-    def __init__(self, facts: StageFacts, tilings: Tilings) -> None:
+    def __init__(self, facts: StageFacts, tilings: Tilings, gather_shares: Array | None = None) -> None:
         """A pinned class has one tiling, and each of its nodes gets one option."""
         self._facts, self._machine, self._offloadable = facts, facts.machine, facts.liveness.offloadable
-        self._estimates = estimates = Estimates.of(facts.table, facts.rates, tilings, with_leads=True)
+        self._estimates = estimates = Estimates.of(
+            facts.table, facts.rates, tilings, with_leads=True, gather_shares=gather_shares
+        )
         self._node, self._at = facts.table.number, estimates.ranges
         self.described = (
             f"{len(estimates.owners):,} tilings proposed for {len(tilings):,} distinct op{'s' * (len(tilings) != 1)}"
@@ -187,6 +190,7 @@ class Formulation:
                 for row, column in np.argwhere(~travels[len(in_dram[source]) :]).tolist():
                     in_place = is_in_place(maker.layouts[row], reader.splits[column].unlooped, access)
                     moves[len(maker.dram_layouts) + row, column] = not in_place
+            moves &= not (at == BASE and each.profile.executed is not each.profile)  # An update leaves it unread.
             seconds, buffers = seconds * moves * each.sources[at, source], estimates.flows.buffer_bytes[flows] * moves
             # Members may read an operand from different classes, but each from only one.
             node, share = self._node[each], 1 / sum(number == at for number, _ in each.sources)
@@ -222,12 +226,13 @@ class Formulation:
         copies = len({(op.operands[at].value.name, op.operands[at].access) for op in of.members})
         is_one_step = copies * shard.min() < tuning.SLIGHT / 2 * sram or 2 * copies <= members
         counts = _spaced(members, 1) if is_one_step else self._counts(members, copies * operand.value.bytes)
+        counts = counts[:1] if self._machine.core.runs_kernels else counts
         numbers = counts.ravel().astype(int).tolist()
         rows = [(n * gathered + (members - n) * streamed, buffer, min(n, copies) * shard) for n in numbers]
         if not operand.access.lookups:
-            rows.append((nothing, nothing, copies * whole))
+            # What is ruled out asks for more SRAM than there is.
+            rows.append((nothing, nothing + 2 * sram * self._machine.core.runs_kernels, copies * whole))
             if self._machine.dram.is_local:
-                # Replicas that DRAM has no room for are ruled out by asking for more SRAM than there is.
                 passing = np.where(whole <= self._facts.dram.allowance(operand.value), buffer, 2 * sram)
                 rows.append((members * self._estimates.replica_seconds[flows], passing, nothing))
         if decided := self._facts.pinned.get(of):

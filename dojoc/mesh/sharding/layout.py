@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -96,6 +97,21 @@ def own_windows(split: Split, access: Access) -> tuple[Split, Split, Access]:
         Split((*split.block, *counts), (*split.tile, *ones), axes(factors), split.loops),
         Access((*own, *within)),
     )
+
+
+def windows_key(split: Split, access: Access) -> Hashable:
+    """Equal for fetches of a tensor that leave the same bytes on the same cores, however their factors are numbered."""
+
+    def part(factor: int) -> Hashable:
+        return split.tile[factor], tuple((axis.side, axis.stride) for axis in split.axes_of(factor))
+
+    indexes = tuple((i.dims, i.offset, tuple((c, part(f)) for f, c in i.terms)) for i in access.indexes)
+    return split.grid, indexes, access.fill
+
+
+def into_own_windows(split: Split, access: Access) -> Access:
+    """By which one fetch without loops fills the tensor that `own_windows` describes."""
+    return replace(access, indexes=(Index(()),) * len(split.axes) + access.indexes)
 
 
 def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -> Split:

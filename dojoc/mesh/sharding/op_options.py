@@ -43,6 +43,7 @@ class OpOptions:
         held = np.array([block_bytes(each.tile, result.dtype) for each in homes])
         kept = held * (1 if may_offload else max(of.copies, 1))
         fits = (kept + work[0] <= sram) & (kept <= tuning.LARGEST_RESULT * sram) & (not of.is_output)
+        fits &= not machine.core.runs_kernels
         spilled, staying = map(
             np.flatnonzero, ([home == "dram"], [home != "dram"]) if home else (work[1] <= sram, fits)
         )

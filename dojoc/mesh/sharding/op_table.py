@@ -14,12 +14,14 @@ import numpy as np
 
 from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.probes import POINTS
+from dojoc.mesh.sharding.gathers import may_gather
 from dojoc.plan.mesh import ROWS
 from dojort.dtypes import Array
 from dojort.machine.topology import expand_ranges
 
 # Per class, an array of (tiling, row, factor)
 Tilings = Mapping[OpClass, Array]
+ByOperand = Sequence[Sequence[float]]  # Of each class
 
 
 def masks(sets: Iterable[Iterable[int]], width: int) -> Array:
@@ -55,8 +57,8 @@ class Terms:
 
 
 class OpTable:
-    def __init__(self, classes: Sequence[OpClass], leads: Mapping[OpClass, Sequence[float]] | None = None) -> None:
-        """`leads` is, per operand, how long before its op it can be fetched."""
+    def __init__(self, classes: Sequence[OpClass], leads: ByOperand | None = None) -> None:
+        """`leads` is how long before its op an operand can be fetched."""
         self.classes, self.number = classes, {each: number for number, each in enumerate(classes)}
         self._profiles = profiles = [each.profile.executed for each in classes]
         self._ops = ops = [profile.op for profile in profiles]
@@ -92,9 +94,9 @@ class OpTable:
         self.element_bytes = np.array([value.dtype.bytes for value in values], float)
         self.tensor_bytes = np.array([value.bytes for value in values], float)
         self.is_lookup = np.array([bool(each and each.access.lookups) for each in self._operands], bool)
+        self.may_gather = np.array([bool(each and may_gather(each)) for each in self._operands], float)
         self.is_weight = self.marked((each, at) for each in classes for at in each.weights)
-        given = ((leads or {}).get(each) or [0] * len(op.operands) for each, op in zip(classes, ops))
-        self.leads = np.array([lead for own in given for lead in (*own, 0)], float)
+        self.leads = self.by_stream(leads) if leads else np.zeros(len(values))
         self._add_windows()
 
     def _add_windows(self) -> None:
@@ -113,6 +115,11 @@ class OpTable:
     def _padded(self, rows: Sequence[Sequence[int]], filler: int) -> Array:
         padded = [(*row, *(filler,) * (self.width - len(row))) for row in rows]
         return np.array(padded, np.int64).reshape(-1, self.width).T.copy()
+
+    @staticmethod
+    def by_stream(figures: ByOperand) -> Array:
+        """With 0 for each result."""
+        return np.array([figure for own in figures for figure in (*own, 0)], float)
 
     def stream(self, of: OpClass, operand: int) -> int:
         return int(self.streams.starts[self.number[of]]) + operand

@@ -48,7 +48,7 @@ class Planner:
     def first(self) -> Answer:
         facts = self._facts
         tilings = with_loops(first_proposals(facts, self.strategy), Surroundings.typical(facts.table, facts.rates))
-        return self.solved(self._among(tilings), tuning.SRAM_PLANNED * facts.machine.core.sram)
+        return self._best_among(tilings, tuning.SRAM_PLANNED * facts.machine.core.sram)
 
     def further(self, answer: Answer) -> Answer | None:
         """Among the answer's own tilings, and others that suit it. None if nothing is worth proposing."""
@@ -62,7 +62,7 @@ class Planner:
         if not (new := {each: splits for each, splits in proposed.items() if len(splits) > 1}):
             return None
         looped = with_loops(new, Surroundings(facts.table, facts.rates, around.in_dram))
-        return self.solved(self._among(own | {c: joined(own[c], looped[c]) for c in looped}), answer.capacity)
+        return self._best_among(own | {c: joined(own[c], looped[c]) for c in looped}, answer.capacity)
 
     def solved(self, formulation: Formulation, sram_bytes: float) -> Answer:
         start, least = formulation.frugal
@@ -86,6 +86,12 @@ class Planner:
         estimates = Estimates.of(facts.table, facts.rates, splits)
         return float(sum(c.runs * len(c.members) * estimates.compute[at].min() for c, at in estimates.ranges.items()))
 
-    def _among(self, tilings: Tilings) -> Formulation:
-        pins = {each: decided.tiling.counts[None] for each, decided in self._facts.pinned.items()}
-        return Formulation(self._facts, {**tilings, **pins})
+    def _best_among(self, tilings: Tilings, sram_bytes: float) -> Answer:
+        """Which readers share a gather follows from the plan, so it is solved for a guess and then again."""
+        facts = self._facts
+        tilings = {**tilings, **{each: decided.tiling.counts[None] for each, decided in facts.pinned.items()}}
+        answer = self.solved(Formulation(facts, tilings, guessed := facts.gather_shares()), sram_bytes)
+        if guessed is None:
+            return answer
+        shares = facts.gather_shares(answer.formulation.decisions(answer.solution.picks))
+        return self.solved(Formulation(facts, tilings, shares), sram_bytes)

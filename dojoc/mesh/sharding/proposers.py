@@ -32,6 +32,9 @@ def first_proposals(facts: StageFacts, strategy: str) -> dict[OpClass, Array]:
     if strategy != "tensor":
         batch = data_parallel(facts)
         field = {each: joined(field[each], batch[each]) for each in field}
+    # Among devices, one resharding can cost more than an op. The plan that needs fewest is among these.
+    if facts.machine.is_network:
+        field = {c: joined(field[c], tilings.along_each_factor(c.profile, facts.rates, allowed[c])) for c in field}
     if strategy != "auto":
         return field
     shared = globally_sharded(facts)

@@ -18,7 +18,9 @@ from dojort.dtypes import Array
 def shortlist(facts: StageFacts, splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     """Results are taken to lie in the memories that `around` has them in."""
     table, machine = facts.table, facts.machine
-    estimates = Estimates.of(table, facts.rates, splits, will_loop=True, with_leads=True)
+    estimates = Estimates.of(
+        table, facts.rates, splits, will_loop=True, with_leads=True, gather_shares=facts.gather_shares()
+    )
     coupled = [
         (each, at, source)
         for each in splits

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from statistics import mode
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from dojoc.analysis.roofline import Roofline, leads_of
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.dram import DramBudget
+from dojoc.mesh.sharding.gathers import gather_shares
+from dojoc.mesh.sharding.layout import split_of
 from dojoc.mesh.sharding.liveness import Liveness
 from dojoc.mesh.sharding.op_table import OpTable
 from dojoc.mesh.sharding.rates import Rates
@@ -40,9 +43,18 @@ class StageFacts:
         self.classes = list(dict.fromkeys(self.class_of.values()))
         self.pinned = {self.class_of[value]: decided for value, decided in (pinned or {}).items()}
         leads = leads_of(graph, machine)
-        self.table = OpTable(self.classes, {c: leads[c.members[len(c.members) // 2].result] for c in self.classes})
+        self._typical = [each.members[len(each.members) // 2] for each in self.classes]
+        self.table = OpTable(self.classes, [leads[op.result] for op in self._typical])
         self._roofline = Roofline(machine)
         self._allowed: dict[str, Allowed] = {}
+
+    def gather_shares(self, decided: Mapping[OpClass, OpPlan] | None = None) -> Array | None:
+        """Per stream, under that plan. None where nothing is gathered."""
+        if not self.machine.core.runs_kernels or self.machine.cores == 1:
+            return None
+        own = {each: split_of(each.profile, plan.tiling) for each, plan in (decided or {}).items()}
+        splits = {value: own[each] for value, each in self.class_of.items()} if decided else None
+        return self.table.by_stream(gather_shares(self.graph, self._typical, splits))
 
     @cached_property
     def liveness(self) -> Liveness:
@@ -87,6 +99,8 @@ class StageFacts:
     @cached_property
     def resident_share(self) -> float:
         """The share of every weight that each core has room for."""
+        if self.machine.core.runs_kernels:
+            return 0.0
         table = self.table
         members = np.array([len(each.members) for each in self.classes])[table.owner]
         total = (members * table.tensor_bytes)[table.is_weight & ~table.is_lookup].sum()
@@ -99,22 +113,46 @@ class StageFacts:
         return np.maximum(1 - room[estimates.flows.stream] / estimates.flows.tile_bytes, 0)
 
     def allowed(self, strategy: str) -> Allowed:
-        """`data` cuts only what descends from the inputs' first dimension, and `tensor` only what does from weights."""
+        """`data` cuts only the batch. `tensor` never does, and cuts a matmul only where that cuts its weight."""
         if strategy not in self._allowed:
-            is_free = strategy not in ("data", "tensor")
-            cut = {each: range(self.table.width) for each in self.classes} if is_free else self._descended(strategy)
+            cut = {each: set(range(self.table.width)) for each in self.classes}
+            inputs = [value for value in self.graph.inputs if value.shape and value not in self._weights]
+            if strategy == "data":
+                cut = self._batch_factors(inputs)
+            elif strategy == "tensor":  # Another stage may send a tied weight, which has no batch.
+                length = mode([value.shape[0] for value in inputs] or [0])
+                batch = self._batch_factors([value for value in inputs if value.shape[0] == length])
+                cut = {each: self._weight_factors.get(each, cut[each]) - batch[each] for each in cut}
             self._allowed[strategy] = {
                 each: tuple(can and f in cut[each] for f, can in enumerate(each.profile.splittable)) for each in cut
             }
         return self._allowed[strategy]
 
-    def _descended(self, strategy: str) -> dict[OpClass, set[int]]:
+    @cached_property
+    def _weights(self) -> set[Value]:
+        """With what is made of them alone, such as their rounded copies."""
         graph = self.graph
         weights = weights_of(graph) | graph.gathered | {state.value for state in graph.state}
-        if strategy == "data":
-            given = {value: {0} for value in graph.inputs if value not in weights}
-        else:
-            given = {value: set(range(len(value.shape))) for value in weights}
+        for op in graph.ops:
+            if op.operands and all(operand.value in weights for operand in op.operands):
+                weights.add(op.result)
+        return weights
+
+    @cached_property
+    def _weight_factors(self) -> dict[OpClass, set[int]]:
+        """Of the matmuls that multiply by one."""
+        found = {}
+        for each in self.classes:
+            op = each.members[0]
+            multiplied = (op.body[arg] for step in op.body if step.fn == "dot" for arg in step.args)
+            for step in multiplied:
+                if step.fn == "load" and op.operands[step.number].value in self._weights:
+                    found[each] = set(op.operand_factors[step.number])
+        return found
+
+    def _batch_factors(self, inputs: Sequence[Value]) -> dict[OpClass, set[int]]:
+        """What descends from their first dimension."""
+        given = {value: {0} for value in inputs}
         found: dict[OpClass, set[int]] = {}
         for each in self.classes:
             found[each] = set()

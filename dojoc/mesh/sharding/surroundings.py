@@ -30,12 +30,12 @@ class Surroundings:
         """Weights and large operands come from DRAM, so that loops are found which would stream them."""
         is_large = table.tensor_bytes > rates.machine.cores * rates.machine.core.sram * tuning.LARGE_SHARE
         is_large[table.results] = False
-        return Surroundings(table, rates, table.is_weight | is_large)
+        return Surroundings(table, rates, table.is_weight | is_large | rates.machine.core.runs_kernels)
 
     @staticmethod
     def guessed(table: OpTable, rates: Rates) -> Surroundings:
         """Results lie in SRAM, but for outputs, the largest, and those that last if there are too many."""
-        room = rates.machine.cores * rates.machine.core.sram
+        room = 0 if rates.machine.core.runs_kernels else rates.machine.cores * rates.machine.core.sram
         sizes = {each: each.profile.op.result.bytes for each in table.classes}
         is_full = sum(size * each.copies * len(each.members) for each, size in sizes.items()) > room / 2
         spilled = {c for c, size in sizes.items() if c.is_output or size > room / 2 or (c.copies and is_full)}

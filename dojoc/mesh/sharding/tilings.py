@@ -124,6 +124,18 @@ def across_mesh(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Arra
     return counts
 
 
+def along_each_factor(profile: Profile, rates: Rates, allowed: Sequence[bool]) -> Array:
+    """No cut at all, and the splits that give the mesh to one factor. What that cannot fill goes to the next."""
+    factors = [factor for factor, size in enumerate(profile.op.sizes) if allowed[factor] and size > 1]
+    counts = np.ones((len(factors) + 1, ROWS, len(profile.op.sizes)), np.int64)
+    for at, split in enumerate(counts[1:]):
+        for side, length in enumerate(rates.sides):
+            for factor in factors[at : at + 2]:
+                split[side, factor] = fewest(-(-profile.op.sizes[factor] // split[:2, factor].prod()), length)
+                length //= split[side, factor]
+    return counts
+
+
 def widened(profile: Profile, rates: Rates, allowed: Sequence[bool], split: Array) -> Array:
     """`split`, and those that cut one of its factors twice as finely along a side that has room."""
     found = [split]

@@ -25,7 +25,7 @@ from dojort.checked.parcels import (
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
-from dojort.mesh.instructions import LAUNCH, Fetch, Store, Wait, semaphore
+from dojort.mesh.instructions import LAUNCH, Fetch, Store, Wait, semaphore, wire_type
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -104,6 +104,15 @@ class TransferOrder(Order):
             if not meeting.absent[number]:
                 self._send(core.team, meeting, number)
 
+    def _copy(self, core: Core, manifest: Manifest) -> None:
+        """A device that runs kernels computes nothing while its parcels cross its link."""
+        machine = core.team.routes.machine
+        if machine.core.runs_kernels:
+            own = (manifest.parcels[number] for number in manifest.of_worker.get(core.member, ()))
+            elements = sum(parcel.elements for parcel in own if parcel.owner != core.member)
+            rate = machine.die.edge_bandwidth * machine.noc.efficiency
+            core.seconds += elements * wire_type(self._transfer).bytes / rate
+
     def _send(self, team: Team, meeting: _Meeting, number: int, earliest: float = 0.0) -> None:
         transfer, world, manifest = self._transfer, team.world, meeting.manifest
         parcel = manifest.parcels[number]
@@ -130,7 +139,7 @@ class TransferOrder(Order):
         lanes = team.routes.lanes(parcel.owner, self._block.buffer.space, parcel.workers, self._is_store)
         siblings = max(len(manifest.of_owner[parcel.owner]), len(manifest.of_worker[parcel.workers[0]]))
         least = -(-LEAST_BURSTS // siblings)
-        bursts = bursts_of(parcel, number, lanes, self._block, transfer.buffer.dtype, world.network.packet, least)
+        bursts = bursts_of(parcel, number, lanes, self._block, wire_type(transfer), world.network.packet, least)
         machine, sharers = team.routes.machine, len(parcel.workers)
         together = machine.noc.reduce_efficiency if self._is_store else machine.noc.multicast_efficiency
         on_links, in_dram = together if sharers > 1 else 1, machine.dram.random_share if self._looks_up else 1
@@ -142,6 +151,8 @@ class TransferOrder(Order):
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
         relaying = ceil(log2(sharers)) * machine.noc.relay_latency
+        if any(worker != parcel.owner for worker in parcel.workers):
+            relaying += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
         world.network.send(seconds + team.setup_seconds + relaying, bursts, transfer.queue, arrive, turn)
 
     def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
@@ -150,8 +161,8 @@ class TransferOrder(Order):
         if isinstance(transfer, Fetch):
             return meeting.blocks[parcel.owner].elements[parcel.in_home()], parcel.in_tile()
         in_tile = parcel.in_tile()
-        parts = [meeting.tiles[worker].elements[in_tile] for worker in parcel.workers]
-        total = combined(transfer.combine, parts, transfer.buffer.dtype)
+        parts = [convert(meeting.tiles[worker].elements[in_tile], wire_type(transfer)) for worker in parcel.workers]
+        total = combined(transfer.combine, parts, wire_type(transfer))
         return convert(total, transfer.target.buffer.dtype), parcel.in_home()
 
 
@@ -169,6 +180,7 @@ class FetchOrder(TransferOrder):
             if member in manifest.of_owner:
                 self._hold(core, meeting, False, partial(manifest.in_home, member))
                 self._post(core, meeting, manifest.of_owner[member])
+            self._copy(core, manifest)
         return True
 
 
@@ -195,6 +207,7 @@ class StoreOrder(TransferOrder):
         elif member in self._owners and member not in block_parcels(self._home):  # It still computes on its padding.
             self._is_worker = False
             core.memories[self._block.buffer.space].write(self._block, partial(transfer_text, store, False))
+        self._copy(core, manifest)
         return True
 
 

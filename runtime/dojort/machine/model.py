@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from pydantic import model_validator
 
-from dojort.dtypes import DType
+from dojort.dtypes import Array, DType
 from dojort.machine.cautious import Uncertain
 from dojort.machine.costs import Area, Idle, Parts, Price
 from dojort.machine.fields import Energy
@@ -15,6 +15,8 @@ from dojort.machine.sections import Core, Die, Dram, Ethernet, Matrix, Noc, Repl
 from dojort.machine.topology import Axes, Axis, size_of
 
 MAX_CORES = 2**24
+
+Amount = TypeVar("Amount", float, Array)
 
 
 class Setting(NamedTuple):
@@ -115,8 +117,17 @@ class Machine(Uncertain):
 
     def link_of(self, axis: Axis) -> tuple[float, float]:
         """The sustained rate and the latency of a link along an axis of a network."""
-        tier = self.tile if axis.joins_tiles else self.die
-        return tier.edge_bandwidth * self.noc.efficiency, tier.edge_latency
+        if axis.joins_tiles:
+            return self.tile.edge_bandwidth * (self.tile.efficiency or self.noc.efficiency), self.tile.edge_latency
+        return self.die.edge_bandwidth * self.noc.efficiency, self.die.edge_latency
+
+    def software_seconds(self, message_bytes: Amount) -> Amount:
+        """What software adds to a message between devices. Chunks cost a latency each, and the first one's transit.
+
+        At their best size the two are equal, and grow with the root of the message. So its rate grows with its size.
+        """
+        transit = message_bytes / (self.die.edge_bandwidth * self.noc.efficiency)
+        return self.noc.handshake + 2 * (self.noc.chunk_latency * transit) ** 0.5
 
     @property
     def _all_dies(self) -> tuple[int, int]:

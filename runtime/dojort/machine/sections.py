@@ -43,7 +43,12 @@ class Core(Section):
     instruction_bytes: Annotated[int, Field(ge=0)] = 0  # 0 if instructions have a memory of their own
     code_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # Of the SRAM, for instructions. The others lie in DRAM.
     launch_cycles: Cycles = 0  # Once in each step, before its first instruction
-    kernel_cycles: Cycles = 0  # Makes it run kernels, each of which takes so long to start and moves no data before
+    kernel_cycles: Cycles = 0  # To start a kernel
+
+    @property
+    def runs_kernels(self) -> bool:
+        """As a GPU does: each op on its own, from DRAM to DRAM, and nothing else while it copies over the links."""
+        return self.kernel_cycles > 0
 
 
 class Matrix(Multiplier):
@@ -73,6 +78,10 @@ class Noc(Section):
     reduce_efficiency: Efficiency = 1.0
     relay_latency: Seconds = 0.0  # For each level of a binary tree over the cores that share a message
     lookup_skew: Skew = 1.0
+    narrow_sums: bool = False  # Partial sums travel in the type of their result, not in that in which they were summed.
+    # Of software that moves messages between devices: to agree on one, and for each chunk that it is cut into
+    handshake: Seconds = 0.0
+    chunk_latency: Seconds = 0.0
 
     @property
     def link_rate(self) -> float:
@@ -89,6 +98,7 @@ class Die(Grid):
 
 class Tile(Tier):
     topology: Literal["mesh", "torus", "switch"] = "mesh"  # Of its dies
+    efficiency: Efficiency | None = None  # Of the links between tiles behind a switch. Default: that of the NoC
     layers: Count = 1  # Dies along a third axis
     block: Count | None = None  # Of a torus: a slice wraps just if its sides are all multiples of this
 

@@ -86,7 +86,7 @@ class Fetch:
     Cores that read the same window get it by one multicast. Positions outside the tensor are filled locally. With
     `ahead`, it fetches for the next iteration, if there is one; before the loops, for the first. An access with
     lookups takes their positions from `indices`, in order, and leaves one dimension in `buffer` per factor.
-    Where cores have DRAM of their own, a setup's `buffer` may lie there.
+    Where cores have DRAM of their own, `buffer` may lie there.
     """
 
     source: Shards
@@ -105,9 +105,9 @@ class Fetch:
 class Store:
     """Starts sending each core's tile in `buffer` to its place in `target`.
 
-    Where cores hold partial results for the same tile, they are merged on the way by `combine`. With
-    `indices`, which it reads at once, those are the places along `dim`, and the rest of `target` stays as it is. A row
-    whose index is out of range is dropped.
+    Where cores hold partial results for the same tile, they are merged on the way by `combine`. If it `is_narrow`,
+    they are rounded to the target's type before they leave. With `indices`, which it reads at once, those are the
+    places along `dim`, and the rest of `target` stays as it is. A row whose index is out of range is dropped.
     """
 
     buffer: Buffer
@@ -119,6 +119,7 @@ class Store:
     origin: int = 0
     indices: tuple[View, ...] = ()
     dim: int = 0
+    is_narrow: bool = False
     kind: Literal["store"] = "store"
 
     @property
@@ -293,6 +294,11 @@ def buffers(instruction: Instruction) -> list[Buffer]:
             viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
             return [*viewed, instruction.scratch] if instruction.scratch else viewed
     return []
+
+
+def wire_type(transfer: Fetch | Store) -> DType:
+    """In which its elements travel."""
+    return (transfer.target if isinstance(transfer, Store) and transfer.is_narrow else transfer).buffer.dtype
 
 
 def looked_up_factors(transfer: Fetch | Store) -> frozenset[int]:

@@ -50,7 +50,7 @@ class Substitution:
             case Store():
                 buffer, target = self.buffer(old.buffer), self.shards(old.target)
                 indices = tuple(self._view(view, old.origin) for view in old.indices)
-                return Store(buffer, old.split, target, old.combine, old.queue, old.tag, origin, indices, old.dim)
+                return replace(old, buffer=buffer, target=target, origin=origin, indices=indices)
             case Fetch():
                 source, buffer = self.shards(old.source), self.buffer(old.buffer)
                 access = _replaced(old.access, self.accesses.get(old.origin))

@@ -105,7 +105,7 @@ class Between:
         reading, writing = self._access_seconds(home, own), self._access_seconds(target, other)
         return Passage(
             max(size / route.rate, least),
-            route.latency + reading + writing,
+            route.latency + reading + writing + own.software_seconds(size / _holders(home)),
             _dram_bytes([home, target]),
             size,
             way.hops,
@@ -128,6 +128,7 @@ class Between:
         least = max(loads.values())
         route = min(routes, key=lambda route: max(crossing / route.rate, least) + trips * route.latency)
         latency = trips * route.latency + sum(self._access_seconds(home, own) for home in homes)
+        latency += trips * own.software_seconds(size / _holders(homes[0]))
         if exchange.result and route.is_meshed:
             latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
         loads["links"] = crossing / route.rate * route.is_meshed

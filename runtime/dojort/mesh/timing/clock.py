@@ -172,7 +172,8 @@ class Clock:
             return {}
         demand = self.costs.demand(instruction)
         self.network.start(demand, instruction.queue, semaphore(instruction.tag, iteration))
-        return {demand: 1}
+        self.network.advance(demand.copying)
+        return {demand: 1, "links": demand.copying} if demand.copying else {demand: 1}
 
     def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
         """Runs rounds until two in a row are alike, counts the second for the rest, and runs the final iteration.

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from dojort.machine.mesh import Fabric
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store, wire_type
 from dojort.mesh.timing.compute import ComputeCost, compute_cost
 from dojort.mesh.timing.demand import Demand, demand_of, load_of
 from dojort.mesh.turns import turn_of
@@ -66,10 +66,13 @@ class Costs:
     def _demand(self, transfer: Fetch | Store) -> Demand:
         """Identical layers differ only in addresses, so they share one."""
         if isinstance(transfer, Fetch):
-            home, detail = transfer.source, (transfer.access, *(view.access for view in transfer.indices))
+            home, detail = (
+                transfer.source,
+                (transfer.access, transfer.buffer.space, *(view.access for view in transfer.indices)),
+            )
         else:
             home, detail = transfer.target, (transfer.combine, transfer.indices and transfer.access)  # type: ignore[assignment]
-        key = (home.layout, home.buffer.space, home.buffer.dtype, transfer.buffer.dtype, transfer.split, detail)
+        key = (home.layout, home.buffer.space, home.buffer.dtype, wire_type(transfer), transfer.split, detail)
         if key not in self._demands:
             if key not in self._loads:
                 self._loads[key] = load_of(transfer, self.fabric)

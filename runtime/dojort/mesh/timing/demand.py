@@ -12,7 +12,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Fetch, Store, looked_up_factors
+from dojort.mesh.instructions import Fetch, Store, looked_up_factors, wire_type
 from dojort.mesh.timing.traffic import Route, traffic_of
 
 
@@ -37,6 +37,7 @@ class Demand:
     dram_bytes: float
     noc_bytes: float
     joules: dict[str, float]  # By unit
+    copying: float = 0.0  # For which it keeps the cores from computing
     seconds: float = field(init=False)  # To drain with the machine to itself
     limit: str = field(init=False)
 
@@ -99,7 +100,10 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
         "links": on_links * energy.link_byte,
         "DRAM": in_dram * energy.dram_byte,
     }
-    return Demand(uses, _latency(transfer, sharers, load.route, fabric), in_dram, load.noc_bytes, joules)
+    latency = _latency(transfer, sharers, load.route, fabric)
+    if on_links:
+        latency += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
+    return Demand(uses, latency, in_dram, load.noc_bytes, joules, uses[-1].longest * machine.core.runs_kernels)
 
 
 def _latency(transfer: Fetch | Store, sharers: int, route: Route, fabric: Fabric) -> float:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from math import prod
 
@@ -20,7 +20,7 @@ from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric
 from dojort.machine.topology import Axes, Trees
-from dojort.mesh.instructions import Fetch, Shards, Store, looked_up_factors
+from dojort.mesh.instructions import Fetch, Shards, Store, looked_up_factors, wire_type
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
 
@@ -46,14 +46,17 @@ class Traffic:
 
 
 def traffic_of(transfer: Fetch | Store, fabric: Fabric) -> Traffic:
-    split, element_bytes = transfer.split, transfer.buffer.dtype.bytes
+    split, element_bytes = transfer.split, wire_type(transfer).bytes
     looked_up = looked_up_factors(transfer)
     if isinstance(transfer, Store):
         reverse = _fetch_traffic(transfer.target, split, transfer.access, looked_up, element_bytes, fabric)
         dram = reverse.dram / element_bytes * transfer.target.buffer.dtype.bytes
         links = reverse.links[np.arange(len(reverse.links)) ^ 1]
         return Traffic(links, reverse.received, reverse.sent, dram, reverse.noc_bytes, reverse.route)
-    return _fetch_traffic(transfer.source, split, transfer.access, looked_up, element_bytes, fabric)
+    traffic = _fetch_traffic(transfer.source, split, transfer.access, looked_up, element_bytes, fabric)
+    return (
+        replace(traffic, dram=traffic.dram + traffic.received.ravel()) if transfer.buffer.space == "dram" else traffic
+    )
 
 
 def _fetch_traffic(
