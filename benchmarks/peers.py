@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,13 +44,19 @@ _STREAM = Peer(
 _HEADER = ("Tool", "Machine", "Its modelled result", "CPU s", "Wall s", "Memory, GB")
 
 
+def environment(folder: Path, package: str, requirements: Sequence[str], python: str = sys.executable) -> Path:
+    """The interpreter of a virtual environment in `folder`, which is made unless it has the package."""
+    interpreter = folder / "bin" / "python"
+    if not any(folder.glob(f"lib/*/site-packages/{package}")):
+        subprocess.run([python, "-m", "venv", folder], check=True)
+        subprocess.run([interpreter, "-m", "pip", "install", "-q", *requirements], check=True)
+    return interpreter
+
+
 def installed(peer: Peer, folder: Path, python: str) -> Path:
     """Its folder of examples."""
-    environment = folder / peer.package
-    if not any(environment.glob(pattern := f"lib/*/site-packages/{peer.package}/inputs")):
-        subprocess.run([python, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin" / "python", "-m", "pip", "install", "-q", *peer.requirements], check=True)
-    return next(environment.glob(pattern))
+    environment(folder / peer.package, peer.package, peer.requirements, python)
+    return next(folder.glob(f"{peer.package}/lib/*/site-packages/{peer.package}/inputs"))
 
 
 def rows(folder: Path, python: str) -> Iterator[Sequence[str]]:

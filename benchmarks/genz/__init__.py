@@ -1,0 +1,1 @@
+"""GenZ beside dojoc, on the measurements of generation on GPUs."""
