@@ -103,6 +103,11 @@ def import_graph(source: Source, options: Options) -> Graph:
     return with_fixed_inputs(replace(graph, notes=(*graph.notes, *notes)), options.constants)
 
 
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise ModelError("PyTorch models need PyTorch: install dojoc with its extra, as dojoc[torch]")
+
+
 def require_transformers() -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise ModelError("Hugging Face models need transformers: install dojoc with its extra, as dojoc[hf]")
@@ -136,10 +141,7 @@ def _open_hugging_face(model: Any, options: Options, args: Mapping[str, Any]) ->
 
 
 def _torch_frontend() -> Any:
-    try:
-        import torch  # noqa: F401
-    except ImportError:
-        raise ModelError("PyTorch models need PyTorch: install dojoc with its extra, as dojoc[torch]") from None
+    require_torch()
     from dojoc.frontend import torch as frontend
 
     return frontend

@@ -9,7 +9,6 @@ import numpy as np
 
 from dojoc.api import Source
 from dojoc.check.compare import Comparison, Tolerance, compare, tolerance_of
-from dojoc.check.custom import onnx_reference
 from dojoc.check.inputs import seeded_inputs
 from dojoc.check.reference import Arrays, Reference
 from dojoc.ir.graph import Graph
@@ -48,6 +47,8 @@ class Checker:
 
             self._reference = TorchReference(source, options)
         else:
+            from dojoc.check.custom import onnx_reference
+
             progress.info("loading the model into onnxruntime")
             self._reference = onnx_reference(source.model, options, graph)
 

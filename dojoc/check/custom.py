@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx.inliner
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from dojoc.check.ort import OnnxReference, refuse_training_modes, refusing
 from dojoc.check.reference import Arrays
+from dojoc.frontend.onnx.custom import user_operator
+from dojoc.frontend.onnx.structure import all_nodes
 from dojoc.ir.graph import Graph
 from dojoc.options import Options
 from dojort.dtypes import Array, DType
@@ -32,12 +37,6 @@ class _KernelReference(OnnxReference):
     name = "onnx.reference with the operators' own kernels"
 
     def __init__(self, path: str | Path, options: Options, first_output: str) -> None:
-        import onnx.inliner
-        from onnx.reference import ReferenceEvaluator
-
-        from dojoc.frontend.onnx.custom import user_operator
-        from dojoc.frontend.onnx.structure import all_nodes
-
         if options.train:
             refuse_training_modes(Path(path))
         with refusing("onnx.reference refuses this model, so there is nothing to compare with"):
@@ -56,8 +55,6 @@ class _KernelReference(OnnxReference):
 
 
 def _as_onnx(domain: str, name: str, operator: Operator) -> Any:
-    from onnx.reference.op_run import OpRun
-
     def run(node: OpRun, *arrays: Array, **attributes: Any) -> tuple[Array, ...]:
         signature, lengths = operator.signature.bound([array.shape for array in arrays])
         types = [DType.of(array.dtype) for array in arrays]

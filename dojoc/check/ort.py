@@ -7,36 +7,30 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
 from scipy.special import log_softmax
 
 from dojoc.check.compare import Comparison, Tolerance, compare
 from dojoc.check.reference import Arrays
+from dojoc.check.unsigned import without_mixed_signs
+from dojoc.frontend.onnx.files import OpenModel, checked_external_files, open_model, read_model
 from dojoc.options import Options
-from dojoc.passes.losses import class_axis_of
+from dojoc.passes.losses import IGNORED_LABEL, class_axis_of
 from dojort.dtypes import Array, DType
 from dojort.errors import ModelError
-
-if TYPE_CHECKING:
-    from dojoc.frontend.onnx.files import OpenModel
-
-_IGNORED_LABEL = -100
 
 
 class Session:
     """onnxruntime, computing just what a model says."""
 
     def __init__(self, model: OpenModel, is_edited: bool = True) -> None:
-        import onnxruntime
-
-        from dojoc.check.unsigned import without_mixed_signs
-        from dojoc.frontend.onnx.files import checked_external_files
-
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4  # Its errors also come as exceptions.
-        # Its fusions may compute something else than the file says, such as 8-bit products for float ones.
+        # Its fusions may compute something else than the file says, such as 8-bit matmuls for float ones.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         proto = without_mixed_signs(model.proto)
         source = proto.SerializeToString() if is_edited or proto is not model.proto else str(model.path)
@@ -65,8 +59,6 @@ class OnnxReference:
     name = "onnxruntime"
 
     def __init__(self, path: str | Path, options: Options, first_output: str) -> None:
-        from dojoc.frontend.onnx.files import open_model
-
         if options.train:
             refuse_training_modes(Path(path))
         self._session = Session(open_model(path), is_edited=False)
@@ -85,7 +77,7 @@ class OnnxReference:
         if self._options.loss == "mse":
             first = np.mean((first - feeds["labels"].astype(np.float64)) ** 2)
         elif self._options.loss:
-            axis, counted = class_axis_of(first.shape, self._options.class_axis), feeds["labels"] != _IGNORED_LABEL
+            axis, counted = class_axis_of(first.shape, self._options.class_axis), feeds["labels"] != IGNORED_LABEL
             labels = np.expand_dims(feeds["labels"] * counted, axis)
             first = -np.take_along_axis(log_softmax(first, axis), labels, axis).squeeze(axis)[counted].mean()
         comparison = compare("loss", loss.astype(np.float64), np.asarray(first).reshape(()), tolerance.outputs)
@@ -94,26 +86,18 @@ class OnnxReference:
 
 def _to_ort(array: Array) -> Any:
     """By its ONNX type, since onnxruntime does not know bfloat16 and the like as NumPy types."""
-    from onnx.helper import np_dtype_to_tensor_dtype
-    from onnx.numpy_helper import from_array
-    from onnxruntime import OrtValue
-
     if DType.of(array.dtype).bits < 8:  # It reads them packed, from the start of the array's memory.
-        packed = from_array(array).raw_data.ljust(array.nbytes, b"\0")
+        packed = numpy_helper.from_array(array).raw_data.ljust(array.nbytes, b"\0")
         array = np.frombuffer(bytearray(packed), array.dtype).reshape(array.shape)
-    return OrtValue.ortvalue_from_numpy_with_onnx_type(array, np_dtype_to_tensor_dtype(array.dtype))
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
 def _from_ort(value: Any) -> Array:
-    from onnx import TensorProto, numpy_helper
-
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return numpy_helper.to_array(TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=raw))
 
 
 def refuse_training_modes(path: Path) -> None:
-    from dojoc.frontend.onnx.files import read_model
-
     model = read_model(path)
     for node in (node for holder in (model.graph, *model.functions) for node in holder.node):
         if node.op_type == "BatchNormalization" and not any(node.output[1:]):

@@ -9,7 +9,7 @@ from dojoc.ir.ops.nn import positions, widen
 from dojort.dtypes import DType
 from dojort.errors import ModelError, OptionError
 
-_IGNORED_LABEL = -100  # As in torch.nn.functional
+IGNORED_LABEL = -100  # As in torch.nn.functional
 
 
 def objective_of(builder: Builder, graph: Graph, loss: str | None, class_axis: int | None = None) -> Tensor:
@@ -60,7 +60,7 @@ def _cross_entropy(logits: Tensor, axis: int) -> Tensor:
     builder = logits.builder
     before, classes, after = logits.shape[:axis], logits.shape[axis], logits.shape[axis + 1 :]
     labels = builder.input("labels", (*before, *after), DType.I64)
-    counted = ops.apply("ne", labels, _IGNORED_LABEL)
+    counted = ops.apply("ne", labels, IGNORED_LABEL)
     # The lookup changes nothing, but refuses a label that names no class.
     labels = ops.gather(ops.iota(builder, (classes,), 0), ops.where(counted, labels, 0), 0)
     is_label = ops.apply("eq", positions(logits, axis), ops.reshape(labels, (*before, 1, *after)))

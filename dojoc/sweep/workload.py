@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dojoc.api import import_graph, open_source
+from dojoc.api import import_graph, open_source, require_torch
 from dojoc.ir.graph import Constant, Graph
 from dojoc.ir.ops.custom import without_kernels
 from dojoc.ir.text import to_text
@@ -41,7 +41,10 @@ class _Data:
 def load(model: str, args: Mapping[str, Any], options: Options, code: Sequence[Path]) -> dict[str, Any]:
     """Each Python file is run once in a process, whatever the number of arguments that its function is given."""
     file = Path(model.rpartition(":")[0])
-    for path in [*code, file] if file.suffix == ".py" and file.is_file() else code:
+    if file.suffix == ".py" and file.is_file():
+        require_torch()
+        code = [*code, file]
+    for path in code:
         load_operators(path)
     source = replace(open_source(model, options, args=args), has_weights=False)  # No values will be computed.
     return pack(import_graph(source, options), options.train is not None)

@@ -73,7 +73,7 @@ def recorded_node(x: torch.Tensor) -> fx.Node | None:
 class _Recorder(TorchDispatchMode):
     def __init__(self, module: torch.nn.Module, fakes: Fakes, for_training: bool) -> None:
         super().__init__()
-        self._module, self._fakes, self._for_training = module, fakes, for_training
+        self._fakes, self._for_training = fakes, for_training
         self._graph = fx.Graph()
         self._held: dict[fx.Node, str] = {}
         self._tensors: dict[str, torch.Tensor] = {}
