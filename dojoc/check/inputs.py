@@ -17,6 +17,7 @@ _SMALL_INTEGERS = 8
 class _Use:
     rows: int | None = None  # Of the shortest table that the input indexes
     leaves_integers: bool = False  # It becomes a float or a condition, as a mask does
+    is_divisor: bool = False
 
 
 def seeded_inputs(graph: Graph) -> Iterator[dict[str, Array]]:
@@ -41,7 +42,8 @@ def _draw(value: Value, use: _Use | None, rng: np.random.Generator, is_signed: b
         return rng.integers(0, min(max(int(use.rows * index_share), 1), highest + 1), value.shape)
     if value.dtype.bytes == 1:  # Pixels, or quantised values
         return rng.integers(lowest if is_signed else 1, highest + 1, value.shape)
-    return _mask(value.shape) if use.leaves_integers else rng.integers(1, _SMALL_INTEGERS, value.shape)
+    is_mask = use.leaves_integers and not use.is_divisor
+    return _mask(value.shape) if is_mask else rng.integers(1, _SMALL_INTEGERS, value.shape)
 
 
 def _mask(shape: tuple[int, ...]) -> Array:
@@ -71,6 +73,9 @@ def _integer_uses(graph: Graph) -> dict[Value, _Use]:
             args = [steps[arg] for arg in step.args]
             if step.fn.startswith("scatter"):
                 limit(args.pop(0), op.sizes[step.number])
+            if step.fn in ("div", "mod", "fmod") and step.dtype.is_integer:
+                for value in args[1]:
+                    uses[value].is_divisor = True
             inputs = operands[step.number] if step.fn == "load" else set().union(*args)
             if not step.dtype.is_integer:
                 for value in inputs:
