@@ -92,7 +92,7 @@ class Options(BaseModel):
 
     @property
     def timed_load(self) -> float | None:
-        """Of the experts. None if values are computed, which must be right at any load."""
+        """The experts' load to time. None if values are computed, which must be right at any load."""
         if self.weights and self.expert_load != 1:
             raise OptionError("--expert-load is for timing without values: add --no-weights, or leave it out")
         return None if self.weights else self.expert_load

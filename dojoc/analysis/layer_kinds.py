@@ -68,8 +68,8 @@ class _Kinds:
         inner = [op for op in self._reach(mixers, self._sources) if op.result in scores or op.has_dot]
         core = [op for op in (*inner, *mixers) if self.by_result.get(op.result, "matmul") == "matmul"]
         self.by_result |= {op.result: "attention" for op in core}
-        products = [op for op in core if op.has_dot]
-        for op in (*self._reach(products, self._sources), *self._reach(mixers, self._readers)):
+        matmuls = [op for op in core if op.has_dot]
+        for op in (*self._reach(matmuls, self._sources), *self._reach(mixers, self._readers)):
             if self.by_result.get(op.result) in ("linear", "convolution"):
                 self.by_result[op.result] = "attention projection"
 
@@ -82,7 +82,7 @@ class _Kinds:
 
     @staticmethod
     def _reach(starts: Iterable[Op], step: Callable[[Op], list[Op]], most_steps: int = 64) -> Iterator[Op]:
-        """Each once, up to and including the next matmuls."""
+        """The ops that `step` leads to, each once, up to and including the next matmuls."""
         seen: set[Value] = set()
         front = list(starts)
         for _ in range(most_steps):

@@ -48,7 +48,7 @@ class Liveness:
         return np.bincount(self.numbers(values), minlength=len(self.values)) > 0
 
     def lifetimes(self, cuts: Sequence[int] | None = None) -> Lifetimes:
-        """Of parts that start at `cuts`, the last of which is the end. By default each op is a part."""
+        """The lifetimes in parts that start at `cuts`, the last of which is the end. By default each op is a part."""
         part_of = np.arange(self.ops) if cuts is None else np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
         first = np.append(part_of, -self.is_lasting[self.ops :].astype(int))
         last = np.maximum(first, np.append(part_of, 0)[self.last_reader])

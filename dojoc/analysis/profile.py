@@ -25,7 +25,7 @@ class Profile:
 
     @cached_property
     def executed(self) -> Profile:
-        """Of what its cores run. An update is cut like its whole result, which it lays out, but moves only its rows."""
+        """The profile of the work that is done. An update is cut like its whole result, but moves only its rows."""
         return self if (op := work_done(self.op)) is self.op else Profile(op)
 
     @cached_property

@@ -42,7 +42,7 @@ class Roofline:
 
 
 def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
-    """By each op's result: per operand, for how long its fetch can run beside the product before that op.
+    """By each op's result: per operand, for how long its fetch can run beside the matmul before that op.
 
     The others that are ready before the op's newest operand start a moment ahead of it, and so share its latency.
     A kernel fetches nothing before its launch.
@@ -51,7 +51,7 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
     matmuls = {profile for profile in set(profiles.values()) if profile.op.has_dot}
     for ops in graph.section_ops:
         made: dict[Value, int] = {}
-        product, lead = 0, 0.0
+        matmul, lead = 0, 0.0
         for at, (op, own) in enumerate(zip(ops, seconds)):
             ages = [made.get(operand.value, -1) for operand in op.operands]
             newest = max(ages, default=0)
@@ -59,11 +59,11 @@ def leads_of(graph: Graph, machine: Machine) -> dict[Value, tuple[float, ...]]:
                 0.0
                 if operand.access.lookups or machine.core.runs_kernels
                 else lead
-                if age < product and lead
+                if age < matmul and lead
                 else _MOMENT * (age < newest)
                 for operand, age in zip(op.operands, ages)
             )
             if profiles[op.result] in matmuls:
-                product, lead = at, own / 2  # What one later fetch can count on
+                matmul, lead = at, own / 2  # What one later fetch can count on
             made[op.result] = at
     return leads

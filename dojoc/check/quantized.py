@@ -77,7 +77,7 @@ def measure_roundings(model: OpenModel, options: Options, feeds: Arrays, expecte
 
 
 def _compare_codes(name: str, actual: Array, expected: Array, limit: float) -> Comparison:
-    """Of the type's range, and never held to less than one step."""
+    """The error is a share of the type's range, and a difference of one step is always allowed."""
     dtype = DType.of(expected.dtype)
     span = float(dtype.highest) - float(dtype.lowest)
     return compare(name, actual.astype(np.float64), expected.astype(np.float64), max(limit, 1 / span), span)

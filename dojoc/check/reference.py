@@ -18,7 +18,7 @@ class Reference(Protocol):
         """The inputs that come with the model."""
 
     def outputs(self, feeds: Arrays) -> Arrays:
-        """Of the model alone, even when training. Feeds that it does not take are ignored."""
+        """The outputs of the model alone, even when training. Feeds that it does not take are ignored."""
 
     def compare_step(
         self, feeds: Arrays, loss: Array, state: Callable[[], Arrays], tolerance: Tolerance

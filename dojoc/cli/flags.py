@@ -61,7 +61,7 @@ ops = click.option(
 
 
 def operator_files() -> tuple[Path, ...]:
-    """Those that `--ops` has loaded."""
+    """The files that `--ops` has loaded."""
     return click.get_current_context().meta[_OPS]
 
 

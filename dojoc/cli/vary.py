@@ -56,7 +56,7 @@ def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, st
 
 
 def _split(values: str) -> tuple[str, ...]:
-    """At the commas outside brackets and quotes."""
+    """Splits at the commas outside brackets and quotes."""
     texts, depth = [""], 0
     for token in re.findall(r""""[^"]*"|'[^']*'|.""", values, re.DOTALL):
         depth += (token in ("[", "(", "{")) - (token in ("]", ")", "}"))

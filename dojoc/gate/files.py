@@ -29,7 +29,7 @@ F = TypeVar("F", bound=BaseModel)
 
 
 class Case(BaseModel):
-    """Its other keys are compile options."""
+    """One model to time. Its other keys are compile options."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -214,7 +214,7 @@ class Graph:
 
     @cached_property
     def section_of(self) -> dict[Value, int]:
-        """By each op's result."""
+        """The number of each op's section, by its result."""
         return {op.result: section for section, ops in enumerate(self.section_ops) for op in ops}
 
     @cached_property

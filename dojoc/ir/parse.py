@@ -91,7 +91,7 @@ class _Line:
         return int(token[1:])
 
     def index(self) -> Index:
-        """With no `dims` unless the text gives them."""
+        """An index, with no `dims` unless the text gives them."""
         dims = self.listed(self.integer, "()") if self.peek() == "(" else ()
         if dims:
             self.expect(":")

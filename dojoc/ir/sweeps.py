@@ -58,7 +58,7 @@ def links_of(graph: Graph) -> dict[Value, Link]:
 
 
 def own_outputs(graph: Graph) -> dict[str, Value]:
-    """Those that are on no repeat's boundary."""
+    """The outputs that are on no repeat's boundary."""
     boundary: set[str] = set()
     for repeat in graph.repeats:
         boundary.update(

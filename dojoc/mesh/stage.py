@@ -111,7 +111,7 @@ def regions_of(floorplan: Floorplan, plan: Plan, areas: Sequence[Rectangle]) -> 
 
 
 def _weakest(floorplan: Floorplan, areas: Sequence[Rectangle]) -> tuple[Rectangle, Machine]:
-    """With no more DRAM than any of the others has."""
+    """The weakest region, with no more DRAM than any of the others has."""
     own, least = floorplan.weakest(areas), min(floorplan.machine_of(area).dram_addresses for area in areas)
     area = next(area for area in areas if floorplan.machine_of(area) is own)
     if least < own.dram_addresses:

@@ -67,7 +67,7 @@ def renamed(stage: Stage, first: Graph, twin: Graph, schedule: Sequence[tuple[in
 
 @per_graph
 def _values(graph: Graph) -> list[Value]:
-    """In an order that follows from its structure."""
+    """Its values, in an order that follows from its structure."""
     read = (operand.value for op in graph.ops for operand in op.operands)
     return list(dict.fromkeys([*graph.producers, *read, *graph.inputs, *graph.stored]))
 

@@ -39,7 +39,7 @@ class _Specialised:
 
 
 class PreparedModel(BackendRep):
-    """Its interface is `run` and `program`."""
+    """What `prepare` returns. Its interface is `run` and `program`."""
 
     def __init__(self, model: OpenModel, options: Options) -> None:
         self._model, self._options = model, options

@@ -1,6 +1,6 @@
 """Collapses runs of constant scales and shifts, such as a batch norm's at inference.
 
-((x - mean) * gain) * scale + bias   becomes   x * s + t,   and if x is a product with a weight, s goes into the weight
+((x - mean) * gain) * scale + bias   becomes   x * s + t,   and if x is a matmul with a weight, s goes into the weight
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _is_private(graph: Graph, value: Value) -> bool:
 
 
 def _factors_of(operand: Operand) -> list[int]:
-    """In the order of its elements."""
+    """The operand's factors, in the order of its elements."""
     terms = (term for index in operand.access.indexes for term in sorted(index.terms, key=lambda t: -abs(t[1])))
     return list(dict.fromkeys(factor for factor, _ in terms))
 
@@ -69,7 +69,7 @@ class _Folding:
         return source if is_plain and not is_negated else None
 
     def collapsed(self, run: Sequence[Op]) -> list[Op]:
-        """The ops that take the place of the run's last, and of the product before it. None, if nothing is saved."""
+        """The ops that take the place of the run's last, and of the matmul before it. None, if nothing is saved."""
         source, last = self.source_of(run[0]), run[-1]
         assert source is not None
         scalings = [op for op in run if op.body[-1].fn == "mul"]
@@ -79,27 +79,27 @@ class _Folding:
         largest = max((o.value.size for op in run for o in op.operands if o.value in self._constants), default=0)
         if not scaled or prod(last.sizes[factor] for factor in shifted) > largest:
             return []
-        product = self._scaled_product(source, scalings)
-        if product is None and len(run) <= 1 + is_shifted:
+        matmul = self._scaled_matmul(source, scalings)
+        if matmul is None and len(run) <= 1 + is_shifted:
             return []
         layers = tuple(dict.fromkeys(layer for op in run for layer in op.layers))
         draft = Draft(last.sizes)
         step = draft.load(Operand(source, identity_access(source.shape)))
-        if product is None:
+        if matmul is None:
             scale = self._constant(f"{last.result.name}.scale", last.sizes, scaled, scalings, start=1)
             step = draft.apply("mul", DType.F32, step, draft.load(scale))
         if is_shifted:
             shift = self._constant(f"{last.result.name}.shift", last.sizes, shifted, run, start=0)
             step = draft.apply("add", DType.F32, step, draft.load(shift))
-        elif product is not None:
-            return [replace(product, result=last.result, layers=tuple(dict.fromkeys(product.layers + layers)))]
-        return [*([product] if product else []), draft.finish(step, last.result, layers, 1.0)]
+        elif matmul is not None:
+            return [replace(matmul, result=last.result, layers=tuple(dict.fromkeys(matmul.layers + layers)))]
+        return [*([matmul] if matmul else []), draft.finish(step, last.result, layers, 1.0)]
 
     def _varying(self, ops: Sequence[Op]) -> list[int]:
         return sorted({f for op in ops for o in op.operands if o.value in self._constants for f in o.access.factors})
 
-    def _scaled_product(self, value: Value, scalings: Sequence[Op]) -> Op | None:
-        """The product that gives `value`, with the scales in its weight, if nothing else needs either unscaled."""
+    def _scaled_matmul(self, value: Value, scalings: Sequence[Op]) -> Op | None:
+        """The matmul that gives `value`, with the scales in its weight, if nothing else needs either unscaled."""
         op = self._graph.producers.get(value)
         if op is None or [step.fn for step in op.body] != ["load", "load", "dot"] or has_lookups(op):
             return None

@@ -22,7 +22,7 @@ _SRAM_SHARE = 1 / 3
 
 @dataclass
 class _Region:
-    """A product of two activations, everything elementwise that follows from it, and the reductions that end that."""
+    """A matmul of two activations, everything elementwise that follows from it, and the reductions that end that."""
 
     scores: Op
     inner: dict[Value, Op] = field(default_factory=dict)
@@ -121,8 +121,8 @@ def _with_whole_rows(
     dots = [sink for sink in region.sinks.values() if sink.has_dot]
     if len(dots) != 1:
         return None
-    product = dots[0]
-    rows = {value: sink for value, sink in region.sinks.items() if sink is not product}
+    matmul = dots[0]
+    rows = {value: sink for value, sink in region.sinks.items() if sink is not matmul}
     pending = list(rows)
     while pending:
         value = pending.pop()
@@ -134,21 +134,21 @@ def _with_whole_rows(
                     return None
                 rows[reader.result] = reader
                 pending.append(reader.result)
-    keys = [factor for factor in range(product.rank, len(product.sizes)) if product.sizes[factor] > 1]
-    if not rows or _head_bytes(region, product) > _SRAM_SHARE * sram_bytes:
+    keys = [factor for factor in range(matmul.rank, len(matmul.sizes)) if matmul.sizes[factor] > 1]
+    if not rows or _head_bytes(region, matmul) > _SRAM_SHARE * sram_bytes:
         return None
-    whole = inline(product, ChainMap(rows, inner), keys)
+    whole = inline(matmul, ChainMap(rows, inner), keys)
     # More factors would mean that the scores are computed more than once.
-    extra = prod(whole.sizes) > prod(fused[product.result].sizes)
+    extra = prod(whole.sizes) > prod(fused[matmul.result].sizes)
     return None if extra or any(operand.value in rows for operand in whole.operands) else whole
 
 
-def _head_bytes(region: _Region, product: Op) -> int:
+def _head_bytes(region: _Region, matmul: Op) -> int:
     scores = region.scores
-    weighted = {f for o in product.operands if o.value in region.inner for f in o.access.factors}
-    value_size = prod(product.sizes[factor] for factor in range(product.rank) if factor not in weighted)
+    weighted = {f for o in matmul.operands if o.value in region.inner for f in o.access.factors}
+    value_size = prod(matmul.sizes[factor] for factor in range(matmul.rank) if factor not in weighted)
     per_key = prod(scores.sizes[scores.rank :]) + value_size + _SCORE_ROWS
-    return prod(product.sizes[product.rank :]) * per_key * scores.result.dtype.bytes
+    return prod(matmul.sizes[matmul.rank :]) * per_key * scores.result.dtype.bytes
 
 
 def hoist_scales(op: Op) -> Op:

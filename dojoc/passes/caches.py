@@ -1,4 +1,4 @@
-"""Finds state that is only stored and multiplied, such as a key-value cache. Products round it anyway."""
+"""Finds state that is only stored and multiplied, such as a key-value cache. Matmuls round it anyway."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from dojoc.ir.graph import Graph, Op, State, Value
 
 
 def cached_values(graph: Graph) -> set[Value]:
-    """Each such state, its update, and the values that hold its elements on their way to a product."""
+    """Each such state, its update, and the values that hold its elements on their way to a matmul."""
     return {value for item in graph.state if item.update != item.value for value in _holders(graph, item)}
 
 
 def _holders(graph: Graph, item: State) -> set[Value]:
-    """Empty if anything else computes with its elements, or no product does."""
+    """Empty if anything else computes with its elements, or no matmul does."""
     found, is_multiplied = {item.value, item.update}, False
     pending = list(found)
     while pending:

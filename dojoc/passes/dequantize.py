@@ -42,7 +42,7 @@ def multiplied_operands(op: Op) -> Iterator[tuple[Operand, Step]]:
 
 
 def widening_ops(graph: Graph) -> dict[Value, Op]:
-    """Those on the way from narrow constants to a product or a lookup, and from any bytes to an integer product."""
+    """Those on the way from narrow constants to a matmul or a lookup, and from any bytes to an integer matmul."""
     if not any(is_narrow(operand.value.dtype) for op in graph.ops for operand in op.operands):
         return {}
     static = {constant.value for constant in graph.constants}
@@ -191,7 +191,7 @@ def pack_codes(graph: Graph) -> Graph:
 
 
 def divisible_dim(readers: Sequence[Op], value: Value, count: int) -> int | None:
-    """One that each reader walks in whole runs of `count`. The last that a product sums over is best."""
+    """One that each reader walks in whole runs of `count`. The last that a matmul sums over is best."""
 
     def walker(op: Op, operand: Operand, dim: int) -> int | None:
         index = next(index for index in operand.access.indexes if dim in index.dims)

@@ -222,7 +222,7 @@ def _joined(op: Op, parts: list[Op], dim: int, start: int = 0) -> Op:
 
 
 def masked_flops(graph: Graph) -> int:
-    """Of a graph that is not fused: what its products spend on scores that a known mask hides from a softmax."""
+    """The FLOPs that an unfused graph's matmuls spend on scores that a known mask hides from a softmax."""
     intervals, shares, seen, removed = Intervals(graph), dict[Hashable, float](), set[Value](), 0.0
     for op in graph.ops:
         if op.rank > 1 and op.result not in seen and any(step.fn == "exp" for step in op.body):
@@ -248,7 +248,7 @@ def _hidden_share(mask: Mask) -> float:
 
 
 def _around(graph: Graph, first: Op) -> tuple[dict[Value, Op], dict[Value, Op]]:
-    """The elementwise ops that are linked to `first` by floats of its size, and the products at their edge."""
+    """The elementwise ops that are linked to `first` by floats of its size, and the matmuls at their edge."""
     size, region, dots = first.result.size, dict[Value, Op](), dict[Value, Op]()
     found, pending = {first.result}, [first.result]
     while pending:

@@ -53,7 +53,7 @@ def fuse(graph: Graph, cores: int, sram_bytes: int, local_dram: bool = False) ->
 
 
 def fusion_passes(cores: int, sram_bytes: int, local_dram: bool = False, kernels: bool = False) -> list[Pass]:
-    """With `local_dram`, large tensors lie with their cores and are dear to move, so long products stay splittable.
+    """With `local_dram`, large tensors lie with their cores and are dear to move, so long matmuls stay splittable.
 
     On a machine that runs `kernels`, a matmul takes only what a library's does: a bias, a scale and an activation.
     """

@@ -81,7 +81,7 @@ def _inlined(ops: Sequence[Op], shared_factors: tuple[int, ...]) -> Op:
                 places[factor] = at_factor(draft.new_factor(producer.sizes[factor]))
         inlined.append(producer)
         last = draft.copy(producer, places, load)
-        # A float16 product is rounded as if it had been stored, so the model gives the bits that its own type does.
+        # A float16 matmul is rounded as if it had been stored, so the model gives the bits that its own type does.
         if draft.steps[last].dtype != operand.value.dtype or (producer.has_dot and operand.value.dtype is DType.F16):
             last = draft.apply("cast", operand.value.dtype, last)
         return _guarded(draft, last, operand)

@@ -26,7 +26,7 @@ class Intervals:
         self._statics = Statics(constant for constant in graph.constants if not constant.trainable)
 
     def of(self, op: Op, at: int, boxes: Sequence[Interval], depth: int = 0) -> Interval:
-        """Of the step `at`, while each factor stays within its entry of `boxes`."""
+        """The range of the step `at`, while each factor stays within its entry of `boxes`."""
         found: dict[int, Interval] = {}
 
         def visit(number: int) -> Interval:

@@ -37,14 +37,14 @@ _LEAST_SCALE = 2.0**-100  # Of a group of zeros
 
 
 def quantize_weights(graph: Graph, name: str) -> Graph:
-    """Takes a fused graph. Its weights are the constants that products read, and the tables of embeddings."""
+    """Takes a fused graph. Its weights are the constants that matmuls read, and the tables of embeddings."""
     fmt, namer = FORMATS[name], Namer(graph)
     constants = {c.value: c for c in graph.constants if c.value.dtype.is_float and not is_narrow(c.value.dtype)}
     for link in links_of(graph).values():
         if constants.keys() & link.sources and _summed_dims(graph.consumers[link.value], link.value):
             raise NotALoopError("a weight crosses a loop's boundary")
     groups = {value: dims for value in constants if (dims := _summed_dims(graph.consumers[value], value))}
-    # A table that is as wide as no product is deep, such as one of rotary angles, holds no embeddings.
+    # A table that is as wide as no matmul is deep, such as one of rotary angles, holds no embeddings.
     depths = {_count(value.shape, dims) for value, dims in groups.items()}
     for value in constants.keys() - groups.keys():
         rows = [o for op in graph.consumers[value] for o in op.operands if o.value == value and o.access.lookups]
@@ -61,7 +61,7 @@ def quantize_weights(graph: Graph, name: str) -> Graph:
             producers[real] = _dequantizing(codes.value, scales.value, real)
             producers.setdefault(value, reshaping(real, value))
     if not made:
-        note = f"--weight-format {name} changed nothing: no product reads weights that are constant and wider."
+        note = f"--weight-format {name} changed nothing: no matmul reads weights that are constant and wider."
         return replace(graph, notes=(*graph.notes, note))
     state_dict = {key: value for key, value in graph.state_dict.items() if value not in producers}
     return into_readers(replace(graph, constants=(*graph.constants, *made), state_dict=state_dict), producers)
@@ -72,7 +72,7 @@ def _count(shape: Shape, dims: Sequence[int]) -> int:
 
 
 def _summed_dims(readers: Sequence[Op], value: Value) -> tuple[int, ...]:
-    """Those that its first product sums over, if they are enough to share a scale."""
+    """Those that its first matmul sums over, if they are enough to share a scale."""
     for op in readers:
         for operand, dot in multiplied_operands(op):
             summed = (index for index in operand.access.indexes if dict(index.terms).keys() & dot.factors)
@@ -172,7 +172,7 @@ def quantize_caches(graph: Graph, name: str) -> Graph:
 
 
 def read_caches_narrow(graph: Graph) -> Graph:
-    """After fusion, which knows attention by its plain products, those come to read a cache's codes."""
+    """After fusion, which knows attention by its plain matmuls, those come to read a cache's codes."""
     narrow = {value for item in graph.state if is_narrow(item.value.dtype) for value in (item.value, item.update)}
     widening = {
         op.result: op

@@ -1,4 +1,4 @@
-"""Divides by a softmax's row sums after the product that reads it, instead of before.
+"""Divides by a softmax's row sums after the matmul that reads it, instead of before.
 
     (exp(s) / total) @ v   ->   (exp(s) @ v) / total
 
@@ -66,13 +66,13 @@ def _reads_once_in_place(op: Op, step: Step, args: list[Step]) -> bool:
     return uses == 1 and is_alike and operand.access == identity_access(op.result.shape)
 
 
-def _divisor(product: Op, operand: Operand, quotient: Op) -> Operand | None:
-    """The quotient's divisor as the product's factors index it, if it is the same for all the terms of a sum."""
+def _divisor(matmul: Op, operand: Operand, quotient: Op) -> Operand | None:
+    """The quotient's divisor as the matmul's factors index it, if it is the same for all the terms of a sum."""
     divisor, indexes = quotient.operands[1], operand.access.indexes
-    is_plain = all(len(index.dims) == 1 for index in indexes) and operand.value.dtype == product.result.dtype
-    if not is_plain or has_lookups(product) or overhangs(product, operand):
+    is_plain = all(len(index.dims) == 1 for index in indexes) and operand.value.dtype == matmul.result.dtype
+    if not is_plain or has_lookups(matmul) or overhangs(matmul, operand):
         return None
     places = {index.dims[0]: replace(index, dims=()) for index in indexes}
-    moved = Access(tuple(substitute(i, places, product.sizes) for i in divisor.access.indexes), divisor.access.fill)
-    is_shared = all(factor < product.rank for factor in moved.factors)
-    return normalize(Operand(divisor.value, moved), product.sizes) if is_shared else None
+    moved = Access(tuple(substitute(i, places, matmul.sizes) for i in divisor.access.indexes), divisor.access.fill)
+    is_shared = all(factor < matmul.rank for factor in moved.factors)
+    return normalize(Operand(divisor.value, moved), matmul.sizes) if is_shared else None

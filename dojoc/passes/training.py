@@ -86,7 +86,7 @@ def training_step(
 
 
 def _keys_by_turn(graph: Graph) -> dict[Value, list[list[str]]]:
-    """Of each weight that can be trained. One in a repeat stands for each turn's, and a tied one has several keys."""
+    """The state dict's keys for each trainable weight, by turn if it is in a repeat. A tied weight has several."""
     found: dict[Value, list[list[str]]] = {
         each.value: [[] for _ in range(1 if each.repeat is None else graph.repeats[each.repeat].turns)]
         for each in graph.constants

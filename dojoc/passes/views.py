@@ -57,7 +57,7 @@ def whole_dims(graph: Graph) -> dict[Value, set[int]]:
 
 
 def _shares(graph: Graph, value: Value) -> bool:
-    """Whether it is a product that reads a broadcast, such as heads that share their values.
+    """Whether it is a matmul that reads a broadcast, such as heads that share their values.
 
     Merging its dimensions afterwards costs less than storing that.
     """

@@ -178,7 +178,7 @@ def _with_regions(fields: Any) -> Any:
 
 
 def write_plan(path: Path, plan: dict[str, Any]) -> None:
-    """As JSON with one op to a line."""
+    """Writes JSON with one op to a line."""
 
     def block(value: Any, depth: int) -> str:
         is_nested = isinstance(value, dict | list) and value and (depth < 2 or (depth < 4 and _holds_tables(value)))

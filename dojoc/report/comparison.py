@@ -182,7 +182,7 @@ class Comparison:
 
 
 def time_rows(parts: Mapping[str, Sequence[float]], is_sorted: bool = True) -> list[Row]:
-    """With each one's difference from the first program's."""
+    """A row for each part: its times, and their differences from the first program's."""
     rows = []
     for name in sorted(parts, key=lambda name: -_spread(parts[name])) if is_sorted else parts:
         first, *others = seconds = parts[name]

@@ -176,7 +176,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class Roofline:
-    """Of the part of the machine that one layer may use."""
+    """The peak rates of the part of the machine that one layer may use."""
 
     peak_flops: float
     dram_rate: float

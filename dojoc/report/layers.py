@@ -29,7 +29,7 @@ _WORK = {
 
 
 def slowest_layers(code: Code, timing: Timing) -> list[str]:
-    """Of the busiest stage."""
+    """A table of the busiest stage's slowest layers."""
     stage = code.stages[timing.stage]
     limits: dict[int, dict[str, float]] = defaultdict(dict)
     for (origin, limit), seconds in timing.spent.items():

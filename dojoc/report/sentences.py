@@ -105,7 +105,7 @@ def traffic(summary: Summary) -> str:
 
 
 def speedups(summary: Summary) -> dict[str, float]:
-    """By the resource that is doubled, the best first."""
+    """The gain from doubling each resource, the best first."""
     times = sorted(summary["seconds_if_doubled"].items(), key=lambda item: item[1])
     return {resource: summary["step_seconds"] / seconds for resource, seconds in times if seconds}
 

@@ -41,7 +41,7 @@ def solve(problem: Problem, start: Picks, effort: float, good_gap: float = tunin
         return Solution(best, separable_bound(problem), problem.seconds(best), relaxed=False)
 
     def ranks(shares: Array) -> Array:
-        """Of each option within its node."""
+        """The rank of each option within its node."""
         assert relaxation.reduced_costs is not None
         return np.asarray(np.lexsort((relaxation.reduced_costs[: len(node)], -shares, node)).argsort() - firsts[node])
 

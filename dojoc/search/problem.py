@@ -80,7 +80,7 @@ class Flat:
         return np.asarray(self.key[self.first_link + np.array(picks, np.int64)[self.node]] * self.stride)
 
     def entries(self, picks: Sequence[int]) -> Array:
-        """Per table."""
+        """The entry that the picks choose in each table."""
         moved = np.bincount(self.table, self.steps(picks), len(self.first_entry) - 1)
         return np.asarray(self.first_entry[:-1] + moved.astype(np.int64))
 

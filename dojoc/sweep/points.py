@@ -31,13 +31,13 @@ class Point:
 
     @property
     def work(self) -> str:
-        """Equal for points whose times can be compared."""
+        """A key that is equal for points whose times can be compared."""
         lengths = [count for name, count in self.keywords.get("request", {}).items() if name != "batch"]
         return repr([*(self.keywords.get(name) for name in _WORK), *lengths])
 
     @property
     def reading(self) -> str:
-        """Equal for points that share the model's graphs. In fp32, a Hugging Face model is built anew."""
+        """A key for points that share the model's graphs. In fp32, a Hugging Face model is built anew."""
         return repr([self.work, self.keywords.get("request"), self.keywords.get("precision") == "fp32"])
 
     @property

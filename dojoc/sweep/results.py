@@ -60,7 +60,7 @@ def write_csv(path: Path, rows: Sequence[Row], has_limits: bool = False) -> None
 
 
 def row_files(folder: Path, number: int) -> tuple[Path, Path]:
-    """Of its plan and its target."""
+    """The paths of a row's plan and its target."""
     return folder / f"row-{number}.json", folder / f"row-{number}.toml"
 
 

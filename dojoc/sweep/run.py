@@ -221,5 +221,5 @@ def _settled(options: Options, request: Request | None) -> Settled:
 
 
 def _described(options: Settled) -> str:
-    """All but the machine."""
+    """The options as text, without the machine."""
     return json.dumps(options.model_dump(mode="json", exclude={"resolved"}), sort_keys=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 @torch.library.custom_op("dojoc::einsum", mutates_args=())
 def _einsum(equation: str, operands: list[Tensor]) -> Tensor:
-    """Of two operands, where each label is in at least two terms and nothing broadcasts."""
+    """An einsum of two operands, where each label is in at least two terms and nothing broadcasts."""
     return torch.einsum(equation, operands).contiguous()
 
 

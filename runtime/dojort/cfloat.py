@@ -46,7 +46,7 @@ class Format:
 
     @property
     def largest(self) -> float:
-        """Of a signed format, at bias 0."""
+        """The largest value of a signed format, at bias 0."""
         return float((2 - 2.0**-self.mantissa_bits) * 2 ** (2**self.exponent_bits - 1))
 
 
@@ -77,7 +77,7 @@ def encode(
 
 @cache
 def _nearest_codes(form: Format) -> Array:
-    """By the top half of a float32."""
+    """The nearest code for each top half of a float32."""
     return _round((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), form, None)
 
 

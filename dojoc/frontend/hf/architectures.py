@@ -25,7 +25,7 @@ def is_causal(model: Any) -> bool:
 
 
 def check_generates(model: Any) -> None:
-    """For a model that the user has built."""
+    """Refuses a model that the user has built, if it cannot generate."""
     name = f"the {type(model).__name__}"
     if not is_causal(model):
         raise _not_causal(name, model.config)

@@ -21,7 +21,7 @@ def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """Those in subgraphs too."""
+    """The nodes, and those in their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):

@@ -64,7 +64,7 @@ class Variable(NamedTuple):
 
 
 def variables_of(module: torch.nn.Module) -> dict[Hashable, Variable]:
-    """Each under a key that is the same in a later call."""
+    """The module's Python variables, each under a key that is the same in a later call."""
     found: dict[Hashable, Variable] = {}
     seen: dict[int, Any] = {}
     homes = {type(part).__module__ for part in module.modules()}

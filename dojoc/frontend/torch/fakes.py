@@ -52,7 +52,7 @@ class Fakes:
                 torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
 
     def new(self, layout: Layout, within: Tensor | None = None, requires_grad: bool = False) -> Tensor:
-        """In new memory, or in that of `within`."""
+        """A fake tensor in new memory, or in that of `within`."""
         with torch._C._DisableTorchDispatch():
             if within is None and not layout.offset:
                 meta = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)

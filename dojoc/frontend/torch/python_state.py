@@ -93,7 +93,7 @@ def _is_cached(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: 
 
 
 def _blinded(name: str, key: Hashable, first: _Call, second: _Call, uses: list[str]) -> Any:
-    """Of a list that each call leaves equally long, as when it is emptied and filled, only the items are unknown."""
+    """A stand-in for the variable. A list that each call leaves equally long keeps its length."""
     old, new = first.left.get(key), second.left.get(key)
     if type(old) is list and type(new) is list and len(old) == len(new):
         return [Unknown(name, uses) for _ in old]
@@ -210,7 +210,7 @@ def _writers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _work(program: Trace) -> list[Any]:
-    """Equal for programs that compute the same."""
+    """A key that is equal for programs that compute the same."""
     graphs = [part.graph for part in program.module.modules() if hasattr(part, "graph")]
     code = [(node.format_node(), node.meta.get("has_gradients")) for graph in graphs for node in graph.nodes]
     code += [(name, None) for name in program.held.values()]

@@ -209,7 +209,7 @@ class _Recorder(TorchDispatchMode):
             vars(x).setdefault("recorded_node", node)
 
     def _arguments(self, values: Any) -> list[Any]:
-        """With fake tensors for real ones."""
+        """The values, with fake tensors in place of real ones."""
         found = []
         for x in values:
             if isinstance(x, Tensor):
@@ -282,7 +282,7 @@ def _is_computed(x: torch.Tensor) -> bool:
 
 @cache
 def _name(op: OpOverload) -> str:
-    """As export names it."""
+    """The name that `torch.export` gives the operator's nodes."""
     return fx.Graph()._target_to_str(op._opname)
 
 

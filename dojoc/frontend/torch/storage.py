@@ -160,7 +160,7 @@ def _signed(x: Tensor | Complex, layout: Layout) -> Tensor | Complex:
 
 
 def _compact(x: Tensor, layout: Layout) -> Tensor:
-    """Each element once, in the order of memory."""
+    """`x` without its broadcast dimensions, in the order of memory."""
     if not x.size or layout.moving == list(range(x.rank)):
         return x
     factors = [layout.moving.index(dim) if dim in layout.moving else None for dim in range(x.rank)]

@@ -16,7 +16,7 @@ from dojort.kernel.access import Access, Index
 
 
 def gradients_of(objective: Tensor, wrt: Sequence[Tensor], model: Graph) -> tuple[list[Tensor | None], Graph]:
-    """Of a scalar that was built after resuming `model`, by some of its inputs or stored values.
+    """The gradients of a scalar that was built after resuming `model`, by some of its inputs or stored values.
 
     Also gives all that has been built, with the model's outputs and its repeats, which gain the backward loops.
     """

@@ -12,7 +12,7 @@ from dojort.kernel.body import Step
 
 
 def apply(fn: str, *args: Tensor | Scalar) -> Tensor:
-    """One of `dojort.kernel.scalar.FUNCTIONS`."""
+    """`fn` is one of `dojort.kernel.scalar.FUNCTIONS`."""
     return next(arg for arg in args if isinstance(arg, Tensor)).builder.apply(fn, *args)
 
 

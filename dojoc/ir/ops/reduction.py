@@ -78,6 +78,6 @@ def joined_runs(x: Tensor, axis: int) -> Tensor:
 
 
 def scan(x: Tensor, fn: str, axis: int, dtype: DType) -> Tensor:
-    """As one step, for which a core holds the whole axis."""
+    """A scan as one step, for which a core holds the whole axis."""
     body = [Step("load", x.dtype, value=0), Step(fn, dtype, (0,), factors=(x.axis(axis),))]
     return x.builder.emit(x.shape, dtype, [(x, Access.plain(range(x.rank)))], body)

@@ -62,7 +62,7 @@ class _Placer:
                 self._uses[home.buffer.address].append(at)
 
     def all(self, crossings: Sequence[Crossing]) -> Iterator[tuple[_Place, Exchange]]:
-        """Of those at one place, the earlier runs first."""
+        """Each exchange and its place. Those at one place run in the order given."""
         received = {each.value for each in crossings if each.action == "receive"}
         starts: list[tuple[_Place, Exchange]] = []
         waits: list[tuple[_Place, Exchange]] = []

@@ -33,7 +33,7 @@ def _lengths(dies: int, side: int, per_tile: int, dead: tuple[int, ...]) -> list
 
 
 def largest_size(machine: Machine, count: int) -> Size:
-    """Of which the machine holds so many."""
+    """The largest size of region of which the machine holds `count`."""
     sizes = region_sizes(machine)
     if count > max(sizes.values(), default=0):
         raise too_many(machine, count)
@@ -48,7 +48,7 @@ def too_many(machine: Machine, count: int) -> OptionError:
 
 
 def weakest_region(machine: Machine, count: int) -> Machine:
-    """Of so many equal ones, as large as they can be."""
+    """The weakest of `count` equal regions that are as large as they can be."""
     if (areas := packed(machine, [largest_size(machine, count)] * count)) is None:
         raise too_many(machine, count)
     return floorplan_of(machine, frozenset(areas)).weakest(areas)

@@ -63,7 +63,7 @@ def places_for(machine: Machine, size: Size, sizes: Sequence[Size], order: int =
 
 
 def _first_fits(machine: Machine, sizes: Sequence[Size], order: int) -> Iterator[Rectangle]:
-    """It stops at the first that finds no room."""
+    """The first free place for each size, until one finds no room."""
     taken, distinct = np.zeros((machine.height, machine.width), bool), list(set(sizes))
     places = {size: places_for(machine, size, distinct, order) for size in distinct}
     for size in sizes:
@@ -101,7 +101,7 @@ class Placement:
 
     @cached_property
     def _positions(self) -> list[Array]:
-        """Of each x and each y, in cycles, so that slow edges count as distance. The last is that of a whole lap."""
+        """The position of each x and each y in cycles, so that slow edges count as distance. The last is a lap."""
         cycles = np.maximum(np.rint(hop_seconds(self.machine) * self.machine.core.clock), 1).astype(int)
         return [np.cumsum([0, *np.roll(cycles[borders], -1)]) for borders in borders_of(self.machine)[::-1]]
 

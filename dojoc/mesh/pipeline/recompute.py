@@ -85,7 +85,7 @@ class Saved:
 
     @cached_property
     def _held_bytes(self) -> dict[Value, int]:
-        """With the copies of all the microbatches in flight."""
+        """Each value's bytes, with the copies of all the micro-batches in flight."""
         phases = phases_of(self._flow.split) if self._microbatches > 1 else {}
         held = {}
         for value in self.ops:

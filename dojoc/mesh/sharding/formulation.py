@@ -69,7 +69,7 @@ class Formulation:
         return picks, float(self.problem.usage(picks).max())
 
     def decisions(self, picks: Picks) -> dict[OpClass, OpPlan]:
-        """Of each class's last member."""
+        """What was decided for each class's last member."""
         return {each: self._decided(each, len(each.members) - 1, picks) for each in self._ops}
 
     def plan(self, picks: Picks) -> Plan:

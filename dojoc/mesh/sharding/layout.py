@@ -45,7 +45,7 @@ def result_layout(shape: Shape, split: Split) -> Split:
 
 
 def layout_of(profile: Profile, counts: Array) -> Split:
-    """Of the result, under the tiling with those counts."""
+    """The result's layout under the tiling with those counts."""
     return _layout_of(profile, counts.tobytes())
 
 
@@ -57,7 +57,7 @@ def _layout_of(profile: Profile, counts: bytes) -> Split:
 
 @_remembered
 def window_bytes(operand: Operand, split: Split) -> int:
-    """Of all that one core reads of an operand."""
+    """The bytes that one core reads of an operand."""
     return aligned(prod(window(operand.access, split.block).shape) * operand.value.dtype.bytes)
 
 
@@ -73,7 +73,7 @@ def sharded_layout(operand: Operand, split: Split) -> Split:
 
 @_remembered
 def spread_layout(shape: Shape, rows: int, columns: int) -> Split:
-    """One copy over the whole mesh."""
+    """The layout that spreads one copy over the whole mesh."""
     axes = (Axis("y", 1, rows, 0), Axis("x", 1, columns, 0))
     cores = Split((rows * columns,), (1,), tuple(axis for axis in axes if axis.count > 1))
     return _scattered(shape, list(shape), [], cores)

@@ -50,7 +50,7 @@ class Terms:
         return expand_ranges(self.starts[owners], self.counts[owners])
 
     def total(self, owners: Array, tile: Array, unit: int = 1) -> Array:
-        """With each product counted in whole `unit`s."""
+        """Each owner's sum, with each term counted in whole `unit`s."""
         term, row = self.of(owners)
         points = product(tile[:, row], self.masks[:, term])
         return np.bincount(row, self.weights[term] * np.ceil(points / unit), len(owners)).astype(float)
@@ -118,7 +118,7 @@ class OpTable:
 
     @staticmethod
     def by_stream(figures: ByOperand) -> Array:
-        """With 0 for each result."""
+        """The operands' figures, with 0 for each result."""
         return np.array([figure for own in figures for figure in (*own, 0)], float)
 
     def stream(self, of: OpClass, operand: int) -> int:

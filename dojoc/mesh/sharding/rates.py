@@ -48,12 +48,12 @@ class Rates:
         ]
 
     def latency(self, rows: Array, columns: Array) -> Array:
-        """Of a transfer within that corner of the mesh."""
+        """The latency of a transfer within that corner of the mesh."""
         down, across = self._from_corner
         return self._round_trip(down[rows.astype(int) - 1] + across[columns.astype(int) - 1])
 
     def latency_within(self, hops: Array, extents: Array) -> Array:
-        """Of transfers within blocks of that many hops, down and across, which fill a corner of those extents."""
+        """The latency of transfers within blocks of so many hops, down and across, in a corner of those extents."""
         seconds: Array = np.zeros(())
         for far, extent, die, slowest, nearest in zip(hops, extents, self.shape, self._slowest, self._from_corner):
             anywhere = np.minimum(slowest[far], nearest[extent.astype(int) - 1])
@@ -61,7 +61,7 @@ class Rates:
         return self._round_trip(seconds)
 
     def latency_of(self, way: Travel, must_cross: Array) -> Array:
-        """Of fetches, which along a side may be taken to cross a die's edge if they move at all."""
+        """The latency of fetches, which along a side may be taken to cross a die's edge if they move at all."""
         seconds: Array = np.zeros(())
         for side, slowest in enumerate(self._slowest):
             least = slowest[np.minimum(way.hops[side], must_cross[side])]

@@ -93,7 +93,7 @@ class StageFacts:
         return estimates.compute + moving - np.minimum(estimates.compute, np.maximum(moving - latencies, 0)) / 2
 
     def rough_seconds(self, of: OpClass) -> float:
-        """Of one run of one member, with a latency across the mesh."""
+        """The time of one run of one member, with a latency across the mesh."""
         return self._roofline.seconds(of.profile.op) + float(self.rates.latency(*np.array(self.rates.sides))) / 2
 
     @cached_property
@@ -140,7 +140,7 @@ class StageFacts:
 
     @cached_property
     def _weight_factors(self) -> dict[OpClass, set[int]]:
-        """Of the matmuls that multiply by one."""
+        """For the matmuls that multiply by a weight, that weight's factors."""
         found = {}
         for each in self.classes:
             op = each.members[0]

@@ -23,7 +23,7 @@ Counts = TypeVar("Counts", int, Array)
 def promising_splits(
     profile: Profile, rates: Rates, allowed: tuple[bool, ...], most: int, free: Collection[int] = ()
 ) -> Array:
-    """Of all its splits, the `most` that look fastest when the operands in `free` need no transfer."""
+    """The `most` splits that look fastest when the operands in `free` need no transfer."""
     cuts = _all_cuts(profile.op.sizes, allowed, rates.rows, rates.columns)
     if len(cuts) > most:
         scores = rough_seconds(profile, rates, cuts, free)

@@ -47,7 +47,7 @@ _RESOLUTION = 1 / 20_000
 
 @dataclass(frozen=True)
 class _Replicas:
-    """Those of a stage whose regions are alike."""
+    """The replicas of a stage whose regions are alike."""
 
     fabric: Fabric
     areas: list[Rectangle]

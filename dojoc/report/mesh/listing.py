@@ -32,7 +32,7 @@ from dojort.mesh.split import Split, window
 
 
 def listing(code: Code, x: int, y: int) -> list[str]:
-    """For the core at physical column `x` and row `y`."""
+    """The instructions of the core at physical column `x` and row `y`."""
     machine = code.machine
     width, height = machine.width, machine.height
     name = f"Core ({x},{y}) of {machine.name}"

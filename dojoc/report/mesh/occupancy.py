@@ -18,7 +18,7 @@ from dojort.mesh.summary import lasting_homes
 
 @dataclass
 class _Life:
-    """Of one tensor in a buffer. `first` and `last` count the stage's outermost instructions."""
+    """One tensor's time in a buffer. `first` and `last` count the stage's outermost instructions."""
 
     buffer: Buffer
     split: Split  # The cores that hold it

@@ -115,7 +115,7 @@ def _fetches(instructions: Iterable[Instruction]) -> list[Fetch]:
 
 
 def _bytes(homes: Iterable[Shards]) -> int:
-    """Of the whole tensors. A buffer is only one core's block, where cores have DRAM of their own."""
+    """The bytes of the whole tensors. A buffer is only one core's block, where cores have DRAM of their own."""
     return sum(prod(home.layout.sizes) * home.buffer.dtype.bytes for home in homes)
 
 

@@ -29,7 +29,7 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def _modules(layers: Mapping[tuple[str, ...], Sequence[float]], depth: int, level: int = 0) -> Tree:
-    """Of paths that agree in their first `depth` parts. A module that holds nothing but the next shares its row."""
+    """The tree of paths that agree in their first `depth` parts. A module with one child shares its row."""
     groups: dict[tuple[str, ...], dict[tuple[str, ...], Sequence[float]]] = defaultdict(dict)
     for path, seconds in layers.items():
         groups[path[: depth + 1] if level < _DEEPEST else path][path] = seconds

@@ -126,7 +126,7 @@ def _words(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _cells(texts: Iterable[str]) -> dict[str, Any]:
-    """With the CSV cell of each word that needs another."""
+    """As `_words`, with the escaped CSV cell of each word that a spreadsheet would evaluate."""
     found = _words(texts)
     return found | {"inert": [[word, inert(word)] for word in found["words"] if inert(word) != word]}
 

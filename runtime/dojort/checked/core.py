@@ -24,7 +24,7 @@ class Order:
         raise NotImplementedError
 
     def shown(self, core: Core) -> str:
-        """As the core's listing begins it."""
+        """The instruction as the core's listing begins it."""
         raise NotImplementedError
 
     def culprit(self, core: Core, fault: FaultError) -> Core:

@@ -79,5 +79,5 @@ def compact(text: str) -> str:
 
 
 def written(indices: str) -> str:
-    """As users write them."""
+    """The indices as users write them, with an ellipsis."""
     return re.sub(r"[*\d]+", "...", indices)

@@ -84,7 +84,7 @@ def _work_of_call(call: Call, body: Body, varies: Sequence[frozenset[int]]) -> W
 
 
 def multiplied_type(body: Body) -> DType:
-    """Of the operands of its first matrix product, or float32 if it has none."""
+    """The type of its first matmul's operands, or float32 if it has none."""
     if (call := body[-1].call) and call.products:
         return min((body[arg].dtype for arg in body[-1].args), key=lambda dtype: (not dtype.is_float, dtype.bytes))
     return next((_multiplied_by(body, step) for step in body if step.fn == "dot"), DType.F32)

@@ -18,7 +18,7 @@ _SECONDS_A_YEAR = 365.25 * 86_400
 
 @dataclass(frozen=True)
 class Parts:
-    """Of a whole machine or slice. Dead cores and dies count, since they were built."""
+    """How much of each part a machine or slice has. Dead cores and dies count, since they were built."""
 
     die: float
     core: float

@@ -61,7 +61,7 @@ class Tier(Section):
 
 
 class Grid(Tier):
-    """Of cores, some of them dead."""
+    """A grid of cores, some of them dead."""
 
     dead: tuple[tuple[StrictInt, StrictInt], ...] = ()
 

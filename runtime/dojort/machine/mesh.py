@@ -232,7 +232,7 @@ def borders_of(machine: Machine) -> tuple[Array, Array]:
 
 
 def hop_seconds(machine: Machine) -> Array:
-    """By the kind of border. The rim is 3."""
+    """The time of a hop, by the kind of border that it crosses. The rim is kind 3."""
     hop = machine.noc.hop_cycles / machine.core.clock
     return np.array([hop, machine.die.edge_latency, machine.tile.edge_latency, hop])
 

@@ -100,7 +100,7 @@ class Machine(Uncertain):
 
     @property
     def tile_sides(self) -> tuple[int, ...]:
-        """Of a network: the dies in use across, down and deep in each tile."""
+        """In a network, the dies in use across, down and deep in each tile."""
         return (*(self.system.slice or (self.tile.columns, self.tile.rows, self.tile.layers)), 1)[:3]
 
     def _axes(self) -> tuple[Axes, Axes]:
@@ -234,6 +234,6 @@ class Machine(Uncertain):
         return self.core.vector_lanes * 4 / max(dtype.bytes, 4)
 
     def peak_flops(self, dtype: DType) -> float:
-        """Of all cores, multiplying operands of `dtype`."""
+        """The FLOP/s of all cores, multiplying operands of `dtype`."""
         matrix = self.matrix.units * self.matrix.multiply_adds * self.matrix.rate(dtype)
         return 2 * max(matrix, self.lanes(dtype)) * self.core.clock * self.cores

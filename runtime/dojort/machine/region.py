@@ -231,7 +231,7 @@ def chained(areas: Sequence[Rectangle]) -> list[int]:
 
 
 def _dead_cores(machine: Machine, area: Rectangle) -> tuple[tuple[int, int], ...]:
-    """Of its part of a die, and counted from that part's corner."""
+    """The dead cores in its part of a die, counted from that part's corner."""
     left, top = area.x % machine.die.columns, area.y % machine.die.rows
     moved = ((x - left, y - top) for x, y in machine.die.dead)
     return tuple(dict.fromkeys((x, y) for x, y in moved if 0 <= x < area.columns and 0 <= y < area.rows))

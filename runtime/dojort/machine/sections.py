@@ -62,7 +62,7 @@ class Matrix(Multiplier):
 
     @property
     def multiply_adds(self) -> int:
-        """Of one unit in a cycle."""
+        """What one unit does in a cycle."""
         return self.rows * self.columns * self.depth
 
 

@@ -105,7 +105,7 @@ class Trees:
             ahead, behind = ahead - ahead // stride % count * stride, behind + members // stride % count * stride
 
     def loads(self, amounts: Array) -> Array:
-        """From (..., source) to (..., axis, way, device)."""
+        """Turns amounts of the shape (..., source) into the links' loads, (..., axis, way, device)."""
         flat = amounts.reshape(-1, amounts.shape[-1]).T
         loads = np.zeros((flat.shape[1], len(self.hops), 2 * self._size))
         for at, (uses, merging) in self._steps.items():

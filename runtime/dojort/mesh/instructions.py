@@ -124,7 +124,7 @@ class Store:
 
     @property
     def access(self) -> Access:
-        """Of its target, as a fetch would read the same elements."""
+        """The access with which a fetch would read the elements that it writes."""
         plain = Access.plain(range(len(self.buffer.shape))).indexes
         return Access(
             (*plain[: self.dim], Index((self.dim,), lookup=0), *plain[self.dim + 1 :]) if self.indices else plain
@@ -257,7 +257,7 @@ def code_bytes(statements: Sequence[Statement], instruction_bytes: int) -> int:
 
 
 def idle_tags(statements: Iterable[Statement]) -> set[int]:
-    """Those that are waited for, but that no transfer has."""
+    """The tags that are waited for, but that no transfer has."""
     found = list(walk(statements))
     started = {i.tag for i in found if isinstance(i, Fetch | Store)}
     return {i.tag for i in found if isinstance(i, Wait)} - started - {LAUNCH}
@@ -297,7 +297,7 @@ def buffers(instruction: Instruction) -> list[Buffer]:
 
 
 def wire_type(transfer: Fetch | Store) -> DType:
-    """In which its elements travel."""
+    """The type in which its elements travel."""
     return (transfer.target if isinstance(transfer, Store) and transfer.is_narrow else transfer).buffer.dtype
 
 

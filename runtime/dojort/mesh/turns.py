@@ -102,7 +102,7 @@ def unrolled(section: Iterable[Statement]) -> tuple[Instruction, ...]:
 
 
 def exchanges_in(section: Iterable[Statement]) -> tuple[Exchange, ...]:
-    """With those of every turn."""
+    """The section's exchanges, with those of every turn of its repeats."""
     found: list[Instruction] = []
     for each in section:
         if isinstance(each, Repeat) and (body := exchanges_in(each.body)):

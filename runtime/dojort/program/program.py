@@ -23,7 +23,7 @@ from dojort.rdu.code import RduCode
 
 
 class Memories(Protocol):
-    """Those of the whole machine, between two steps."""
+    """The memories of the whole machine, between two steps."""
 
     def stepped(self, feeds: Mapping[str, Array]) -> Self: ...
 

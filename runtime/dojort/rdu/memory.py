@@ -159,7 +159,7 @@ class Ring:
         return gone
 
     def window(self, start: Sequence[int], stop: Sequence[int], last: int) -> Array:
-        """From the tiles up to the number `last`."""
+        """The window's elements, from the tiles up to the number `last`."""
         if self._joined and self._joined.holds(start, stop):
             return self._joined.view(start, stop)
         overlaps = []

@@ -27,7 +27,7 @@ class Wait:
 
 
 def stream_waits(wiring: Wiring, stream: Stream, latency: float, credit_latency: float) -> tuple[Wait, Wait]:
-    """Of its reader for data, and of its source for room."""
+    """Its reader's wait for data, and its source's wait for room."""
     needs, filled = stream.needs, stream.filled
     data = Wait(stream.source, wiring.made_by(stream.source, needs.last) + 1, latency)
     tiles = np.arange(len(needs.elements))

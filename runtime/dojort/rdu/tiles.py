@@ -54,7 +54,7 @@ class Needs:
 
 
 def extents(nest: Nest, ranks: int) -> Boxes:
-    """Of the factors. Loops that are left out of `nest.loops` stay at their first tile."""
+    """Each tile's range of the factors. Loops that are left out of `nest.loops` stay at their first tile."""
     starts, stops, grid = _ranges(nest, ranks)
     return _boxes(starts, stops, grid)
 
@@ -166,14 +166,14 @@ def needs_of_load(tiles: Boxes, first: Array, firings: int) -> Needs:
 
 @lru_cache(maxsize=256)
 def result_elements(result: Nest, shares: bool, ranks: int) -> Array:
-    """Of each tile of a kernel's result, in one rank's buffers."""
+    """The size of each tile of a kernel's result, in one rank's buffers."""
     elements = extents(result, ranks).elements
     return elements.sum(axis=0) if shares else elements.max(axis=0)
 
 
 @lru_cache(maxsize=256)
 def needs_of_result(result: Nest, shares: bool, reader: Nest, access: Access, ranks: int) -> Needs:
-    """Of the tiles that a kernel makes, in the order of the `result` nest."""
+    """What a reader needs of the tiles that a kernel makes, in the order of the `result` nest."""
     boxes, elements = windows(reader, access, result.sizes, ranks), result_elements(result, shares, ranks)
     block = block_of(result.sizes, result.shard, ranks)
     first = last = np.zeros(boxes.elements.shape, np.int64)

@@ -59,7 +59,7 @@ class Torus:
         return Demand([Use.of(*each) for each in busy.items()], latency, message.bytes * in_dram, message.bytes, {})
 
     def request_seconds(self, message: Message) -> float:
-        """From its issue until its sender hears of it."""
+        """The time from a message's issue until its sender hears of it."""
         sign, lengths = (1, -1)[message.network], (self.layout.columns, self.layout.rows)
         hops = sum(sign * (to - at) % length for at, to, length in zip(message.issuer, message.sender, lengths))
         return hops * self._machine.noc.hop_cycles / self._machine.core.clock
@@ -79,7 +79,7 @@ class Torus:
         return crossed
 
     def _dram_seconds(self, message: Message) -> Array:
-        """Of each node, and then of each group. A trace gives no addresses, so a node stands for one device."""
+        """The busy time of each node, and then of each group. A trace has no addresses, so a node is one device."""
         dram, groups = self._machine.dram, self.layout.dram
         busy = np.zeros(len(self._group_of) + len(groups) + 1)
         if message.first == message.last and message.first in self._group_of:

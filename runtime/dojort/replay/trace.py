@@ -35,7 +35,7 @@ class Message:
 
     @property
     def sender(self) -> Node:
-        """From which the data flows."""
+        """The node from which the data flows."""
         return self.first if self.kind == "read" else self.issuer
 
 

@@ -127,6 +127,6 @@ def embed_layer_normalization(
 def normalized_embedding(
     total: Tensor, gamma: Tensor, beta: Tensor, mask: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """With the length of each sequence."""
+    """Also gives the length of each sequence."""
     lengths = ops.reduce(mask, "add", [1]) if mask else ops.full(total.builder, total.shape[:1], 0, DType.I32)
     return affine(nn.normalize(total, [-1], epsilon)[0], gamma, beta), lengths

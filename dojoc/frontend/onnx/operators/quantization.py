@@ -1,4 +1,4 @@
-"""Linear quantisation, and the products of quantised tensors."""
+"""Linear quantisation, and the matmuls of quantised tensors."""
 
 from __future__ import annotations
 

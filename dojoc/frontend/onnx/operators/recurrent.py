@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over time. The inputs of all steps are projected in one product."""
+"""Recurrent layers, unrolled over time. The inputs of all steps are projected in one matmul."""
 
 from __future__ import annotations
 

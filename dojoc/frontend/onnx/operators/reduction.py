@@ -39,7 +39,7 @@ def _square(x: Tensor) -> Tensor:
 
 
 def lp_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
-    """In the wide type, with `total` doing the sum."""
+    """The p-norm in the wide type, with `total` doing the sum."""
     x = nn.widen(x)
     if p == 2:
         return ops.apply("sqrt", total(x * x))

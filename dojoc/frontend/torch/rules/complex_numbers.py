@@ -111,7 +111,7 @@ def conjugate(call: Call, x: Complex) -> Complex:
 
 @rule("complex:abs")
 def magnitude(call: Call, x: Complex) -> Tensor:
-    """With PyTorch's gradient of 0 at 0."""
+    """Its gradient at 0 is 0, as in PyTorch."""
     zero = ops.apply("eq", x.real, 0) & ops.apply("eq", x.imag, 0)
     return ops.where(zero, 0, hypot(call, ops.where(zero, 1, x.real), x.imag))
 

@@ -28,7 +28,7 @@ def cubic_near(distance: _Numbers, a: float) -> _Numbers:
 
 
 def cubic_far(distance: _Numbers, a: float) -> _Numbers:
-    """The same from 1 to 2."""
+    """The cubic kernel's weight at a distance from 1 to 2."""
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 

@@ -71,7 +71,7 @@ def counted(nest: Nest, rank: int, ranks: int) -> list[Tile]:
 
 
 def parts_of(kernel: Kernel, tile: Box) -> list[Box]:
-    """Of the PCUs that have some of this tile, in the order of their sites. The first is the largest."""
+    """Each PCU's part of this tile, if it has one, in the order of their sites. The first is the largest."""
     cuts = [
         [part for at in range(count) if (part := piece_of(whole, -(-full // count), at))]
         for whole, full, count in zip(tile, kernel.nest.tile, kernel.parts)

@@ -75,7 +75,7 @@ class Memories:
             held[tuple(mine)] = values
 
     def read(self, home: Home, box: Box) -> Array | None:
-        """In the stored type. It may be a view."""
+        """The box's elements in the stored type, possibly as a view."""
         placed, part = self._part(home, box)
         if (is_wrong := placed.writers[part] != placed.mark).any():
             if not (mark := placed.writers[part][is_wrong][0]):

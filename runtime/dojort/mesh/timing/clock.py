@@ -79,7 +79,7 @@ def as_timed(section: Sequence[Statement]) -> Iterator[Instruction]:
 
 
 class Clock:
-    """Of one region."""
+    """Walks one region's instructions, and gives their time."""
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs

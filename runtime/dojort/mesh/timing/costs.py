@@ -48,7 +48,7 @@ class Costs:
         return self._transfers[id(transfer)][1]
 
     def body(self, repeat: Repeat, turn: int) -> tuple[Instruction, ...]:
-        """Its first turn, but reading the rows of that one."""
+        """The first turn's instructions, reading the rows of `turn`."""
         if not repeat.accesses:
             return repeat.body
         if (id(repeat), turn) not in self._bodies:

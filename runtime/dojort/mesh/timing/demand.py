@@ -46,7 +46,7 @@ class Demand:
         vars(self).update(seconds=busiest.longest, limit=busiest.kind)
 
     def busy_seconds(self) -> dict[str, Array]:
-        """Of each resource, by kind."""
+        """For how long each resource is busy, by kind."""
         by_kind: dict[str, list[Array]] = {}
         for use in self.uses:
             by_kind.setdefault(use.kind, []).append(use.amounts.astype(float) * use.costs * use.scale)

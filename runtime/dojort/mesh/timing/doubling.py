@@ -26,7 +26,7 @@ def seconds_if_doubled(code: Code) -> dict[str, float]:
 
 
 def seconds_as_bf16(code: Code) -> float:
-    """An estimate for a program in fp32: the matrix units take its products, and its data moves twice as fast."""
+    """An estimate for a program in fp32: the matrix units take its matmuls, and its data moves twice as fast."""
     matrix = code.machine.matrix.model_copy(update={"formats": (*code.machine.matrix.formats, DType.F32)})
     return retimed(code, doubled(code.machine, _MOVING_BYTES).model_copy(update={"matrix": matrix}))
 

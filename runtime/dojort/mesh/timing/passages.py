@@ -45,7 +45,7 @@ class Passages:
         return self._known[key]
 
     def all(self) -> Iterator[tuple[Passage, int]]:
-        """Each with how often a replica takes it in a step."""
+        """Each passage, with how often a replica takes it in a step."""
         for link, times in self._sends.items():
             yield self.link(link), times
         for number, exchange, times in self._exchanges():
@@ -82,7 +82,7 @@ class Passages:
         return self._on_network(self._sent(alike | {ends})[0][loads > 0], hops)
 
     def _on_network(self, seconds: Array, hops: Array, share: float = 1.0) -> Way:
-        """Of a way on whose links a byte takes so long, if that share of the bytes counts as crossing it."""
+        """A way on whose links a byte takes so long, if that share of the bytes counts as crossing it."""
         return Way((share / float(seconds.max()),) * 2, self._network.latency(hops), int(hops.sum()))
 
     @cached_property

@@ -96,7 +96,7 @@ class Timer:
         return Timeline(code, [self.sections(code.floorplan, stage) for stage in code.stages], Passages(code)).events()
 
     def _clock(self, own: Machine, mesh: Mesh) -> Clock:
-        """Of a region, which is the machine `own`."""
+        """The clock of a region, which is the machine `own`."""
         if (own, mesh) not in self._clocks:
             self._clocks[own, mesh] = Clock(Costs(Fabric(own, mesh)))
         return self._clocks[own, mesh]

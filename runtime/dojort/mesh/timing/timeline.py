@@ -99,7 +99,7 @@ class _Stage:
 
 
 class Timeline:
-    """It can be played once."""
+    """The stages' schedules, to be played against each other once."""
 
     def __init__(self, code: Code, times: Sequence[Sequence[StallableTime]], passages: Passages) -> None:
         self._code, self._passages, self._wiring = code, passages, Wiring(code)
