@@ -1,4 +1,4 @@
-"""Evaluating a loop's trips at once changes no value, and hides no fault within the loop."""
+"""Joining the tiles of all cores and trips changes no value, and hides no fault."""
 
 from dataclasses import replace
 
@@ -7,11 +7,12 @@ import pytest
 
 import dojoc
 from dojort.checked import run_checked
-from dojort.errors import ProgramError
-from dojort.mesh.execute import trips
+from dojort.errors import DojocError, ProgramError
+from dojort.kernel import slabs
+from dojort.mesh.execute import joined, trips
 from dojort.mesh.instructions import Compute, Fetch, Loop, Store
 from dojort.mesh.program import MeshProgram
-from tests.dojort.programs import ONE_STAGE, edited, instructions, small
+from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, edited, instructions, small
 from tests.frontend.onnx.models import normal, parse
 
 X, W = normal(11, 23), normal(23, 13)
@@ -46,15 +47,76 @@ def with_innermost(program, **changes):
     return MeshProgram(replace(program.code, stages=stages), program._arrays)
 
 
-@pytest.mark.parametrize(("elements", "calls"), [(-1, 24 + 6), (0, 6 + 6), (150, 3 + 3), (2**22, 1 + 1)])
-def test_any_number_of_loops_at_once_agrees_with_checked_mode(program, monkeypatch, elements, calls):
-    bodies, evaluate = [], trips.evaluate
-    monkeypatch.setattr(trips, "_ELEMENTS", elements)
-    monkeypatch.setattr(trips, "evaluate", lambda body, *rest: bodies.append(body) or evaluate(body, *rest))
-    y = MeshProgram(program.code, program._arrays).run({"x": X})["y"]  # One that has recorded nothing yet
-    assert len(bodies) == calls
+def never_join(monkeypatch):
+    for name in ("computed", "stored", "looked_up", "tensor_of"):
+        monkeypatch.setattr(joined, name, lambda *_: None)
+
+
+def outcome(program, feeds):
+    """Of a program that has recorded nothing yet. None if it is refused."""
+    try:
+        return MeshProgram(program.code, program._arrays).run(feeds)["y"]
+    except DojocError:
+        return None
+
+
+@pytest.mark.parametrize("way", ["whole", "slabs", "too large", "tiles"])
+def test_every_way_of_evaluating_agrees_with_checked_mode(program, monkeypatch, way):
+    if way == "slabs":
+        monkeypatch.setattr(slabs, "_CACHED", 5)
+        monkeypatch.setattr(slabs, "_LARGE", 5)
+    elif way == "too large":
+        monkeypatch.setattr(joined, "_ELEMENTS", 1000)
+    elif way == "tiles":
+        never_join(monkeypatch)
+    y = outcome(program, {"x": X})
     np.testing.assert_allclose(y, np.tanh(X @ W), atol=1e-5)
     np.testing.assert_allclose(y, run_checked(program.code, program._array, [{"x": X}]).outputs[0]["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_sound_program_cuts_no_tile(name, monkeypatch):
+    program, feeds = compiled(name)
+    monkeypatch.delattr("dojort.mesh.execute.blocks.windows")
+    assert outcome(program, feeds) is not None
+
+
+def misreadings(instruction):
+    """It with its cores in another order, or with an operand read from another place."""
+    split = instruction.split
+    for at, axis in enumerate(split.axes):
+        for other in set(range(len(split.sizes))) - {axis.factor}:
+            axes = (*split.axes[:at], replace(axis, factor=other), *split.axes[at + 1 :])
+            yield replace(instruction, split=replace(split, axes=axes))
+    yield replace(instruction, split=replace(split, axes=split.axes[::-1]))
+    for at, view in enumerate(getattr(instruction, "operands", ())):
+        first, *rest = view.access.indexes
+        moved = replace(view.access, indexes=(replace(first, offset=first.offset + 1), *rest))
+        for changed in (replace(view, access=moved), replace(view, whole=not view.whole)):
+            yield replace(instruction, operands=(*instruction.operands[:at], changed, *instruction.operands[at + 1 :]))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_joining_does_not_mend_a_program_whose_tiles_give_wrong_values(name, monkeypatch):
+    program, feeds = compiled(name)
+    right = outcome(program, feeds)
+
+    def is_right(mutant):
+        try:
+            return (y := outcome(mutant, feeds)) is not None and np.allclose(y, right, 1e-4, 1e-5)
+        except (ValueError, IndexError):  # Its shapes disagree.
+            return False
+
+    mutants = [
+        edited(program, lambda each, old=old, new=new: [new if each is old else each])
+        for old in instructions(program)
+        if isinstance(old, Fetch | Compute | Store)
+        for new in misreadings(old)
+    ]
+    survivors = list(filter(is_right, mutants))
+    assert len(survivors) < len(mutants) / 2
+    never_join(monkeypatch)
+    assert all(map(is_right, survivors))
 
 
 def test_a_trip_that_finds_an_earlier_window_is_refused(program):

@@ -28,6 +28,7 @@ _IN_PLACE: dict[str, Callable[..., Array]] = {
 _IN_PLACE |= {name: function.apply for name, function in FUNCTIONS.items() if isinstance(function.apply, np.ufunc)}
 # These never give a view of an argument.
 _FRESH = {*_IN_PLACE, "dot", "erf", "sigmoid", "where"}
+_FEW = 2**12  # Elements
 
 # NumPy reduces a short axis (a pooling window) far more slowly than it combines that many slices.
 _SHORT_AXIS = 8
@@ -96,38 +97,63 @@ class _Padding(NamedTuple):
 
 def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
     """The last step's value, not yet rounded to the type that stores it. That step also reduces the axes `across`."""
-    last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
-    values: dict[int, Array] = {}
-    private: set[int] = set()  # Steps whose arrays nothing else shares
-    with np.errstate(all="ignore"):  # Padding lanes hold anything.
+    return Evaluator(body)(operands, frame, across)
+
+
+class Evaluator:
+    """`evaluate`, with all that follows from the body worked out once."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self._loads = [(at, step.number, step.dtype.carrier) for at, step in enumerate(body) if step.fn == "load"]
+        self._constants: dict[int, list[Any]] = {}  # By the frame's count of axes: where the steps' values start
+        last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
+        private: set[int] = set()  # Steps whose arrays nothing else shares
+        self._steps = []
         for position, step in enumerate(body):
-            if step.fn == "load":
-                values[position] = np.asarray(operands[step.number], step.dtype.carrier)
+            if step.fn in ("load", "const"):
                 continue
-            args = [values[arg] for arg in step.args]
-            if step.fn == "dot":
-                args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
-            spent = [values[arg] for arg in step.args if last_use[arg] == position and arg in private]
-            if (value := _in_place(step, args, spent)) is None:
-                value = _evaluate_step(step, args, frame, across if position == len(body) - 1 else ())
-            values[position] = np.asarray(value, step.dtype.carrier)
+            spent = [arg for arg in step.args if last_use[arg] == position]
+            can_overwrite = step.fn in _IN_PLACE and step.dtype.is_float
+            spare = [arg for arg in spent if arg in private] if can_overwrite else []
+            function = FUNCTIONS[step.fn].apply if step.fn in FUNCTIONS and step.fn != "cast" else None
+            self._steps.append((position, step, function, spare, spent))
             if step.fn in _FRESH:
                 private.add(position)
             else:  # Its result may be a view of an argument.
                 private.difference_update(step.args)
-            for arg in step.args:
-                if last_use[arg] == position:
-                    values.pop(arg, None)
-    return values[len(body) - 1]
+
+    @np.errstate(all="ignore")  # Padding lanes hold anything.
+    def __call__(self, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
+        body, axes = self._body, len(frame.shape)
+        if axes not in self._constants:
+            ones = (1,) * axes
+            self._constants[axes] = [np.full(ones, s.value, s.dtype.carrier) if s.fn == "const" else None for s in body]
+        values = self._constants[axes].copy()
+        for position, number, carrier in self._loads:
+            values[position] = np.asarray(operands[number], carrier)
+        for position, step, function, spare, spent in self._steps:
+            args = [values[arg] for arg in step.args]
+            if spare and (out := _suited([values[arg] for arg in spare], args, step)) is not None:
+                value = _IN_PLACE[step.fn](*args, out=out)
+            elif function:
+                value = function(*args)
+            else:
+                if step.fn == "dot":
+                    args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
+                value = _evaluate_step(step, args, frame, across if position == len(body) - 1 else ())
+            values[position] = np.asarray(value, step.dtype.carrier)
+            for arg in spent:
+                values[arg] = None
+        result: Array = values[-1]
+        return result
 
 
-def _in_place(step: Step, args: list[Array], spent: list[Array]) -> Array | None:
-    """The step's value in an argument that is needed no more, if one suits. Fresh memory costs more than the sums."""
-    if spent and step.fn in _IN_PLACE and step.dtype.is_float:
-        shape = np.broadcast(*args).shape
-        for array in spent:
-            if array.shape == shape and array.dtype == step.dtype.carrier:
-                return _IN_PLACE[step.fn](*args, out=array)
+def _suited(spare: list[Array], args: list[Array], step: Step) -> Array | None:
+    """One that can take the step's value. Fresh memory costs more than the sums, unless it is very little."""
+    for array in spare:
+        if array.size > _FEW and array.dtype == step.dtype.carrier and array.shape == np.broadcast(*args).shape:
+            return array
     return None
 
 
@@ -137,8 +163,6 @@ def _as_multiplied(array: Array, source: Step) -> Array:
 
 def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence[int]) -> Array:
     match step.fn:
-        case "const":
-            return np.full((1,) * len(frame.shape), step.value, step.dtype.carrier)
         case "index":
             return frame.positions[step.factors[0]]
         case "microbatch":
@@ -151,8 +175,6 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
             return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
         case "argsort":
             return np.argsort(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], kind="stable")
-    if function := FUNCTIONS.get(step.fn):
-        return function.apply(*args)
     if call := step.call:
         return invoke(call, step.dtype, args, frame, across)
     reduced = [*(frame.axes[factor] for factor in step.factors), *across]

@@ -28,7 +28,7 @@ def index_error(index: int, length: int) -> InputError:
 def affine_view(array: Array, indexes: Sequence[Index], lengths: Sequence[int], fill: Scalar) -> Array:
     """`array` read through `indexes`, with an axis per entry of `lengths`. Axes in no term have length 1."""
     array = np.asarray(array)
-    return _reading(tuple(indexes), tuple(lengths), array.shape).view(array, fill)
+    return reading(tuple(indexes), tuple(lengths), array.shape).view(array, fill)
 
 
 class Reading:
@@ -74,7 +74,7 @@ class Reading:
         return as_strided(held[self._origin], self.shape, strides, writeable=False)
 
 
-_reading = lru_cache(maxsize=8192)(Reading)
+reading = lru_cache(maxsize=8192)(Reading)
 
 
 @lru_cache(maxsize=4096)

@@ -153,28 +153,21 @@ def reducing_axes(split: Split, rank: int) -> list[int]:
     return [at for axis, at in zip(split.grid_axes, _nesting(split)[0]) if axis.factor >= rank]
 
 
-def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, ...], moving: int = 0) -> Array:
-    """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors.
-
-    The first `moving` axes of the grid stand for loops, whose trips move within the buffer.
-    """
+def into_frame(blocks: Array, split: Split, access: Access, offsets: tuple[int, ...]) -> Array:
+    """A buffer's blocks as an operand: read through `access`, from `offsets` along the factors."""
     strides = blocks.strides[: len(split.axes)]
     if any(length > 1 and not stride for length, stride in zip(blocks.shape, strides)):  # A shared copy stays one.
         blocks = blocks[tuple(slice(None if stride else 1) for stride in strides)]
-    return _frame_reading(split, access, blocks.shape, offsets, moving).view(blocks, 0)
+    return _frame_reading(split, access, blocks.shape, offsets).view(blocks, 0)
 
 
 @lru_cache(maxsize=4096)
-def _frame_reading(
-    split: Split, access: Access, shape: tuple[int, ...], offsets: tuple[int, ...], moving: int
-) -> Reading:
+def _frame_reading(split: Split, access: Access, shape: tuple[int, ...], offsets: tuple[int, ...]) -> Reading:
     grid, tiles = _nesting(split)
-    loops = {axis.factor: at for axis, at in zip(split.grid_axes[:moving], grid)}
     indexes = [Index((dim,), () if shape[dim] == 1 else ((axis, 1),)) for dim, axis in enumerate(grid)]
     for index in access.indexes:
         offset = index.offset + sum(coefficient * offsets[factor] for factor, coefficient in index.terms)
         terms = [(tiles[factor], coefficient) for factor, coefficient in index.terms]
-        terms += [(loops[f], coefficient * split.tile[f]) for f, coefficient in index.terms if f in loops]
         indexes.append(Index(tuple(len(grid) + dim for dim in index.dims), tuple(terms), offset))
     return Reading(indexes, _nested_shape(split), shape)
 

@@ -55,7 +55,7 @@ class Executor:
             return np.zeros(home.layout.sizes, home.buffer.dtype.carrier)
         recorder = Recorder(self._memories, self._layers, self._replica)
         extent = recorder.read(home.buffer, 0, home.layout.grid)
-        tensor, arrays = recorder.tensor(extent, home.layout), {extent.value: self._arrays[extent.value]}
+        tensor, arrays = recorder.tensor(extent, home), {extent.value: self._arrays[extent.value]}
         recorder.tape.close([tensor])
         recorder.tape.play(arrays)
         return np.asarray(arrays[tensor], home.buffer.dtype.carrier)

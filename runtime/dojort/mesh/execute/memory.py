@@ -16,7 +16,7 @@ from dojort.mesh.split import Grid, Split
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """What a fetch delivers, not yet cut from the tensor: padding or widening takes a copy, which may never be read."""
+    """The tiles that an instruction delivers, not yet cut from their tensor. Few readers need that copy."""
 
     tensor: Value  # In `dtype` itself, or in its carrier
     shape: tuple[int, ...]
@@ -25,17 +25,16 @@ class Windows:
     access: Access
     depth: int = 0
 
+    @staticmethod
+    def blocks_of(tensor: Value, dtype: DType, layout: Split) -> Windows:
+        return Windows(tensor, layout.sizes, dtype, blocks.shared(layout), blocks.plain_access(len(layout.sizes)))
+
     @property
     def trips(self) -> tuple[int, ...]:
         return tuple(trips for _, trips in self.split.loops[: self.depth])
 
     def cut(self, tensor: Array) -> Array:
         return blocks.windows(tensor, self.split, self.access, self.depth, self.dtype.carrier)
-
-    def are_blocks_of(self, layout: Split) -> bool:
-        """If so, putting them together would only give the tensor back."""
-        is_plain = self.access.indexes == blocks.plain_access(len(self.shape)).indexes
-        return is_plain and not self.depth and self.split == layout and self.shape == layout.sizes
 
 
 @dataclass(eq=False)
@@ -52,7 +51,7 @@ class Extent:
     dtype: DType
     grid: Grid
     held: Value | Windows
-    # Where `held` is what several trips write, with a leading axis for each of the innermost loops: which trip this is
+    # Where `held` is what all the trips of some loops write: which trip this is
     trip: tuple[int, ...] = ()
     arriving: set[Semaphore] = field(default_factory=set)  # Of the transfers that are writing it
     leaving: set[Semaphore] = field(default_factory=set)  # Of the transfers that are reading it
@@ -60,7 +59,7 @@ class Extent:
     canvas: Value | None = None
     # Set on partial results, which can only be stored with this combine: they are held already merged across cores.
     merged: str | None = None
-    # Set on a running total that already includes trips to come, so that nothing else may read it.
+    # Set on a result that already includes trips to come, so that nothing else may read it.
     is_early: bool = False
 
     @property
@@ -159,7 +158,7 @@ def outline(memories: Memories) -> list[object]:
     for space, memory in memories.items():
         for start, e in memory.extents():
             held = e.held
-            form = (held.shape, held.split, held.access, held.depth) if isinstance(held, Windows) else held.trips
+            form = (held.shape, held.split, held.access, held.depth) if isinstance(held, Windows) else None
             sharing = numbers.setdefault(held, len(numbers)), numbers.setdefault(e.value, len(numbers))
             found.append((space, start, e.shape, e.dtype, e.grid, e.trip, e.merged, e.is_early, form, sharing))
     return found

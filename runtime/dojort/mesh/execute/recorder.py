@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from operator import itemgetter
 
 import numpy as np
 
 from dojort.dtypes import Array, convert
 from dojort.errors import DojocError, ProgramError
+from dojort.kernel.evaluate import UFUNCS, evaluate
 from dojort.kernel.views import look_up, put_at
-from dojort.mesh.execute import blocks
+from dojort.mesh.execute import blocks, joined
 from dojort.mesh.execute.memory import Extent, Memories, Windows
 from dojort.mesh.execute.tape import Tape, Value, in_layer
 from dojort.mesh.execute.trips import Counters, Trips, updates_in_place
@@ -44,12 +46,10 @@ class Recorder:
         self._in_flight: dict[Semaphore, list[Extent]] = defaultdict(list)
         # Per looping fetch: what its source held, how that was read, and all its windows
         self._windows: dict[int, tuple[object, object, Windows]] = {}
-        self._cut_before: set[Windows] = set()
-        self._cut_for_good: dict[Windows, Value] = {}
         # These last for one outermost instruction.
-        self._painting: list[Extent] = []
+        self._painting: list[tuple[Extent, Split]] = []
         self._cut: dict[Windows, Value] = {}
-        self._computed: dict[int, Trips] = {}  # By the identity of a compute
+        self._joined: dict[int, Trips] = {}  # By the identity of an instruction
         self._is_in_place = False
 
     def run(self, instructions: Sequence[Instruction]) -> None:
@@ -68,31 +68,57 @@ class Recorder:
     def read(self, buffer: Buffer, iteration: int, grid: Grid) -> Extent:
         extent = self._memories[buffer.space].read(buffer, iteration, grid)
         if extent.is_early:
-            raise ProgramError("it reads a running total before the last trip of its loop")
+            raise ProgramError("it reads a result before the last trip of its loop")
         return extent
 
-    def tensor(self, extent: Extent, layout: Split) -> Value:
+    def tensor(self, extent: Extent, home: Shards) -> Value:
         """In its own type, or in its carrier."""
-        layout = blocks.shared(layout)
-        if isinstance(extent.held, Windows) and extent.held.are_blocks_of(layout):
-            return extent.held.tensor
-        return self.tape.add(lambda data: blocks.crop(blocks.assemble(data, layout), layout.sizes), self._data(extent))
+        return joined.tensor_of(extent, home) or self._assembled(self._data(extent), blocks.shared(home.layout))
+
+    def _assembled(self, data: Value, layout: Split) -> Value:
+        return self.tape.add(lambda data: blocks.crop(blocks.assemble(data, layout), layout.sizes), data)
+
+    @cached_property
+    def _scratch(self) -> Value:
+        return self.tape.add(lambda: np.zeros(()))
 
     def _tidy(self) -> None:
-        while self._painting:
-            self._painting.pop().canvas = None
-        self._cut_before.update(self._cut)
+        for extent, layout in self._painting:
+            assert extent.canvas is not None
+            tensor = self.tape.add(partial(blocks.crop, shape=layout.sizes), extent.canvas)
+            extent.held, extent.canvas = Windows.blocks_of(tensor, extent.dtype, layout), None
+        self._painting.clear()
         self._cut.clear()
-        self._computed.clear()
+        self._joined.clear()
 
     def _all_trips(self, held: Value | Windows) -> Value:
-        """Keeping all cut windows would hold each weight twice. Those that are cut again, as in an RNN, are kept."""
         if isinstance(held, Value):
             return held
-        cuts = self._cut_for_good if held in self._cut_before else self._cut
-        if held not in cuts:
-            cuts[held] = self.tape.add(held.cut, held.tensor)
-        return cuts[held]
+        if held not in self._cut:
+            self._cut[held] = self.tape.add(held.cut, held.tensor)
+        return self._cut[held]
+
+    def _at_once(
+        self, each: Fetch | Compute | Store, read: Sequence[Extent], at: Counters, join: Callable[[], Windows | None]
+    ) -> Trips | None:
+        """On the first trip, `join` carries the instruction out for all trips and cores, if it can."""
+        trips = self._joined.get(id(each))
+        if trips is None or trips.are_done:
+            if any(at) or self._is_in_place or (result := join()) is None:
+                return None
+            counts = tuple(count for _, count in each.split.loops[: len(at)])
+            trips = self._joined[id(each)] = Trips(counts, read, result)
+        trips.take(read, at)
+        return trips
+
+    def _write(self, trips: Trips, buffer: Buffer, grid: Grid, iteration: int, counters: Counters) -> Extent:
+        memory, depth = self._memories[buffer.space], trips.result.depth
+        if any(counters[depth:]):
+            extent = trips.continued(memory.find(buffer, iteration, grid), counters)
+        else:
+            extent = memory.write(buffer, iteration, grid, trips.result, counters[:depth])
+        extent.is_early = trips.is_early(counters)
+        return extent
 
     def _data(self, extent: Extent) -> Value:
         trips = self._all_trips(extent.held)
@@ -122,14 +148,13 @@ class Recorder:
         """Its data moves at once. The rehearsal has seen to it that nothing touches that before its await."""
         if exchange.action == "send" or exchange.is_collective:
             home, target = exchange.home, exchange.target
-            result = self.tape.add(exchange, self.tensor(self.read(home.buffer, 0, home.layout.grid), home.layout))
+            result = self.tape.add(exchange, self.tensor(self.read(home.buffer, 0, home.layout.grid), home))
             if exchange.is_collective:
                 self._put(target, result)
 
-    def _put(self, home: Shards, tensor: Value) -> None:
-        layout = blocks.shared(home.layout)
-        held = Windows(tensor, layout.sizes, home.buffer.dtype, layout, blocks.plain_access(len(layout.sizes)))
-        self._memories[home.buffer.space].write(home.buffer, 0, layout.grid, held)
+    def _put(self, home: Shards, tensor: Value) -> Extent:
+        held = Windows.blocks_of(tensor, home.buffer.dtype, home.layout)
+        return self._memories[home.buffer.space].write(home.buffer, 0, home.layout.grid, held)
 
     def _fetch(self, fetch: Fetch, counters: Counters) -> None:
         split, layout, buffer = blocks.shared(fetch.split), blocks.shared(fetch.source.layout), fetch.buffer
@@ -144,7 +169,7 @@ class Recorder:
         ):
             raise ProgramError(_MISMATCH)
         if fetch.indices:
-            held, trip = self._look_up(fetch, source, counters), ()
+            held, trip = self._look_up(fetch, source, counters)
         else:
             held, trip = self._all_windows(fetch, split, source, iteration), _trip(split, buffer.depth, iteration)
             if source.canvas is not None:
@@ -159,13 +184,17 @@ class Recorder:
         reading = (source.trip, layout, split, access, depth)
         held, earlier, windows = self._windows.pop(fetch.tag, (None, None, None))
         if windows is None or held is not source.held or earlier != reading or source.canvas is not None:
-            windows = Windows(self.tensor(source, layout), layout.sizes, source.dtype, split, access, depth)
+            windows = Windows(self.tensor(source, fetch.source), layout.sizes, source.dtype, split, access, depth)
         if iteration + 1 < split.iterations(depth):
             self._windows[fetch.tag] = (source.held, reading, windows)
         return windows
 
-    def _look_up(self, fetch: Fetch, source: Extent, counters: Counters) -> Value:
+    def _look_up(self, fetch: Fetch, source: Extent, counters: Counters) -> tuple[Value | Windows, Counters]:
         split, access, shape = blocks.shared(fetch.split), fetch.access, fetch.buffer.shape
+        indices = [self._operand(view, split, counters) for view in fetch.indices]
+        join = partial(joined.looked_up, self.tape, fetch, source, indices, len(counters))
+        if trips := self._at_once(fetch, [source, *indices], counters, join):
+            return trips.result, counters
         frame = blocks.frame_of(split, blocks.tile_offsets(split, counters[: fetch.buffer.depth]))
 
         def rows(tensor: Array, *buffers: Array) -> Array:
@@ -179,42 +208,69 @@ class Recorder:
                 raise ProgramError(_MISMATCH)
             return data
 
-        buffers = [self._data(self._operand(view, split, counters)) for view in fetch.indices]
-        return self.tape.add(rows, self.tensor(source, fetch.source.layout), *buffers)
+        return self.tape.add(rows, self.tensor(source, fetch.source), *map(self._data, indices)), ()
 
     def _compute(self, compute: Compute, counters: Counters) -> None:
         split, buffer = blocks.shared(compute.split), compute.result.buffer
-        sram = self._memories["sram"]
+        sram, rank = self._memories["sram"], len(buffer.shape)
         operands = [self._operand(view, split, counters) for view in compute.operands]
         if compute.scratch:
-            sram.write(compute.scratch, 0, split.grid, self.tape.add(lambda: np.zeros(())))
+            sram.write(compute.scratch, 0, split.grid, self._scratch)
         iteration = iteration_number(split, counters, buffer.depth)
         is_accumulating = compute.accumulate and any(counters[buffer.depth :])
         total = sram.read(buffer, iteration, split.grid) if is_accumulating else None
-        trips = self._computed.get(id(compute))
-        if trips is None or trips.are_done:
-            trips = self._computed[id(compute)] = Trips(compute, operands, counters, self._is_in_place)
-            sources = [self._all_trips(extent.held) for extent in operands]
-            trips.record(self.tape, sources, self._data(total) if total else None, sram.microbatch, self._replica)
-        trip = trips.take(operands, total, counters)
-        if compute.result.whole:
-            home = Shards(buffer, blocks.block_layout(split, len(buffer.shape)))
-            tile = self.tape.add(itemgetter((*trip, ...)), trips.tiles) if trip else trips.tiles
-            self._paint(home, split, tile, blocks.tile_offsets(split, counters))
+        join = partial(joined.computed, self.tape, compute, operands, len(counters), sram.microbatch, self._replica)
+        if trips := self._at_once(compute, operands, counters, join):
+            extent = self._write(trips, buffer, split.grid, iteration, counters)
+        elif compute.result.whole:
+            home, tiles = (
+                Shards(buffer, blocks.block_layout(split, rank)),
+                self._tiles(compute, operands, total, counters),
+            )
+            extent = self._paint(home, split, tiles, blocks.tile_offsets(split, counters))
         else:
-            extent = sram.write(buffer, iteration, split.grid, trips.tiles, trip)
-            extent.merged, extent.is_early = trips.merged, trips.is_early(counters)
+            extent = sram.write(buffer, iteration, split.grid, self._tiles(compute, operands, total, counters))
+        # Summing partial results inside the kernel spares making each core's. Only a combining store may read them.
+        extent.merged = compute.body[-1].combine if any(axis.factor >= rank for axis in split.axes) else None
+
+    def _tiles(self, compute: Compute, operands: Sequence[Extent], total: Extent | None, counters: Counters) -> Value:
+        """Those of one trip."""
+        split, buffer = blocks.shared(compute.split), compute.result.buffer
+        offsets, rank = blocks.tile_offsets(split, counters), len(buffer.shape)
+        frame = blocks.frame_of(split, offsets, self._memories["sram"].microbatch, self._replica)
+        across, are_changing = blocks.reducing_axes(split, rank), [each.canvas is not None for each in operands]
+
+        def read(data: Array, view: View, is_changing: bool) -> Array:
+            operand = blocks.into_frame(data, split, view.access, offsets if view.whole else (0,) * len(offsets))
+            return operand.copy() if is_changing else operand
+
+        def computed(*arrays: Array) -> Array:
+            values = evaluate(compute.body, list(map(read, arrays, compute.operands, are_changing)), frame, across)
+            tiles = blocks.out_of_frame(values, split, rank)
+            if compute.accumulate and total:
+                with np.errstate(all="ignore"):
+                    tiles = UFUNCS[compute.accumulate](arrays[-1], tiles)
+            return convert(tiles, buffer.dtype)
+
+        return self.tape.add(computed, *map(self._data, [*operands, total] if total else operands))
 
     def _store(self, store: Store, counters: Counters) -> None:
         split, target, rank = blocks.shared(store.split), store.target, len(store.buffer.shape)
         iteration = iteration_number(split, counters, store.buffer.depth)
         source = self.read(store.buffer, iteration, split.grid)
-        partial = tuple(at for at, axis in enumerate(split.grid_axes) if axis.factor >= rank)
-        if store.combine != source.merged or bool(partial) != bool(store.combine):
+        reducing = tuple(at for at, axis in enumerate(split.grid_axes) if axis.factor >= rank)
+        if store.combine != source.merged or bool(reducing) != bool(store.combine):
             raise ProgramError("a store does not combine the cores' partial results as their reduction requires")
-        tile = self.tape.add(lambda data: convert(data.squeeze(partial), target.buffer.dtype), self._data(source))
-        offsets = blocks.tile_offsets(split, counters)
-        written = self._update(store, tile, counters) if store.indices else self._paint(target, split, tile, offsets)
+        if trips := self._at_once(
+            store, [source], counters, partial(joined.stored, self.tape, store, source, len(counters))
+        ):
+            written = self._write(trips, target.buffer, target.layout.grid, 0, counters)
+        else:
+            tile = self.tape.add(lambda data: convert(data.squeeze(reducing), target.buffer.dtype), self._data(source))
+            offsets = blocks.tile_offsets(split, counters)
+            written = (
+                self._update(store, tile, counters) if store.indices else self._paint(target, split, tile, offsets)
+            )
         self._start(semaphore(store.tag, iteration), source, written)
 
     def _update(self, store: Store, tile: Value, counters: Counters) -> Extent:
@@ -236,16 +292,14 @@ class Recorder:
 
     def _paint(self, target: Shards, split: Split, tile: Value, offsets: Sequence[int]) -> Extent:
         """Writes one iteration's tiles into `target`, whose other elements stay as they are."""
-        buffer, layout, rank = target.buffer, blocks.shared(target.layout), len(target.buffer.shape)
-        writer, shape = blocks.placing(split, layout)
-        memory, tape = self._memories[buffer.space], self.tape
+        writer, shape = blocks.placing(split, blocks.shared(target.layout))
+        rank = len(target.buffer.shape)
         if writer.tile == split.tile[:rank] and shape == blocks.padded_shape(writer):
-            tile = tape.add(lambda tile: blocks.as_blocks(blocks.assemble(tile, writer), layout), tile)
-            return memory.write(buffer, 0, layout.grid, tile)
+            return self._put(target, self._assembled(tile, writer))
         extent = self._on_canvas(target, shape)
         assert extent.canvas is not None
         place = (..., *(slice(offset, offset + length) for offset, length in zip(offsets, split.tile[:rank])))
-        tape.add(
+        self.tape.add(
             lambda canvas, tile: blocks.overwrite(blocks.as_blocks(canvas, writer), place, tile), extent.canvas, tile
         )
         return extent
@@ -263,7 +317,7 @@ class Recorder:
                 extent.held, extent.trip = held, ()
             extent = extent or memory.write(buffer, 0, layout.grid, held)
             extent.canvas = canvas
-            self._painting.append(extent)
+            self._painting.append((extent, layout))
         return extent
 
     def _operand(self, view: View, split: Split, counters: Counters) -> Extent:

@@ -16,8 +16,6 @@ Playing = Generator[tuple[Exchange, Array], Array, None]
 class Value:
     """Stands for an array."""
 
-    trips: tuple[int, ...] = ()  # Where it is what several trips write: the lengths of its leading axes, one per loop
-
 
 @dataclass(slots=True)
 class _Call:
@@ -34,12 +32,12 @@ class Tape:
         self._calls: list[_Call] = []
         self._needed: set[Value] = set()
 
-    def add(self, function: Callable[..., Array] | Exchange, *args: Value, trips: tuple[int, ...] = ()) -> Value:
+    def add(self, function: Callable[..., Array] | Exchange, *args: Value) -> Value:
         """`function` will be given the arrays of `args`. It must depend on nothing else that can change.
 
         At an exchange the tape pauses: it hands out its one argument, and takes the result.
         """
-        self._calls.append(_Call(function, args, result := Value(trips), self.layer))
+        self._calls.append(_Call(function, args, result := Value(), self.layer))
         return result
 
     def close(self, kept: Iterable[Value]) -> None:
