@@ -120,6 +120,10 @@ def _encoding_ops(value: Value, fmt: str, layers: tuple[str, ...]) -> tuple[Op, 
     )
 
 
+def gives_scale(op: Op) -> bool:
+    return op.body[-1].fn.startswith("bias_")
+
+
 def _fold(constant: Constant, maximum: Op, bias: Op, codes: Op) -> tuple[Constant, Constant]:
     def read() -> Array:
         return convert(constant.read(), constant.value.dtype)

@@ -10,6 +10,8 @@ from dojoc.report.mesh.listing import listing
 from dojort.checked import run_checked
 from dojort.machine.load import load_machine
 from dojort.mesh.instructions import Fetch, walk
+from dojort.mesh.timing.timeline import BUBBLE
+from models import mlp
 from tests.training.eager import SGD, assert_follows_eager
 
 GPU = {"target": "dgx-a100", "devices": 1}
@@ -111,3 +113,11 @@ def test_materialized_attention_stores_its_scores_and_gives_the_same_values():
     kept, stored = (dojoc.compile(parse(ATTENTION), attention=way, **options) for way in ("blockwise", "materialized"))
     assert stored.summary()["dram_bytes"] > 2 * 4 * 512 * 512 > kept.summary()["dram_bytes"]
     np.testing.assert_allclose(stored.run(feeds)["y"], kept.run(feeds)["y"], atol=1e-4)
+
+
+def test_micro_batches_in_fp8_have_their_own_scales_and_so_keep_a_pipeline_full():
+    with torch.device("meta"):
+        module, inputs = mlp.mlp(batch=16 * 4096, width=2048, layers=4)
+    options = {"target": "dgx-h100", "devices": 2, "stages": 2, "microbatches": 16, "weights": False}
+    timing = dojoc.compile(module, inputs, precision="fp8", train="sgd", loss="mse", **options).timing
+    assert timing.between[BUBBLE] < 0.25 * timing.seconds

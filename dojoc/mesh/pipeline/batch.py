@@ -1,7 +1,8 @@
 """Rewrites a graph to work on one part of its batch, with each reduction over the batch as an op of its own.
 
 Parts are equal. If they do not divide the batch, it is padded with copies of its first samples, which keeps every value
-and index valid, and reductions leave the copies out.
+and index valid, and reductions leave the copies out. Each part has its own scales for 8-bit floats, or every matmul
+would wait for the whole batch.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from math import prod
 from dojoc.analysis.op_classes import data_inputs
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.passes.accesses import identity_access, normalize, pinned_factors
+from dojoc.passes.cfp8 import gives_scale
 from dojoc.passes.legalize import legalize
 from dojoc.passes.reductions import extract_reduction
 from dojoc.passes.rewrite import Namer, with_live_ops
@@ -66,6 +68,7 @@ class _Splitter:
         self._batched: dict[Value, int] = {}  # By the uncut value
         self._cut: dict[tuple[Value, int], Value] = {}
         self._totals: dict[Value, str] = {}
+        self._scales: set[Value] = set()  # And the largest magnitudes that they follow from
         self._reread: set[Value] = set()  # By ops that are made again, part by part, later than their originals
 
     def run(self) -> Split:
@@ -88,7 +91,8 @@ class _Splitter:
         if any(state.value in self._reread for state in graph.state):
             split = legalize(split)  # An update in place must follow these readers too.
         totals = {value: combine for value, combine in self._totals.items() if value in split.producers}
-        return Split(split, {part: dim for (_, dim), part in self._cut.items()}, totals)
+        dims = {part: dim for (_, dim), part in self._cut.items()} | dict.fromkeys(self._scales, 0)
+        return Split(split, dims, totals)
 
     def _mark(self, value: Value, dim: int) -> Value:
         self._batched[value] = dim
@@ -101,7 +105,9 @@ class _Splitter:
     def _add(self, op: Op) -> None:
         factors = self._batch_factors(op)
         at = next((at for at, step in enumerate(op.body) if step.combine and factors.intersection(step.factors)), None)
-        if at is None:
+        if at is not None and any(map(gives_scale, self._graph.consumers[op.result])):
+            self._scales.add(op.result)
+        if at is None or op.result in self._scales:
             self._add_simple(op, factors)
             return
         reduction, rest = extract_reduction(op, at, self._namer, keep_rest=op.result in self._graph.results)
@@ -113,13 +119,18 @@ class _Splitter:
         """Only its last step may reduce the batch."""
         if not factors:
             self._ops.append(op)
-            self._whole[op.result] = op
+            if self._scales.isdisjoint(operand.value for operand in op.operands):
+                self._whole[op.result] = op
+            else:
+                self._scales.add(op.result)
             return
         factor = min(factors)
         if len(factors) > 1 or (dims := self._dims_along(op, factor)) is None:
             raise _mixes(op)
         if factor < op.rank:
             result = self._mark(op.result, factor)
+        elif op.result in self._scales:
+            result = op.result
         else:
             result, self._totals[op.result] = op.result, str(op.body[-1].combine)
         self._emit_part(op, factor, dims, result)

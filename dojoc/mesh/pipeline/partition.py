@@ -72,7 +72,9 @@ def partition(
     redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
-    fused_size = None if machine.dram.is_local else tuning.ELEMENTS_TO_ACCUMULATE * region.cores
+    # Beside the cores, a sum that is apart can be cut along the batch. A GPU's matmul adds to its result for nothing.
+    is_apart = machine.dram.is_local and not machine.core.runs_kernels
+    fused_size = None if is_apart else tuning.ELEMENTS_TO_ACCUMULATE * region.cores
     fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
