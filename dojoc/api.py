@@ -6,7 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,9 +17,10 @@ from pydantic import Field
 from dojoc.compiler import compile_graph
 from dojoc.frontend.fixed_inputs import with_fixed_inputs
 from dojoc.ir.graph import Graph
-from dojoc.ir.ops.grouped import assuming_load
+from dojoc.ir.ops.capacity import assuming_load
 from dojoc.model_names import is_hugging_face
 from dojoc.options import OPTIMIZER_SETTINGS, Options
+from dojoc.plan.file import MeshPlanFile, read_plan
 from dojoc.progress import progress
 from dojoc.recipes import Recipe
 from dojort.errors import ModelError, OptionError
@@ -95,7 +98,7 @@ def import_graph(source: Source, options: Options) -> Graph:
         return import_onnx(
             source.model, **sizes, constants=options.constants, training=training, weights=options.weights
         )
-    with assuming_load(load) as notes:
+    with assuming_load(load, cache(partial(_pinned_parts, options))) as notes:
         if source.is_hugging_face:
             sizes = {}
             notes += source.model.notes
@@ -106,6 +109,15 @@ def import_graph(source: Source, options: Options) -> Graph:
 def require_torch() -> None:
     if not find_spec("torch"):
         raise ModelError("PyTorch models need PyTorch: install dojoc with its extra, as dojoc[torch]")
+
+
+def _pinned_parts(options: Options) -> int:
+    """Of the batch."""
+    if options.plan is not None:
+        with suppress(OptionError):  # The mapper says what is wrong with it.
+            plan = read_plan(options.plan, MeshPlanFile)
+            return len(plan.stages[0].first_rows) * plan.microbatches
+    return (options.replicas or 1) * (options.microbatches or 1)
 
 
 def require_transformers() -> None:

@@ -17,7 +17,7 @@ from dojoc.frontend.hf.steps import CACHE, decode_graph, prefill_graph, resumed_
 from dojoc.generation.figures import Steps
 from dojoc.generation.request import Request
 from dojoc.ir.graph import Graph, Value
-from dojoc.ir.ops.grouped import assuming_load
+from dojoc.ir.ops.capacity import assuming_load
 from dojoc.model_names import is_hugging_face
 from dojoc.options import Options
 from dojoc.progress import progress

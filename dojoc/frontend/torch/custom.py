@@ -16,7 +16,7 @@ from dojort.kernel.operators import Operator, find_operator
 
 
 def is_custom(op: torch._ops.OpOverload) -> bool:
-    return op.namespace not in ("aten", "prims")
+    return op.namespace not in ("aten", "prims", "dojoc_ir")
 
 
 def user_operator(op: torch._ops.OpOverload) -> Operator | None:

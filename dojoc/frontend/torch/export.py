@@ -19,6 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.assignments import writing_assignments
+from dojoc.frontend.torch.experts import routing_in_pools
 from dojoc.frontend.torch.fakes import Fakes
 from dojoc.frontend.torch.gradients import refusing_hooks, tracing_gradients
 from dojoc.frontend.torch.meta import has_meta, meta_as_cpu
@@ -42,6 +43,7 @@ def trace_module(module: torch.nn.Module, example_inputs: tuple[Any, ...], fakes
     with (
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         writing_assignments(module),
+        routing_in_pools(example_inputs),
         replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
         replacing(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
         replacing(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),

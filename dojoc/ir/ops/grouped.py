@@ -5,19 +5,14 @@ blocks as the worst lengths need. A block looks its matrix up, and no row is eve
 
     rows      a a a a a b c c
     blocks    [a a] [a a] [a .] [b .] [c c]
-
-A machine would skip the blocks that stay empty, so a graph that is only to be timed has just those of a stated load.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
-from math import ceil
 
 from dojoc.ir.builder import Tensor
+from dojoc.ir.ops.capacity import room_for
 from dojoc.ir.ops.contraction import dot
 from dojoc.ir.ops.elementwise import apply, cast, full, iota, where
 from dojoc.ir.ops.indexing import gather, scatter
@@ -27,30 +22,11 @@ from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
 
-_BALANCED_ROWS = 256  # Multiplying so many takes an accelerator about as long as reading the matrix.
-_UNHIDDEN = 0.25  # Of the shorter of those two times
-_ASSUMED = ContextVar[tuple[float | None, list[str]]]("load")
-_STATED_LOAD = "The expert load is taken to be {:g}: the busiest expert's tokens over the mean. --expert-load sets it."
-_ANY_LOAD = (
-    "The experts have room for any load, so that no token is dropped, which up to doubles their time. "
-    "--no-weights times them at the load that --expert-load gives."
-)
-
 
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """(rows, k) by (groups, k, n). `ends` has the end of each group's rows. Any later rows are unspecified."""
-    (rows, depth), (_, _, width) = x.shape, matrices.shape
-    blocks = _Blocks.of(ends, rows)
-    own = Index((0,), lookup=0) if blocks.groups else Index((0,), ((0, 1),))
-    operands = [(blocks.groups, Access.plain([0]))] if blocks.groups else []
-    operands += [
-        (blocks.padded(x), Access.plain([0, 1, 3])),
-        (matrices, Access((own, Index((1,), ((3, 1),)), Index((2,), ((2, 1),))))),
-    ]
-    loads = [Step("load", x.dtype, value=len(operands) - at) for at in (2, 1)]
-    body = [*loads, Step("dot", x.dtype, (0, 1), factors=(3,))]
-    products = x.builder.emit((*blocks.shape, width), x.dtype, operands, body, [depth], blocks.useful)
-    return blocks.unpadded(products)
+    blocks = _Blocks.of(ends, x.shape[0])
+    return blocks.unpadded(block_matmul(blocks.padded(x), matrices, blocks.groups, blocks.useful))
 
 
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -63,32 +39,26 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return scatter(sums, reshape(blocks.groups, (shape[0], 1, 1)), 0, ends.size, "add") if blocks.groups else sums
 
 
-@contextmanager
-def assuming_load(load: float | None) -> Iterator[list[str]]:
-    """`load` is the longest run over the mean, or None for any. Gives the notes that say what came of it."""
-    token = _ASSUMED.set((load, notes := list[str]()))
-    try:
-        yield notes
-    finally:
-        _ASSUMED.reset(token)
+def block_matmul(x: Tensor, matrices: Tensor, owners: Tensor | None, useful: float) -> Tensor:
+    """(..., blocks, rows, k) by (groups, k, n). `owners` has each block's group, unless each group has one block."""
+    (*leading, depth), rank = x.shape, x.rank
+    own = Index((0,), lookup=0) if owners else Index((0,), ((rank - 3, 1),))
+    operands = [(owners, Access.plain(range(rank - 2)))] if owners else []
+    operands += [
+        (x, Access.plain([*range(rank - 1), rank])),
+        (matrices, Access((own, Index((1,), ((rank, 1),)), Index((2,), ((rank - 1, 1),))))),
+    ]
+    loads = [Step("load", x.dtype, value=len(operands) - at) for at in (2, 1)]
+    body = [*loads, Step("dot", x.dtype, (0, 1), factors=(rank,))]
+    return x.builder.emit((*leading, matrices.shape[2]), x.dtype, operands, body, [depth], useful)
 
 
-def _block_length(rows: int, groups: int) -> tuple[int, bool]:
-    """And whether one block holds any run. Longer blocks read fewer matrices, and multiply more padding."""
-    load, notes = _ASSUMED.get((None, []))
-    notes[:] = [_ANY_LOAD if load is None else _STATED_LOAD.format(load)]
-    if load is not None:
-        return (min(ceil(load * rows / groups), rows), True) if rows >= groups else (1, False)
-
-    def cost(length: int, is_whole: bool) -> float:
-        shorter, longer = sorted((1, length / _BALANCED_ROWS))
-        return _block_count(rows, groups, length, is_whole) * (longer + _UNHIDDEN * shorter)
-
-    return min((*((1 << power, False) for power in range(rows.bit_length())), (rows, True)), key=lambda x: cost(*x))
-
-
-def _block_count(rows: int, groups: int, length: int, is_whole: bool) -> int:
-    return groups if is_whole else min(rows, (rows + groups * (length - 1)) // length)
+def take_rows(x: Tensor, places: Tensor) -> Tensor:
+    """(pools, ..., width) at (pools, i, j) gives (pools, i, j, width). Each pool counts its own rows."""
+    rows = Index(tuple(range(1, x.rank - 1)), lookup=0)
+    access = Access((Index((0,), ((0, 1),)), rows, Index((x.rank - 1,), ((3, 1),))))
+    operands = [(places, Access.plain(range(3))), (x, access)]
+    return x.builder.emit((*places.shape, x.shape[-1]), x.dtype, operands, [Step("load", x.dtype, value=1)])
 
 
 @dataclass(frozen=True)
@@ -103,8 +73,7 @@ class _Blocks:
     @staticmethod
     def of(ends: Tensor, rows: int) -> _Blocks:
         builder, ends = ends.builder, cast(ends, DType.I64)
-        length, is_whole = _block_length(rows, ends.size)
-        count = _block_count(rows, ends.size, length, is_whole)
+        _, count, length, is_whole = room_for(rows, ends.size)
         shape, row, useful = (count, length), iota(builder, (rows,), 0), rows / (count * length)
         group_of_row = _run_of(row, ends)
         if length == 1 and not is_whole:
