@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from dojort.dtypes import Array
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 _GAPS_TRIED = 12  # The commonest distances between equal items
 _MULTIPLES_TRIED = 8  # Of each. Layers that look alike may alternate between masks or weights.
@@ -30,10 +33,16 @@ class Periodic:
         return range(self.start + number * self.period, self.start + (number + 1) * self.period)
 
 
+def distinct(keys: Iterable[_Key]) -> tuple[list[_Key], Array]:
+    """The distinct keys in the order of their first appearance, and each key's place among them."""
+    numbers: dict[_Key, int] = {}
+    places = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+    return list(numbers), places
+
+
 def numbered(keys: Iterable[Hashable]) -> Array:
-    """Equal keys get equal numbers, in the order of their first appearance."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+    """Equal keys get equal numbers."""
+    return distinct(keys)[1]
 
 
 def periodic_runs(items: Array, fewest_turns: int = 2) -> list[Periodic]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dojoc.frontend.names import check_names
 from dojoc.ir.graph import Constant, Graph, Op, Shape
 from dojort.dtypes import Array, DType, convert
 from dojort.errors import OptionError
 from dojort.kernel.body import Step
-from dojort.messages import suggestion
 
 
 def fixed_array(name: str, given: Any, shape: Shape, dtype: DType) -> Array:
@@ -33,11 +33,10 @@ def fixed_array(name: str, given: Any, shape: Shape, dtype: DType) -> Array:
 
 def with_fixed_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
     inputs = {value.name: value for value in graph.inputs}
+    check_names(values, inputs, "input")
     fixed, fills, constants = {}, [], []
     for name, given in values.items():
-        if not (value := inputs.pop(name, None)):
-            known = [each.name for each in graph.inputs]
-            raise OptionError(f"the model has no input {name!r}{suggestion(name, known)}. It has: {', '.join(known)}")
+        value = inputs.pop(name)
         array = fixed[name] = fixed_array(name, given, value.shape, value.dtype)
         if np.ndim(given) or not value.size:
             constants.append(Constant(value, partial(np.asarray, array)))

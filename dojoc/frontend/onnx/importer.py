@@ -15,6 +15,7 @@ from onnx import AttributeProto, NodeProto
 
 import dojoc.frontend.onnx.operators  # noqa: F401  (fills the registry)
 from dojoc.frontend.fixed_inputs import fixed_array
+from dojoc.frontend.names import check_names
 from dojoc.frontend.onnx.custom import convert_user_operator, user_operator
 from dojoc.frontend.onnx.expansion import Expansion
 from dojoc.frontend.onnx.files import (
@@ -27,7 +28,7 @@ from dojoc.frontend.onnx.files import (
     tensor_reader,
 )
 from dojoc.frontend.onnx.functions import function_schema, resolved_attributes, schema_body
-from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, check_names, element_names, flattened
+from dojoc.frontend.onnx.inputs import Bindings, Parts, bind_inputs, element_names, flattened
 from dojoc.frontend.onnx.parameters import trainable_names
 from dojoc.frontend.onnx.registry import OPERATORS, Item, Node, Subgraph, qualified
 from dojoc.frontend.onnx.schemas import misuse

@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any
 
 import onnx
 
+from dojoc.frontend.names import check_names
 from dojoc.frontend.onnx.files import dtype_of
 from dojoc.ir.graph import Shape
 from dojort.dtypes import Array, DType
@@ -78,14 +78,6 @@ def bind_inputs(
     resolved = {name: _substituted(shape, bound) for name, shape in declared.items()}
     _refuse_unbound(resolved)
     return {name: (tuple(int(n or 0) for n in resolved[name] or ()), dtype) for name, (_, dtype) in types.items()}
-
-
-def check_names(given: Iterable[str], names: Iterable[str], what: str) -> None:
-    names = list(names)
-    for name in given:
-        if name not in names:
-            near = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, names, 1, 0.5)) or "."
-            raise OptionError(f"the model has no {what} {name!r}{near} It has: {', '.join(names) or 'none'}")
 
 
 def tensor_type(info: onnx.ValueInfoProto) -> tuple[onnx.TypeProto.Tensor, DType]:

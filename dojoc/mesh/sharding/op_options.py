@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from dojoc.analysis.op_classes import OpClass
+from dojoc.analysis.repeats import distinct
 from dojoc.mesh.sharding.layout import result_layout, split_of
 from dojoc.plan.mesh import Home, Tiling
 from dojoc.search import tuning
@@ -18,13 +19,6 @@ from dojort.mesh.split import Split
 
 def block_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     return aligned(prod(shape) * dtype.bytes)
-
-
-def numbered(layouts: list[Split]) -> tuple[list[Split], Array]:
-    """The distinct ones, and each layout's place among them."""
-    numbers: dict[Split, int] = {}
-    places = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
-    return list(numbers), np.array(places, int)
 
 
 class OpOptions:
@@ -54,8 +48,8 @@ class OpOptions:
         # The result's homes are numbered through those in DRAM, and then those in SRAM.
         # At the edge, all homes in DRAM are alike.
         whole = Split.whole(result.shape)
-        self.dram_layouts, dram_numbers = numbered([homes[at] if machine.dram.is_local else whole for at in spilled])
-        self.layouts, numbers = numbered([homes[at] for at in staying])
+        self.dram_layouts, dram_numbers = distinct([homes[at] if machine.dram.is_local else whole for at in spilled])
+        self.layouts, numbers = distinct([homes[at] for at in staying])
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
 
     def by_home(self, staying: Array, spilled: Array) -> Array:

@@ -61,7 +61,7 @@ class OpTable:
         """`leads` is how long before its op an operand can be fetched."""
         self.classes, self.number = classes, {each: number for number, each in enumerate(classes)}
         self._profiles = profiles = [each.profile.executed for each in classes]
-        self._ops = ops = [profile.op for profile in profiles]
+        ops = [profile.op for profile in profiles]
         self.width = width = max([1, *(len(op.sizes) for op in ops)])
         self.sizes = self._padded([op.sizes for op in ops], 1).astype(float)
         self.is_kept = masks((range(op.rank) for op in ops), width)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dojoc.analysis.repeats import distinct
 from dojoc.report.cells import inert
 from dojoc.report.coarse import envelope, fewer_slices
 from dojoc.report.description import Curve, Description, Lane, Run, Scene, Slice
@@ -120,9 +121,8 @@ def _differences(numbers: Iterable[float]) -> list[int]:
 
 
 def _words(texts: Iterable[str]) -> dict[str, Any]:
-    numbers: dict[str, int] = {}
-    codes = [numbers.setdefault(text, len(numbers)) for text in texts]
-    return {"words": list(numbers), "codes": _differences(codes)}
+    words, codes = distinct(texts)
+    return {"words": words, "codes": _differences(codes)}
 
 
 def _cells(texts: Iterable[str]) -> dict[str, Any]:

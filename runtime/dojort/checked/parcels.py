@@ -17,7 +17,7 @@ from dojort.dtypes import Array
 from dojort.kernel.access import Access
 from dojort.kernel.views import index_error
 from dojort.mesh.instructions import Shards
-from dojort.mesh.split import Run, Split, window
+from dojort.mesh.split import Positions, Split, window
 
 Origin = tuple[int, ...]
 
@@ -116,7 +116,7 @@ def window_parcels(
         choices = []
         for index, run, stride in zip(access.indexes, runs, strides):
             start = run.start + sum(step * (origin[factor] + offsets[factor]) for factor, step in index.terms)
-            choices.append(_cuts(home, index.dims, Run(start, run.dims), stride))
+            choices.append(_cuts(home, index.dims, Positions(start, run.dims), stride))
         for cuts in product(*choices):
             owner = sum(cut.owner for cut in cuts) if home.edge is None else home.edge
             parcels.append(Parcel(owner, workers, cuts, prod(len(cut.in_tile) for cut in cuts)))
@@ -203,7 +203,7 @@ def looked_up_parcels(
 
 
 @lru_cache(maxsize=8192)
-def _cuts(home: Home, dims: tuple[int, ...], run: Run, stride: int) -> list[_Cut]:
+def _cuts(home: Home, dims: tuple[int, ...], run: Positions, stride: int) -> list[_Cut]:
     owner_of, element_of = _tables(home, dims)
     positions = run.start + _sums(step * np.arange(length) for step, length in run.dims).ravel()
     inside = np.flatnonzero((positions >= 0) & (positions < len(owner_of)))

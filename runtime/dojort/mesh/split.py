@@ -87,7 +87,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Run:
+class Positions:
     """The positions that a tile reads along one index: `start + sum(stride * i)`, from its factors' origin."""
 
     start: int
@@ -98,22 +98,22 @@ class Run:
 class Window:
     """The part of a tensor that one tile reads, as it lies in a fetched buffer."""
 
-    runs: tuple[Run, ...]  # Per index
+    runs: tuple[Positions, ...]  # Per index
     shape: tuple[int, ...]
     access: Access  # From the tile's factors into the buffer
 
 
 def window(access: Access, tile: tuple[int, ...]) -> Window:
     """Positions that overlap (a halo) are held once, and ones with gaps between them (a stride) are packed."""
-    runs: list[Run] = []
+    runs: list[Positions] = []
     local: list[Index] = []
     for index in access.indexes:
         terms, (first, last) = index.terms, index.bounds(tile)
         if last - first < prod(tile[factor] for factor, _ in terms):
-            runs.append(Run(first, ((1, last - first + 1),)))
+            runs.append(Positions(first, ((1, last - first + 1),)))
             local.append(Index((len(local),), terms, index.offset - first))
         else:
             ordered = sorted(terms, key=lambda term: -abs(term[1]))
-            runs.append(Run(index.offset, tuple((coefficient, tile[factor]) for factor, coefficient in ordered)))
+            runs.append(Positions(index.offset, tuple((coefficient, tile[factor]) for factor, coefficient in ordered)))
             local += [Index((len(local) + at,), ((factor, 1),)) for at, (factor, _) in enumerate(ordered)]
     return Window(tuple(runs), tuple(length for run in runs for _, length in run.dims), Access(tuple(local)))

@@ -20,8 +20,8 @@ class ComputeCost:
 
 
 @dataclass(frozen=True)
-class _Run:
-    """One way to put a product on the matrix units."""
+class _MatrixWork:
+    """One way to put a matmul on the matrix units."""
 
     cycles: int
     passes: int  # Cycles in which a unit multiplies, summed over the units
@@ -30,19 +30,19 @@ class _Run:
     ramp: int = 0  # Cycles before the first result and after the last operand, which nothing overlaps
 
 
-def _on_blocks(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) -> _Run:
+def _on_blocks(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) -> _MatrixWork:
     passes = batch * ceil(rows / matrix.rows) * ceil(columns / matrix.columns) * ceil(depth / matrix.depth)
-    return _Run(ceil(passes / matrix.units), passes, passes * (matrix.rows + matrix.columns) * matrix.depth)
+    return _MatrixWork(ceil(passes / matrix.units), passes, passes * (matrix.rows + matrix.columns) * matrix.depth)
 
 
-def _on_arrays(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) -> _Run:
+def _on_arrays(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) -> _MatrixWork:
     """The next block of weights loads while rows stream past this one. Units take a block each, or share its rows."""
     load, layers, steps = matrix.weight_load_cycles or 0, ceil(depth / matrix.depth), ceil(rows / matrix.rows)
     blocks = batch * layers * ceil(columns / matrix.columns)
     cycles = min(ceil(blocks / matrix.units) * max(steps, load), blocks * max(ceil(steps / matrix.units), load))
     loaded = blocks * (steps * matrix.rows + matrix.columns) * matrix.depth
     sums = batch * rows * columns * (layers - 1)
-    return _Run(cycles, blocks * steps, loaded, sums, ramp=matrix.depth + matrix.columns + min(steps, load))
+    return _MatrixWork(cycles, blocks * steps, loaded, sums, ramp=matrix.depth + matrix.columns + min(steps, load))
 
 
 def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:

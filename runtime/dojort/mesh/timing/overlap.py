@@ -11,7 +11,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.kernel.access import Access, Index
 from dojort.machine.topology import expand_ranges
-from dojort.mesh.split import Axis, Run, Split, window
+from dojort.mesh.split import Axis, Positions, Split, window
 
 # A grid axis of the tensor's owners (True) or of its readers (False)
 Key = tuple[bool, Axis]
@@ -43,7 +43,7 @@ def overlaps(layout: Split, split: Split, access: Access, looked_up: Collection[
     for factor in set(looked_up) - access.factors:
         own = Index((0,), ((factor, 1),))
         whole = Split.whole((split.sizes[factor],))
-        found.append(_overlap(whole, split, own, Run(0, ((1, split.tile[factor]),))))
+        found.append(_overlap(whole, split, own, Positions(0, ((1, split.tile[factor]),))))
     return found
 
 
@@ -72,7 +72,7 @@ def _spread(layout: Split, index: Index) -> Overlap:
     return Overlap(owners, shares, shares)
 
 
-def _overlap(layout: Split, split: Split, index: Index, run: Run) -> Overlap:
+def _overlap(layout: Split, split: Split, index: Index, run: Positions) -> Overlap:
     coefficients = dict(index.terms)
     axes = [axis for axis in split.axes if axis.factor in coefficients]
     loops = [(coefficients[f] * split.tile[f], trips) for f, trips in split.loops if f in coefficients]
