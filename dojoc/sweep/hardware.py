@@ -10,7 +10,7 @@ from typing import Any
 from dojoc.report.machine_fields import fields_of
 
 _IGNORED = re.compile(r"name|description|caveat|cautious|(energy|replay|area|idle|price)\..*|.*\.dead")
-_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration|skew|burst)")
+_LESS_IS_MORE = re.compile(r".*(latency|cycles|seconds|packet|reconfiguration|skew|remote_share|burst)")
 
 Amounts = Mapping[str, Any]
 

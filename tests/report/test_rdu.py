@@ -17,7 +17,8 @@ def test_the_layers_add_up_to_the_summary(name):
         sum(getattr(layer, key) for layer in description.layers)
         for key in ("seconds", "flops", "dram_bytes", "noc_bytes")
     )
-    assert seconds + summary["seconds_by_limit"].get("reconfiguration", 0) == pytest.approx(summary["step_seconds"])
+    starting = sum(summary["seconds_by_limit"].get(limit, 0) for limit in ("reconfiguration", "launch"))
+    assert seconds + starting == pytest.approx(summary["step_seconds"])
     assert flops == summary["flops"] + summary["plan"]["recomputed_flops"]
     assert (dram, noc) == pytest.approx((summary["dram_bytes"], summary["noc_bytes"]), abs=1)
     assert all(map(colour_of, summary["seconds_by_limit"]))

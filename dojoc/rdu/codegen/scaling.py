@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.floor import Floor
-from dojort.rdu.pcu import Task, tile_cost
+from dojort.rdu.pcu import Task, summed_bytes, tile_cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,14 @@ def patch_links(sites: Array, floor: Floor) -> Array:
     return np.maximum(np.clip(sites / 4, min(2, floor.height), min(8, floor.height)), 2 * sites / floor.stage_width)
 
 
+def _middle_rate(sites: Array, floor: Floor) -> Array:
+    """Across a patch. The longer it is, the likelier an edge between two tiles lies near its middle."""
+    machine, links = floor.machine, patch_links(sites, floor)
+    rate, slowest = machine.noc.link_rate, floor.link_rates[:2, :, : floor.stage_width - 1].min(initial=np.inf)
+    chance = np.minimum(2 * sites / links / machine.die.columns, 1) * (sites > 1)
+    return links / (1 / rate + chance * max(1 / slowest - 1 / rate, 0))
+
+
 def scaling_of(
     task: Task, splittable: Sequence[bool], firings: int, moved: float, least: float, floor: Floor
 ) -> Scaling:
@@ -48,7 +57,12 @@ def scaling_of(
         parts = parts[old]
         parts[:, factor] = counts[new]
     pcus = parts.prod(axis=1)
-    cycles = tile_cost(task, parts, patch_links(pcus, floor), machine).cycles + machine.pcu.issue_cycles
+    cost, results = tile_cost(task, parts, machine), prod(task.tile[: task.rank])
+    steps = prod(-(-size // tile) for size, tile in zip(task.sizes[task.rank :], task.tile[task.rank :]))
+    crossing = (cost.patch_bytes + summed_bytes(task, parts, results) / steps) / 4  # Its middle, each way
+    cycles = np.maximum(
+        cost.cycles + machine.pcu.issue_cycles, crossing * machine.core.clock / _middle_rate(pcus, floor)
+    )
     order = np.lexsort((cycles, pcus))
     best = order[np.append(True, np.diff(np.minimum.accumulate(cycles[order])) < 0)]
     sites = np.union1d(pcus[best], _counts(floor.stage_sites, 24, floor.stage_sites, 1, 1))

@@ -42,8 +42,7 @@ class Division:
         return Edges(self.catalog)
 
     def total(self, seconds: Sequence[float]) -> float:
-        """A program of one section stays configured."""
-        return sum(seconds) + self.prepared.floor.machine.socket.reconfiguration * len(seconds) * (len(seconds) > 1)
+        return sum(seconds) + self.prepared.floor.machine.socket.start_seconds(len(seconds)) * len(seconds)
 
 
 @dataclass(frozen=True)

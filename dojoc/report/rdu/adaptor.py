@@ -56,13 +56,13 @@ def describe_rdu(program: RduProgram) -> shown.Description:
                 scenes.append(view.scene(f"section {number}" + f" and {others} like it" * bool(others), len(layers)))
         view, scene = views[section.configuration]
         starts.append(now)
-        if timing.reconfiguration_seconds:
-            runs.append(shown.Run(now, timing.reconfiguration_seconds, "reconfiguration"))
+        if timing.start_seconds:
+            runs.append(shown.Run(now, timing.start_seconds, timing.start_limit))
         own = view.layers(section, number, scene)
-        runs.append(run_of_section(now + timing.reconfiguration_seconds, time.seconds, number, own, len(details)))
+        runs.append(run_of_section(now + timing.start_seconds, time.seconds, number, own, len(details)))
         details.append(view.detail(len(layers)))
         layers += own
-        now += timing.reconfiguration_seconds + time.seconds
+        now += timing.start_seconds + time.seconds
     all_topics, remedies = topics_and_remedies(program)
     topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
     memories = " and ".join(space.upper() for space in code.machine.memories)
@@ -189,7 +189,7 @@ def _heat(code: RduCode, floor: Floor, configuration: Configuration, time: Secti
     """Per unit: a PCU's busy seconds, the share of a PMU that buffers take, and the seconds of its four links."""
     computing, full = (np.where(floor.kinds.ravel() == kind, 0.0, np.nan) for kind in (1, 2))
     for number, kernel in configuration.kernels.items():
-        computing[floor.pcus[kernel.first_site :][: kernel.pcus]] = time.schedule.durations[number].sum()
+        computing[floor.pcus[kernel.computing_sites]] = time.schedule.durations[number].sum()
         stripes = sum(configuration.stripes(number, code.machine.pmu.row_bytes))
         full[floor.pmus[kernel.first_site :][: kernel.sites]] = stripes / code.machine.core.sram
     return computing.reshape(floor.kinds.shape), full.reshape(floor.kinds.shape), time.link_bytes / floor.link_rates

@@ -52,9 +52,9 @@ class _Lister:
 
     def pcu(self, site: int) -> Iterator[str]:
         for number, kernel in self._at(site):
-            if site - kernel.first_site >= kernel.pcus:
+            if site not in kernel.computing_sites:
                 continue
-            place = np.unravel_index(site - kernel.first_site, kernel.parts)
+            place = np.unravel_index(kernel.computing_sites.index(site), kernel.parts)
             lengths = [-(-tile // parts) for tile, parts in zip(kernel.nest.tile, kernel.parts)]
             own = (
                 f"f{f} {at * n}:{min((at + 1) * n, kernel.nest.tile[f])}"

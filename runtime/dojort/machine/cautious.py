@@ -18,7 +18,7 @@ _LESS_IS_WORSE = """
 """
 _MORE_IS_WORSE = """
     issue_cycles launch_cycles kernel_cycles hop_cycles setup_cycles latency edge_latency relay_latency sum_cycles
-    handshake chunk_latency reconfiguration lookup_skew burst
+    handshake chunk_latency reconfiguration launch_latency lookup_skew remote_share burst
 """
 _WORSE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_LESS_IS_WORSE.split(), min),

@@ -64,6 +64,7 @@ class Pmu(Section):
     banks: Count
     bandwidth: Rate
     lookup_skew: Skew = 1.0
+    remote_share: float = Field(0.0, ge=0, le=1)  # Of what only one PCU reads, that does not lie in the PMUs beside it
 
     @property
     def row_bytes(self) -> int:
@@ -84,8 +85,13 @@ class Socket(Section):
     columns: Count  # Of tiles
     rows: Count
     reconfiguration: Seconds
+    launch_latency: Seconds = 0.0  # Its last part, which loads the arguments and starts the units
     bandwidth: Rate  # To all other sockets together, in each direction
     latency: Seconds
+
+    def start_seconds(self, sections: int) -> float:
+        """Before each section of a program of so many. An only one stays configured, and is just launched."""
+        return self.reconfiguration if sections > 1 else min(self.launch_latency, self.reconfiguration)
 
 
 class System(Section):

@@ -27,7 +27,7 @@ _ROUNDS, _SETTLED = 2, 0.005
 
 @dataclass(frozen=True, eq=False)
 class SectionTime:
-    """Of one rank, without the reconfiguration."""
+    """Of one rank, without the reconfiguration or the launch."""
 
     seconds: float
     schedule: Schedule
@@ -46,11 +46,15 @@ def time_section(configuration: Configuration, floor: Floor, layers: Sequence[Se
     """`layers` only name the nodes of a deadlock."""
     wiring = Wiring(configuration, floor.ranks)
     nodes, costs = configuration.nodes, {at: kernel_cost(kernel, floor) for at, kernel in configuration.kernels.items()}
-    traffic = Traffic(wiring, floor, {number: cost.sram_bytes for number, cost in costs.items()})
+    traffic = Traffic(wiring, floor, costs)
     cycle = 1 / floor.machine.core.clock
     least = [costs[at].seconds if at in costs else np.full(firings, cycle) for at, firings in enumerate(wiring.firings)]
     waits, name = _waits(wiring, traffic), partial(node_name, configuration, layers)
     leaving = _leaving(wiring, least)
+    for number, cost in costs.items():
+        if cost.patch_bytes:  # Operands cross its patch in every firing.
+            share = cost.patch_bytes / (traffic.patch_bytes[number] + traffic.noc_bytes[number])
+            leaving[number] = share * cost.seconds / cost.seconds.sum() + (1 - share) * leaving[number]
     for number, load in enumerate(nodes):
         if isinstance(load, Load) and load.staging is not None:  # Only some of its tiles wait for the memory.
             elements, is_staged = wiring.loaded(load)[0].elements.max(axis=0), wiring.staged(load)
@@ -141,12 +145,16 @@ def _joules(traffic: Traffic, costs: Mapping[int, KernelCost], machine: Rdu) -> 
 @dataclass(frozen=True)
 class RduTiming:
     seconds: float
-    reconfiguration_seconds: float  # Before each section
+    start_seconds: float  # Before each section
     times: list[SectionTime]  # Per section
+
+    @property
+    def start_limit(self) -> str:
+        return "reconfiguration" if len(self.times) > 1 else "launch"
 
     def by_limit(self) -> list[tuple[str, float]]:
         """Largest first."""
-        totals = defaultdict(float, reconfiguration=self.reconfiguration_seconds * len(self.times))
+        totals = defaultdict(float, {self.start_limit: self.start_seconds * len(self.times)})
         for time in self.times:
             for (_, limit), seconds in time.spent.items():
                 totals[limit] += seconds
@@ -154,7 +162,6 @@ class RduTiming:
 
 
 def time_step(code: RduCode) -> RduTiming:
-    """A program of one section stays configured from step to step."""
     floor = Floor.of(code)
     check_code(code, floor)
     timed: dict[int, SectionTime] = {}
@@ -165,5 +172,5 @@ def time_step(code: RduCode) -> RduTiming:
             except ProgramError as error:
                 raise ProgramError(f"in section {number}: {error}") from None
     times = [timed[section.configuration] for section in code.sections]
-    reconfiguration = code.machine.socket.reconfiguration * (len(times) > 1)
-    return RduTiming(sum(time.seconds + reconfiguration for time in times), reconfiguration, times)
+    start = code.machine.socket.start_seconds(len(times))
+    return RduTiming(sum(time.seconds + start for time in times), start, times)

@@ -142,6 +142,12 @@ class Kernel:
     def pcus(self) -> int:
         return prod(self.parts)
 
+    @property
+    def computing_sites(self) -> list[int]:
+        """Those whose PCUs take the parts, in order. They lie evenly among its sites, so all PMUs are near one."""
+        pcus = self.pcus
+        return [self.first_site + part * self.sites // pcus for part in range(pcus)]
+
 
 @dataclass(frozen=True)
 class Store:

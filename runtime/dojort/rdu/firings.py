@@ -25,13 +25,14 @@ class KernelCost(NamedTuple):
     matrix_flops: float
     vector_ops: float
     sram_bytes: float
+    patch_bytes: float
 
 
 def kernel_cost(kernel: Kernel, floor: Floor) -> KernelCost:
     nest, trips = kernel.nest, kernel.nest.trips(floor.ranks)
     block = block_of(nest.sizes, nest.shard, floor.ranks)
     loops = tuple((f, count, block[f] - (count - 1) * nest.tile[f]) for f, count in zip(nest.loops, trips))
-    cost = _cost(task_of(kernel), loops, kernel.parts, floor.width_of(kernel), floor.machine)
+    cost = _cost(task_of(kernel), loops, kernel.parts, floor.machine)
     seconds = cost.seconds
     for axis, count in enumerate(trips):
         seconds = seconds.repeat([count - 1, 1] if seconds.shape[axis] > 1 else count, axis)
@@ -39,9 +40,7 @@ def kernel_cost(kernel: Kernel, floor: Floor) -> KernelCost:
 
 
 @lru_cache(maxsize=8192)
-def _cost(
-    task: Task, loops: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], links: float, machine: Rdu
-) -> KernelCost:
+def _cost(task: Task, loops: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], machine: Rdu) -> KernelCost:
     """Each loop is (factor, trips, last length). Its axis of the seconds has a full tile's, and a shorter one's."""
     lengths = [
         [(task.tile[f], count - 1), (last, 1)] if count > 1 and last < task.tile[f] else [(last, count)]
@@ -50,7 +49,7 @@ def _cost(
     tiles = np.array(list(product(*lengths)), int).reshape(prod(map(len, lengths)), len(loops), 2)
     filled = np.tile(np.array(task.tile, float), (len(tiles), 1))
     filled[:, [factor for factor, _, _ in loops]] = tiles[..., 0]
-    cost = tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), links, machine, filled)
+    cost = tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), machine, filled)
     # So many times the largest part make up the tiles.
     times = tiles[..., 1].prod(axis=1) * np.maximum(filled / np.ceil(np.array(task.tile) / parts), 1).prod(axis=1)
     limit, issue = max(cost.busy, key=lambda unit: cost.busy[unit][0]), machine.pcu.issue_cycles
@@ -58,4 +57,5 @@ def _cost(
         ((cost.cycles + issue) / machine.core.clock).reshape(list(map(len, lengths))),
         limit if cost.busy[limit][0] > issue else "latency",
         *(float(each @ times) for each in (cost.matrix_flops, cost.vector_ops, cost.sram_bytes)),
+        float(cost.patch_bytes @ tiles[..., 1].prod(axis=1)),
     )

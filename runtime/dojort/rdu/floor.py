@@ -59,7 +59,7 @@ class Floor(Sites):
 
     def senders(self, kernel: Kernel) -> Array:
         """Its PCUs that compute."""
-        return self._evenly(self.pcus[kernel.first_site :][: kernel.pcus])
+        return self._evenly(self.pcus[kernel.computing_sites])
 
     def holders(self, kernel: Kernel) -> Array:
         """Its PMUs."""
@@ -69,12 +69,6 @@ class Floor(Sites):
         shares = np.zeros(self.kinds.size, np.float32)
         shares[units] = 1 / len(units)
         return shares.reshape(self.kinds.shape)
-
-    def width_of(self, kernel: Kernel) -> float:
-        """How many links run side by side along its patch."""
-        sites = slice(kernel.first_site, kernel.first_site + kernel.sites)
-        rows, columns = np.divmod(np.concatenate([self.pcus[sites], self.pmus[sites]]), self.width)
-        return max(2 * kernel.sites / (1 + int(max(np.ptp(rows), np.ptp(columns)))), 1)
 
     def stage_of(self, units: Array) -> int:
         return int(units.argmax()) % self.width // self.stage_width if self.stages > 1 else 0

@@ -15,6 +15,9 @@ from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.work import Factors, Work, work_of
 from dojort.machine.rdu import Rdu, runs_in_the_tail
 
+# Half of what all of a patch reads, or adds to, crosses its middle each way. Of a plain stream, a quarter does.
+MULTICAST = 2
+
 
 @dataclass(frozen=True)
 class Task:
@@ -30,20 +33,21 @@ class Task:
 
 @dataclass(frozen=True)
 class TileCost:
-    """Each array has an entry for each way to cut the tile. Counts are of one PCU."""
+    """Each array has an entry for each way to cut the tile. Counts are of one PCU, but for the last."""
 
     busy: dict[str, Array]  # Cycles by resource. They work side by side.
     matrix_flops: Array
     vector_ops: Array
     sram_bytes: Array
+    patch_bytes: Array  # Of operands, as a stream from all of the kernel's PMUs to all of its PCUs
 
     @property
     def cycles(self) -> Array:
         return np.max(list(self.busy.values()), axis=0)
 
 
-def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu, filled: Array | None = None) -> TileCost:
-    """`parts` is (way, factor), and `links` is how many run side by side through the kernel's patch.
+def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = None) -> TileCost:
+    """`parts` is (way, factor).
 
     `filled` is likewise the lengths of tiles that end early, at the edge of the op. The systolic and SIMD modes use the
     same units, so their cycles add. PMUs transpose at their full rate.
@@ -79,11 +83,12 @@ def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu, fill
     is_partial = (parts[:, task.rank :].prod(axis=1) > 1) | (task.tile[task.rank :] != task.sizes[task.rank :])
     vector, moved = vector + is_partial * np.ceil(results / pcu.lanes), moved + is_partial * 8 * results
 
-    shared, looked_up = zero, zero
+    routed, looked_up = zero, zero
     for access, factors, size in zip(task.accesses, operand_factors(task.accesses), _operand_bytes(task)):
         is_shared = parts.prod(axis=1) > parts[:, list(factors)].prod(axis=1)
         size_filled = size * (filled / tile)[:, list(factors)].prod(axis=1)
-        shared = shared + is_shared * size_filled * _window_elements(access, factors, task.tile)
+        weight = np.where(is_shared, MULTICAST, machine.pmu.remote_share)
+        routed = routed + weight * size_filled * _window_elements(access, factors, task.tile)
         looked_up = looked_up + bool(access.lookups) * points(list(factors))
     staged = (systolic + vector) / pcu.efficiency
     tailing = sum((np.ceil(points(f) / pcu.tail_lanes) * count for f, count in tail.items()), zero) / pcu.efficiency
@@ -94,9 +99,13 @@ def tile_cost(task: Task, parts: Array, links: Array | float, machine: Rdu, fill
         "vector unit": np.where(systolic < vector, staged + in_turn, 0),
         "tail unit": tailing + in_turn,
         "SRAM ports": np.maximum(moved * clock / machine.pmu.bandwidth, looked_up / banks),
-        "links": shared / 2 / links * clock / machine.noc.link_rate,  # Half of it crosses the middle each way.
     }
-    return TileCost(busy, flops, vector_ops, moved)
+    return TileCost(busy, flops, vector_ops, moved, routed)
+
+
+def summed_bytes(task: Task, parts: Array, results: int) -> Array:
+    """As `patch_bytes`, for so many results that PCUs add up between them."""
+    return (parts[..., task.rank :].prod(axis=-1) > 1) * MULTICAST * results * task.dtype.wide.bytes
 
 
 def scratch_bytes(task: Task) -> int:

@@ -37,12 +37,7 @@ def summarize(
     for time in timing.times:
         for unit, each in time.joules.items():
             joules[unit] += each * code.ranks
-    used = {
-        site
-        for each in code.configurations
-        for k in each.kernels.values()
-        for site in range(k.first_site, k.first_site + k.pcus)
-    }
+    used = {site for each in code.configurations for k in each.kernels.values() for site in k.computing_sites}
     peaks, limits = peak_bytes(code), dict(timing.by_limit())
     configurations = sum(each.bytes(machine) for each in code.configurations)
     buffers = (

@@ -10,8 +10,10 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.kernel.access import operand_factors
 from dojort.rdu.code import Kernel, Load, Space, Store, Table, Tensor, block_of
+from dojort.rdu.firings import KernelCost
 from dojort.rdu.floor import Floor
-from dojort.rdu.wiring import Stream, Wiring
+from dojort.rdu.pcu import summed_bytes
+from dojort.rdu.wiring import Stream, Wiring, task_of
 
 _DEVICES = ("DRAM", "HBM", "socket links", "socket links")  # Of each stage
 _COLUMN = {"ddr": 0, "hbm": 1}
@@ -40,8 +42,7 @@ def _run_bytes(tensor: Tensor, tile: Sequence[int]) -> int:
 class Traffic:
     """Of one rank. A transfer belongs to the node that sends it, or to the store or the lookup that asks for it."""
 
-    def __init__(self, wiring: Wiring, floor: Floor, sram_bytes: Mapping[int, float]) -> None:
-        """`sram_bytes` is what each kernel's PCUs read and write."""
+    def __init__(self, wiring: Wiring, floor: Floor, costs: Mapping[int, KernelCost]) -> None:
         self._wiring, self._floor = wiring, floor
         nodes = wiring.configuration.nodes
         self._devices = np.zeros((len(nodes), floor.stages, len(_DEVICES)))  # Seconds
@@ -53,6 +54,7 @@ class Traffic:
         self._ports = np.zeros((len(nodes), len(kernels)))  # Bytes through the PMUs of each kernel
         self.memory_bytes: dict[Space, float] = {"pmu": 0.0, "hbm": 0.0, "ddr": 0.0}
         self.dram_bytes, self.noc_bytes = np.zeros((2, len(nodes)))
+        self.patch_bytes = np.zeros(len(nodes))  # Within each kernel's patch, beside its `noc_bytes`
         self.peer_bytes = self.stage_bytes = 0.0
         self.delays = np.zeros(len(nodes))  # From each node's firing until its effect, apart from the route
         self.latencies: dict[Stream, float] = {}
@@ -66,9 +68,7 @@ class Traffic:
                 self._add_exchange(number, node)
                 levels = (prod(node.parts[node.rank :]) - 1).bit_length()
                 self.delays[number] += levels * floor.machine.pcu.sum_cycles / floor.machine.core.clock
-                # Its results are counted where they land.
-                results = prod(block_of(node.nest.sizes, node.nest.shard, floor.ranks)[: node.rank]) * node.dtype.bytes
-                self._ports[number, self._patches[number]] += max(sram_bytes[number] - results, 0)
+                self._add_patch(number, node, costs[number])
             elif isinstance(node, Load) and not node.once:
                 self._add_load(number, node)
         for stream in wiring.streams:
@@ -102,6 +102,15 @@ class Traffic:
         if column < (devices := self._devices[0].size):
             return _DEVICES[column % len(_DEVICES)]
         return PORTS if column < devices + len(self._sites) else "links"
+
+    def _add_patch(self, number: int, kernel: Kernel, cost: KernelCost) -> None:
+        """Between its PMUs and its PCUs. Its results are counted where they land."""
+        floor = self._floor
+        results = prod(block_of(kernel.nest.sizes, kernel.nest.shard, floor.ranks)[: kernel.rank])
+        self._ports[number, self._patches[number]] += max(cost.sram_bytes - results * kernel.dtype.bytes, 0)
+        if size := cost.patch_bytes + float(summed_bytes(task_of(kernel), np.array(kernel.parts), results)):
+            self._links[number] += floor.link_shares(floor.holders(kernel), floor.senders(kernel)) * np.float32(size)
+            self.patch_bytes[number] = size
 
     def _add_load(self, number: int, load: Load) -> None:
         elements, floor = self._wiring.loaded(load)[0].elements.max(axis=0), self._floor

@@ -99,6 +99,33 @@ def test_halos_and_lookups_stream_through_rings():
         run_checked(program.code, program._array, [{"i": feeds["i"] + 1}])
 
 
+def test_a_program_of_one_section_pays_its_launch():
+    model = parse("g (float[8, 8] x) => (y) { y = Tanh(x) }")
+    usual, free = (dojoc.compile(model, target="sn10", overrides=each) for each in ({}, {"socket.launch_latency": 0}))
+    assert np.subtract(both_times(usual.code), both_times(free.code)) == pytest.approx([5e-7] * 2)
+    assert usual.summary()["seconds_by_limit"]["launch"] == 5e-7
+
+
+@pytest.mark.parametrize(
+    ("parts", "remote_share", "crossing"),
+    [
+        ((16, 1, 1), 0, 64 * 64 / 2),  # All read the weights,
+        ((1, 1, 16), 0, 16 * 64 / 2),  # all add to the result,
+        ((16, 1, 1), 1, 64 * 64 / 2 + 16 * 64 / 4),  # and each one's own rows lie anywhere.
+    ],
+)
+def test_traffic_within_a_patch_crosses_the_edge_between_its_tiles(parts, remote_share, crossing):
+    """So does a quarter of its input and of its output, on their way between all address units and all PMUs."""
+    model = parse("g (float[16, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
+    options = small(die__edge_bandwidth=1e6, core__sram=2**16, pmu__remote_share=remote_share)
+    program = dojoc.compile(model, mapping="spatial", strategy="greedy", **options)
+    entry = {"tile": [16, 64, 64], "loops": [], "parts": list(parts), "first_site": 0, "sites": 16}
+    sections = [{"ops": {name: op | entry for name, op in program.code.plan["sections"][0]["ops"].items()}}]
+    code = dojoc.compile(model, plan=program.code.plan | {"sections": sections}, **options).code
+    streams = 2 * 16 * 64 / 4
+    assert both_times(code) == pytest.approx([4 * (crossing + streams) / 1e6] * 2, rel=0.01)
+
+
 def job(seconds, own=0.0, is_queued=False):
     return Job((0, 0), np.array(list(seconds)), np.array(list(seconds.values()), float), own, is_queued)
 

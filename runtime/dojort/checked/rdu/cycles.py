@@ -18,9 +18,9 @@ _SUM_BYTES = 4
 
 
 class Pcus:
-    def __init__(self, kernel: Kernel, machine: Rdu, shapes: Sequence[Sequence[int]], breadth: float) -> None:
-        """`shapes` are those of the tensors that it reads, and `breadth` the links across its patch."""
-        self._kernel, self._machine, self._shapes, self._breadth = kernel, machine, shapes, breadth
+    def __init__(self, kernel: Kernel, machine: Rdu, shapes: Sequence[Sequence[int]]) -> None:
+        """`shapes` are those of the tensors that it reads."""
+        self._kernel, self._machine, self._shapes = kernel, machine, shapes
         self.factors = operand_factors([each.access for each in kernel.inputs])
         self._work = work_of(kernel.body, self.factors, kernel.nest.sizes)
         varies = step_factors(kernel.body, self.factors)
@@ -36,7 +36,7 @@ class Pcus:
         machine, shapes = self._machine, Counter(map(lengths, parts_of(self._kernel, tile)))
         costs = {shape: self._part(shape) for shape in shapes}
         slowest = max(max(cycles / machine.core.clock, size / machine.pmu.bandwidth) for cycles, size in costs.values())
-        seconds = max(slowest, self._spreading(tile)) + machine.pcu.issue_cycles / machine.core.clock
+        seconds = slowest + machine.pcu.issue_cycles / machine.core.clock
         return seconds, sum(costs[shape][1] * count for shape, count in shapes.items())
 
     def _part(self, shape: Sequence[int]) -> tuple[float, float]:
@@ -75,12 +75,17 @@ class Pcus:
         ways.append((ceil(batch * left * right * depth / (pcu.lanes * pairs)), batch * (left + right) * row_bytes))
         return min(ways, key=lambda way: way[0])
 
-    def _spreading(self, tile: Box) -> float:
-        """An operand that several PCUs read lies in all of the patch, and each half sends its part to the other."""
-        kernel, size = self._kernel, 0
+    def routed_bytes(self, tile: Box, results: int) -> float:
+        """As a stream between all PMUs and all PCUs of its patch, in a firing that completes so many `results`.
+
+        Each half of the patch sends the other its part of whatever several PCUs read or add to, which counts twice.
+        """
+        kernel, remote = self._kernel, self._machine.pmu.remote_share
+        size: float = 2 * results * kernel.dtype.wide.bytes * (prod(kernel.parts[kernel.rank :]) > 1)
         widths = {step.number: step.dtype.bytes for step in kernel.body if step.fn == "load"}
         for at, (each, factors, shape) in enumerate(zip(kernel.inputs, self.factors, self._shapes)):
-            if any(parts > 1 and factor not in factors for factor, parts in enumerate(kernel.parts)):
+            is_shared = any(parts > 1 and factor not in factors for factor, parts in enumerate(kernel.parts))
+            if times := 2 if is_shared else remote:
                 read = prod(len(tile[factor]) for factor in factors)
-                size += min(read, volume(window(tile, each.access, shape))) * widths.get(at, 8)
-        return size / (2 * self._breadth * self._machine.noc.link_rate)
+                size += times * min(read, volume(window(tile, each.access, shape))) * widths.get(at, 8)
+        return size

@@ -21,6 +21,7 @@ class Units(NamedTuple):
     kind: Literal["pcu", "pmu", "address"]
     first: int
     sites: int
+    count: int = 0  # If only so many, which lie evenly among them
 
 
 class Path(NamedTuple):
@@ -30,7 +31,7 @@ class Path(NamedTuple):
 
 
 def pcus_of(kernel: Kernel) -> Units:
-    return Units("pcu", kernel.first_site, kernel.pcus)
+    return Units("pcu", kernel.first_site, kernel.sites, kernel.pcus)
 
 
 def pmus_of(kernel: Kernel) -> Units:
@@ -116,12 +117,6 @@ class Fabric:
     def _link(self, name: str, source: int, target: int, rate: float, latency: float) -> Path:
         return joined(self._device(f"{name} out", source, rate, latency), self._device(f"{name} in", target, rate, 0))
 
-    def breadth(self, kernel: Kernel) -> float:
-        """How many of a kernel's units lie side by side, on average, across the longer way through its patch."""
-        cells = [self._spread(pmus_of(kernel)._replace(kind=kind))[0] for kind in ("pcu", "pmu")]
-        lines = max(np.divmod(np.concatenate(cells), self.sites.width), key=np.ptp)
-        return max(float(np.bincount(lines - lines.min()).mean()), 1)
-
     def _device(self, name: str, number: int, rate: float, latency: float) -> Path:
         resource = self._devices.setdefault((name, number), self._ranks * 5 * self._cells + len(self._devices))
         return Path(np.array([resource]), np.array([1 / rate]), latency)
@@ -130,6 +125,8 @@ class Fabric:
         """The units' cells, and the share of each in their traffic."""
         sites, die = self.sites, self._machine.die
         cells = (sites.pcus if units.kind == "pcu" else sites.pmus)[units.first : units.first + units.sites]
+        if units.count:
+            cells = cells[np.arange(units.count) * units.sites // units.count]
         if units.kind == "address":  # A unit's data is striped over both ends of every row of its tile.
             y, x = np.divmod(cells, sites.width)
             corners = (y - y % die.rows) * sites.width + x - x % die.columns

@@ -39,7 +39,8 @@ class Computing(Running):
         self._kernel = kernel = launch.configuration.kernels[number]
         fabric, code = self._fabric, self._world.code
         self._shapes = [launch.streams.shape(each.feed) for each in kernel.inputs]
-        self._pcus = Pcus(kernel, code.machine, self._shapes, fabric.breadth(kernel))
+        self._pcus = Pcus(kernel, code.machine, self._shapes)
+        self._within = fabric.route(rank, pmus_of(kernel), pcus_of(kernel))
         self._ranks = list(range(code.ranks)) if gathers(kernel) or combines(kernel) else [rank]
         self._tables: list[tuple[int, int, Path]] = []  # The input, an element's bytes, and their way
         for at, each in enumerate(kernel.inputs):
@@ -124,6 +125,7 @@ class Computing(Running):
             seconds, moved = self._pcus.cost(tile)
             # The results are counted where they land.
             legs.append((self._fabric.ports(self._rank, pmus_of(kernel)), max(moved - results * kernel.dtype.bytes, 0)))
+            legs.append((self._within, self._pcus.routed_bytes(tile, results)))
             for at, width, path in self._tables:
                 legs.append((path, width * prod(len(tile[factor]) for factor in self._pcus.factors[at])))
         if combines(kernel):

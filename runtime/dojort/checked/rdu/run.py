@@ -50,7 +50,7 @@ class Rdus:
             raise self._launches[min(self._launches)][0].deadlock()
         outputs = {name: self._get(name, code.output_homes[name]) for name in code.outputs}
         kernels = [kernel for each in code.configurations for kernel in each.kernels.values()]
-        cores = code.ranks * len({k.first_site + at for k in kernels for at in range(k.pcus)})
+        cores = code.ranks * len({site for kernel in kernels for site in kernel.computing_sites})
         summary = {"step_seconds": max(self._ends), "cores": cores, "messages": world.messages, "link_crossings": None}
         return summary, {name: array.astype(code.outputs[name].dtype.numpy) for name, array in outputs.items()}
 
@@ -61,8 +61,7 @@ class Rdus:
     def _rank(self, rank: int) -> Process:
         code, events = self._code, self._world.events
         for number in range(len(code.sections)):
-            if len(code.sections) > 1:
-                yield float(code.machine.socket.reconfiguration)
+            yield float(code.machine.socket.start_seconds(len(code.sections)))
             if number not in self._launches:
                 self._launches[number] = self._launched(number)
             launch, nodes = self._launches[number]
