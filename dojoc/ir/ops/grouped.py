@@ -53,14 +53,6 @@ def block_matmul(x: Tensor, matrices: Tensor, owners: Tensor | None, useful: flo
     return x.builder.emit((*leading, matrices.shape[2]), x.dtype, operands, body, [depth], useful)
 
 
-def take_rows(x: Tensor, places: Tensor) -> Tensor:
-    """(pools, ..., width) at (pools, i, j) gives (pools, i, j, width). Each pool counts its own rows."""
-    rows = Index(tuple(range(1, x.rank - 1)), lookup=0)
-    access = Access((Index((0,), ((0, 1),)), rows, Index((x.rank - 1,), ((3, 1),))))
-    operands = [(places, Access.plain(range(3))), (x, access)]
-    return x.builder.emit((*places.shape, x.shape[-1]), x.dtype, operands, [Step("load", x.dtype, value=1)])
-
-
 @dataclass(frozen=True)
 class _Blocks:
     shape: tuple[int, int]
