@@ -53,7 +53,8 @@ class StageMapper:
             graph, runs = self._graphs[first], Counter(section for section, _ in self._parts.schedule[first])
             pins = self._pinned.get(first)
             pinned = {value: pins.ops[value.name] for value in graph.producers if pins and value.name in pins.ops}
-            facts = StageFacts(graph, runs, self.machines[first], pinned, pins.mesh if pins else None)
+            is_training = self._effort.options.train is not None
+            facts = StageFacts(graph, runs, self.machines[first], pinned, pins.mesh if pins else None, is_training)
             where = f" stage {first + 1} of {stages}" * (stages > 1)
             title = f"{where}: {len(graph.ops):,} ops on {facts.machine.cores:,} cores"
             strategy, emit_plan = self._effort.options.strategy, partial(self.emit, first)

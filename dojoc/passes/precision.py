@@ -58,6 +58,8 @@ def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:
             picks = op.body[-1].combine in ("max", "min") and len(op.body) == 2 and not derived
             # Nor is a sum over windows that gives as many elements as it reads, such as a pool's gradient, a statistic.
             spreads = not derived and _spreads(op, outermost)
+            # Nor are rows that are put in their places for a matmul, which would round them anyway.
+            spreads |= outermost[0].fn == "scatter_add" and any(each.has_dot for each in graph.consumers[op.result])
             if not (picks or spreads) and all(step.fn not in ("dot", "call") for step in outermost):
                 found.add(op.result)
         elif derived and not has_lookups(op):

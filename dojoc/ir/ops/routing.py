@@ -5,7 +5,6 @@ from __future__ import annotations
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops.capacity import Room
 from dojoc.ir.ops.elementwise import apply, cast, iota
-from dojoc.ir.ops.indexing import gather_elements
 from dojoc.ir.ops.movement import broadcast_to, reshape, slice_axis
 from dojoc.ir.ops.reduction import cumsum, reduce
 from dojort.dtypes import DType
@@ -23,7 +22,9 @@ def route(chosen: Tensor, experts: int, room: Room) -> tuple[Tensor, Tensor, Ten
     seen = cumsum(_count(apply("eq", column, iota(builder, (experts,), 0)), 2), 1)
     is_later = iota(builder, (1, choices), 1) >= iota(builder, (choices, 1), 0)  # A token may choose an expert twice.
     repeats = _count(apply("eq", column, reshape(chosen, (pools, tokens, 1, choices))) & is_later, 3)
-    turns = cast(gather_elements(seen, chosen, 2) - repeats, DType.I64)
+    # One flat lookup, or the runs of a long sum would cut the tokens of all that follows in two.
+    entries = iota(builder, (tokens, 1), 0) * experts + chosen
+    turns = cast(_entries(seen, entries) - repeats, DType.I64)
     if room.is_whole:
         places, owners = chosen * room.length + turns, broadcast_to(block, (pools, experts))
     elif room.length == 1:
@@ -32,8 +33,7 @@ def route(chosen: Tensor, experts: int, room: Room) -> tuple[Tensor, Tensor, Ten
     else:
         taken = apply("div", cast(slice_axis(seen, 1, -1, None), DType.I64) + (room.length - 1), room.length)
         ends = cumsum(taken, 2)
-        firsts = broadcast_to(ends - taken, seen.shape)
-        places = gather_elements(firsts, chosen, 2) * room.length + turns
+        places = _entries(ends - taken, chosen) * room.length + turns
         owners = apply("min", cast(_count(reshape(block, (room.blocks, 1)) >= ends, 2), DType.I64), experts - 1)
     body = [
         Step("load", DType.I64, value=0),
@@ -58,6 +58,10 @@ def mix_rows(x: Tensor, places: Tensor, shares: Tensor) -> Tensor:
     body = [Step("load", x.dtype, value=1), Step("cast", wide, (0,)), Step("load", wide, value=2)]
     body += [Step("mul", wide, (1, 2)), Step("reduce_add", wide, (3,), factors=(3,))]
     return x.builder.emit((*places.shape[:2], x.shape[-1]), wide, operands, body, places.shape[2:])
+
+
+def _entries(table: Tensor, places: Tensor) -> Tensor:
+    return reshape(take_rows(reshape(table, (*table.shape, 1)), places), places.shape)
 
 
 def _rows(x: Tensor, along: int) -> Access:

@@ -29,9 +29,10 @@ def first_proposals(facts: StageFacts, strategy: str) -> dict[OpClass, Array]:
     allowed = facts.allowed(strategy)
     own = _with_pins(facts, own_best(facts, allowed))
     field = suiting_neighbours(facts, own, allowed)
-    if strategy != "tensor":
+    if strategy != "tensor" or facts.trained_experts:
         batch = data_parallel(facts)
-        field = {each: joined(field[each], batch[each]) for each in field}
+        kept = facts.trained_experts if strategy == "tensor" else {}
+        field = {each: field[each] if each in kept else joined(field[each], batch[each]) for each in field}
     # Among devices, one resharding can cost more than an op. The plan that needs fewest is among these.
     if facts.machine.is_network:
         field = {c: joined(field[c], tilings.along_each_factor(c.profile, facts.rates, allowed[c])) for c in field}

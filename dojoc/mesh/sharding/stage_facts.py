@@ -9,7 +9,8 @@ from statistics import mode
 
 import numpy as np
 
-from dojoc.analysis.op_classes import OpClass, classes_of, weights_of
+from dojoc.analysis.experts import derived_weights, expert_matmuls
+from dojoc.analysis.op_classes import OpClass, classes_of
 from dojoc.analysis.roofline import Roofline, leads_of
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.sharding.cost import Estimates
@@ -36,9 +37,10 @@ class StageFacts:
         machine: Machine,
         pinned: Mapping[Value, OpPlan] | None = None,
         mesh: tuple[int, int] | None = None,
+        is_training: bool = False,
     ) -> None:
         """`runs` is by section. The `pinned` ops keep exactly their decisions, which are for `mesh`."""
-        self.graph, self.machine, self._mesh = graph, machine, mesh
+        self.graph, self.machine, self._mesh, self._is_training = graph, machine, mesh, is_training
         self.class_of = classes_of(graph, runs, pinned)
         self.classes = list(dict.fromkeys(self.class_of.values()))
         self.pinned = {self.class_of[value]: decided for value, decided in (pinned or {}).items()}
@@ -113,7 +115,10 @@ class StageFacts:
         return np.maximum(1 - room[estimates.flows.stream] / estimates.flows.tile_bytes, 0)
 
     def allowed(self, strategy: str) -> Allowed:
-        """`data` cuts only the batch. `tensor` never does, and cuts a matmul only where that cuts its weight."""
+        """`data` cuts only the batch. `tensor` never does, and cuts a matmul only where that cuts its weight.
+
+        But experts are trained across data-parallel devices, so beside them `tensor` may cut the batch too.
+        """
         if strategy not in self._allowed:
             cut = {each: set(range(self.table.width)) for each in self.classes}
             inputs = [value for value in self.graph.inputs if value.shape and value not in self._weights]
@@ -123,6 +128,8 @@ class StageFacts:
                 length = mode([value.shape[0] for value in inputs] or [0])
                 batch = self._batch_factors([value for value in inputs if value.shape[0] == length])
                 cut = {each: self._weight_factors.get(each, cut[each]) - batch[each] for each in cut}
+                if self.trained_experts:
+                    cut = {each: cut[each] | batch[each] for each in cut} | self.trained_experts
             self._allowed[strategy] = {
                 each: tuple(can and f in cut[each] for f, can in enumerate(each.profile.splittable)) for each in cut
             }
@@ -130,13 +137,13 @@ class StageFacts:
 
     @cached_property
     def _weights(self) -> set[Value]:
-        """With what is made of them alone, such as their rounded copies."""
-        graph = self.graph
-        weights = weights_of(graph) | graph.gathered | {state.value for state in graph.state}
-        for op in graph.ops:
-            if op.operands and all(operand.value in weights for operand in op.operands):
-                weights.add(op.result)
-        return weights
+        return derived_weights(self.graph)
+
+    @cached_property
+    def trained_experts(self) -> dict[OpClass, set[int]]:
+        """For the experts' matmuls of a training step, their weight's factors."""
+        found = expert_matmuls(self.graph, self._weights) if self._is_training else {}
+        return {self.class_of[value]: set(factors) for value, factors in found.items()}
 
     @cached_property
     def _weight_factors(self) -> dict[OpClass, set[int]]:
