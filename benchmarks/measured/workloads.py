@@ -11,6 +11,7 @@ import onnx
 import torch
 
 import dojoc
+from benchmarks.measured.experts import experts_config, experts_program, replicas_of_experts
 from benchmarks.measured.rows import Row
 from dojoc.options import Options
 from dojort.dtypes import DType
@@ -27,7 +28,7 @@ _ONE_REGION = {"replicas": 1, "stages": 1, "microbatches": 1}
 
 def modelled_seconds(row: Row, is_pinned: bool = True) -> float:
     """Unless it `is_pinned`, a workload's layout is the compiler's choice."""
-    if kernel := {"gemm": _gemm, "collective": _collective}.get(row.task):
+    if kernel := {"gemm": _gemm, "collective": _collective, "experts": _experts}.get(row.task):
         return kernel(row)
     options = _options(row) | {
         "attention": "blockwise" if row.flash or row.recompute == "attention" else "materialized"
@@ -55,6 +56,7 @@ def _layout(row: Row) -> dict[str, Any]:
     if row.task != "train":
         return layout
     return layout | {
+        "replicas": replicas_of_experts(row),
         "microbatches": row.batch // row.replicas // row.microbatch,
         "interleave": row.interleave,
         "schedule": "1f1b",
@@ -76,7 +78,7 @@ def _config(row: Row) -> dict[str, Any]:
         dropout = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0)
         return config | dropout | {"model_type": "gpt2", "n_inner": row.ffn}
     config |= {"num_key_value_heads": row.kv_heads, "head_dim": row.head}
-    return config | {"model_type": "llama", "intermediate_size": row.ffn}
+    return config | {"model_type": "llama", "intermediate_size": row.ffn} | (experts_config(row) if row.experts else {})
 
 
 def _gemm(row: Row) -> float:
@@ -85,6 +87,10 @@ def _gemm(row: Row) -> float:
         f'<ir_version: 9, opset_import: ["": 18]> g ({shapes}) => (y) {{ y = MatMul(x, w) }}'
     )
     return float(dojoc.compile(model, **_options(row), **_ONE_REGION).summary()["step_seconds"])
+
+
+def _experts(row: Row) -> float:
+    return float(experts_program(row, _options(row) | _ONE_REGION).summary()["step_seconds"])
 
 
 def _collective(row: Row) -> float:

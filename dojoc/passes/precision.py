@@ -57,9 +57,7 @@ def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:
             # Max pooling only picks among its operand's elements, so it loses nothing in their type.
             picks = op.body[-1].combine in ("max", "min") and len(op.body) == 2 and not derived
             # Nor is a sum over windows that gives as many elements as it reads, such as a pool's gradient, a statistic.
-            spreads = not derived and _spreads(op, outermost)
-            # Nor are rows that are put in their places for a matmul, which would round them anyway.
-            spreads |= outermost[0].fn == "scatter_add" and any(each.has_dot for each in graph.consumers[op.result])
+            spreads = not derived and (_spreads(op, outermost) or _moves_rows(op, outermost[0], graph))
             if not (picks or spreads) and all(step.fn not in ("dot", "call") for step in outermost):
                 found.add(op.result)
         elif derived and not has_lookups(op):
@@ -70,6 +68,17 @@ def _statistics(graph: Graph, cached: set[Value]) -> set[Value]:
 def _spreads(op: Op, outermost: list[Step]) -> bool:
     is_window = all(step.fn == "reduce_add" for step in outermost) and any(overhangs(op, o) for o in op.operands)
     return is_window and all(operand.value.size <= op.result.size for operand in op.operands)
+
+
+def _moves_rows(op: Op, step: Step, graph: Graph) -> bool:
+    """Whether it puts rows in their places for a matmul, or mixes rows that were looked up, as around experts."""
+    if step.fn == "scatter_add":
+        return any(reader.has_dot for reader in graph.consumers[op.result])
+    floats = [(o, factors) for o, factors in zip(op.operands, op.operand_factors) if o.value.dtype.is_float]
+    rows = [o for o, factors in floats if op.rank > 1 and factors >= {op.rank - 1, *step.factors}]
+    return step.fn == "reduce_add" and any(
+        o.access.lookups or (o.value in graph.producers and has_lookups(graph.producers[o.value])) for o in rows
+    )
 
 
 def _outermost_collectives(op: Op) -> list[Step]:
