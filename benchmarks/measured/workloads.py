@@ -61,7 +61,7 @@ def _layout(row: Row) -> dict[str, Any]:
         "interleave": row.interleave,
         "schedule": "1f1b",
         "shard_state": row.sharded,
-        "recompute": "all" if row.recompute == "full" else "none",
+        "recompute": {"full": "all", "unstated": "auto"}.get(row.recompute, "none"),
     }
 
 

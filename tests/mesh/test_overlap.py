@@ -123,8 +123,10 @@ def test_the_listing_and_the_report_show_the_exchanges():
     assert {"reduce-scatter", "all-gather", "links between stages"} <= shown
 
 
-def test_each_level_of_sharding_takes_less_memory_and_auto_takes_what_fits():
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_each_level_of_sharding_takes_less_memory_and_auto_takes_what_fits(microbatches):
     options = QUICK | {"target": "dojo-tile", "slice": (1, 4), "replicas": 4, "overrides": {"core.sram": "16KiB"}}
+    options["microbatches"] = microbatches
     peaks = [
         timed(8, 1024, 64, shard_state=mode, **options).summary()["dram_peak_bytes"]
         for mode in ("none", "optimizer", "all")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from dojoc.analysis.allocation import Lifetime, allocate
@@ -52,7 +52,7 @@ def emit(
     tasks, homes = tasks_of(graph, plan, machine, storage), storage.homes
     tasks = with_exchanges(tasks, crossings, homes, graph.sections, runs)
 
-    brief = {each.whole for each in crossings if each.is_brief}
+    brief = {value for each in crossings if each.is_brief for value in _passing(each, graph)}
     kept = lasting_results(graph).union(each.value for each in crossings)
     given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))
     lasting = [home.buffer.address for home in (*(homes[v] for v in given if v not in brief), *images.values())]
@@ -104,6 +104,14 @@ def emit(
         state={value.name: home(value) for value in changed if value not in zeroed},
         layers=tuple(op.layers or (op.label,) for op in graph.ops),
     )
+
+
+def _passing(brief: Crossing, graph: Graph) -> Iterator[Value]:
+    """Its whole tensor, and a scattered shard that is added to its sum in the section that made it."""
+    yield brief.whole
+    if brief.action == "reducescatter" and brief.result:
+        readers = {graph.section_of[op.result] for op in graph.consumers[brief.result]}
+        yield from [brief.result] * (readers == {graph.section_of[brief.value]})
 
 
 def _shortfall(

@@ -78,11 +78,16 @@ class _Placer:
                 starts.append((_Place(writer, True), exchange))
                 waits += [(_Place(writer), Exchange("await", home))] * (self._sections[writer] in self._repeated)
             elif each.action != "receive":
-                starts.append((start := self._after_matmuls(self._writers[each.value], 1), exchange))
+                writer = self._writers[each.value]
+                readers = [
+                    at for at in self._readers(exchange.target, _Place(writer, True)) if at in self._span(writer)
+                ]
+                start = min(self._after_matmuls(writer, 1), *map(_Place, readers), _Place(len(self._sections)))
+                starts.append((start, exchange))
                 if each.is_brief:
                     waits.append((self._after_matmuls(start.task, tuning.MATMULS_AHEAD), Exchange("await", home)))
                 if self._readers(exchange.target, start):
-                    waits.append(self._wait(exchange.target, start, False))
+                    waits.append(self._wait(exchange.target, start, each.when == "every"))
         for each in crossings:
             if each.action == "receive":
                 home = self._homes[each.value]

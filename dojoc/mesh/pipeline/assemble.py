@@ -15,7 +15,7 @@ from dojoc.mesh.pipeline.flow import sources
 from dojoc.mesh.pipeline.phases import turns_of
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.schedule import Lockstep, Pipeline, Section
-from dojoc.mesh.pipeline.shard_state import shard
+from dojoc.mesh.pipeline.shard_state import Sharding, shard
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.inline import inline
 from dojoc.passes.rewrite import Namer, copy_op
@@ -47,15 +47,14 @@ def assemble(
     split = _with_sendable_values(split, chunks)
     turns = turns_of(split, chunks, backward, pipeline.defers_weight_gradients)
     gradients = split.totals.keys() & backward
+    sharding = shard(split, turns, backward, gradients, replicas, shard_state)
+    chunks |= {new: chunks[old] for new, old in sharding.places.items()}
+    turns |= {new: turns[old] for new, old in sharding.places.items() if old in turns}
     if pipeline.microbatches > 1:
-        split, sums = _with_accumulators(split, fused_size)
+        sharding, sums = _with_accumulators(sharding, split.totals, fused_size)
         for total, state in sums.items():
             chunks[state.value] = chunks[state.update] = chunks[total]
             turns[state.update] = turns[total]
-        backward = backward | (gradients := {sums[total].update for total in gradients})
-    sharding = shard(split, turns, backward, gradients, replicas, shard_state, pipeline.microbatches)
-    chunks |= {new: chunks[old] for new, old in sharding.places.items()}
-    turns |= {new: turns[old] for new, old in sharding.places.items() if old in turns}
     homes = {value: chunk % pipeline.stages for value, chunk in chunks.items()}
     graph = sharding.graph
 
@@ -156,22 +155,28 @@ def _with_sendable_values(split: Split, homes: dict[Value, int]) -> Split:
     return replace(split, graph=replace(graph, ops=tuple(ops)), dims={**split.dims, **dims})
 
 
-def _with_accumulators(split: Split, fused_size: int | None) -> tuple[Split, dict[Value, State]]:
-    graph, namer = split.graph, Namer(split.graph)
+def _with_accumulators(
+    sharding: Sharding, totals: Mapping[Value, str], fused_size: int | None
+) -> tuple[Sharding, dict[Value, State]]:
+    """Each total is summed over the micro-batches. If it is scattered after each of them, its shard is."""
+    graph, namer = sharding.graph, Namer(sharding.graph)
+    shards = {each.value: each.result for each in sharding.crossings if each.value in totals and each.is_brief}
     sums: dict[Value, State] = {}
     finished: dict[Value, Value] = {}
     ops = []
     for op in graph.ops:
         ops.append(reading(op, finished))
-        if (part := op.result) in split.totals:
+        if (total := op.result) in totals:
+            part = shards.get(total) or total
             old, new = (namer.value(f"{part.name}.{suffix}", part.shape, part.dtype) for suffix in ("so_far", "sum"))
             zeros = partial(np.broadcast_to, np.zeros((), part.dtype.carrier), part.shape)
-            sums[part], finished[part] = State(Constant(old, zeros), new, persistent=False), new
-            add = _accumulate(part, old, new, split.totals[part], op.layers)
-            is_fused = op.has_dot and fused_size is not None and part.size >= fused_size
+            sums[total], finished[part] = State(Constant(old, zeros), new, persistent=False), new
+            add = _accumulate(part, old, new, totals[total], op.layers)
+            is_fused = part == total and op.has_dot and fused_size is not None and part.size >= fused_size
             ops.append(inline(add, {part: ops.pop()}) if is_fused else add)
     graph = replace(graph, ops=tuple(ops), state=(*graph.state, *sums.values()))
-    return Split(graph, split.dims, {finished[part]: combine for part, combine in split.totals.items()}), sums
+    crossings = [replace(each, value=finished.get(each.value, each.value)) for each in sharding.crossings]
+    return replace(sharding, graph=graph, crossings=crossings), sums
 
 
 def _accumulate(part: Value, old: Value, new: Value, combine: str, layers: tuple[str, ...]) -> Op:

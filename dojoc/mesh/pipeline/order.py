@@ -7,19 +7,23 @@ from dataclasses import replace
 from math import prod
 
 from dojoc.ir.graph import Graph, Op, Value
+from dojoc.plan.crossing import Crossing
+from dojoc.search import tuning
 
 
-def with_late_updates(graph: Graph, gathered: Mapping[Value, Value]) -> Graph:
+def with_late_updates(graph: Graph, crossings: Sequence[Crossing]) -> Graph:
     """Takes a legal graph and gives one. Each op that only leads to an update runs one matmul after its operands.
 
-    `gathered` has the shard behind each value that no op makes, but an all-gather. Such shards are made on time.
+    The shards that the stage's `crossings` gather are made on time, and those that they scatter take longer to come.
     """
+    gathered = {each.value for each in crossings if each.action == "allgather"}
+    scattered = {each.result: each.value for each in crossings if each.result and each.action == "reducescatter"}
     return replace(
-        graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops, {*gathered.values()}))
+        graph, ops=tuple(op for ops in graph.section_ops for op in _delayed(graph, ops, gathered, scattered))
     )
 
 
-def _delayed(graph: Graph, ops: Sequence[Op], shards: set[Value]) -> list[Op]:
+def _delayed(graph: Graph, ops: Sequence[Op], shards: set[Value], scattered: Mapping[Value, Value]) -> list[Op]:
     overwrites = {state.update: state.value for state in graph.state if state.update != state.value}
     late = _leading_to_updates(graph, ops, overwrites, shards)
     turns: dict[Value, int] = {}  # How many matmuls have begun by then
@@ -27,6 +31,8 @@ def _delayed(graph: Graph, ops: Sequence[Op], shards: set[Value]) -> list[Op]:
     for op in ops:
         matmuls += op.has_dot
         waits = [turns.get(operand.value, 0) + 1 for operand in op.operands] if op.result in late else []
+        totals = (scattered.get(operand.value) for operand in op.operands if op.result in late)
+        waits += [turns[total] + 1 + tuning.MATMULS_AHEAD for total in totals if total in turns]
         if op.result in overwrites:
             waits += [turns.get(reader.result, 0) for reader in graph.consumers[overwrites[op.result]]]
         turns[op.result] = max([matmuls, *waits])

@@ -67,7 +67,9 @@ def partition(
         cuts = _pinned_cuts(flow, decided.cuts, pipeline.chunks, name_of)
     chunk_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
 
-    saved = Saved(flow, chunk_of, pipeline, 1 if shard_state == "none" else replicas)
+    saved = Saved(
+        flow, chunk_of, pipeline, 1 if shard_state == "none" else replicas, replicas if shard_state == "all" else 1
+    )
     asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
     redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
@@ -91,9 +93,7 @@ def partition(
         schedule=pipeline.schedule,
         shard_state=shard_state,
     )
-    crossings = (each for own in result.crossings.values() for each in own)
-    gathered = {each.result: each.value for each in crossings if each.result and each.action == "allgather"}
-    ordered = tuple(with_late_updates(stage, gathered) for stage in result.stages)
+    ordered = tuple(with_late_updates(stage, result.crossings.get(at, ())) for at, stage in enumerate(result.stages))
     return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
 
 

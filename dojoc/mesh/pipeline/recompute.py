@@ -28,10 +28,18 @@ from dojort.machine.model import Machine
 class Saved:
     """The forward activations of each stage, and what the backward pass needs of them."""
 
-    def __init__(self, flow: Flow, chunk_of: Mapping[Value, int], pipeline: Pipeline, state_shards: int = 1) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        chunk_of: Mapping[Value, int],
+        pipeline: Pipeline,
+        state_shards: int = 1,
+        weight_shards: int = 1,
+    ) -> None:
         self._flow, self._graph, self._chunk_of = flow, flow.graph, chunk_of
         self._stage_of = {value: chunk % pipeline.stages for value, chunk in chunk_of.items()}
         self._stages, self._microbatches, self._state_shards = pipeline.stages, pipeline.microbatches, state_shards
+        self._weight_shards = weight_shards  # Of rounded weights and of gradients
         self._in_flight = list(map(pipeline.in_flight, range(pipeline.chunks)))
         made = (op for op in flow.graph.ops if op.result in flow.forward and op.result in flow.activations)
         self.ops = {op.result: op for op in made if op.result not in flow.split.totals}
@@ -114,7 +122,7 @@ class Saved:
                 elif value not in graph.producers:
                     held[value, stage] = value.bytes * (self._microbatches if value in flow.split.dims else 1)
                 elif value in flow.split.totals or (value in flow.forward and value not in flow.activations):
-                    held[value, stage] = value.bytes
+                    held[value, stage] = value.bytes // self._weight_shards
                 elif value in flow.activations and self._stage_of[value] != stage:
                     held[value, stage] = value.bytes * min(
                         self._in_flight[self._chunk_of[op.result]] + 1, self._microbatches

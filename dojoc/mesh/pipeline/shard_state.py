@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
 from dojoc.mesh.pipeline.batch import Split
@@ -23,6 +24,7 @@ from dojoc.plan.file import ShardState
 from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
+from dojort.mesh.instructions import When
 from dojort.mesh.sharded import Cut
 
 
@@ -43,15 +45,16 @@ def shard(
     gradients: Set[Value],
     replicas: int,
     mode: ShardState,
-    microbatches: int,
 ) -> Sharding:
-    """With `optimizer`, a weight is gathered once in a step. With `all`, again for each pass that reads it."""
+    """With `optimizer`, a weight is gathered once in a step. With `all`, again for each pass that reads it, and each
+    micro-batch's gradient is scattered at once.
+    """
     if replicas == 1:
         return Sharding(split.graph, [])
     dims, scattered = _shard_dims(split, gradients, replicas, mode) if mode != "none" else ({}, {})
     sharding = Sharding(split.graph, [])
     if dims:
-        sharding = _Rewriter(split, dims, scattered, replicas, mode == "all", microbatches).run(turns, backward)
+        sharding = _Rewriter(split, dims, scattered, replicas, mode == "all").run(turns, backward)
     whole = [Crossing("allreduce", v, "last", combine=each) for v, each in split.totals.items() if v not in scattered]
     return replace(sharding, crossings=[*whole, *sharding.crossings])
 
@@ -66,12 +69,17 @@ def _shard_dims(
     def is_free(op: Op) -> bool:
         return op.result not in dims and op.result not in graph.results and not split.per_part(op.result)
 
-    for state in graph.state:
-        if state.persistent and state.update in trained and outputs.isdisjoint([state.value, state.update]):
-            update = graph.producers[state.update]
-            cuttable = (dim for dim in _best_dims(state.value.shape, replicas) if _dims_along(update, dim) is not None)
-            if (dim := next(cuttable, None)) is not None:
-                dims[state.value] = dims[state.update] = dim
+    def agreement(op: Op, factor: int) -> int:
+        along = _dims_along(op, factor) or {}
+        return sum(dims.get(op.operands[number].value) == dim for number, dim in along.items())
+
+    # A weight comes after its moments, and is cut as they are.
+    states = {state.update: state for state in graph.state if state.persistent and state.update in trained}
+    for update in graph.ops:
+        if (state := states.get(update.result)) and outputs.isdisjoint([state.value, state.update]):
+            cuttable = [dim for dim in _best_dims(state.value.shape, replicas) if _dims_along(update, dim) is not None]
+            if cuttable:
+                dims[state.value] = dims[state.update] = max(cuttable, key=partial(agreement, update))
     for value in (constant.value for constant in graph.constants if mode == "all"):
         if value.dtype.is_float and value.shape[1:] and value not in outputs:
             dims.update(zip([value], _best_dims(value.shape, replicas)))
@@ -122,7 +130,6 @@ class _Rewriter:
         scattered: Mapping[Value, int],
         replicas: int,
         gathers_at_each_use: bool,
-        microbatches: int,
     ) -> None:
         self._split, self._dims, self._replicas, self._gathers_at_each_use = split, dims, replicas, gathers_at_each_use
         self._namer, self._ops = Namer(split.graph), list[Op]()
@@ -131,10 +138,11 @@ class _Rewriter:
         self._gathered: dict[Hashable, Value] = {}
         self._scattered: dict[Value, Value] = {}
         self._crossings: list[Crossing] = []
-        is_brief = gathers_at_each_use and microbatches == 1  # Else it is an accumulator.
+        when: When = "every" if gathers_at_each_use else "last"
         for total, dim in scattered.items():
             own = self._scattered[total] = self._new(total, "shard", self._shrunk(total.shape, dim), total)
-            self._crossings.append(Crossing("reducescatter", total, "last", own, split.totals[total], dim, is_brief))
+            combine = split.totals[total]
+            self._crossings.append(Crossing("reducescatter", total, when, own, combine, dim, gathers_at_each_use))
 
     def run(self, turns: Mapping[Value, Turn], backward: Set[Value]) -> Sharding:
         graph, shards = self._split.graph, self._shards

@@ -111,7 +111,7 @@ class _Stage:
 
     def _held(self, mode: ShardState) -> float:
         if mode == "all":
-            return (self._state + self._constants) / self._replicas + self._gradients * (self._plain.microbatches > 1)
+            return (self._state + self._constants + self._gradients) / self._replicas
         state = self._state / (self._replicas if mode == "optimizer" else 1)
         return state + self._constants + self._weights + self._gradients
 
