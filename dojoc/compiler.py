@@ -14,6 +14,7 @@ from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.mesh.pins import pins_of
+from dojoc.mesh.pipeline.batch import batch_size
 from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
@@ -209,7 +210,7 @@ def _facts(
     flops = min(unfused.flops - masked_flops(unfused), graph.flops)
     types = list(multiplied_types(graph)) or [DType.F32 if options.precision in (None, "fp32") else DType.BF16]
     precision = max(types, key=machine.peak_flops)
-    bound = bound_seconds(graph, flops, precision, machine, in_sram)
+    bound = bound_seconds(graph, machine, batch_size(graph), in_sram)
     is_training, kinds = options.train is not None, layer_kinds(model)
     facts = Facts(flops, precision, bound, is_training, options.strategy, steps=options.steps, layer_kinds=kinds)
     return replace(facts, notes=(*dict.fromkeys((*model.notes, *graph.notes)), *_randomness_notes(unfused)))

@@ -1,14 +1,25 @@
-"""A time that no plan can beat."""
+"""A time that no plan for these fused ops can beat. It is the longest of three.
+
+- Work: a core runs one op at a time, so the cores' time is at least the sum of every op's least.
+- Memory: DRAM must pass the inputs, the outputs, and the weights and state for which SRAM has no room.
+- Latency: an op starts only after those that it reads, so one micro-batch takes at least the longest chain of them.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import cache
+from itertools import chain
 from math import prod
 
+import numpy as np
+
+from dojoc.analysis.least_work import core_seconds, pcu_seconds
 from dojoc.analysis.op_classes import weights_of
+from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
-from dojoc.ir.update import base_of, work_done
+from dojoc.ir.update import base_of
 from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
 from dojort.machine.model import Machine
@@ -24,25 +35,72 @@ def multiplied_types(graph: Graph) -> Counter[DType]:
     return flops
 
 
-def bound_seconds(
-    graph: Graph, flops: int, precision: DType, machine: Machine | Rdu, in_sram: Collection[str] = ()
-) -> float:
-    """The longer of the `flops` at peak, and of the bytes that must pass through DRAM at its full rate.
+def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Collection[str] = ()) -> float:
+    """No plan cuts the step into more micro-batches than `batch`.
 
     `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.
     """
-    shares: dict[Value, float] = defaultdict(float)
-    for op in map(work_done, graph.ops):
-        for at, operand in enumerate(op.operands):
-            shares[operand.value] = max(shares[operand.value], _share_read(op, at))
-    read = {value for value, share in shares.items() if share == 1}
-    read |= {base for op in graph.ops if op.result in read and (base := base_of(op))}
-    held = weights_of(graph) | {state.value for state in graph.state}
-    overflow = sum(value.bytes * shares[value] for value in held) - machine.cores * machine.core.sram
-    written = {op.result for op in graph.ops if base_of(op) is None}
-    ports = (read - held).intersection(graph.inputs) | written.intersection(graph.outputs.values())
-    passing = sum(value.bytes for value in ports if value.name not in in_sram)
-    return max(flops / machine.peak_flops(precision), (passing + max(overflow, 0)) / machine.dram_rate)
+    executed = {value: profile.executed for value, profile in profiles_of(graph).items()}
+    counts, traffic = Counter(executed.values()), _Traffic(graph, in_sram)
+    if isinstance(machine, Rdu):
+        busy = sum((count * np.array(pcu_seconds(each, machine)) for each, count in counts.items()), np.zeros(2))
+        rate = machine.sockets * sum(memory.bandwidth * memory.efficiency for memory in machine.memories.values())
+        return max(float(busy.max()) / machine.cores, traffic.least_bytes(machine.sram_total) / rate)
+
+    sram, least = machine.cores * machine.core.sram, {each: core_seconds(each, machine) for each in counts}
+    work = {value: least[profile] / machine.cores for value, profile in executed.items()}
+    seconds = max(traffic.least_bytes(sram) / machine.dram_rate, _ops_seconds(graph, machine, work, batch, traffic))
+    if machine.core.runs_kernels:
+        # A kernel reads its weights between its launch and its end, but for those that are pinned in SRAM.
+        reads = {op.result: {v: n for v, n in traffic.bytes_read(op).items() if v in traffic.held} for op in graph.ops}
+        work = {value: max(own, sum(reads[value].values()) / machine.dram_rate) for value, own in work.items()}
+        spared = sram * max(Counter(chain(*reads.values())).values(), default=0) / machine.dram_rate
+        seconds = max(seconds, _ops_seconds(graph, machine, work, batch, traffic) - spared)
+    return seconds + machine.launch_seconds
+
+
+def _ops_seconds(graph: Graph, machine: Machine, work: Mapping[Value, float], batch: int, traffic: _Traffic) -> float:
+    """`work` is each op's time if all cores share it. The longer of all work, and of the longest chain of ops."""
+    starting = (machine.core.issue_cycles + machine.core.kernel_cycles) / machine.core.clock
+    ends: dict[Value, float] = dict.fromkeys(traffic.inputs, machine.dram.latency)
+    for op in graph.ops:
+        ready = max((ends.get(value, 0.0) for value in traffic.bytes_read(op)), default=0.0)
+        ends[op.result] = ready + starting + work[op.result] / batch
+    longest = max((ends[value] + machine.dram.latency * (value in traffic.outputs) for value in work), default=0.0)
+    return max(sum(work.values()) + len(work) * starting / machine.cores, longest)
+
+
+class _Traffic:
+    """What a step must move to or from DRAM."""
+
+    def __init__(self, graph: Graph, in_sram: Collection[str]) -> None:
+        self._profiles, self.held = profiles_of(graph), weights_of(graph) | {state.value for state in graph.state}
+        self._shares_read = cache(lambda of: [_share_read(of.executed.op, at) for at in range(len(of.op.operands))])
+        self._shares: dict[Value, float] = defaultdict(float)
+        for op in graph.ops:
+            for operand, share in zip(op.operands, self._shares_read(self._profiles[op.result])):
+                self._shares[operand.value] = max(self._shares[operand.value], share)
+        read = {value for value, share in self._shares.items() if share == 1}
+        read |= {base for op in graph.ops if op.result in read and (base := base_of(op))}
+        written = {op.result for op in graph.ops if base_of(op) is None}
+        self.inputs, self.outputs = (
+            {value for value in ports if value.name not in in_sram}
+            for ports in ((read - self.held).intersection(graph.inputs), written.intersection(graph.outputs.values()))
+        )
+        self._rewritten = sum(
+            s.value.bytes for s in graph.state if s.update in written and s.update not in self.outputs
+        )
+
+    def least_bytes(self, sram_bytes: int) -> float:
+        """A byte of SRAM spares one reading of a weight, or one reading and one writing of state."""
+        read = sum(value.bytes * self._shares[value] for value in self.held)
+        stored = max(read - sram_bytes, 0) + max(self._rewritten - sram_bytes, 0)
+        return stored + sum(value.bytes for value in self.inputs | self.outputs)
+
+    def bytes_read(self, op: Op) -> dict[Value, float]:
+        """Of each operand that it surely waits for: a result of any op, or what it surely reads some of."""
+        shares = zip(op.operands, self._shares_read(self._profiles[op.result]))
+        return {each.value: each.value.bytes * share for each, share in shares if share or each.value in self._profiles}
 
 
 def _share_read(op: Op, at: int) -> float:

@@ -66,7 +66,8 @@ def for_whole(
         "cores": round(summary["cores"] * growth),
         "peak_flops": summary["peak_flops"] * growth,
         "utilization": summary["utilization"] / growth,
-        "bound_seconds": bound_seconds,
+        # A borrowed plan brings its own fused ops, which may have a lower bound than the machine's own.
+        "bound_seconds": bound_seconds and min(bound_seconds, summary["bound_seconds"]),
         "sram_bytes": summary["sram_bytes"] * sram[1] // sram[0],
         **energy_figures(summary["step_seconds"], summary["flops"], joules),
         **cost_figures(machine, summary["step_seconds"], sum(joules.values()), steps),

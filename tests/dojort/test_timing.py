@@ -64,7 +64,7 @@ def test_no_time_is_below_the_compute_or_dram_bound(sizes, precision, strategy):
     compute = rows * depth * columns / (CORES * MULTIPLIES_PER_CYCLE[precision] * CLOCK)
     moved = (rows * depth + depth * columns + rows * columns) * BYTES[precision]
     assert found["dram_bytes"] >= moved
-    assert found["bound_seconds"] == pytest.approx(max(compute, moved / DRAM))
+    assert found["step_seconds"] >= found["bound_seconds"] >= max(compute, moved / DRAM) * (1 - 1e-9)
     assert found["step_seconds"] >= max(compute, found["dram_bytes"] / DRAM)
 
 

@@ -1,0 +1,58 @@
+"""Each term of the bound, where it is the longest. tests/random_cases.py checks that no program beats it."""
+
+import numpy as np
+import pytest
+
+import dojoc
+from tests.frontend.onnx.models import parse
+
+CORES, CLOCK = 354, 2e9
+
+ONE_GPU = {"target": "dgx-h100", "devices": 1, "precision": "bf16"}
+
+
+def layers(rows, width, count):
+    nodes = " ".join(f"x{at + 1} = MatMul(x{at}, w{at})" for at in range(count))
+    text = f"g (float[{rows}, {width}] x0) => (float[{rows}, {width}] x{count}) {{ {nodes} }}"
+    return parse(text, **{f"w{at}": np.full((width, width), at + 2, np.float32) for at in range(count)})
+
+
+def bound_of(model, within, **options):
+    summary = dojoc.compile(model, weights=False, **options).summary()
+    assert summary["bound_seconds"] <= summary["step_seconds"] <= within * summary["bound_seconds"]
+    return summary["bound_seconds"]
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "sn10", "overrides": {"dram.bandwidth": "1000TB/s"}}])
+def test_vector_work_counts(options):
+    def sines(count):
+        nodes = " ".join(f"x{at + 1} = Sin(x{at})" for at in range(count))
+        return parse(f"g (float[4096, 4096] x0) => (float[4096, 4096] x{count}) {{ {nodes} }}")
+
+    assert bound_of(sines(80), 3, **options) == pytest.approx(2 * bound_of(sines(40), 3, **options), rel=0.01)
+
+
+def test_few_rows_pay_for_loading_a_systolic_array():
+    fast = {"dram.bandwidth": "1000TB/s", "dram.latency": 0, "noc.bandwidth": "1000TB/s"}
+    options = {"target": "tpu-v3", "slice": (1, 1), "precision": "bf16", "overrides": fast}
+    assert bound_of(layers(16, 4096, 1), 1.5, **options) == pytest.approx(bound_of(layers(8, 4096, 1), 1.5, **options))
+
+
+def test_state_beyond_sram_is_read_and_written():
+    width, sram = 2048, 4096
+    options = {"train": "sgd", "loss": "mse", "overrides": {"core.sram": sram, "dram.bandwidth": "8GB/s"}}
+    moved = 2 * (4 * width**2 - CORES * sram)
+    assert bound_of(layers(1, width, 1), 4, **options) == pytest.approx(moved / 8e9, rel=0.01)
+
+
+def test_dependent_ops_start_one_after_another():
+    bound = bound_of(layers(1, 8, 20), 1.1, overrides={"core.issue_cycles": 10_000})
+    assert bound == pytest.approx(20 * 10_000 / CLOCK + 2 * 300e-9, rel=0.001)
+
+
+def test_a_kernel_reads_its_weights_only_after_its_launch():
+    quick, slow = (
+        bound_of(layers(1, 2048, 6), 1.5, **ONE_GPU, overrides={"core.kernel_cycles": cycles, "core.sram": "4MB"})
+        for cycles in (1830, 3660)
+    )
+    assert slow - quick == pytest.approx(6e-6) and quick > 6e-6 + (6 * 2 * 2048**2 - 4e6) / 3350e9
