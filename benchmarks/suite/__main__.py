@@ -33,33 +33,33 @@ _TIMES = ("step_seconds", "cautious_seconds", "bound_seconds", "seconds_by_limit
 _KEPT = (*_TIMES, "utilization", "bottleneck", "plan", "notes")
 
 
-def run_case(case: Case, with_rivals: bool) -> Row:
+def run_case(case: Case) -> Row:
     provenance = measure.provenance()
-    rivals, row, measured = case.rivals if with_rivals else {}, {}, []
+    measured = []
     with tempfile.TemporaryDirectory() as folder:
         model, program = case.model, Path(folder, "program.dojo")
-        if ".py:" not in model:
+        if "/" not in model:
             model = measure.in_process(jobs.onnx_path, model, case.batch, folder).result
         if case.is_executed:
             measured.append(compiled := measure.compile_command(model, program, case.options))
             measured.append(executed := measure.in_process(jobs.execute, case.model, str(program), model))
             row = {"summary": compiled.result, "compile": compiled.costs, "run_peak_bytes": executed.peak_bytes}
             row |= executed.result
-        if rivals or not case.is_executed:
-            output = None if case.is_executed else str(program)
-            measured.append(measure.in_process(jobs.compile_all, model, case.options, rivals, output, time.time()))
-            row |= measured[-1].result
+        else:
+            job = model, case.options, case.batch, case.step, str(program), time.time()
+            measured.append(compiled := measure.in_process(jobs.compile_timed, *job))
+            row = compiled.result
     summary = row.pop("summary")
     modelled = {key: summary[key] for key in _KEPT} | {"gap": summary["solver"]["gap"]}
     return modelled | row | {"case_cpu_seconds": sum(each.cpu_seconds for each in measured), "measured": provenance}
 
 
-def run_cases(cases: Sequence[Case], with_rivals: bool, workers: int) -> Iterator[tuple[Case, Row]]:
+def run_cases(cases: Sequence[Case], workers: int) -> Iterator[tuple[Case, Row]]:
     """Those whose host times have goals run alone."""
 
     def attempt(case: Case) -> tuple[Case, Row]:
         try:
-            return case, run_case(case, with_rivals)
+            return case, run_case(case)
         except measure.FailedError as error:  # The other cases are still worth their time.
             print(error, file=sys.stderr)
             return case, {"failure": str(error).strip().splitlines()[-1]}
@@ -97,7 +97,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=names, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help=f"A case, or one of {', '.join(GROUPS)}.")
     parser.add_argument("--tables", action="store_true", help="Run nothing.")
-    parser.add_argument("--no-baselines", action="store_true", help="Leave out the gains, which take most of the time.")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="Timing-only cases at a time. Default: 2")
     args = parser.parse_args()
     for pattern in args.patterns:
@@ -108,7 +107,7 @@ def main() -> None:
     if any(case.is_executed for case in cases):
         stored(help=time_help())
     has_failed = False
-    for case, row in run_cases(cases, not args.no_baselines, args.jobs):
+    for case, row in run_cases(cases, args.jobs):
         stored(cases={case.name: row})
         has_failed |= "failure" in row or not row.get("error", 0) <= MOST_ERROR
         outcome = row.get("failure") or f"{row['utilization']:.1%} of peak, in {row['case_cpu_seconds']:.0f} CPU s"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import resource
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import measure, real_models
+from benchmarks.suite.cases import REQUEST
 
 _LATER_RUNS = 3
 _MATMUL_SIDE = 4096
@@ -29,39 +30,28 @@ def onnx_path(name: str, batch: int, folder: str) -> str:
     return path
 
 
-def compile_all(
-    model: str, keywords: dict[str, Any], rivals: Mapping[str, Mapping[str, str]], output: str | None, started: float
+def compile_timed(
+    model: str, keywords: dict[str, Any], batch: int, step: str | None, output: str, started: float
 ) -> dict[str, Any]:
-    """With an `output`, it first does what `dojoc compile` does. The rivals reuse its import and its passes."""
-    from dojoc.api import import_graph, open_source
-    from dojoc.compiler import compile_graph, run_passes
-    from dojoc.options import Options
-    from dojort.errors import DojocError
+    """What `dojoc compile` does, or what `dojoc generate` does for one `step`."""
+    import dojoc
 
-    args, prepared = keywords.pop("args", None), []
-    options = Options.from_keywords(**keywords | {"weights": False})
-    graph = import_graph(open_source(model, options, args=args), options)
+    if step is None:
+        program = dojoc.compile(model, **keywords)
+    else:
+        from dojoc.generation.figures import compile_step
+        from dojoc.generation.generate import open_language_model
+        from dojoc.generation.request import Request
+        from dojoc.options import Options
 
-    def passes_once(*arguments: Any) -> Any:
-        if not prepared:
-            prepared.append(run_passes(*arguments))
-        return prepared[0]
-
-    found: dict[str, Any] = {"rival_seconds": {}, "rival_refusals": {}}
-    if output:
-        program = compile_graph(graph, options, passes_once)
-        found["summary"] = program.summary()
-        program.save(output)
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * measure.RSS_UNIT_BYTES
-        costs = {"cpu_seconds": time.process_time(), "wall_seconds": time.time() - started, "peak_bytes": peak_bytes}
-        found["compile"] = costs
-    for name, changes in rivals.items():
-        try:
-            seconds = compile_graph(graph, options.model_copy(update=changes), passes_once).timing.seconds
-        except DojocError as error:
-            seconds, found["rival_refusals"][name] = None, str(error)
-        found["rival_seconds"][name] = seconds
-    return found
+        options = Options.from_keywords(**keywords)
+        steps = open_language_model(model, options, {}).steps(Request(batch, **REQUEST))
+        program = compile_step(step, getattr(steps, step), options)
+    summary = program.summary()
+    program.save(output)
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * measure.RSS_UNIT_BYTES
+    costs = {"cpu_seconds": time.process_time(), "wall_seconds": time.time() - started, "peak_bytes": peak_bytes}
+    return {"summary": summary, "compile": costs}
 
 
 def execute(name: str, program: str, model: str) -> dict[str, Any]:

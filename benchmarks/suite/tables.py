@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.pages import table
-from benchmarks.suite.cases import BASELINES, CASES, MAPPINGS, Case
+from benchmarks.suite.cases import CASES, Case
 
 Row = dict[str, Any]
 Results = Mapping[Case, Row]
@@ -22,13 +22,19 @@ _ACTIVITIES = {
     "Memory": ("DRAM", "HBM"),
 }
 _GOAL_HEADER = ("Figure", "Result", "Goal", "Met")
+# The modelled steps of the release fd887a1 at batch 1 on a tile. Its ready signals crossed no route.
+_RELEASED_SECONDS = {
+    "real/resnet50/tile": 36.57e-6,
+    "real/bert/tile": 94.77e-6,
+    "real/distilgpt2/tile": 73.05e-6,
+    "real/minilm/tile": 30.51e-6,
+}
 
 
 def results_text(stored: Mapping[str, Any]) -> str:
     rows = {case: stored["cases"].get(case.name, {"failure": "not run"}) for case in CASES}
     done = {case: row for case, row in rows.items() if "failure" not in row}
     executed = {case: row for case, row in done.items() if case.is_executed}
-    mapped = {case: row for case, row in done.items() if set(MAPPINGS) <= row.get("rival_seconds", {}).keys()}
     missing = [(case.title, row["failure"]) for case, row in rows.items() if case not in done]
     sections = {
         "Goals for the generated code": table(_GOAL_HEADER, _code_goals(done)),
@@ -36,7 +42,6 @@ def results_text(stored: Mapping[str, Any]) -> str:
         "Real weights, in fp32": _table(_COMPILED, executed),
         "Timing only, in bf16": _table(_COMPILED, {case: row for case, row in done.items() if case not in executed}),
         "Where the time goes": _table(_SPENT, done),
-        **({"Mappings on RDUs": _table(_MAPPED, mapped)} if mapped else {}),
         "The executor": _table(_EXECUTED, executed),
         **({"Cases without results": table(("Case", "Why"), missing)} if missing else {}),
     }
@@ -58,6 +63,10 @@ def _code_goals(done: Results) -> Iterator[Sequence[str]]:
     ratios = [row["step_seconds"] / row["bound_seconds"] for row in done.values()]
     title = f"Modelled step over its bound, in {len(ratios)} cases: geometric mean"
     yield _goal(title, geometric_mean(ratios) if ratios else None, 1.4, "{:.2f}")
+    steps = {case.name: row["step_seconds"] for case, row in done.items()}
+    ratios = [steps[name] / seconds for name, seconds in _RELEASED_SECONDS.items() if name in steps]
+    title = f"Modelled step over the release's, at batch 1 on a tile: geometric mean of {len(ratios)}"
+    yield _goal(title, geometric_mean(ratios) if ratios else None, 1, "{:.2f}")
 
 
 def _spent(row: Row, activity: str) -> float:
@@ -69,32 +78,23 @@ def _tool_goals(executed: Results, help_costs: Row | None) -> Iterator[Sequence[
         row = executed.get(case)
         yield _goal(f"`dojoc compile`, wall time: {case.title}", row and row["compile"]["wall_seconds"], 10, "{:.1f} s")
         yield _goal(f"ILP gap: {case.title}", row and row["gap"], 0.02, "{:.1%}")
-    for machine, goal in (("die", 4), ("tile", 12)):
-        rows = [row for case, row in executed.items() if case.machine == machine]
-        for run, theirs, title in (
-            ("later_run", "later_run", "a later run over onnxruntime's"),
-            ("first_run", "first_run", "the first run over onnxruntime's first"),
-            ("first_run", "later_run", "the first run over a later one of onnxruntime"),
-        ):
-            mean = geometric_mean(_ratio(row, run, theirs) for row in rows) if rows else None
-            yield _goal(f"Executing on a {machine}, mean of {len(rows)}: {title}", mean, goal, "{:.1f}x")
+    for machine, run, goal, title in (
+        ("die", "later_run", 1.7, "a later run over onnxruntime's"),
+        ("die", "first_run", 4, "the first run over onnxruntime's first"),
+        ("tile", "later_run", 12, "a later run over onnxruntime's"),
+        ("tile", "first_run", 12, "the first run over onnxruntime's first"),
+    ):
+        ratios = [_ratio(row, run) for case, row in executed.items() if case.machine == machine]
+        mean = geometric_mean(ratios) if ratios else None
+        yield _goal(f"Executing on a {machine}, mean of {len(ratios)}: {title}", mean, goal, "{:.1f}x")
     peak = max((row["run_peak_bytes"] / 1e9 for case, row in executed.items() if case.machine == "tile"), default=None)
     yield _goal("Executing on a tile: peak memory", peak, 8, "{:.1f} GB")
     yield _goal("Largest error", max((row["error"] for row in executed.values()), default=None), MOST_ERROR, "{:.0e}")
     yield _goal("`dojoc --help`, wall time", help_costs["wall_seconds"] if help_costs else None, 0.3, "{:.2f} s")
 
 
-def _ratio(row: Row, run: str, theirs: str) -> float:
-    return row[run]["cpu_seconds"] / row[f"onnxruntime_{theirs}"]["cpu_seconds"]
-
-
-def _gain(name: str) -> Callable[[Row], str]:
-    def cell(row: Row) -> str:
-        if name not in row.get("rival_seconds", {}):
-            return "-"
-        return f"{seconds / row['step_seconds']:,.2f}" if (seconds := row["rival_seconds"][name]) else "refused"
-
-    return cell
+def _ratio(row: Row, run: str) -> float:
+    return row[run]["cpu_seconds"] / row[f"onnxruntime_{run}"]["cpu_seconds"]
 
 
 def _share(activity: str) -> Callable[[Row], str]:
@@ -110,13 +110,12 @@ def _table(columns: Mapping[str, Callable[[Row], str]], results: Results) -> str
     return table(["Case", *columns], rows)
 
 
-_STEP: dict[str, Callable[[Row], str]] = {"Modelled step, µs": lambda row: f"{row['step_seconds'] * 1e6:,.0f}"}
-_COMPILED = _STEP | {
+_COMPILED: dict[str, Callable[[Row], str]] = {
+    "Modelled step, µs": lambda row: f"{row['step_seconds'] * 1e6:,.0f}",
     "Cautious, µs": lambda row: f"{row['cautious_seconds'] * 1e6:,.0f}" if "cautious_seconds" in row else "-",
     "Share of peak": lambda row: f"{row['utilization']:.1%}",
     "Over bound": lambda row: f"{row['step_seconds'] / row['bound_seconds']:.2f}",
     "Limit": lambda row: row["bottleneck"],
-    f"Gain over {' / '.join(BASELINES)}": lambda row: " / ".join(_gain(name)(row) for name in BASELINES),
     "ILP gap": lambda row: f"{row['gap']:.1%}",
     "Compile, CPU / wall s": _times("compile", 1),
     "Memory, GB": lambda row: f"{row['compile']['peak_bytes'] / 1e9:.1f}",
@@ -125,13 +124,12 @@ _SPENT = {
     **{activity: _share(activity) for activity in _ACTIVITIES},
     "Other": lambda row: f"{max(1 - sum(_spent(row, each) for each in _ACTIVITIES) / row['step_seconds'], 0):.0%}",
 }
-_MAPPED = _STEP | {f"Gain over `--mapping {name}`": _gain(name) for name in MAPPINGS}
 _EXECUTED: dict[str, Callable[[Row], str]] = {
     "Error": lambda row: f"{row['error']:.0e}",
     "First run, CPU / wall s": _times("first_run", 2),
     "onnxruntime's first": _times("onnxruntime_first_run", 2),
     "Later run": _times("later_run", 2),
     "onnxruntime's later": _times("onnxruntime_later_run", 3),
-    "Ratio of later runs": lambda row: f"{_ratio(row, 'later_run', 'later_run'):.1f}",
+    "Ratio of later runs": lambda row: f"{_ratio(row, 'later_run'):.1f}",
     "Memory, GB": lambda row: f"{row['run_peak_bytes'] / 1e9:.1f}",
 }
