@@ -31,7 +31,7 @@ Result = dict[str, Any]
 def run_seed(seed: int) -> Result:
     started = time.process_time()
     try:
-        result = check_case(seed, is_deep=seed % 10 == 9, is_update=seed % 10 == 8)
+        result = check_case(seed, is_deep=seed % 10 == 9, is_update=seed % 10 == 8, is_branched=seed % 10 == 7)
     except Exception:
         result = {"failure": traceback.format_exc()}
     return {"seed": seed, **result, "cpu_seconds": round(time.process_time() - started, 3)}

@@ -1,4 +1,4 @@
-"""Random networks in which one block comes many times, as layers or as the steps of a recurrence."""
+"""Random networks in which one block comes many times, as layers, as the steps of a recurrence or as branches."""
 
 import numpy as np
 
@@ -9,6 +9,29 @@ from tests.random_graphs import WIDTHS, NetworkGenerator
 def deep_network(seed):
     """A graph with trainable weights, and its feeds."""
     return _DeepGenerator(seed, WIDTHS, trainable=True).build()
+
+
+def branched_network(seed):
+    return _BranchedGenerator(seed, WIDTHS, trainable=True).build()
+
+
+class _BranchedGenerator(NetworkGenerator):
+    def build(self):
+        """Each branch starts from an input of its own, or from a stem that they share."""
+        shape, width = (self.pick([2, 4, 6]), self.pick([1, 3, 6]), self.pick(self.lengths)), self.pick(self.lengths)
+        stem = self.dense(self.feed(self.normal(shape))) if self.chance() else None
+        layers = [self.dense, self.dense, self.residual, self.layer_norm, self.batch_norm, self.self_attention]
+        ends = []
+        for number in range(self.between(2, 3)):
+            x = stem if stem is not None and self.chance(0.8) else self.feed(self.normal(shape))
+            with self.builder.layer(f"branch{number}"):
+                for _ in range(self.between(1, 3)):
+                    x = self.pick(layers)(x)
+                ends.append(ops.apply("tanh", self.linear(x, width)))
+        other = {"other": ends.pop()} if ends[2:] and self.chance(0.3) else {}
+        with self.builder.layer("head"):
+            y = self.linear(ops.concat(ends, 2)) if self.chance() else sum(ends[1:], ends[0])
+        return self.builder.finish({"y": y} | other), self.feeds
 
 
 class _DeepGenerator(NetworkGenerator):

@@ -9,6 +9,7 @@ from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir.graph import Graph
 from dojoc.ir.interpret import interpret
 from dojoc.mesh.pipeline.batch import batch_size
+from dojoc.mesh.pipeline.schedule import SCHEDULES
 from dojoc.options import Options
 from dojoc.passes.training import training_step
 from dojoc.rdu.mapper import rdu_fusion
@@ -17,7 +18,7 @@ from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu
 from dojort.mesh.instructions import Compute, Exchange, Fetch, Loop, Repeat, Store, walk
 from dojort.rdu.code import RduCode
-from tests.deep_networks import deep_network
+from tests.deep_networks import branched_network, deep_network
 from tests.machines import FAMILIES
 from tests.random_graphs import LENGTHS, assert_same_outputs, random_graph, random_network
 from tests.random_updates import random_update
@@ -34,7 +35,7 @@ class Case:
     options: dict
 
 
-def random_case(seed, is_deep=False, is_update=False):
+def random_case(seed, is_deep=False, is_update=False, is_branched=False):
     rng = np.random.default_rng([seed, 1])
 
     def pick(*choices):
@@ -45,14 +46,15 @@ def random_case(seed, is_deep=False, is_update=False):
     options = {"target": target, "overrides": overrides, "precision": pick(None, None, "fp32", "bf16", "bf16", "cfp8")}
     options["strategy"] = pick("auto", "data", "tensor", *["greedy"] * 4)
     is_network, is_trained = rng.random() < 0.45, rng.random() < 0.25
-    is_network, is_trained = (is_network or is_deep) and not is_update, is_trained and not is_update
+    is_network, is_trained = (is_network or is_deep or is_branched) and not is_update, is_trained and not is_update
     least = pick(0, 150, 150, 400, 400, 400)  # Most graphs are drawn again until there is something to spread.
     least //= 2 if family == "RDU" else 1  # Its ops are also cut in time, so each costs more to check.
     for attempt in count():
         if is_update:
             graph, feeds = random_update([seed, attempt])
         elif is_network:
-            graph, feeds = (deep_network if is_deep else random_network)([seed, attempt])
+            network = branched_network if is_branched else deep_network if is_deep else random_network
+            graph, feeds = network([seed, attempt])
         else:
             lengths = pick(LENGTHS, (*LENGTHS, 9, 12, 17, 30))
             graph, feeds = random_graph([seed, attempt], steps=pick(2, 3, 4, 5), lengths=lengths, trainable=is_trained)
@@ -77,11 +79,11 @@ def random_case(seed, is_deep=False, is_update=False):
         share = 4 * largest * machine.sockets // machine.cores
         overrides["core.sram"] = max(32 * machine.pmu.row_bytes, share * pick(2, 4, 8, 16, 64))
         return Case(family, graph, feeds, options)
-    if rng.random() < (0.6 if is_network else 0.25):
+    if rng.random() < (0.6 if is_network else 0.25) or is_branched:
         batch = batch_size(graph)
         replicas = pick(1, *(n for n in (2, 3) if n <= batch))
         microbatches = pick(1, *(n for n in (2, 3, 4) if n * replicas <= batch))
-        options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3)}
+        options |= {"replicas": replicas, "microbatches": microbatches, "stages": pick(1, 2, 2, 3) + is_branched}
         options |= _tactics(np.random.default_rng([seed, 2]), options)
     elif rng.random() < 0.8:  # The rest are the compiler's to choose, which takes longer.
         options |= {"replicas": 1, "microbatches": 1, "stages": 1}
@@ -93,7 +95,7 @@ def random_case(seed, is_deep=False, is_update=False):
 
 
 def _tactics(rng, options):
-    drawn = {"schedule": rng.choice(["auto", "1f1b", "eager", "zero-bubble"]).item()}
+    drawn = {"schedule": rng.choice(["auto", *SCHEDULES]).item()}
     drawn["shard_state"] = rng.choice(["auto", "none", "all", *["optimizer", "all"] * ("train" in options)]).item()
     return drawn | ({"interleave": 2} if options["stages"] > 1 and rng.random() < 0.4 else {})
 
@@ -119,9 +121,9 @@ def compiled(case):
             options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss", "shard_state")}
 
 
-def check_case(seed, is_deep=False, is_update=False):
+def check_case(seed, **kind):
     """Raises if any two of the three disagree. Gives the times, and the mechanisms that the program uses."""
-    case = random_case(seed, is_deep, is_update)
+    case = random_case(seed, **kind)
     program, options = compiled(case)
     feeds = {name: array for name, array in case.feeds.items() if name in program.code.inputs}
     is_rdu = isinstance(program.code, RduCode)
@@ -222,5 +224,6 @@ def _mechanisms(code):
         "all-reduces": any(each.action == "allreduce" for each in exchanges),
         "sharded state": bool(code.sharded),
         "interleaved stages": code.plan["partition"]["interleave"] > 1,
+        "branches side by side": code.plan["partition"]["side_by_side"],
         "sends from SRAM to SRAM": any({end.buffer.space for end in code.ends_of(k)} == {"sram"} for k in code.links),
     }

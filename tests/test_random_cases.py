@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.checked import as_markdown, figures_of
 from tests.machines import FAMILIES
-from tests.random_cases import check_case
+from tests.random_cases import check_case, random_case
 
 SEEDS = range(48)
 
@@ -26,6 +26,11 @@ def test_the_three_interpreters_agree_on_values_and_mostly_on_time():
 
 def test_the_three_interpreters_agree_on_repeated_blocks():
     assert sum("repeats" in check_case(seed, is_deep=True)["uses"] for seed in range(4)) >= 1
+
+
+def test_the_three_interpreters_agree_on_branches_side_by_side():
+    seeds = [seed for seed in range(5) if random_case(seed, is_branched=True).family != "RDU"]
+    assert sum("branches side by side" in check_case(seed, is_branched=True)["uses"] for seed in seeds) >= 2
 
 
 def test_the_three_interpreters_agree_on_updates_in_place():

@@ -1,8 +1,8 @@
 """Chooses how much of the machine to use, and the replicas, stages and micro-batches, by real plans.
 
-Closed forms rank all shapes. The most promising gets a first plan, whose estimate corrects the closed forms of the
-shapes like it, and so on. The best of those are then improved, emitted and timed. While the budget lasts, shapes that
-only might be faster are tried too.
+Closed forms rank all shapes. A shape's first plan gives an estimate of its step, and improving, emitting and timing
+that plan gives the step itself. Each result corrects what is expected of the shapes like it. While the budget lasts,
+the next effort goes to the shape that may gain the most on the favourite.
 """
 
 from __future__ import annotations
@@ -37,86 +37,89 @@ P = TypeVar("P", bound=Planned)
 
 
 class ShapeSearch(Generic[P]):
-    """Times are compared as logarithms, with each shape's `handicap`."""
+    """Times are compared as logarithms."""
 
     def __init__(self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float, limit: float) -> None:
         """Work is in op classes. Past the `budget` no doubt is followed up, and past the `limit` no shape is tried."""
         self._shapes, self._plan, self._budget, self._limit = shapes, plan, budget, limit
         self._planned: dict[int, P] = {}
-        self._left = np.arange(len(shapes))
+        self._timed: dict[int, float] = {}
+        self._is_left = np.ones(len(shapes), bool)
         self.refusals: list[OptionError | DoesNotFitError] = []
         counts = np.log2([(s.replicas, s.stages, s.replicas * s.microbatches, *s.size) for s in shapes])
         self._places = counts / tuning.SHAPE_LIKENESS
-        self._trends = np.array([(tuning.SHAPE_ERROR, tuning.WAITING_ERROR * shape.waiting) for shape in shapes])
-        self._closed = np.array([self._score(at, shape.seconds) for at, shape in enumerate(shapes)])
+        self._traits = np.array([(1, shape.stages > 1, *shape.shares) for shape in shapes])
+        self._closed = np.array([_score(shape.seconds) for shape in shapes])
+        self._handicaps = np.log([shape.handicap for shape in shapes])
 
     def fastest(self) -> P:
-        """Or the first refusal."""
-        while len(self.refusals) < tuning.MOST_REFUSALS and len(self._left):
-            while len(self.refusals) < tuning.MOST_REFUSALS and (at := self._most_promising()) is not None:
-                self._left = self._left[self._left != at]
-                try:
-                    self._planned[at] = self._plan(self._shapes[at])
-                except (OptionError, DoesNotFitError) as error:
-                    self.refusals.append(error)
-            if found := self._finalist():
-                return found
-        raise self.refusals[0]
-
-    def _score(self, at: int, seconds: float) -> float:
-        return log(max(seconds, 1e-12) * self._shapes[at].handicap)
-
-    def _most_promising(self) -> int | None:
-        if not (known := list(self._planned)) or not len(self._left):
-            return int(self._left[0]) if len(self._left) else None
-        spent = sum(planned.work for planned in self._planned.values())
-        if np.isinf(self._closed[0]) or spent > self._limit:
-            return None
-        if (plainest := self._plainest_rival()) is not None:
-            return plainest
-        if spent > self._budget and len(known) > 1:
-            return None
-        scores = np.array([self._score(at, planned.estimate) for at, planned in self._planned.items()])
-        expected, doubts = self._corrections(known, scores - self._closed[known])
-        hoped = self._closed[self._left] + expected - doubts * (spent <= self._budget)
-        return int(self._left[hoped.argmin()]) if hoped.min() < scores.min() - tuning.SURPRISE else None
-
-    def _plainest_rival(self) -> int | None:
-        """One region can do whatever its replicas can, which the closed forms do not know. So it has a plan too."""
-        shapes = self._shapes
-        if any(shapes[at].replicas == 1 or shapes[at].stages > 1 for at in self._planned):
-            return None
-        near = self._left[self._closed[self._left] < self._closed[0] + 2 * tuning.SHAPE_ERROR].tolist()
-        whole = (at for at in near if shapes[at].replicas == shapes[at].stages == 1)
-        return min(whole, key=lambda at: (shapes[at].microbatches, at), default=None)
-
-    def _corrections(self, known: list[int], errors: Array) -> tuple[Array, Array]:
-        """Of the closed forms of the shapes that are left, by kriging from the `errors` of the known, and their doubts.
-
-        An error has a part that all shapes share, one that grows with their latency, and one that only like shapes do.
-        """
-        own = tuning.SHAPE_ERROR**2 / len(known) + errors.var()
-        distances = np.linalg.norm(self._places[:, None] - self._places[known], axis=-1)
-        covariance = self._trends @ self._trends[known].T + own * np.exp(-distances)
-        near = covariance[self._left]
-        weights = np.linalg.solve(covariance[known] + 1e-8 * np.eye(len(known)), near.T).T
-        variance = (self._trends[self._left] ** 2).sum(axis=1) + own - (weights * near).sum(axis=1)
-        return weights @ errors, np.sqrt(np.maximum(variance, 0))
-
-    def _finalist(self) -> P | None:
-        """Others are timed too if they are as close as the estimates have proved to be out."""
-        scores = {at: self._score(at, planned.estimate) for at, planned in self._planned.items()}
-        timed: dict[int, float] = {}
-        for at in sorted(scores, key=scores.__getitem__):
-            if timed:
-                error = max(abs(timed[each] - scores[each]) for each in timed)
-                hoped = scores[at] + min(timed[each] - scores[each] for each in timed) - error
-                spent = sum(p.work * (1 + tuning.FINALIST_WORK * (each in timed)) for each, p in self._planned.items())
-                if hoped > min(timed.values()) - tuning.SLIGHT or spent > 2 * self._budget:
-                    break
+        """Or the first refusal. Of two that are within a hair of each other, it is the plainer."""
+        while (at := self._next()) is not None:
+            self._is_left[at] = False
             try:
-                timed[at] = self._score(at, self._planned[at].seconds)
+                if at in self._planned:
+                    self._timed[at] = _score(self._planned[at].seconds)
+                else:
+                    self._planned[at] = self._plan(self._shapes[at])
             except (OptionError, DoesNotFitError) as refusal:
                 self.refusals.append(refusal)
-                del self._planned[at]
-        return self._planned[min(timed, key=timed.__getitem__)] if timed else None
+                self._planned.pop(at, None)
+        if not self._timed:
+            raise self.refusals[0]
+        return self._planned[min(self._timed, key=lambda at: self._timed[at] + min(self._handicaps[at], tuning.SLIGHT))]
+
+    def _next(self) -> int | None:
+        """The shape to plan or, if it has a plan, to time."""
+        is_left = self._is_left & (len(self.refusals) < tuning.MOST_REFUSALS)
+        if not (planned := list(self._planned)):
+            return int(is_left.argmax()) if is_left.any() else None
+        untimed = [at for at in planned if at not in self._timed]
+        if np.isinf(self._closed[0]):
+            return untimed[0] if untimed else None
+        planning = sum(each.work for each in self._planned.values())
+        timing = tuning.FINALIST_WORK * sum(self._planned[at].work for at in self._timed)
+        can_go_on = planning + timing <= 2 * self._budget
+        favourite, gains, doubts = self._against_favourite()
+        # The first plan may show the closed forms to be far out, so it has one rival whatever the budget.
+        is_open = is_left & (planning <= self._limit) & ((planning <= self._budget and can_go_on) or not planned[1:])
+        is_open[untimed], is_open[favourite] = can_go_on, False
+        hopes = np.where(is_open, gains + doubts * (planning <= self._budget or ~is_left), -np.inf)
+        rival = int(hopes.argmax()) if hopes.max() > tuning.WORTH_A_ROUND else None
+        if rival is not None and is_left[rival] and (self._timed or planning <= self._budget / 2 or not can_go_on):
+            return rival
+        return favourite if favourite in untimed and (can_go_on or not self._timed) else rival
+
+    def _against_favourite(self) -> tuple[int, Array, Array]:
+        """The planned shape that is expected to be fastest, what each is expected to gain on it, and the doubt of that.
+
+        This is kriging. The closed forms are out against the estimates, and those against the clock. Both errors have
+        parts that grow with each of a shape's traits, one that like shapes share, and one of its own.
+        """
+        planned, sources = list(self._planned), (tuning.FORM_ERRORS, tuning.ESTIMATE_ERRORS)
+        timed = [at for at in planned if at in self._timed]
+        of_estimates, of_steps = np.cumsum([self._covariance(each) for each in sources], axis=0)
+        with_seen = np.hstack([of_estimates, of_steps[:, np.isin(planned, timed)]])
+        among = np.vstack([np.hstack([of_estimates[planned], of_estimates[timed].T]), with_seen[timed]])
+        seen = [*(_score(each.estimate) for each in self._planned.values()), *map(self._timed.__getitem__, timed)]
+        errors = seen - self._closed[planned + timed]
+        inverse = np.linalg.inv(among + np.diag([tuning.SLIGHT**2] * len(planned) + [1e-9] * len(timed)))
+        expected = self._closed + with_seen @ inverse @ errors
+        expected += np.where(self._is_left, self._handicaps, np.minimum(self._handicaps, tuning.SLIGHT))
+        favourite = planned[column := int(expected[planned].argmin())]
+        own = sum(np.square(self._traits * each[2:]).sum(axis=1) + np.square(each[:2]).sum() for each in sources)
+        apart = with_seen - with_seen[favourite]
+        variances = own + own[favourite] - 2 * of_steps[:, column] - (apart @ inverse * apart).sum(axis=1)
+        # Where the results so far have held few surprises, few more are expected.
+        scale = (tuning.SHAPE_TRUST + errors @ inverse @ errors) / (tuning.SHAPE_TRUST + len(errors))
+        return favourite, expected[favourite] - expected, np.sqrt(scale * np.maximum(variances, 0))
+
+    def _covariance(self, errors: Sequence[float]) -> Array:
+        """Of every shape with each that has a plan."""
+        own, shared, *by_trait = errors
+        planned, traits = list(self._planned), self._traits * by_trait
+        distances = np.linalg.norm(self._places[:, None] - self._places[planned], axis=-1)
+        return np.asarray(own**2 * (distances == 0) + shared**2 * np.exp(-distances) + traits @ traits[planned].T)
+
+
+def _score(seconds: float) -> float:
+    return log(max(seconds, 1e-12))

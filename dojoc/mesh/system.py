@@ -57,8 +57,9 @@ def map_graph(job: Job) -> Code:
     options, graph, asked = job.effort.options, job.graph, Tactics.of(job.effort.options)
     pins = options.stages, options.microbatches, options.replicas, options.recompute
     shapes = ranked(graph, job.machine, *pins, asked, fills=options.strategy != "auto")
-    # A baseline is a recipe for the whole machine, and within a die no edge is slow. There the closed forms decide.
-    is_doubtful = options.strategy == "auto" and job.machine.cores > job.machine.die.live
+    # A baseline is a recipe for the whole machine, and a die is seldom worth dividing. There the closed forms decide.
+    is_divided = job.machine.cores > job.machine.die.live or shapes[0].replicas * shapes[0].stages > 1
+    is_doubtful = options.strategy == "auto" and is_divided
     budget = options.time_limit * tuning.SHAPE_WORK + len(graph.ops) * tuning.SHAPE_WORK_PER_OP
     search = ShapeSearch(
         shapes, partial(_Shaped, job, asked), is_doubtful * budget, options.time_limit * tuning.MOST_SHAPE_WORK
@@ -102,7 +103,7 @@ class _Shaped:
         self.estimate, self.work = self._estimate(self._mapper), self._mapper.work
 
     def _estimate(self, mapper: StageMapper) -> float:
-        seconds = _pipeline_seconds(mapper.first_seconds(), self.shape.microbatches, self._job.machine)
+        seconds = _pipeline_seconds(mapper.first_seconds(), self._parts, self._job.machine)
         return seconds + self.shape.outside_seconds
 
     @cached_property
@@ -204,7 +205,7 @@ def _code(
         solver_gap=worst.gap,
         solver_options=worst.options,
         phases=phases_by_part(job.graph, (graph.ops for graph in parts.stages)),
-        predicted_seconds=_predicted_seconds(solved, parts.microbatches, job.machine),
+        predicted_seconds=_predicted_seconds(solved, parts, job.machine),
         notes=tuple(dict.fromkeys([*job.facts.notes, *parts.notes, *(note for each in solved for note in each.notes)])),
     )
     return Code(
@@ -223,11 +224,12 @@ def _code(
     )
 
 
-def _predicted_seconds(solved: Sequence[Solved], microbatches: int, machine: Machine) -> float | None:
+def _predicted_seconds(solved: Sequence[Solved], parts: Partition, machine: Machine) -> float | None:
     """The stages' own estimates, with the time to fill the pipeline. Transfers between regions are left out."""
     stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
-    return _pipeline_seconds(stages, microbatches, machine) if len(stages) == len(solved) else None
+    return _pipeline_seconds(stages, parts, machine) if len(stages) == len(solved) else None
 
 
-def _pipeline_seconds(stages: Sequence[float], microbatches: int, machine: Machine) -> float:
-    return machine.launch_seconds + (sum(stages) + (microbatches - 1) * max(stages)) / microbatches
+def _pipeline_seconds(stages: Sequence[float], parts: Partition, machine: Machine) -> float:
+    path = max(parts.critical_share * sum(stages), *stages)
+    return machine.launch_seconds + (path + (parts.microbatches - 1) * max(stages)) / parts.microbatches

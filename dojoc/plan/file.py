@@ -89,6 +89,7 @@ class PartitionEntry(_Table):
     interleave: Count = 1
     schedule: ScheduleName = "1f1b"
     shard_state: ShardState = "none"
+    side_by_side: bool = False  # Whether the cuts take the forward pass branch by branch
 
 
 class PlanFile(_Table):

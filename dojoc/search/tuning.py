@@ -61,6 +61,7 @@ FEWEST_TURNS = 5  # Of a repeat. With fewer, its body would run twice at the mos
 
 OP_CYCLES = 500  # What an op takes on top of its work
 ALIKE_ALLOWANCE = 1.25  # Stages that are alike are planned once, which is worth this much estimated time.
+LEAST_BRANCH = 1 / 64  # Of the forward pass. A smaller branch is not worth a stage.
 MOST_BOUNDARIES = 256  # Among which the cuts are chosen
 WEIGHTS_IN_DRAM = 0.7  # The share of a region's DRAM. Saved activations need the rest.
 SAVED_IN_SRAM, SAVED_IN_DRAM = 0.5, 0.9  # The shares for weights and saved values. The running ops need the rest.
@@ -126,9 +127,12 @@ WAITING_CYCLES = 250  # And what each waits wherever its data is
 LARGEST_HELD = 0.6  # Of the SRAM for data. A larger result goes to DRAM, and each of its readers waits for it.
 PLAINNESS = 0.003  # A shape counts as slower by this power of its regions x micro-batches, which take longer to run.
 SHAPES_RANKED = 2000
-SHAPE_ERROR = 0.15  # How far the closed forms of two unlike shapes are out against each other, as a logarithm
-WAITING_ERROR = 1.0  # And how far their latencies are, which depend most on how the ops are cut
-SHAPE_LIKENESS = (4, 1.5, 3, 2, 2)  # In doublings of replicas, stages, samples, columns and rows: how near is alike
+# As logarithms, how far a shape's closed form is out against its first plan, and that against the clock. By what is
+# its own, what like shapes share, what all do, what pipelines do, and each of `Shape.shares`. Fitted on small models.
+FORM_ERRORS = (0.03, 0.05, 0.3, 0.1, 0.15, 0.8, 0.3, 0.6)
+ESTIMATE_ERRORS = (0.015, 0.05, 0.05, 0.15, 0.5, 0.12, 0.07, 0.05)
+SHAPE_TRUST = 4  # In so many results, the model at hand says as much about the size of those errors.
+SHAPE_LIKENESS = (8, 1, 4, 4, 4)  # In doublings of replicas, stages, samples, columns and rows: how near is alike
 SHAPE_WORK = 9  # Op classes that may be planned for further shapes, for each second of --time-limit,
 SHAPE_WORK_PER_OP = 0.4  # and for each op, since a deep model takes long to import and to emit anyway
 MOST_SHAPE_WORK = 50  # For each second of --time-limit, however deep it is

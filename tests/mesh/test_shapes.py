@@ -87,9 +87,20 @@ def test_unequal_regions_side_by_side_train_a_batch_that_they_do_not_divide(targ
     assert_follows_eager(module, [batch, batch], **options, plan=program.code.plan)
 
 
+def test_the_search_goes_on_when_the_clock_belies_an_estimate():
+    """The shapes with replicas promise the most, but their exchanges take far longer than was thought."""
+    shapes = [Shape(count, 1, 1, (1, 1), 1.0, (0.5, 0, 0, 0), 1) for count in (8, 7, 6)]
+    shapes.append(Shape(1, 1, 1, (8, 1), 1.5, (0, 0, 0, 0), 1))
+
+    def plan(shape):
+        return SimpleNamespace(estimate=shape.seconds, seconds=3.0 if shape.replicas > 1 else 1.5, work=1)
+
+    assert ShapeSearch(shapes, plan, budget=10, limit=100).fastest().seconds == 1.5
+
+
 def test_real_plans_overrule_the_closed_forms_and_a_refused_shape_makes_way():
     real = {1: None, 2: 3.0, 4: 2.0, 8: 1.5}
-    shapes = [Shape(count, 1, 1, (1, 1), 1 + count / 100, 0, 0.5, 1) for count in real]
+    shapes = [Shape(count, 1, 1, (1, 1), 1 + count / 100, (0, 0.5, 0, 0), 1) for count in real]
 
     def plan(shape):
         if real[shape.replicas] is None:

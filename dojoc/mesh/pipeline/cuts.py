@@ -1,13 +1,18 @@
-"""Cuts a chain into pipeline stages, for the least `sum(t) + (microbatches - 1) * max(t)`."""
+"""Cuts a chain into pipeline stages, for the least `sum(t) + (microbatches - 1) * max(t)`.
+
+Of stages that run side by side, only the critical path counts in the sum.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import inf
 
 import numpy as np
 
+from dojoc.mesh.pipeline.branches import Reads
 from dojoc.search import tuning
 from dojort.dtypes import Array
 
@@ -19,6 +24,15 @@ class Chain:
     microbatches: int
     held: Array  # Bytes per link that its stage must keep
     room: float  # For a stage. Where no cuts keep within it, those that come closest are taken.
+    reads: Reads = ()  # If left out, each link reads the one before it.
+
+    def critical_share(self, cuts: Sequence[int]) -> float:
+        """Of the work, on the longest path. A link waits for those that it reads, and for its own stage."""
+        ends: list[float] = []
+        for at, own in enumerate(self.reads):
+            awaited = own if at == 0 or at in cuts else [*own, at - 1]
+            ends.append(self.work[at] + max((ends[source] for source in awaited), default=0))
+        return float(max(ends) / self.work.sum()) if ends else 1.0
 
     def excess(self, cuts: Sequence[int]) -> float:
         return max(float(np.add.reduceat(self.held, [0, *cuts]).max()) - self.room, 0.0)
@@ -26,7 +40,7 @@ class Chain:
     def seconds(self, cuts: Sequence[int]) -> float:
         bounds = np.array([0, *cuts, len(self.work)])
         times = np.add.reduceat(self.work, bounds[:-1]) + self.transfer[bounds[:-1]] + self.transfer[bounds[1:]]
-        return float(times.sum() + (self.microbatches - 1) * times.max())
+        return float(self.critical_share(cuts) * times.sum() + (self.microbatches - 1) * times.max())
 
 
 def choose_cuts(chain: Chain, stages: int, repeats: Sequence[Array]) -> list[int]:
@@ -37,6 +51,22 @@ def choose_cuts(chain: Chain, stages: int, repeats: Sequence[Array]) -> list[int
     alike = [best_cuts(chain, stages, allowed) for allowed in repeats if stages > 3 and len(allowed) >= stages - 1]
     best = min(alike, key=lambda cuts: (chain.excess(cuts), chain.seconds(cuts)), default=free)
     return best if chain.seconds(best) <= tuning.ALIKE_ALLOWANCE * chain.seconds(free) else free
+
+
+def cuts_at_branches(chain: Chain, stages: int, ends: Array) -> list[int]:
+    """At the `ends` of branches. With more stages than those give, the longest are cut further."""
+    if len(ends) >= stages - 1:
+        return best_cuts(chain, stages, ends)
+    bounds = np.array([0, *ends, len(chain.work)])
+    work, counts = np.add.reduceat(chain.work, bounds[:-1]), np.ones(len(ends) + 1, int)
+    for _ in range(stages - len(counts)):
+        counts[(work / counts * (counts < np.diff(bounds))).argmax()] += 1
+    cuts = ends.tolist()
+    for (start, end), count in zip(pairwise(bounds.tolist()), counts.tolist()):
+        transfer = chain.transfer[start : end + 1]
+        own = Chain(chain.work[start:end], transfer, chain.microbatches, chain.held[start:end], chain.room)
+        cuts += [start + cut for cut in (choose_cuts(own, count, ()) if count > 1 else ())]
+    return sorted(cuts)
 
 
 def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:

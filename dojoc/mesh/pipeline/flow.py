@@ -13,6 +13,7 @@ from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roles import is_training_step
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.branches import branch_by_branch, branch_ends
 from dojort.dtypes import Array
 
 
@@ -35,10 +36,13 @@ def descendants(graph: Graph, roots: Iterable[Value]) -> set[Value]:
 
 
 class Flow:
-    """The `spine` holds the forward ops that depend on the data. Boundary k lies just before its k-th op."""
+    """The `spine` holds the forward ops that depend on the data. Boundary k lies just before its k-th op.
 
-    def __init__(self, split: Split) -> None:
-        self.split, self.graph = split, split.graph
+    It takes independent branches in step with each other or, for stages that run `side_by_side`, one after another.
+    """
+
+    def __init__(self, split: Split, side_by_side: bool = False) -> None:
+        self.split, self.graph, self.side_by_side = split, split.graph, side_by_side
         graph = split.graph
         self.forward = graph.ancestors(graph.outputs.values()) if is_training_step(graph) else set(graph.producers)
         self._from_data = descendants(graph, data_inputs(graph))
@@ -66,7 +70,13 @@ class Flow:
         for op in ops:
             if op.result not in main:
                 heights[op.result] = min((heights[v] for v in sources(op) if v in depths), default=len(ops))
-        return sorted(ops, key=lambda op: -heights[op.result])
+        ops.sort(key=lambda op: -heights[op.result])
+        return branch_by_branch(ops) if self.side_by_side else ops
+
+    @cached_property
+    def branch_ends(self) -> Array:
+        """The boundaries between large branches, in the flow that is `side_by_side`."""
+        return branch_ends(self.spine if self.side_by_side else branch_by_branch(self.spine))
 
     @cached_property
     def positions(self) -> dict[Value, int]:

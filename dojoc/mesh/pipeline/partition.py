@@ -13,7 +13,8 @@ from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Graph, Value
 from dojoc.mesh.pipeline.assemble import assemble
 from dojoc.mesh.pipeline.batch import split_batch
-from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
+from dojoc.mesh.pipeline.branches import reads_of
+from dojoc.mesh.pipeline.cuts import Chain, choose_cuts, cuts_at_branches
 from dojoc.mesh.pipeline.estimates import weakest_region
 from dojoc.mesh.pipeline.flow import Flow
 from dojoc.mesh.pipeline.order import with_late_updates
@@ -55,14 +56,14 @@ def partition(
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
     decided = PartitionEntry.model_validate(pinned or {})
     region = region or weakest_region(machine, replicas * stages)
-    flow = Flow(split_batch(graph, replicas, microbatches))
+    flow = Flow(split_batch(graph, replicas, microbatches), decided.side_by_side)
     tactics = tactics or Tactics(decided.interleave, decided.schedule, decided.shard_state)
     pipeline, shard_state = chosen(tactics, flow, region, replicas, stages, microbatches)
     if stages == 1 and pipeline.interleave > 1:
         raise OptionError(f"--interleave {pipeline.interleave} needs a pipeline. Add --stages 2 or more")
 
     if decided.cuts is None:
-        cuts = _estimated_cuts(flow, region, pipeline)
+        flow, cuts = _estimated_cuts(flow, region, pipeline)
     else:
         cuts = _pinned_cuts(flow, decided.cuts, pipeline.chunks, name_of)
     chunk_of = {value: bisect_right(cuts, flow.positions[value]) if cuts else 0 for value in flow.graph.producers}
@@ -92,9 +93,11 @@ def partition(
         interleave=pipeline.interleave,
         schedule=pipeline.schedule,
         shard_state=shard_state,
+        side_by_side=flow.side_by_side,
     )
+    critical = chain_of(flow, region, pipeline).critical_share(cuts) if flow.side_by_side else 1.0
     ordered = tuple(with_late_updates(stage, result.crossings.get(at, ())) for at, stage in enumerate(result.stages))
-    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
+    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes, critical_share=critical)
 
 
 def _build(
@@ -116,27 +119,41 @@ def _build(
     return assemble(split, known, backward, replicas, pipeline, fused_size, shard_state)
 
 
-def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> list[int]:
-    chunks, microbatches = pipeline.chunks, pipeline.microbatches
-    if chunks == 1:
-        return []
+def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> tuple[Flow, list[int]]:
+    """With the flow that they cut, which takes its branches side by side if that is faster."""
+    if (chunks := pipeline.chunks) == 1:
+        return flow, []
     if chunks > len(flow.spine):
         most, each = max(len(flow.spine), 1), f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
         remedy = "Use a smaller --interleave" if each else f"Use --stages {most} or less"
         raise OptionError(f"the model's forward pass has too few ops for {pipeline.stages} stages{each}. {remedy}")
-    rates, work = Roofline(region), np.zeros(len(flow.spine))
-    for op in flow.graph.ops:
-        seconds = rates.seconds(op) + tuning.OP_CYCLES / region.core.clock
-        work[flow.positions[op.result]] += seconds / (1 if op.result in flow.activations else microbatches)
+    chain = chain_of(flow, region, pipeline)
+    if flow.side_by_side:
+        return flow, cuts_at_branches(chain, chunks, flow.branch_ends)
+    cuts = choose_cuts(chain, chunks, flow.repeats)
+    if len(flow.branch_ends) and pipeline.interleave == 1:
+        other = chain_of(branched := Flow(flow.split, side_by_side=True), region, pipeline)
+        its = cuts_at_branches(other, chunks, flow.branch_ends)
+        is_faster = other.seconds(its) < (1 - tuning.SURPRISE) * chain.seconds(cuts)
+        if is_faster and other.excess(its) <= chain.excess(cuts):
+            return branched, its
+    return flow, cuts
+
+
+def chain_of(flow: Flow, region: Machine, pipeline: Pipeline) -> Chain:
+    rates, work, microbatches = Roofline(region), np.zeros(len(flow.spine)), pipeline.microbatches
+    fixed = (tuning.OP_CYCLES + region.core.kernel_cycles) / region.core.clock
+    for value, seconds in zip(flow.graph.producers, rates.of_ops(flow.graph)):
+        work[flow.positions[value]] += (seconds + fixed) / (1 if value in flow.activations else microbatches)
     # With one micro-batch the time alone would favour one stage that holds everything, and so spread no memory.
-    chain = Chain(
+    return Chain(
         work,
         flow.crossing_bytes() / rates.dram,
         max(microbatches, 2),
         _held_bytes(flow),
         tuning.WEIGHTS_IN_DRAM * region.dram_bytes / pipeline.interleave,
+        reads_of(flow.spine) if flow.side_by_side else (),
     )
-    return choose_cuts(chain, chunks, flow.repeats)
 
 
 def _held_bytes(flow: Flow) -> Array:

@@ -14,9 +14,10 @@ from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
+from dojoc.mesh.pipeline.cuts import cuts_at_branches
 from dojoc.mesh.pipeline.estimates import region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
-from dojoc.mesh.pipeline.partition import Recompute
+from dojoc.mesh.pipeline.partition import Recompute, chain_of
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.placement import Size
 from dojoc.mesh.pipeline.recompute import Saved
@@ -34,9 +35,12 @@ class Shape(NamedTuple):
     microbatches: int
     size: Size  # Of each region
     seconds: float  # By the closed forms; infinite if it does not seem to fit in DRAM
-    outside_seconds: float  # The part of that which passes between regions
-    waiting: float  # The share of it that is latency within them
-    handicap: float  # By which it must be faster than the plainest shape that the pins allow
+    shares: tuple[float, ...]  # Of that: exchanges, and within the regions latency, links and DRAM. They may overlap.
+    handicap: float  # By which it must promise to be faster than the plainest shape that the pins allow
+
+    @property
+    def outside_seconds(self) -> float:
+        return self.shares[0] and self.shares[0] * self.seconds
 
 
 def ranked(
@@ -62,8 +66,12 @@ def ranked(
     # An interleaved pipeline has two stages or more, each with several chunks of layers.
     shallowest = stages or min(tactics.interleave or 1, 2)
     deepest = stages or max(step.layers // (tactics.interleave or 1), shallowest)
-    table = _shapes(machine, batch, range(shallowest, deepest + 1), replicas, microbatches, fills)
-    excess, seconds, outside, waits = step.estimates(*table.T)
+    depths = {-(-deepest // layers) for layers in range(1, deepest + 1)} | {2}
+    deepest = stages or max([deepest, *step.side_by_side])
+    table = _shapes(
+        machine, batch, range(shallowest, deepest + 1), depths.union(step.side_by_side), replicas, microbatches, fills
+    )
+    excess, seconds, spent = step.estimates(*table.T)
     parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
     handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
     handicap *= 1 + tuning.SLIGHT * (table[:, :2].min(axis=1) > 1)  # Replicas of a pipeline have both exchanges.
@@ -73,27 +81,36 @@ def ranked(
     seconds *= 1 + tuning.SURPRISE * shares_rows
     order = np.lexsort((seconds * handicap, excess))
     order = order[: min(np.count_nonzero(excess == 0) or len(order), tuning.SHAPES_RANKED)]
-    figures = np.column_stack([np.where(excess, np.inf, seconds), outside, waits / seconds, handicap])[order].tolist()
+    shares = np.minimum(spent[:, order] / seconds[order], 1).T * (excess[order, None] == 0)
+    figures = zip(np.where(excess, np.inf, seconds)[order].tolist(), map(tuple, shares.tolist()), handicap[order])
     return [Shape(r, s, m, (w, h), *rest) for (r, s, m, w, h), rest in zip(table[order].tolist(), figures)]
 
 
 def _shapes(
-    machine: Machine, batch: int, stages: range, replicas: int | None, microbatches: int | None, fills: bool
+    machine: Machine,
+    batch: int,
+    stages: range,
+    depths: set[int],
+    replicas: int | None,
+    microbatches: int | None,
+    fills: bool,
 ) -> Array:
     """Rows of replicas, stages, micro-batches, and each region's columns and rows."""
     die, least = machine.die, (replicas or 1) * stages[0]
     if not (rooms := {size: room for size, room in region_sizes(machine).items() if room >= least}):
         raise too_many(machine, least)
     rooms = {size: room for size, room in rooms.items() if _is_worthwhile(machine, *size)} or rooms
-    depths = {-(-stages[-1] // layers) for layers in range(1, stages[-1] + 1)}
     found = set()
     for (columns, rows), room in rooms.items():
         room = min(room, max(tuning.MOST_REGIONS, least))
         # A die is divided only among several regions, since the ops of one can keep to its corner anyway.
         fewest = max(die.columns // columns, 1) * max(die.rows // rows, 1) // 2 + 1
-        for depth in {*depths, 2, room, room // 2}.intersection(stages):
+        for depth in {*depths, room, room // 2}.intersection(stages):
             most = min(room // depth, batch // (microbatches or 1))
-            counts = {replicas} if replicas else {_fewest_parts(batch, max(most // k, 1)) for k in (1, 2, 4, 16, batch)}
+            # Without a pipeline, also the counts that would fill a slice of the machine
+            powers = [2**power for power in range(most.bit_length())] * (depth == stages[0])
+            limits = {*powers, *(max(most // share, 1) for share in (1, 2, 4, 16, batch))}
+            counts = {replicas} if replicas else {_fewest_parts(batch, limit) for limit in limits}
             found |= {(n, depth, columns, rows) for n in counts if n <= most and n * depth >= fewest}
     if fills:
         needed = {n * depth for n, depth, *_ in found}
@@ -148,8 +165,12 @@ class _Regions:
             self.dram_share = own * rows / machine.height
             further = (-(-deep // ends) - 1) * (across_seconds + die.edge_latency)
             self.dram_latency = machine.dram.latency + 2 * (further + down_seconds)
-        tier = tile if machine.die_rows > tile.rows or machine.die_columns > tile.columns else die
-        self.between = np.minimum(columns / die.columns, rows / die.rows) * tier.edge_bandwidth
+        dies = columns * rows / (die.columns * die.rows)
+        spans_tiles = count * dies > tile.columns * tile.rows * tile.layers
+        # Each device has a way of its own to a switch. Else the region's shorter side decides.
+        ways = dies if tile.topology == "switch" else np.minimum(columns / die.columns, rows / die.rows)
+        self.between = ways * np.where(spans_tiles, tile.edge_bandwidth, die.edge_bandwidth)
+        self.summing = self.between / (2 if tile.topology == "switch" else 1)  # Parts and totals take the same link.
 
 
 class _Step:
@@ -171,6 +192,7 @@ class _Step:
             value.bytes for value in (whole & fed) | (flow.activations & {*graph.outputs.values()})
         )
         self._gradients = sum(value.bytes for value in split.totals)
+        self._largest_gradient = max((value.bytes for value in split.totals), default=0)
         multiplied = [(op.result, *sources(op)) for op in work if op.has_dot]
         # A matmul that is split by its features gathers or reduces the smallest of its activations.
         smallest = (min(v.bytes for v in each if v in flow.activations or v in split.dims) for each in multiplied)
@@ -198,10 +220,11 @@ class _Step:
         self._forward_share = sum(op.flops for op in work if op.result in flow.forward) / max(graph.flops, 1)
         self._crossing = parts * float(np.median(flow.crossing_bytes()))
         self._phases = _heavy_phases(split)
+        self.side_by_side = _side_by_side(flow, machine)
         self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
 
     def estimates(self, replicas: Array, stages: Array, count: Array, columns: Array, rows: Array) -> tuple[Array, ...]:
-        """The factor by which the DRAM would have to grow, less one; then seconds: all, between regions, latency."""
+        """The factor by which the DRAM would have to grow, less one; the seconds; and those of `Shape.shares`."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
         sram = tuning.SAVED_IN_SRAM * region.cores * machine.core.sram
@@ -213,22 +236,34 @@ class _Step:
         if self._saved:
             streamed = (2 * weights + 2 * sums) * (weights + sums > sram)
 
-        waits = share * self._ops * (tuning.WAITING_SHARE * region.seconds + tuning.WAITING_CYCLES / machine.core.clock)
+        span = region.seconds
+        if machine.dram.is_local and not self._gradients:  # Only the cores that share a sample wait for each other.
+            span = span * (samples * self._batch < region.cores) / np.sqrt(samples * self._batch)
+        waits = share * self._ops * (tuning.WAITING_SHARE * span + tuning.WAITING_CYCLES / machine.core.clock)
         links = self._link_seconds(region, weights, gradients, part * self._gathered)
         compute = _overlapped(part * self._work / region.share + waits, links, 1 / 2)
+        launches = share * self._ops * machine.core.kernel_cycles / machine.core.clock
         spilling = part * self._spilled[np.searchsorted(self._sizes, tuning.LARGEST_HELD * sram / samples)] / dram
-        passing = streamed + samples * (2 * self._crossing * (stages > 1) + self._ports / np.minimum(stages, 2))
+        rings = samples * self._crossing * np.minimum(count, stages + 1 if self._saved else 2) * (stages > 1)
+        via_dram = rings > tuning.HANDOVER_SHARE * region.cores * machine.core.sram
+        passing = streamed + samples * (2 * self._crossing * via_dram + self._ports / np.minimum(stages, 2))
         # Nothing hides a link's read and write of DRAM.
-        handover = (2 * region.dram_latency + region.seconds) * (2 if self._saved else 1) * (stages > 1)
+        handover = (2 * region.dram_latency * via_dram + region.seconds) * (2 if self._saved else 1) * (stages > 1)
         chain = 2 * (replicas - 1) * (region.seconds / 2 + machine.die.edge_latency) * self._phases
         # Gradients leave from where they are summed, and most of them while the last backward pass goes on.
-        exchange = gradients / np.minimum(region.between, np.where(streamed, dram / 2, np.inf))
-        reduce = (np.maximum(exchange - compute / 2, exchange / 3) + chain) * (replicas > 1) * (self._gradients > 0)
+        rate = np.minimum(region.summing, np.where(streamed, dram / 2, np.inf))
+        showing = np.maximum(gradients / rate - compute / 2, np.maximum(gradients / 3, self._largest_gradient) / rate)
+        reduce = (showing + chain) * (replicas > 1) * (self._gradients > 0)
         runs, in_flight = count + (stages - 1) * self._phases, count if self._phases > 1 else np.minimum(stages, count)
-        outside = runs * handover + reduce
-        fixed = runs * (spilling + 2 * region.dram_latency) + share * self._once / np.where(streamed, dram, moving)
+        filling = runs - count  # The runs that fill the pipeline, in which nothing hides a send
+        for depth, (path, slowest) in self.side_by_side.items():
+            runs = np.where(stages == depth, np.minimum(runs, (path + (count - 1) * slowest) / share), runs)
+        sending = samples * self._crossing / region.between * (stages > 1)
+        outside = runs * handover + filling * sending + (count - 1) * np.maximum(sending - compute, 0) + reduce
+        once = share * self._once / np.where(streamed, dram, moving)
+        fixed = runs * (spilling + launches + 2 * region.dram_latency) + once
 
-        excess, seconds = np.full((2, len(count)), np.inf)
+        excess, seconds, in_dram = np.full((3, len(count)), np.inf)
         for recomputed, saved in self._savings:
             held = part * saved * in_flight
             traffic = (passing + 2 * part * saved * (held > sram)) / dram
@@ -238,8 +273,8 @@ class _Step:
                 stored / np.maximum(tuning.SAVED_IN_DRAM * machine.dram_bytes * region.dram_share, 1) - 1, 0
             )
             is_better = (over < excess) | ((over == excess) & (own < seconds))
-            excess, seconds = np.where(is_better, [over, own], [excess, seconds])
-        return excess, seconds, outside, runs * waits
+            excess, seconds, in_dram = np.where(is_better, [over, own, traffic], [excess, seconds, in_dram])
+        return excess, seconds, np.array([outside, runs * waits, runs * links, runs * (in_dram + spilling)])
 
     def _link_seconds(self, region: _Regions, weights: Array, gradients: Array, activations: Array) -> Array:
         """Of one micro-batch, with its samples along one side of the mesh, along both or along neither.
@@ -264,6 +299,18 @@ class _Step:
 def _overlapped(one: Array, other: Array, showing: float) -> Array:
     """The shorter hides only partly behind the longer."""
     return np.asarray(np.maximum(one, other) + showing * np.minimum(one, other))
+
+
+def _side_by_side(flow: Flow, machine: Machine) -> dict[int, tuple[float, float]]:
+    """By the count of stages that branches can fill: the shares of the critical path and of the slowest stage."""
+    if not len(ends := flow.branch_ends):
+        return {}
+    chain, found = chain_of(Flow(flow.split, side_by_side=True), machine, Pipeline()), {}
+    for stages in range(2, len(ends) + 2):
+        cuts = cuts_at_branches(chain, stages, ends)
+        if (path := chain.critical_share(cuts)) < 1 - tuning.WORTH_UNEQUAL:
+            found[stages] = path, float(np.add.reduceat(chain.work, [0, *cuts]).max() / chain.work.sum())
+    return found
 
 
 def _heavy_phases(split: Split) -> int:
