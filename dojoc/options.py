@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from dojoc.recipes import Recipe, plain_recipe
+from dojoc.schedules import SCHEDULES
 from dojort.errors import OptionError
 from dojort.machine.load import load_machine, using_devices
 from dojort.machine.model import Machine
@@ -61,7 +62,7 @@ class Options(BaseModel):
     microbatches: Count | None = None
     recompute: Literal["auto", "none", "all"] = "auto"
     interleave: Count | None = None
-    schedule: Literal["auto", "1f1b", "eager", "zero-bubble"] = "auto"
+    schedule: Literal["auto", *SCHEDULES] = "auto"  # type: ignore[valid-type]
     shard_state: Literal["auto", "none", "optimizer", "all"] = "auto"
     attention: Literal["auto", "blockwise", "materialized"] = "auto"
     mapping: Literal["auto", "spatial", "temporal"] = "auto"

@@ -9,10 +9,10 @@ from dojoc.compiler import compile_graph, fusion_for, run_passes
 from dojoc.ir.graph import Graph
 from dojoc.ir.interpret import interpret
 from dojoc.mesh.pipeline.batch import batch_size
-from dojoc.mesh.pipeline.schedule import SCHEDULES
 from dojoc.options import Options
 from dojoc.passes.training import training_step
 from dojoc.rdu.mapper import rdu_fusion
+from dojoc.schedules import SCHEDULES
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dojoc.schedules import SCHEDULES
 from dojort.errors import OptionError
 
 if TYPE_CHECKING:
@@ -201,7 +202,7 @@ _COMPILE_OPTIONS = [
     click.option("--interleave", type=int, metavar="N", help="Pin the chunks of layers on each pipeline stage."),
     click.option(
         "--schedule",
-        type=click.Choice(["auto", "1f1b", "eager", "zero-bubble"]),
+        type=click.Choice(["auto", *SCHEDULES]),
         help="The order of a pipeline's forward and backward passes.  [default: auto]",
     ),
     click.option(

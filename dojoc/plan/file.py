@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dojoc.plan.matching import Traits
 from dojoc.plan.mesh import Home, Residence
 from dojoc.plan.names import parts_of
+from dojoc.schedules import PLAINEST, SCHEDULES
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing, require_content
 from dojort.messages import describe
@@ -21,7 +22,6 @@ from dojort.rdu.code import Space
 
 VERSION = 2
 
-ScheduleName = Literal["1f1b", "eager", "zero-bubble"]
 ShardState = Literal["none", "optimizer", "all"]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Number = Annotated[int, Field(ge=0, strict=True)]
@@ -87,7 +87,7 @@ class PartitionEntry(_Table):
     redone: list[str] | None = None
     fused_size: int | None = None
     interleave: Count = 1
-    schedule: ScheduleName = "1f1b"
+    schedule: Literal[*SCHEDULES] = PLAINEST  # type: ignore[valid-type]
     shard_state: ShardState = "none"
     side_by_side: bool = False  # Whether the cuts take the forward pass branch by branch
 

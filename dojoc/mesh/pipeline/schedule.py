@@ -3,39 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
 from dojoc.mesh.pipeline.phases import Turn
 from dojoc.plan.crossing import SectionRun
-from dojoc.plan.file import ScheduleName
+from dojoc.schedules import PLAINEST, SCHEDULES
 
 Section = tuple[int, int]  # (stage, its section)
-
-
-def _one_forward_one_backward(turn: Turn, stages_before: int, stages_after: int) -> int:
-    """The fewest micro-batches in flight that keep the pipeline full."""
-    return stages_after * turn.is_backward
-
-
-def _eager(turn: Turn, stages_before: int, stages_after: int) -> int:
-    """Twice as many, so that no stage needs what its neighbour has only just sent."""
-    return 2 * stages_after * turn.is_backward
-
-
-def _zero_bubble(turn: Turn, stages_before: int, stages_after: int) -> int:
-    """Weight gradients wait, to fill the time in which the pipeline drains (ZB-H1 of Qi et al., 2023)."""
-    return stages_after + stages_before if turn.is_deferred else stages_after * turn.is_backward
-
-
-# A schedule says by how many places in its stage's order a section lags behind the forward pass.
-SCHEDULES: dict[ScheduleName, Callable[[Turn, int, int], int]] = {
-    "1f1b": _one_forward_one_backward,
-    "eager": _eager,
-    "zero-bubble": _zero_bubble,
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +22,7 @@ class Pipeline:
     stages: int = 1
     microbatches: int = 1
     interleave: int = 1
-    schedule: ScheduleName = "1f1b"
+    schedule: str = PLAINEST
 
     @property
     def chunks(self) -> int:
@@ -53,7 +30,7 @@ class Pipeline:
 
     @property
     def defers_weight_gradients(self) -> bool:
-        return self.schedule == "zero-bubble"
+        return SCHEDULES[self.schedule].defers_weight_gradients
 
     def order(self, turns: Sequence[Turn]) -> tuple[SectionRun, ...]:
         """For one stage, whose sections have `turns`. Micro-batches take each chunk in groups of `stages`."""
@@ -79,7 +56,8 @@ class Pipeline:
     def _lag(self, turn: Turn) -> int:
         visit, stage = divmod(turn.chunk, self.stages)
         visits_before = 2 * (self.interleave - 1) - visit if turn.is_backward else visit
-        return visits_before * self.stages + SCHEDULES[self.schedule](turn, stage, self.stages - 1 - stage)
+        lag = SCHEDULES[self.schedule].lag(turn.is_backward, turn.is_deferred, stage, self.stages - 1 - stage)
+        return visits_before * self.stages + lag
 
 
 class Lockstep:

@@ -14,9 +14,10 @@ import numpy as np
 from dojoc.analysis.roofline import Roofline, touched_bytes
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.recompute import Saved
-from dojoc.mesh.pipeline.schedule import SCHEDULES, Pipeline
+from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.options import Options
-from dojoc.plan.file import ScheduleName, ShardState
+from dojoc.plan.file import ShardState
+from dojoc.schedules import PLAINEST, SCHEDULES
 from dojoc.search import tuning
 from dojort.machine.model import Machine
 
@@ -26,7 +27,7 @@ class Tactics:
     """None is left to the compiler."""
 
     interleave: int | None = 1
-    schedule: ScheduleName | None = "1f1b"
+    schedule: str | None = PLAINEST
     shard_state: ShardState | None = "none"
 
     @staticmethod
@@ -38,13 +39,13 @@ class Tactics:
 
     @property
     def plainest(self) -> Tactics:
-        return Tactics(self.interleave or 1, self.schedule or "1f1b", self.shard_state or "none")
+        return Tactics(self.interleave or 1, self.schedule or PLAINEST, self.shard_state or "none")
 
 
 def chosen(
     asked: Tactics, flow: Flow, region: Machine, replicas: int, stages: int, microbatches: int
 ) -> tuple[Pipeline, ShardState]:
-    plain = Pipeline(stages, microbatches, asked.interleave or 1, asked.schedule or "1f1b")
+    plain = Pipeline(stages, microbatches, asked.interleave or 1, asked.schedule or PLAINEST)
     is_piped = stages > 1 and microbatches > 1 and None in (asked.interleave, asked.schedule)
     is_shared = replicas > 1 and asked.shard_state is None
     if not (is_piped or is_shared) or len(flow.spine) < plain.chunks:
@@ -129,7 +130,7 @@ class _Stage:
         uneven = ceil(self.layers / pipeline.chunks) * visits / ceil(self.layers / stages)
         work, deferred = self._work * uneven, self._deferrable * uneven * pipeline.defers_weight_gradients
         # Unless the schedule is eager, a stage needs a gradient that its neighbour has only just sent.
-        is_hidden = pipeline.schedule == "eager" or not self._gradients
+        is_hidden = SCHEDULES[pipeline.schedule].lead > 1 or not self._gradients
         each = work + visits * self._handover * (tuning.CONTENTION if is_hidden else 1)
         if self._activations(pipeline) > self._sram:
             spilled = self._saved + self._deferred_bytes * pipeline.defers_weight_gradients

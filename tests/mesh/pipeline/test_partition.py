@@ -8,11 +8,12 @@ from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.flow import Flow, signature
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.recompute import Saved
-from dojoc.mesh.pipeline.schedule import SCHEDULES, Pipeline
+from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.passes.fuse import fuse
 from dojoc.passes.legalize import legalize
 from dojoc.passes.simplify import simplify
 from dojoc.passes.training import training_step
+from dojoc.schedules import SCHEDULES
 from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.machine.load import load_machine
