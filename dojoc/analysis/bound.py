@@ -104,7 +104,7 @@ class _Traffic:
 
 
 def _share_read(op: Op, at: int) -> float:
-    """Of that operand. A product's lookups choose among experts, and are taken to spread evenly, as the clock does."""
+    """The share of that operand that it reads. A matmul's lookups choose experts, and are taken to spread evenly."""
     operand = op.operands[at]
     if not _covers(op, operand) or (operand.access.lookups and not op.has_dot):
         return 0.0

@@ -29,7 +29,7 @@ def class_dimension_groups(classes: Sequence[OpClass]) -> dict[OpClass, tuple[in
 
 
 def dimension_groups(graph: Graph) -> dict[Value, tuple[int, ...]]:
-    """The same for each op, by its result, and for the dimensions of what is given. The data's are the lowest."""
+    """The group of each op's factors, by its result, and of each input's dimensions. The data's are the lowest."""
     profiles = profiles_of(graph)
     majors = {profile: [each.major.tolist() for each in profile.probes] for profile in set(profiles.values())}
     links = (

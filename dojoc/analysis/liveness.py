@@ -13,7 +13,7 @@ from dojort.dtypes import Array
 
 
 class Lifetimes(NamedTuple):
-    """Per value, in parts of the graph. What is there before the step, and stays, starts at -1."""
+    """The first and last part of the graph in which each value is live. One that outlasts steps starts at -1."""
 
     first: Array
     last: Array

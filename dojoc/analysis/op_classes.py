@@ -61,7 +61,7 @@ def lasting_results(graph: Graph) -> set[Value]:
 def classes_of(
     graph: Graph, runs: Mapping[int, int], apart: Mapping[Value, Hashable] | None = None
 ) -> dict[Value, OpClass]:
-    """By each op's result, in the graph's order. `runs` is by section. Ops that differ in `apart` share no class."""
+    """Each op's class, by its result. `runs` is by section. Ops that differ in `apart` share no class."""
     weights, makers, outputs = weights_of(graph), makers_of(graph), set(graph.outputs.values())
     lasting, profile, apart = lasting_results(graph), profiles_of(graph), apart or {}
     readers: dict[Value, set[Profile]] = defaultdict(set)

@@ -118,7 +118,7 @@ class Profile:
 
 @per_graph
 def profiles_of(graph: Graph) -> dict[Value, Profile]:
-    """By each op's result. Ops that cost the same share one, in other graphs too, so its facts are worked out once."""
+    """Each op's profile, by its result. Ops that cost the same share one, also across graphs."""
     bodies: dict[int, Body] = {}
     known: dict[Hashable, Profile] = {}
     found = {}

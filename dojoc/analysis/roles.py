@@ -24,7 +24,7 @@ def written_inputs(graph: Graph) -> dict[str, Value]:
 
 
 def roles_of(graph: Graph) -> dict[Value, Role]:
-    """By each op's result, for a whole step. A matmul that was fused into an update counts as backward."""
+    """Each op's role in a whole step, by its result. A matmul that was fused into an update counts as backward."""
     if not is_training_step(graph):
         return dict.fromkeys(graph.producers, "forward")
     forward, updates = graph.ancestors(graph.outputs.values()), {state.update for state in graph.state}
@@ -41,7 +41,7 @@ def roles_of(graph: Graph) -> dict[Value, Role]:
 
 
 def phases_by_part(graph: Graph, parts: Iterable[Iterable[Op]]) -> tuple[tuple[str, ...], ...]:
-    """For the ops that a mapper made of a training step, each named after one of its values. Else there are none."""
+    """The phase of each op that a mapper made of a training step, found by its name. Empty for inference."""
     if not is_training_step(graph):
         return ()
     roles = {value.name: role for value, role in roles_of(graph).items()}

@@ -253,7 +253,7 @@ class Graph:
         return found
 
     def pruned(self) -> Graph:
-        """With only the ops and constants that its results and its state dict need."""
+        """The graph with only the ops and constants that its results and its state dict need."""
         live = self.ancestors([*self.results, *self.state_dict.values()])
         constants = tuple(constant for constant in self.constants if constant.value in live)
         ops = tuple(op for op in self.ops if op.result in live)

@@ -18,7 +18,7 @@ _STEPS = ["load", "const", "scatter_max", "load", "scatter_max", "load", "where"
 
 
 def update_op(old: Op, dim: int, count: int, positions: Operand, rows: Operand, base: Operand) -> Op:
-    """In place of `old`. `positions` and `rows` are read as if its factor `dim` ran over the `count` rows."""
+    """The update that replaces `old`. `positions` and `rows` are read as if its `dim` ran over `count` rows."""
     row = old.rank
     body = (
         Step("load", positions.value.dtype, value=POSITIONS),

@@ -62,7 +62,7 @@ class StageMapper:
         return self._trials[first]
 
     def first_seconds(self) -> list[float]:
-        """For which each stage is busy in a step, by the estimate of its first plan."""
+        """How long each stage is busy in a step, by the estimate of its first plan."""
         return [self.trials(number).first.seconds if graph.ops else 0.0 for number, graph in enumerate(self._graphs)]
 
     @property

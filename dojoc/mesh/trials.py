@@ -72,7 +72,7 @@ class Trials:
 
     @cached_property
     def fastest(self) -> Trial:
-        """For `auto`, also of the baselines whose estimates come close. A large stage can afford only `data`."""
+        """The fastest plan. `auto` also times baselines whose estimates come close; a large stage only `data`."""
         best = search(self, self.first)
         is_small = len(self.facts.classes) <= self._effort.options.time_limit / 2
         for strategy in BASELINES[: None if is_small else 1] if self._planner.strategy == "auto" else ():

@@ -46,7 +46,7 @@ def sweep_blocks(graph: Graph, sram_bytes: int) -> Graph:
 
 
 def _described(op: Op, scores: int) -> Hashable:
-    """Equal for reductions over the same scores, along the same factor."""
+    """A key that is equal for reductions over the same scores, along the same factor."""
     body = prune(op.body, scores)
     steps = tuple(op.operands[step.number] if step.fn == "load" else step for step in body)
     return op.sizes, op.result.shape, op.body[-1].factors, steps
@@ -71,7 +71,7 @@ def _block_size(op: Op, sram_bytes: int) -> int | None:
 
 
 def _blocks(maximum: Op, keys: int, namer: Namer) -> Op:
-    """Two more dimensions than the maximum's: the block, and then its maximum or its sum."""
+    """The blocks' statistics. It has two more dimensions than the maximum: the block, and maximum or sum."""
     rank, along = maximum.rank, maximum.body[-1].factors[0]
     shape = (*maximum.result.shape, maximum.sizes[along] // keys, 2)
     draft = Draft((*shape, *(keys if f == along else maximum.sizes[f] for f in range(rank, len(maximum.sizes)))))

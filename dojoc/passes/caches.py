@@ -11,7 +11,7 @@ def cached_values(graph: Graph) -> set[Value]:
 
 
 def _holders(graph: Graph, item: State) -> set[Value]:
-    """Empty if anything else computes with its elements, or no matmul does."""
+    """The values that hold its elements. Empty if anything but a matmul computes with them, or no matmul does."""
     found, is_multiplied = {item.value, item.update}, False
     pending = list(found)
     while pending:

@@ -18,7 +18,7 @@ def use_extrema(op: Op) -> Op:
 
 
 def _extremum(step: Step, body: Body) -> Step | None:
-    """For `where(x < limit, limit, x)` and its mirror. Both keep a NaN in x, but only `max` would one in the limit."""
+    """`where(x < limit, limit, x)` as a `max`, or its mirror as a `min`. They differ only if the limit is NaN."""
     if step.fn != "where":
         return None
     condition, limit, x = step.args

@@ -35,14 +35,14 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def multiplied_operands(op: Op) -> Iterator[tuple[Operand, Step]]:
-    """Those that a dot takes as they are, each with that dot."""
+    """The operands that a dot takes as they are, each with that dot."""
     for step in op.body if op.has_dot else ():
         if step.fn == "dot":
             yield from ((op.operands[op.body[arg].number], step) for arg in step.args if op.body[arg].fn == "load")
 
 
 def widening_ops(graph: Graph) -> dict[Value, Op]:
-    """Those on the way from narrow constants to a matmul or a lookup, and from any bytes to an integer matmul."""
+    """The ops on the way from narrow constants to a matmul or a lookup, and from bytes to an integer matmul."""
     if not any(is_narrow(operand.value.dtype) for op in graph.ops for operand in op.operands):
         return {}
     static = {constant.value for constant in graph.constants}
@@ -108,7 +108,7 @@ def reshaping(source: Value, result: Value, layers: tuple[str, ...] = ()) -> Op:
 
 
 def _fused(op: Op, producers: Mapping[Value, Op]) -> Op | None:
-    """It may have split dimensions of its result. None if it would read no less than before."""
+    """The fused op, whose result's dimensions may be split. None if it would read no less than before."""
     before, refused = op, set[Value]()
     while value := next((o.value for o in op.operands if o.value in producers and o.value not in refused), None):
         producer = producers[value]
@@ -130,7 +130,7 @@ def _bytes_read(op: Op) -> int:
 
 
 def _separated(op: Op, value: Value) -> Op:
-    """With its factors split until it reads the dimensions of `value` apart, as far as they can be."""
+    """`op` with its factors split until it reads the dimensions of `value` apart, as far as they can be."""
     indexes = (index for operand in op.operands if operand.value == value for index in operand.access.indexes)
     splits = (split for index in indexes for split in separating_splits(index, value.shape, op.sizes))
     split = next((split for split in splits if split[0] not in pinned_factors(op)), None)
@@ -173,7 +173,7 @@ def _through_lookups(op: Op, producer: Op) -> Op | None:
 
 
 def pack_codes(graph: Graph) -> Graph:
-    """Constants of 2 or 4 bits come to share bytes, along a dimension that all their readers can split."""
+    """Packs constants of 2 or 4 bits into bytes, along a dimension that all their readers can split."""
     namer, packed, producers = None, [], dict[Value, Op]()
     kept = {*graph.results, *graph.state_dict.values()}
     for constant in graph.constants:
@@ -191,7 +191,7 @@ def pack_codes(graph: Graph) -> Graph:
 
 
 def divisible_dim(readers: Sequence[Op], value: Value, count: int) -> int | None:
-    """One that each reader walks in whole runs of `count`. The last that a matmul sums over is best."""
+    """A dimension that each reader walks in whole runs of `count`. The last that a matmul sums over is best."""
 
     def walker(op: Op, operand: Operand, dim: int) -> int | None:
         index = next(index for index in operand.access.indexes if dim in index.dims)

@@ -19,7 +19,7 @@ _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 
 
 def step_key(step: Step) -> Hashable:
-    """Equal for steps that compute the same: unlike `==`, it tells 0.0 from -0.0 and matches NaN with itself."""
+    """A key for steps that compute the same: unlike `==`, it tells 0.0 from -0.0 and matches NaN with itself."""
     return step.fn, step.dtype, step.args, repr(step.value) if step.fn == "const" else step.value, step.factors
 
 

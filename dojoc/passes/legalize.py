@@ -37,7 +37,7 @@ def legalize(graph: Graph) -> Graph:
 
 
 def _viewed(graph: Graph, values: Iterable[Value]) -> Iterator[Value]:
-    """With what they are views of, which their readers will read directly once the turns are stamped out."""
+    """The values and what they are views of, which is read directly once the turns are unrolled."""
     for value in values:
         yield value
         if (op := graph.producers.get(value)) and op.is_view:
@@ -45,7 +45,7 @@ def _viewed(graph: Graph, values: Iterable[Value]) -> Iterator[Value]:
 
 
 def _sweeps(graph: Graph) -> list[list[Op]]:
-    """The ops of each, with no update in an earlier sweep than a reader of its old value."""
+    """The ops of each sweep, with no update in an earlier sweep than a reader of its old value."""
     sweeps = [*Sweeps(graph).order, Sweep([])]
     places = {op.result: place for place, sweep in enumerate(sweeps) for op in sweep.ops}
     for item in graph.state:

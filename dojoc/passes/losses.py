@@ -31,7 +31,7 @@ def objective_of(builder: Builder, graph: Graph, loss: str | None, class_axis: i
 
 
 def class_axis_of(shape: Shape, given: int | None) -> int:
-    """By default the last, as in (batch, token, class), and axis 1 from rank 4, as in (batch, class, row, column).
+    """The default is the last, as in (batch, token, class), or 1 from rank 4, as in (batch, class, row, column).
 
     If that guess is wrong, the labels do not have the shape that the program takes. It is refused where they would.
     """

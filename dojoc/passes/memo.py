@@ -22,7 +22,7 @@ class _Recipe:
 
 
 def by_form(rewrite: _Rewrite[_Settings]) -> _Rewrite[_Settings]:
-    """For a function that makes a new op for the first of `ops`, with the same result and no new values.
+    """Memoises a function that rewrites the first of `ops`, with the same result and no new values.
 
     It may depend on the ops' forms, on which of their values are the same, and on its other, positional arguments.
     """

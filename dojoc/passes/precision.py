@@ -212,7 +212,7 @@ class _Retyping:
 
 @by_form
 def _with_retyped_body(ops: Sequence[Op], dots: tuple[int, ...], dtype: DType) -> Op:
-    """For an op whose values have their new types. The steps `dots` multiply in `dtype`."""
+    """Retypes the body of an op whose values have their new types. The steps `dots` multiply in `dtype`."""
     (op,) = ops
     multiplied = {arg for dot in dots for arg in op.body[dot].args}
     body: list[Step] = []

@@ -25,7 +25,7 @@ Cuts = dict[Value, tuple[int, int]]  # The dimension, and the length of its chun
 
 
 def separate_chunks(graph: Graph) -> Graph:
-    """Of the results of matmuls, and of their biased forms. It comes before autodiff, so gradients follow suit."""
+    """Reshapes the results of matmuls and of their biases. It comes before autodiff, so gradients follow suit."""
     cuts: Cuts = {}
     for value in graph.producers:
         if len(_reads(graph, value)) > 1 and (cut := _chunked(graph, value)):
@@ -34,7 +34,7 @@ def separate_chunks(graph: Graph) -> Graph:
 
 
 def separate_chunked_weights(graph: Graph) -> Graph:
-    """Of the constants and the rounded weights that such matmuls read. State keeps the shape that users know."""
+    """Reshapes the constants and rounded weights that such matmuls read. State keeps the shape that users know."""
     constants, kept = {each.value for each in graph.constants}, {*graph.results, *graph.state_dict.values()}
     state = {each.value for each in graph.state}
 
@@ -78,7 +78,7 @@ def _chunked(graph: Graph, value: Value) -> tuple[int, int] | None:
 
 
 def _back_to_matmul(graph: Graph, value: Value, dim: int, length: int) -> Cuts:
-    """Nothing if no matmul makes it."""
+    """The cuts from `value` back to the matmul that makes it. Empty if there is none."""
     op = graph.producers.get(value)
     if op is None or op.call or value in graph.results or dim in pinned_factors(op):
         return {}

@@ -72,7 +72,7 @@ def _count(shape: Shape, dims: Sequence[int]) -> int:
 
 
 def _summed_dims(readers: Sequence[Op], value: Value) -> tuple[int, ...]:
-    """Those that its first matmul sums over, if they are enough to share a scale."""
+    """The dimensions that its first matmul sums over, if they are enough to share a scale."""
     for op in readers:
         for operand, dot in multiplied_operands(op):
             summed = (index for index in operand.access.indexes if dict(index.terms).keys() & dot.factors)
@@ -172,7 +172,7 @@ def quantize_caches(graph: Graph, name: str) -> Graph:
 
 
 def read_caches_narrow(graph: Graph) -> Graph:
-    """After fusion, which knows attention by its plain matmuls, those come to read a cache's codes."""
+    """Makes matmuls read a cache's codes. It follows fusion, which recognises attention by its plain matmuls."""
     narrow = {value for item in graph.state if is_narrow(item.value.dtype) for value in (item.value, item.update)}
     widening = {
         op.result: op
@@ -234,7 +234,7 @@ class _RowCoder:
         return results
 
     def _in_rows(self, op: Op, operand: Operand) -> Operand:
-        """New rows may lie anyhow, as those of all heads do in one projection."""
+        """New rows may be in any layout, as those of all heads do in one projection."""
         if not operand.value.dtype.is_float or _reads_rows(op, operand):
             return operand
         moving = operand.access.factors | {op.rank - 1}

@@ -45,7 +45,7 @@ def roll(graph: Graph) -> Graph:
 
 
 def _with_early_reshapes(graph: Graph) -> Graph:
-    """Each right after its source. So those that prepare a scan's steps for stacking become part of the steps."""
+    """Moves each reshape to just after its source, so those that stack a scan's steps become part of the steps."""
     reshapes: dict[tuple[Value, Form], list[Op]] = {}
     for op in graph.ops:
         if op.is_view and (source := op.operands[0].value) in graph.producers and source.size == op.result.size:

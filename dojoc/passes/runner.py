@@ -33,7 +33,7 @@ def run_each(passes: Iterable[Pass], graph: Graph) -> Iterator[tuple[str, Graph]
 
 
 def _verified(graph: Graph, before: Graph) -> Graph:
-    """If nothing has changed, gives the graph before, which has its tables of producers and consumers at hand."""
+    """If nothing has changed, it returns the old graph, which has its tables of producers and consumers at hand."""
     is_same = len(graph.ops) == len(before.ops) and all(map(is_, graph.ops, before.ops))
     if is_same and all(
         vars(graph)[each.name] is vars(before)[each.name] for each in fields(Graph) if each.name != "ops"

@@ -64,7 +64,7 @@ def _match(first: Op, second: Op) -> bool:
 
 
 def _place(graph: Graph, turns: dict[Value, int], first: Op, second: Op) -> Value | None:
-    """The one of the two in whose place both can be taken, if there is one. Then neither depends on the other."""
+    """Which of the two sums can be replaced by their pair, if either. Then neither depends on the other."""
     if all(turns.get(operand.value, -1) < turns[first.result] for operand in second.operands):
         return first.result
     if all(turns[reader.result] > turns[second.result] for reader in graph.consumers[first.result]):

@@ -46,7 +46,7 @@ def matches(
     weights: Collection[Value] = (),
     outputs: Collection[Value] = (),
 ) -> dict[str, Op]:
-    """By the entries' names. An entry only ever matches an op that has all its traits, and no op is matched twice."""
+    """Each entry's op, by the entry's name. The op has all the entry's traits, and no op is matched twice."""
     left = {}
     for op in ops:
         name, is_weight = names.of(op.result), tuple(operand.value in weights for operand in op.operands)
@@ -64,7 +64,7 @@ def matches(
 def named_ops(
     wanted: Collection[str], entries: Mapping[str, Traits], ops: Sequence[Op], names: Names, weights: Collection[Value]
 ) -> dict[str, Op]:
-    """For the names in a plan's lists. Each goes with its entry, or by itself if it has none that matches."""
+    """The ops that a plan's lists name. A name is matched through its entry, or else by itself."""
     found = matches({name: traits._replace(is_output=None) for name, traits in entries.items()}, ops, names, weights)
     if rest := {name: Traits(entries.get(name, Traits()).layer) for name in wanted if name not in found}:
         found |= matches(rest, ops, names)
@@ -103,7 +103,7 @@ def _paired(entries: Mapping[str, Traits], ops: Mapping[str, tuple[Op, Traits]])
 
 
 def mismatch_notes(entries: Collection[str], stale: Sequence[str], unpinned: Sequence[str]) -> list[str]:
-    """For the user: the `stale` ones among the plan's `entries`, and the ops that have none."""
+    """Notes that list the `stale` ones among the plan's `entries`, and the ops that have none."""
     if entries and len(stale) == len(entries):
         raise OptionError(
             f"none of its ops, such as {stale[0]!r}, is in this model with the same sizes. It is for another model or "

@@ -18,7 +18,7 @@ def parts_of(name: str) -> tuple[str, str, str] | None:
 
 
 class Names:
-    """For the values of a fused graph, and for those that a mapper adds to it.
+    """A plan's names for the values of a fused graph, and for those that a mapper adds to it.
 
     A mapper names what it adds after a value of the graph, with a suffix such as `.sum`. The plan keeps that suffix, so
     no choice of stages or micro-batches moves another op's place.

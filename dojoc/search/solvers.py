@@ -78,15 +78,15 @@ class LinearProgram:
         self._hints.append(_flat(variables, values))
 
     def relax(self, pivots: int) -> Answer:
-        """By the simplex method, as if no variable were integral."""
+        """Solves by the simplex method, as if no variable were integral."""
         return self._run("glop", f"{_SIMPLEX} max_number_of_iterations: {pivots}")
 
     def solve(self, nodes: int, gap: float) -> Answer:
-        """By branch and bound, which suits programs whose relaxation is tight."""
+        """Solves by branch and bound, which suits programs whose relaxation is tight."""
         return self._run("scip", f"limits/totalnodes = {max(nodes, 1)}\nlimits/gap = {gap}{_BRANCHING}")
 
     def search(self, work: float, gap: float = 0.0) -> Answer:
-        """By CP-SAT, which suits orders and packings. All variables must be integral. `work` is roughly in seconds."""
+        """Solves by CP-SAT, which suits orders and packings. All variables are integral. `work` is about seconds."""
         return self._run("sat", f"{_CLAUSE_LEARNING} max_deterministic_time: {work} relative_gap_limit: {gap}")
 
     def _run(self, name: str, parameters: str) -> Answer:

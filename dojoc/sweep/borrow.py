@@ -80,7 +80,7 @@ def _dies(machine: Any) -> tuple[int, int]:
 
 
 def _sides(length: int, theirs: int, ours: int) -> tuple[int, int]:
-    """Of a region within one die, before and after. It keeps its share of the die, and so of the DRAM beside it."""
+    """A region's length within a die, before and after. It keeps its share of the die, and so of the DRAM."""
     before = min(length, theirs)
     return before, before if theirs == ours else ours // (theirs // before)
 

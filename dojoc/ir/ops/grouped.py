@@ -1,4 +1,4 @@
-"""Grouped products, in which each run of rows has a matrix of its own, as each expert has for the tokens that it got.
+"""Grouped matmuls, in which each run of rows has a matrix of its own, as each expert has for the tokens that it got.
 
 Shapes are static and the runs' lengths are not. So each run is padded to whole blocks of rows, and there are as many
 blocks as the worst lengths need. A block looks its matrix up, and no row is ever dropped (Gale et al., 2022).

@@ -41,7 +41,7 @@ def emit(
     crossings: Sequence[Crossing],
     dram_size: int,
 ) -> Stage:
-    """For a `machine` the size of one region. The stage is yet to be given its regions.
+    """A stage's code, for a `machine` the size of one region. Its regions are assigned later.
 
     `runs` is its schedule. `dram_size` is the target's own `dram.size`, of which a region may have only a share.
     """

@@ -118,7 +118,7 @@ class Listing:
     def sections(
         self, scheduled: Schedule, relocation: Substitution, addresses: Mapping[int, int]
     ) -> tuple[tuple[Statement, ...], ...]:
-        """With each loop's body as a repeat, and every buffer at its address."""
+        """The sections, with each loop's body as a repeat and every buffer at its address."""
         blocks: list[list[Statement]] = [
             [] if any(at in body for body in self.bodies) else list(map(relocation.instruction, block))
             for at, block in enumerate(scheduled.blocks)

@@ -45,7 +45,7 @@ class Rolled:
         return dict(zip(hidden.ravel().tolist(), np.broadcast_to(self.columns[1, uses], hidden.shape).ravel().tolist()))
 
     def repeat(self, body: Iterable[tuple[Instruction, bool]], origin: int, buffer: Callable[[int], Buffer]) -> Repeat:
-        """From the second turn's instructions, before they have addresses, each with whether it serves the next turn.
+        """The repeat of the second turn's instructions, each of which comes with whether it serves the next turn.
 
         In the table that this gives, addresses are still serial numbers.
         """

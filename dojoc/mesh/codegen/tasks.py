@@ -47,7 +47,7 @@ class Task(NamedTuple):
 
 
 def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
-    """In running order. Afterwards an offloaded result's home in `storage` is the one in DRAM."""
+    """The tasks in running order. Afterwards an offloaded result's home in `storage` is the one in DRAM."""
     ops = [
         Task("op", origin, op, profile, plan.ops[op.result.name], ())
         for origin, (op, profile) in enumerate(zip(graph.ops, profiles_of(graph).values()))

@@ -10,7 +10,7 @@ from dojort.machine.region import floorplan_of
 
 
 def region_sizes(machine: Machine) -> dict[Size, int]:
-    """Those that are worth trying, each with how many the machine holds."""
+    """The sizes of region that are worth trying, each with how many the machine holds."""
     die, tile = machine.die, machine.tile
     dead_x, dead_y = zip(*machine.dead_dies) if machine.dead_dies else ((), ())
     across = _lengths(machine.die_columns, die.columns, tile.columns, dead_x)
@@ -26,7 +26,7 @@ def region_sizes(machine: Machine) -> dict[Size, int]:
 
 
 def _lengths(dies: int, side: int, per_tile: int, dead: tuple[int, ...]) -> list[int]:
-    """In cores: equal parts of the machine, powers of two, tiles, what dead dies leave, and equal parts of a die."""
+    """Sides to try, in cores: equal parts of the machine or a die, powers of two, tiles, what dead dies leave."""
     whole = {dies // parts for parts in range(1, dies + 1)} | {2**power for power in range(dies.bit_length())}
     whole |= {per_tile, 2 * per_tile, *dead, *(dies - 1 - at for at in dead)}
     return sorted({count * side for count in whole if 0 < count <= dies} | {side // k for k in range(1, side + 1)})

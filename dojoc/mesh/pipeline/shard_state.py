@@ -101,7 +101,7 @@ def _shard_dims(
 
 
 def _best_dims(shape: Shape, replicas: int) -> list[int]:
-    """Those that give every replica a part, with the least padding first."""
+    """The dimensions that give every replica a part, with the least padding first."""
     long_enough = [dim for dim, length in enumerate(shape) if length >= replicas and all(shape)]
     return sorted(long_enough, key=lambda dim: -shape[dim] % replicas / shape[dim])
 

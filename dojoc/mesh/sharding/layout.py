@@ -100,7 +100,7 @@ def own_windows(split: Split, access: Access) -> tuple[Split, Split, Access]:
 
 
 def windows_key(split: Split, access: Access) -> Hashable:
-    """Equal for fetches of a tensor that leave the same bytes on the same cores, however their factors are numbered."""
+    """A key for the fetches that leave the same bytes on the same cores, however their factors are numbered."""
 
     def part(factor: int) -> Hashable:
         return split.tile[factor], tuple((axis.side, axis.stride) for axis in split.axes_of(factor))
@@ -110,7 +110,7 @@ def windows_key(split: Split, access: Access) -> Hashable:
 
 
 def into_own_windows(split: Split, access: Access) -> Access:
-    """By which one fetch without loops fills the tensor that `own_windows` describes."""
+    """The access by which one fetch without loops fills the tensor that `own_windows` describes."""
     return replace(access, indexes=(Index(()),) * len(split.axes) + access.indexes)
 
 

@@ -53,5 +53,5 @@ class OpOptions:
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
 
     def by_home(self, staying: Array, spilled: Array) -> Array:
-        """From two figures for each tiling, one for each option."""
+        """Each option's figure, given each tiling's with its result staying and with it spilled."""
         return np.where(self.spilled, spilled[self.tiling], staying[self.tiling])

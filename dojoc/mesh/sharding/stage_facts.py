@@ -68,7 +68,7 @@ class StageFacts:
 
     @cached_property
     def rates(self) -> Rates:
-        """On the shape of logical mesh that suits the heaviest ops best, among those close to the die's own."""
+        """The rates on the logical mesh that suits the heaviest ops best, among those close to the die's own."""
         machine, live, height = self.machine, self.machine.die.live, self.machine.die.rows
         near = range(max(1, min(int(height * 0.75), live)), min(int(height * 1.15), live) + 1)
         nearest = sorted(near, key=lambda rows: abs(rows - height))[: max(tuning.CORES_OF_MESHES_TRIED // live, 1)]

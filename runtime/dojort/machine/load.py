@@ -114,7 +114,7 @@ def _using_network(machine: Machine, count: int) -> dict[str, Any]:
 
 
 def doubled(machine: M, keys: Iterable[str]) -> M:
-    """With twice as much in each of these dotted fields that it has."""
+    """The machine with twice as much in each of these dotted fields that it has."""
     for key in keys:
         name, field = key.split(".")
         if (section := getattr(machine, name)) and (value := getattr(section, field)):

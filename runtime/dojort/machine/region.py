@@ -18,7 +18,7 @@ from dojort.machine.topology import cut, is_box
 
 @dataclass(frozen=True)
 class Rectangle:
-    """In cores, from the north-west. Each side is whole dies, or a part of one."""
+    """A rectangle of cores, counted from the north-west. Each side is whole dies, or a part of one."""
 
     x: int
     y: int
@@ -100,7 +100,7 @@ def faults_of(machine: Machine, areas: Iterable[Rectangle]) -> Iterator[str]:
 
 
 def feeds_of(machine: Machine, area: Rectangle) -> list[Feed]:
-    """From the nearer edge that has DRAM, or from both if they are as near. A way round dead dies comes last."""
+    """The ways to DRAM: from the nearer edge that has some, or both if as near. One round dead dies comes last."""
     (columns, rows), dead = area.dies(machine), machine.dead_dies
     gaps = area.x, machine.width - area.x - area.columns
 

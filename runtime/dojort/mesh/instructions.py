@@ -302,7 +302,7 @@ def wire_type(transfer: Fetch | Store) -> DType:
 
 
 def looked_up_factors(transfer: Fetch | Store) -> frozenset[int]:
-    """Those with which the positions of its rows vary. In a store, each row has its own."""
+    """The factors with which the positions of its rows vary. In a store, each row has its own."""
     own = {transfer.dim} if isinstance(transfer, Store) and transfer.indices else set()
     return frozenset(own).union(*(view.access.factors for view in transfer.indices))
 

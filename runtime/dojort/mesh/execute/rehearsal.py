@@ -59,7 +59,7 @@ def rehearse(code: Code) -> None:
 
 
 def _check_exchanges(exchanges: Sequence[Exchange], runs: int, arriving: Container[Buffer]) -> None:
-    """For the faults that one run of one stage does not show."""
+    """Refuses the faults that one run of one stage does not show."""
     awaited = {each.home.buffer for each in exchanges if each.action == "await" and each.when == "every"}
     for each in exchanges:
         where = f"{each.home.buffer.space.upper()} {each.home.buffer.address:#x}"

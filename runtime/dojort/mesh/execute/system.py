@@ -28,7 +28,7 @@ class System:
     @staticmethod
     @rare_collections()
     def loaded(code: Code, array: Callable[[str], Array], feeds: Mapping[str, Array]) -> System:
-        """With its weights in place. Some of them may be among the `feeds`."""
+        """A system with its weights in place. Some of them may be among the `feeds`."""
         executors = [
             [Executor(code.machine_of(region), stage.layers, replica) for replica, region in enumerate(stage.regions)]
             for stage in code.stages
