@@ -9,7 +9,7 @@ import torch
 import dojoc
 from dojoc.frontend.torch import import_torch
 from dojoc.ir.interpret import interpret
-from tests.language_models.families import build
+from tests.language_models.families import build, config_of
 from tests.machines import small
 from tests.slow import slow
 
@@ -70,3 +70,35 @@ def test_training_follows_eager(family, shape, options):
         assert program.run({"ids": ids.numpy()})["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for key, weight in eager.state_dict().items():
         np.testing.assert_allclose(program.state_dict()[key], weight, atol=1e-4, err_msg=key)
+
+
+def timed(folder, batch, **options):
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_local_experts": 8, "num_hidden_layers": 1}
+    config_of("mixtral", **sizes).save_pretrained(folder)
+    step = {"train": "adamw", "precision": "bf16", "recompute": "none", "dims": {"batch": batch, "sequence": 512}}
+    return dojoc.compile(folder, target="dgx-h100", devices=4, stages=1, **step | options).summary()
+
+
+@pytest.mark.parametrize("strategy", ["tensor", slow("auto")])
+def test_tokens_go_to_the_experts_and_not_the_experts_to_the_tokens(strategy, tmp_path):
+    summary, weights = timed(tmp_path, 4, replicas=1, microbatches=1, strategy=strategy), 8 * 3 * 512 * 4096
+    assert summary["dram_peak_bytes"] < 20 * weights / 4 * 1.2  # A weight, its moments, its gradient and its copy
+    assert summary["seconds_by_limit"].get("links", 0) < 2 * weights * 3 / 4 / 450e9 / 2  # Half of one all-gather
+    assert summary["flops"] == pytest.approx(6 * 4 * 512 * weights * 2 / 8, rel=0.03)
+
+
+@pytest.mark.slow
+def test_a_plan_of_a_split_batch_is_replayed(tmp_path):
+    module, ids = Loss(build("qwen3_moe", num_hidden_layers=1)), torch.randint(61, (4, 1))
+    first = dojoc.compile(module, (ids,), replicas=2, microbatches=2, **DIE)
+    again = dojoc.compile(module, (ids,), plan=first.code.plan, **DIE)
+    assert again.summary()["plan"] == first.summary()["plan"]
+    (loss,) = again.run({"ids": ids.numpy()}).values()
+    assert loss == pytest.approx(module(ids).item(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_latent_attention_does_not_expand_its_cache(tmp_path):
+    config_of("deepseek_v3", num_hidden_layers=1, v_head_dim=64, kv_lora_rank=32).save_pretrained(tmp_path)
+    short, long = (dojoc.generate(tmp_path, prompt_tokens=n, new_tokens=2, **DIE)["decode"]["flops"] for n in (8, 40))
+    assert (long - short) / 32 == pytest.approx(2 * 4 * (32 + 4 + 32))  # For each head, a score and a sum of latents

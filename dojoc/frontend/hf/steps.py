@@ -12,6 +12,7 @@ import torch
 
 from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
 from dojoc.frontend.hf.entry import Entry
+from dojoc.frontend.hf.latent import absorbing_latents
 from dojoc.frontend.torch import import_torch
 from dojoc.frontend.torch.tensors import torch_dtype
 from dojoc.ir.graph import Graph, State, Value
@@ -62,7 +63,8 @@ class Decode(_Step):
             ages = torch.arange(cache.rows - 1, -1, -1).expand(len(input_ids), -1)
             further["attention_mask"] = (ages <= position).long() if self.shifts else torch.ones_like(ages)
             further["position_ids"] = position.expand_as(input_ids)
-        token = self.next_token(input_ids, cache, **further)
+        with absorbing_latents(self.model_itself):
+            token = self.next_token(input_ids, cache, **further)
         for name, tensor in cache.tensors().items():
             buffers[name].copy_(tensor)
         return {NEXT_TOKEN: token}
