@@ -85,6 +85,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
         pinned = None if options.plan is None else read_plan(options.plan, MeshPlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
     unfused, graph = passes(model, fusion, options)
+    machine = _as_loaded_by(unfused, machine)
     graph = _in_place_on_mesh(graph, machine, options, pinned)
     with blaming(options.plan):
         pins = pins_of(pinned, graph, machine, options) if pinned else None
@@ -114,6 +115,13 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read:
         code = map_rdu(graph, machine, fusion, ports, facts, options)
     solver_seconds = time.perf_counter() - started
     return RduProgram(code, read(graph, code.images), solver_seconds)
+
+
+def _as_loaded_by(graph: Graph, machine: Machine) -> Machine:
+    """A lone matmul runs as in the benchmarks of kernels, and loses nothing of what whole programs do."""
+    if machine.matrix.program_efficiency == 1 or sum(op.has_dot for op in graph.ops) > 1:
+        return machine
+    return machine.model_copy(update={"matrix": machine.matrix.model_copy(update={"program_efficiency": 1.0})})
 
 
 def _in_place_on_mesh(graph: Graph, machine: Machine, options: Options, pinned: MeshPlanFile | None) -> Graph:

@@ -26,7 +26,7 @@ def touched_bytes(op: Op) -> int:
 
 class Roofline:
     def __init__(self, region: Machine) -> None:
-        self.peaks = {dtype: region.peak_flops(dtype) * region.matrix.efficiency for dtype in DType}
+        self.peaks = {dtype: region.peak_flops(dtype) * region.matrix.sustained for dtype in DType}
         # Assumed: the other work of an op handles a byte in each lane and cycle.
         self.moving = region.cores * region.core.vector_lanes * region.core.clock
         self.dram = region.dram_rate

@@ -178,8 +178,10 @@ class _Fusion:
         last = collective_steps(producer)[-1]
         if not last.fn.startswith(("dot", "reduce", "scatter")) or not is_elementwise(reader) or has_lookups(reader):
             return False
-        others = (o.value.size for o in reader.operands if o.value != producer.result)
-        if self._kernels and producer.has_dot and max(others, default=0) >= reader.result.size:
+        # Among devices, a matmul that narrows is best cut along its sum, and a residual is added afterwards.
+        is_residual = any(o.value != producer.result and o.value.size >= reader.result.size for o in reader.operands)
+        narrows = self._local_dram and any(o.value.size > reader.result.size for o in producer.operands)
+        if producer.has_dot and is_residual and (self._kernels or narrows):
             return False
         # As in a weight's gradient, the partial results are less to move than either operand.
         is_best_split = self._local_dram and sum(o.value.size > reader.result.size for o in producer.operands) > 1

@@ -15,7 +15,7 @@ Cycles = dict[str, float]  # How long each unit is busy. "alone" is time in whic
 def compute_seconds(compute: Compute, machine: Machine) -> float:
     busy = _Tile(compute, machine).busy()
     alone = busy.pop("alone", 0)
-    busy["matrix"] = busy.get("matrix", 0) / machine.matrix.efficiency
+    busy["matrix"] = busy.get("matrix", 0) / machine.matrix.sustained
     busy["vector"] = busy.get("vector", 0) / machine.core.vector_efficiency
     *shorter, longest = sorted(busy.pop(unit, 0) for unit in ("matrix", "vector", "transpose"))
     busy["units"] = longest + sum(shorter) * (1 - machine.core.overlap)

@@ -14,7 +14,7 @@ from dojort.messages import describe, suggestion
 # The fields that change a program's time but not whether it runs, by their name within any section
 _LESS_IS_WORSE = """
     load_width store_width transpose_width tail_lanes overlap efficiency vector_efficiency multicast_efficiency
-    reduce_efficiency random_share bandwidth port_bandwidth link_bandwidth edge_bandwidth
+    reduce_efficiency program_efficiency random_share bandwidth port_bandwidth link_bandwidth edge_bandwidth
 """
 _MORE_IS_WORSE = """
     issue_cycles launch_cycles kernel_cycles hop_cycles setup_cycles latency edge_latency relay_latency sum_cycles

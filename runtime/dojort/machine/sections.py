@@ -58,7 +58,12 @@ class Matrix(Multiplier):
     units: Count = 1
     # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
     weight_load_cycles: Count | None = None
-    efficiency: Efficiency = 1.0
+    efficiency: Efficiency = 1.0  # Of a lone matmul
+    program_efficiency: Efficiency = 1.0  # The share of that which is left in a program of several
+
+    @property
+    def sustained(self) -> float:
+        return self.efficiency * self.program_efficiency
 
     @property
     def multiply_adds(self) -> int:

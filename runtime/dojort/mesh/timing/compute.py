@@ -90,7 +90,7 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
         loaded += compute.scratch.bytes
         stored += compute.scratch.bytes
     cycles = {
-        "matrix unit": multiplying / matrix.efficiency,
+        "matrix unit": multiplying / matrix.sustained,
         "vector unit": vector / core.vector_slots / core.vector_efficiency,
         "transpose unit": transposing,
         "SRAM ports": max(loaded / core.load_width, stored / core.store_width),
