@@ -34,17 +34,18 @@ def compile_timed(
     model: str, keywords: dict[str, Any], batch: int, step: str | None, output: str, started: float
 ) -> dict[str, Any]:
     """What `dojoc compile` does, or what `dojoc generate` does for one `step`."""
-    import dojoc
+    from dojoc.api import import_graph, open_source
+    from dojoc.compiler import compile_graph
+    from dojoc.options import Options
 
+    args, options = keywords.pop("args", None), Options.from_keywords(**keywords)
     if step is None:
-        program = dojoc.compile(model, **keywords)
+        program = compile_graph(import_graph(open_source(model, options, args=args), options), options)
     else:
         from dojoc.generation.figures import compile_step
         from dojoc.generation.generate import open_language_model
         from dojoc.generation.request import Request
-        from dojoc.options import Options
 
-        options = Options.from_keywords(**keywords)
         steps = open_language_model(model, options, {}).steps(Request(batch, **REQUEST))
         program = compile_step(step, getattr(steps, step), options)
     summary = program.summary()
