@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -39,10 +39,10 @@ def assemble(
     backward: Set[Value],
     replicas: int,
     pipeline: Pipeline,
-    fused_size: int | None,
+    fuses: Callable[[Op], bool],
     shard_state: ShardState,
 ) -> Partition:
-    """A matmul of at least `fused_size` elements is added to its accumulator as it is made."""
+    """A matmul that `fuses` is added to its accumulator as it is made."""
     chunks = _with_stored(split.graph, chunk_of)
     split = _with_sendable_values(split, chunks)
     turns = turns_of(split, chunks, backward, pipeline.defers_weight_gradients)
@@ -51,7 +51,7 @@ def assemble(
     chunks |= {new: chunks[old] for new, old in sharding.places.items()}
     turns |= {new: turns[old] for new, old in sharding.places.items() if old in turns}
     if pipeline.microbatches > 1:
-        sharding, sums = _with_accumulators(sharding, split.totals, fused_size)
+        sharding, sums = _with_accumulators(sharding, split.totals, fuses)
         for total, state in sums.items():
             chunks[state.value] = chunks[state.update] = chunks[total]
             turns[state.update] = turns[total]
@@ -156,7 +156,7 @@ def _with_sendable_values(split: Split, homes: dict[Value, int]) -> Split:
 
 
 def _with_accumulators(
-    sharding: Sharding, totals: Mapping[Value, str], fused_size: int | None
+    sharding: Sharding, totals: Mapping[Value, str], fuses: Callable[[Op], bool]
 ) -> tuple[Sharding, dict[Value, State]]:
     """Each total is summed over the micro-batches. If it is scattered after each of them, its shard is."""
     graph, namer = sharding.graph, Namer(sharding.graph)
@@ -172,7 +172,7 @@ def _with_accumulators(
             zeros = partial(np.broadcast_to, np.zeros((), part.dtype.carrier), part.shape)
             sums[total], finished[part] = State(Constant(old, zeros), new, persistent=False), new
             add = _accumulate(part, old, new, totals[total], op.layers)
-            is_fused = part == total and op.has_dot and fused_size is not None and part.size >= fused_size
+            is_fused = part == total and op.has_dot and fuses(op)
             ops.append(inline(add, {part: ops.pop()}) if is_fused else add)
     graph = replace(graph, ops=tuple(ops), state=(*graph.state, *sums.values()))
     crossings = [replace(each, value=finished.get(each.value, each.value)) for each in sharding.crossings]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from dojoc.analysis.roofline import Roofline
-from dojoc.ir.graph import Graph, Value
+from dojoc.ir.graph import Graph, Op, Value
 from dojoc.mesh.pipeline.assemble import assemble
 from dojoc.mesh.pipeline.batch import split_batch
 from dojoc.mesh.pipeline.branches import reads_of
@@ -31,6 +32,8 @@ from dojort.machine.model import Machine
 
 Recompute = Literal["auto", "none", "all"]
 NameOf = Callable[[Value], str]
+
+_FAR_LARGER = 4
 
 
 def partition(
@@ -82,7 +85,7 @@ def partition(
     if replicas * stages * microbatches == 1 and not redone:
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
-        result = _build(flow, chunk_of, redone, replicas, pipeline, fused_size, shard_state)
+        result = _build(flow, chunk_of, redone, replicas, pipeline, partial(_fuses, fused_size, region), shard_state)
     if shard_state != "none" and not result.sharded:
         cause = "no weight has a dimension as long as the count of replicas" if replicas > 1 else "there is one replica"
         notes += (f"--shard-state {shard_state} divides nothing, since {cause}.",)
@@ -100,13 +103,20 @@ def partition(
     return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes, critical_share=critical)
 
 
+def _fuses(fused_size: int | None, region: Machine, matmul: Op) -> bool:
+    """Among several GPUs, a sum that is far smaller than its operands is cheaper to reduce than they are to gather."""
+    larger = sum(operand.value.size >= _FAR_LARGER * matmul.result.size for operand in matmul.operands)
+    is_best_split = region.core.runs_kernels and region.cores > 1 and larger > 1
+    return fused_size is not None and matmul.result.size >= fused_size and not is_best_split
+
+
 def _build(
     flow: Flow,
     chunk_of: Mapping[Value, int],
     redone: set[Value],
     replicas: int,
     pipeline: Pipeline,
-    fused_size: int | None,
+    fuses: Callable[[Op], bool],
     shard_state: ShardState,
 ) -> Partition:
     split, clones = with_clones(flow, chunk_of, redone)
@@ -116,7 +126,7 @@ def _build(
         if op.result not in known:  # A copy by which legalize delays an update
             known[op.result] = known[op.operands[0].value]
     backward = (flow.activations - flow.forward) | set(clones.values())
-    return assemble(split, known, backward, replicas, pipeline, fused_size, shard_state)
+    return assemble(split, known, backward, replicas, pipeline, fuses, shard_state)
 
 
 def _estimated_cuts(flow: Flow, region: Machine, pipeline: Pipeline) -> tuple[Flow, list[int]]:
