@@ -63,10 +63,9 @@ def outcome(program, feeds):
 @pytest.mark.parametrize("way", ["whole", "slabs", "too large", "tiles"])
 def test_every_way_of_evaluating_agrees_with_checked_mode(program, monkeypatch, way):
     if way == "slabs":
-        monkeypatch.setattr(slabs, "_CACHED", 5)
-        monkeypatch.setattr(slabs, "_LARGE", 5)
+        monkeypatch.setattr(slabs, "_ELEMENTS", 30)
     elif way == "too large":
-        monkeypatch.setattr(joined, "_ELEMENTS", 1000)
+        monkeypatch.setattr(slabs, "_ELEMENTS", 0)
     elif way == "tiles":
         never_join(monkeypatch)
     y = outcome(program, {"x": X})

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dojort.dtypes import Array, Scalar, convert
-from dojort.kernel.body import Body, Step, identity
+from dojort.dtypes import Array, DType, Scalar, convert
+from dojort.kernel.body import Body, Step, identity, prune
 from dojort.kernel.invoke import invoke
 from dojort.kernel.product import dot
 from dojort.kernel.scalar import FUNCTIONS
@@ -19,9 +19,12 @@ from dojort.kernel.views import broadcast
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
+_APPLIED = {name: function.apply for name, function in FUNCTIONS.items() if name != "cast"} | {"clip": np.ndarray.clip}
+
 # On floats, these can write their result over an argument.
 _IN_PLACE: dict[str, Callable[..., Array]] = {
     "div": np.divide,
+    "clip": np.ndarray.clip,
     "max": FUNCTIONS["max"].apply,
     "min": FUNCTIONS["min"].apply,
 }
@@ -104,7 +107,7 @@ class Evaluator:
     """`evaluate`, with all that follows from the body worked out once."""
 
     def __init__(self, body: Body) -> None:
-        self._body = body
+        self._body = body = _with_fewer_passes(body)
         self._loads = [(at, step.number, step.dtype.carrier) for at, step in enumerate(body) if step.fn == "load"]
         self._constants: dict[int, list[Any]] = {}  # By the frame's count of axes: where the steps' values start
         last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
@@ -114,11 +117,10 @@ class Evaluator:
             if step.fn in ("load", "const"):
                 continue
             spent = [arg for arg in step.args if last_use[arg] == position]
-            can_overwrite = step.fn in _IN_PLACE and step.dtype.is_float
+            can_overwrite = step.fn in _IN_PLACE and (step.dtype.is_float or step.fn in ("add", "sub", "mul"))
             spare = [arg for arg in spent if arg in private] if can_overwrite else []
-            function = FUNCTIONS[step.fn].apply if step.fn in FUNCTIONS and step.fn != "cast" else None
-            self._steps.append((position, step, function, spare, spent))
-            if step.fn in _FRESH:
+            self._steps.append((position, step, _APPLIED.get(step.fn), spare, spent))
+            if step.fn in _FRESH or (step.fn == "cast" and step.dtype.carrier != body[step.args[0]].dtype.carrier):
                 private.add(position)
             else:  # Its result may be a view of an argument.
                 private.difference_update(step.args)
@@ -147,6 +149,28 @@ class Evaluator:
                 values[arg] = None
         result: Array = values[-1]
         return result
+
+
+def _with_fewer_passes(body: Body) -> Body:
+    """The same values. A product takes bytes as they are, and two constant bounds are one step that only NumPy has."""
+
+    def bytes_behind(at: int) -> int:
+        step = body[at]
+        is_exact = step.fn == "cast" and step.dtype == DType.I32 and body[step.args[0]].dtype in (DType.I8, DType.U8)
+        return step.args[0] if is_exact else at
+
+    def is_bound(step: Step, fn: str) -> bool:
+        return step.fn == fn and step.dtype.is_float and body[step.args[1]].fn == "const"
+
+    def rewritten(step: Step) -> Step:
+        if step.fn == "dot" and step.dtype == DType.I32:
+            return replace(step, args=tuple(map(bytes_behind, step.args)))
+        if is_bound(step, "min") and is_bound(lower := body[step.args[0]], "max"):
+            return Step("clip", step.dtype, (*lower.args, step.args[1]))
+        return step
+
+    steps = tuple(map(rewritten, body))
+    return body if steps == body else prune(steps, len(steps) - 1)
 
 
 def _suited(spare: list[Array], args: list[Array], step: Step) -> Array | None:
@@ -193,7 +217,8 @@ def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     ufunc = UFUNCS[combine]
     if any(array.shape[axis] > _SHORT_AXIS for axis in axes):
         return ufunc.reduce(array, tuple(axes), array.dtype, keepdims=True)
-    for axis in axes:
+    # The innermost goes first, or it would be NumPy's inner loop.
+    for axis in sorted(axes, key=lambda axis: abs(array.strides[axis])):
         if array.shape[axis] != 1:
             array = reduce(ufunc, np.split(array, array.shape[axis], axis))
     return array

@@ -7,9 +7,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dojort.dtypes import Array
-from dojort.kernel.depthwise import across_channels, has_many_channels
 from dojort.kernel.views import inverse
 
 Axes = tuple[int, ...]
@@ -26,9 +26,16 @@ _FEW_ROWS = 32
 def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any]) -> Array:
     """Both have the same lengths along `summed`, and broadcast along the other axes. Sums are taken in `dtype`."""
     if dtype.kind in "iu":
-        largest = prod(max(-int(array.min(initial=0)), int(array.max(initial=0))) for array in (left, right))
+        largest = _magnitude(left) * _magnitude(right)
         return _integer_dot(left, right, summed, largest).astype(dtype, copy=False)  # One that overflows wraps.
     return _stacked_dot(np.asarray(left, dtype), np.asarray(right, dtype), summed)
+
+
+def _magnitude(array: Array) -> int:
+    """At least that of any element."""
+    if array.itemsize == 1:
+        return 128 if array.dtype.kind == "i" else 255
+    return max(-int(array.min(initial=0)), int(array.max(initial=0)))
 
 
 def _integer_dot(left: Array, right: Array, summed: Axes, largest: int) -> Array:
@@ -51,10 +58,10 @@ def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
     plan = _plan(left.shape, left.strides, right.shape, right.strides, left.itemsize, summed)
     if plan.swaps:
         left, right = right, left
+    if plan.image:
+        return _depthwise_dot(left, right, summed, *plan.image)
     first, second = plan.first.by_batch(left), plan.second.by_batch(right)
-    if plan.is_depthwise and has_many_channels(second):
-        stack = across_channels(first, second, plan.second.summed)
-    elif plan.at_once >= len(first):
+    if plan.at_once >= len(first):
         stack = _multiplied(plan.first.of(first), plan.second.of(second))
     else:
         stack = np.empty((len(first), plan.first.rows, plan.second.columns), left.dtype)
@@ -64,11 +71,29 @@ def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
     return stack.reshape(plan.shape).transpose(plan.order)
 
 
+def _depthwise_dot(filters: Array, windows: Array, summed: Axes, down: int, across: int) -> Array:
+    """Unfolding takes longer than the sums, least so if an image's rows are run together, with what lies between."""
+    height, width, pitch = windows.shape[down], windows.shape[across], windows.strides[down] // windows.itemsize
+    shape = list(windows.shape)
+    shape[down], shape[across] = 1, (height - 1) * pitch + width
+    sums = np.ascontiguousarray(_stacked_dot(filters, as_strided(windows, shape, windows.strides), summed))
+    shape, strides = list(sums.shape), list(sums.strides)
+    shape[down], shape[across], strides[down] = height, width, pitch * sums.itemsize
+    return _packed(as_strided(sums, shape, strides).squeeze()).reshape(shape)
+
+
 def _multiplied(first: Array, second: Array) -> Array:
     """A large matrix that is stored along the sum is repacked twice as fast when it comes first."""
     if 1 < first.shape[1] <= _FEW_ROWS and second.size > _CACHED and second.strides[1] == second.itemsize:
         return np.ascontiguousarray(np.matmul(second.mT, first.mT).mT)
     return np.matmul(first, second)
+
+
+def _packed(array: Array) -> Array:
+    """A contiguous copy. With each short row as one element, NumPy makes it twice as fast."""
+    if array.strides[-1] != array.itemsize or not array.size:
+        return array
+    return array.view(f"V{array.shape[-1] * array.itemsize}").copy().view(array.dtype)
 
 
 class _Matrices(NamedTuple):
@@ -87,7 +112,7 @@ class _Matrices(NamedTuple):
 
     def of(self, part: Array) -> Array:
         shape = (self.columns, self.rows) if self.is_transposed else (self.rows, self.columns)
-        stack = part.reshape(len(part), *shape)
+        stack = (_packed(part) if self.is_copied else part).reshape(len(part), *shape)
         if stack.strides[2] != stack.itemsize or stack.strides[1] < stack.shape[2] * stack.itemsize:
             stack = np.ascontiguousarray(stack)
         return stack.mT if self.is_transposed else stack
@@ -98,7 +123,7 @@ class _Plan(NamedTuple):
     first: _Matrices
     second: _Matrices
     at_once: int  # How many of the stack to copy and multiply together
-    is_depthwise: bool  # Whether each product is of a vector and of windows that would be unfolded
+    image: Axes  # Of a depthwise convolution: the axes down and across its image, if the rows lie close together
     shape: tuple[int, ...]
     order: Axes
 
@@ -124,15 +149,21 @@ def _plan(left: Axes, left_strides: Axes, right: Axes, right_strides: Axes, item
     first = _matrices(left, [stride // itemsize for stride in left_strides], batch, rows, depth, summed)
     second = _matrices(right, [stride // itemsize for stride in right_strides], batch, depth, columns, summed)
     copied = sum(each.rows * each.columns for each in (first, second) if each.is_copied)
+    is_depthwise = batch and not rows and second.is_copied and len(columns) > 1 and batch[-1] < columns[-2]
     return _Plan(
         swaps,
         first,
         second,
         max(_CACHED // copied, 1) if copied else first.stacked[0],
-        bool(batch) and not rows and second.is_copied,
+        tuple(columns[-2:]) if is_depthwise and _has_close_rows(right, right_strides, columns, itemsize) else (),
         tuple(1 if axis in summed else right[axis] if axis in columns else left[axis] for axis in order),
         inverse(order),
     )
+
+
+def _has_close_rows(shape: Axes, strides: Axes, columns: list[int], itemsize: int) -> bool:
+    down, across = columns[-2:]
+    return strides[across] == itemsize and shape[across] < strides[down] // itemsize <= 2 * shape[across]
 
 
 def _matrices(

@@ -64,7 +64,7 @@ _ERF = (
     0.102769864,
     1.12837925,
 )
-_ERF_CHUNK = 2**14  # Elements. Its many passes then stay in the host's cache.
+_ERF_CHUNK = 2**15  # Elements. Its many passes then stay in the host's cache.
 
 
 def _erf(x: Array) -> Array:

@@ -16,11 +16,8 @@ from dojort.kernel.body import Body, needed_whole, step_factors
 from dojort.kernel.evaluate import Evaluator, Frame
 from dojort.kernel.views import broadcast, reading
 
-# In elements. An intermediate of the first size stays in the host's cache, and none should pass the second.
-_CACHED = 2**17
-_LARGE = 2**22
-# Slabs are made to suit the cache only while each reads this many times what they all must read again.
-_OWN_PER_SHARED = 4
+# Elements of an intermediate. Slabs small enough for the host's cache were measured to be slower.
+_ELEMENTS = 2**22
 
 Factors = frozenset[int]
 
@@ -40,9 +37,8 @@ class Slabs:
             (reading(access.indexes, frame.sizes, shape).view, access.fill, carriers.get(number))
             for number, (shape, access) in enumerate(operands)
         ]
-        lengths, self.largest = list(frame.sizes), prod(frame.sizes)
-        if self.largest > _CACHED:
-            self.largest = _shorten(lengths, body, accesses, rank)
+        lengths = list(frame.sizes)
+        self.are_small = prod(lengths) <= _ELEMENTS or _shorten(lengths, body, accesses, rank)
         cuts = [_cuts(size, length) for size, length in zip(frame.sizes, lengths)]
         self._slabs = [self._slab(box, accesses) for box in product(*cuts)] if tuple(lengths) != frame.sizes else []
 
@@ -77,28 +73,23 @@ def _cuts(size: int, longest: int) -> list[slice]:
     return [slice(start, start + length) for start in range(0, size, length)]
 
 
-def _shorten(lengths: list[int], body: Body, accesses: Sequence[Access], rank: int) -> int:
-    """Cuts `lengths` down to a slab's, and gives the elements of its largest intermediate."""
-    read, made = [access.factors for access in accesses], _intermediates(body, accesses, len(lengths))
+def _shorten(lengths: list[int], body: Body, accesses: Sequence[Access], rank: int) -> bool:
+    """Cuts `lengths` down to a slab's. False if what is too large lies along factors that cannot be cut."""
+    made = _intermediates(body, accesses, len(lengths))
     free = set(range(rank)) - needed_whole(body, rank, len(lengths))
 
     def count(factors: Factors) -> int:
         return prod(lengths[factor] for factor in factors)
 
-    def shared(factor: int) -> int:
-        return sum(count(factors) for factors in read if factor not in factors)
+    def read_again(factor: int) -> int:
+        return sum(count(access.factors) for access in accesses if factor not in access.factors)
 
-    while True:
-        largest = max(made, key=count, default=frozenset())
-        size, choices = count(largest), [factor for factor in sorted(largest & free) if lengths[factor] > 1]
-        if size <= _CACHED or not choices:
-            return size
-        factor = min(choices, key=shared)
-        own = size + sum(count(factors) for factors in read if factor in factors)
-        wanted = min(max(_CACHED, size * shared(factor) * _OWN_PER_SHARED // own), _LARGE)
-        if size <= min(2 * wanted, _LARGE):
-            return size
-        lengths[factor] = max(lengths[factor] * wanted // size, 1)
+    while (size := count(largest := max(made, key=count, default=frozenset()))) > _ELEMENTS:
+        factor = min((f for f in sorted(largest & free) if lengths[f] > 1), key=read_again, default=None)
+        if factor is None:
+            return False
+        lengths[factor] = max(lengths[factor] * _ELEMENTS // size, 1)
+    return True
 
 
 def _intermediates(body: Body, accesses: Sequence[Access], count: int) -> list[Factors]:
@@ -110,5 +101,5 @@ def _intermediates(body: Body, accesses: Sequence[Access], count: int) -> list[F
     return [
         factors
         for step, factors in steps
-        if step.fn != "load" or step.dtype.wide != step.dtype or _unfolds(accesses[step.number])
+        if step.fn != "load" or step.dtype.bytes < 4 or _unfolds(accesses[step.number])
     ]

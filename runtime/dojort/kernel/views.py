@@ -37,6 +37,7 @@ class Reading:
     def __init__(self, indexes: Sequence[Index], lengths: Sequence[int], shape: tuple[int, ...]) -> None:
         self._order = tuple(dim for index in indexes for dim in index.dims)
         self._merged = tuple(index.length(shape) for index in indexes)
+        self._is_as_stored = self._order == tuple(range(len(shape))) and self._merged == shape
         self._terms = [(dim, *term) for dim, index in enumerate(indexes) for term in index.terms]
         moving = [axis for _, axis, _ in self._terms]
         self.shape = tuple(length if axis in moving else 1 for axis, length in enumerate(lengths))
@@ -59,7 +60,7 @@ class Reading:
 
     def view(self, array: Array, fill: Scalar, dtype: DTypeLike | None = None) -> Array:
         """With a `dtype`, just the part that is read is converted to it."""
-        held = array.transpose(self._order).reshape(self._merged)[self._inside]
+        held = (array if self._is_as_stored else array.transpose(self._order).reshape(self._merged))[self._inside]
         if held.shape != self._hull:
             held = _embed(held, self._hull, self._corner, fill, dtype)
         elif dtype is not None:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from dojort.dtypes import Array
 from dojort.errors import ProgramError
-from dojort.host_memory import require_host_memory
+from dojort.host_memory import keep_freed_memory, require_host_memory
 from dojort.mesh.code import Code
 from dojort.program.archive import StoredArrays, write_archive
 from dojort.program.consistency import blaming_file
@@ -88,6 +88,7 @@ class Program(ABC, Generic[C, M]):
         self._weights()
         if self._system is None:
             require_host_memory(self._host_bytes(), "computing values", "Run it without --inputs, to time it only.")
+            keep_freed_memory()
         feeds = checked_feeds(code.inputs, inputs)
         with describing_indices(feeds):
             system = self._ready(feeds).stepped(feeds)

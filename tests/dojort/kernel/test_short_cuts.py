@@ -5,7 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf
 
+from dojort.dtypes import DType
 from dojort.kernel.access import Index
+from dojort.kernel.body import Step
+from dojort.kernel.evaluate import Frame, evaluate
 from dojort.kernel.product import dot
 from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.views import affine_view
@@ -45,7 +48,7 @@ def test_integer_products_over_several_axes_are_exact(largest):
     np.testing.assert_array_equal(dot(left, right, (1, 3, 4), left.dtype), expected, strict=True)
 
 
-@pytest.mark.parametrize(("channels", "side"), [(80, 6), (7, 70)], ids=["across channels", "in pieces"])
+@pytest.mark.parametrize(("channels", "side"), [(80, 6), (7, 70)], ids=["at once", "in pieces"])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)])
 @pytest.mark.parametrize(("batch", "stride", "tap"), [(1, 1, 1), (2, 2, 1), (2, 1, -1), (1, 1, 2)])
 def test_depthwise_products(channels, side, order, batch, stride, tap):
@@ -71,6 +74,17 @@ def test_a_few_rows_by_a_large_matrix():
 def test_bounds(name, ufunc, bound):
     x, bound = np.array([-np.inf, -2, 0, 3, np.inf, np.nan] * 9, np.float32), np.full((1, 1), bound, np.float32)
     np.testing.assert_array_equal(FUNCTIONS[name].apply(x, bound), ufunc(x, bound), strict=True)
+
+
+@pytest.mark.parametrize("bounds", [(0, 6), (6, 0), (np.nan, 1), (0, np.nan), (-np.inf, np.inf)])
+def test_two_bounds_leave_the_first_for_its_other_reader(bounds):
+    x = np.array([-np.inf, -2, 0, 3, 9, np.inf, np.nan] * 999, np.float32)
+    steps = [("load", (), 0), ("const", (), bounds[0]), ("const", (), bounds[1]), ("neg", (0,)), ("max", (3, 1))]
+    body = tuple(Step(fn, DType.F32, *rest) for fn, *rest in [*steps, ("min", (4, 2)), ("add", (5, 4))])
+    lower = np.maximum(-x, np.float32(bounds[0]))
+    clipped = np.minimum(lower, np.float32(bounds[1]))
+    np.testing.assert_array_equal(evaluate(body[:-1], [x], Frame.whole(x.shape)), clipped, strict=True)
+    np.testing.assert_array_equal(evaluate(body, [x], Frame.whole(x.shape)), clipped + lower, strict=True)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3), (150, 7, 31)])

@@ -71,6 +71,8 @@ class Executor:
         key, before, inputs = (id(instructions), microbatch), outline(self._memories), values_in(self._memories)
         recording = self._recordings.get(key)
         if recording is None or recording.outline != before:
+            for memory in self._memories.values():
+                memory.unshare()
             recorder = Recorder(self._memories, self._layers, self._replica)
             ends = microbatch == 0, microbatch == runs - 1
             recorder.run([each for each in instructions if not isinstance(each, Exchange) or each.acts(*ends)])

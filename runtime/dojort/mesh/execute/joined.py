@@ -12,9 +12,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import chain, repeat
 from math import prod
+from operator import lt
 from typing import NamedTuple
-
-import numpy as np
 
 from dojort.dtypes import Array, convert
 from dojort.kernel.access import Access, Index
@@ -28,7 +27,7 @@ from dojort.mesh.execute.tape import Tape, Value
 from dojort.mesh.instructions import Compute, Fetch, Shards, Store, View, looked_up_factors
 from dojort.mesh.split import Split, window
 
-# Joining a loop's trips must not make an array of more elements than this.
+# A loop that looks up more elements than this, as of experts, holds only one trip's at a time.
 _ELEMENTS = 2**22
 
 
@@ -42,7 +41,7 @@ def computed(
         return None
     shapes = [(held.shape, access) for held, access in read]
     slabs = Slabs(compute.body, shapes, Frame.whole(split.sizes, microbatch, replica), rank, buffer.dtype)
-    if loops and slabs.largest > _ELEMENTS:
+    if loops and not slabs.are_small:
         return None
     tensor, depth = tape.add(slabs, *(held.tensor for held, _ in read)), buffer.depth
     if compute.result.whole:
@@ -133,7 +132,7 @@ def _operands(
     views: Sequence[View], extents: Sequence[Extent], split: Split, loops: int
 ) -> list[tuple[Windows, Access]] | None:
     """On the first trip: what each buffer holds windows of, and how the factors of `split` index that tensor."""
-    if loops > len(split.loops) or not all(split.sizes) or np.less(blocks.padded_shape(split), split.sizes).any():
+    if loops > len(split.loops) or not all(split.sizes) or any(map(lt, blocks.padded_shape(split), split.sizes)):
         return None
     counts, found = tuple(trips for _, trips in split.loops[:loops]), []
     for view, extent in zip(views, extents):

@@ -80,13 +80,16 @@ class Memory:
         self._starts: list[int] = []
 
     def copy(self) -> Memory:
+        """It shares its extents, so they may be read or overwritten, but not changed."""
         twin = Memory(self.name, self.capacity)
-        twin._extents = {
+        twin._extents, twin._starts = dict(self._extents), list(self._starts)
+        return twin
+
+    def unshare(self) -> None:
+        self._extents = {
             at: Extent(e.end, e.shape, e.dtype, e.grid, e.held, e.trip, merged=e.merged, is_early=e.is_early)
             for at, e in self._extents.items()
         }
-        twin._starts = list(self._starts)
-        return twin
 
     def extents(self) -> list[tuple[int, Extent]]:
         return [(start, self._extents[start]) for start in self._starts]
