@@ -19,13 +19,15 @@ from dojoc.mesh.system import Job, map_graph, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8, to_fp8
-from dojoc.passes.dequantize import fuse_dequantization, pack_codes
+from dojoc.passes.dequantize import fuse_dequantization
 from dojoc.passes.extents import masked_flops
 from dojoc.passes.fuse import fusion_passes
 from dojoc.passes.legalize import legalize
+from dojoc.passes.pack_codes import pack_codes
 from dojoc.passes.precision import to_bf16, to_fp16, to_fp32
 from dojoc.passes.projections import separate_chunked_weights, separate_chunks
-from dojoc.passes.quantize import quantize_caches, quantize_weights, read_caches_narrow
+from dojoc.passes.quantize import quantize_weights
+from dojoc.passes.quantize_caches import quantize_caches, read_caches_narrow
 from dojoc.passes.quotients import defer_quotients
 from dojoc.passes.roll import roll
 from dojoc.passes.runner import Pass, run_each
@@ -214,7 +216,7 @@ def _dump(graph: Graph, name: str, options: Options) -> None:
 def _facts(
     model: Graph, unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
 ) -> Facts:
-    # Fusion recomputes some products, and folds those of weights alone.
+    # Fusion recomputes some matmuls, and folds those of weights alone.
     flops = min(unfused.flops - masked_flops(unfused), graph.flops)
     types = list(multiplied_types(graph)) or [DType.F32 if options.precision in (None, "fp32") else DType.BF16]
     precision = max(types, key=machine.peak_flops)

@@ -1,33 +1,27 @@
 """Keeps quantised tensors narrow wherever they are stored or moved: the op that reads one widens it, tile by tile.
 
-    w = (cast(codes) - zero) * scale;  y = dot(x, w)       becomes       y = dot(x, (cast(codes) - zero) * scale)
-
-Codes of under 8 bits share bytes. A reader splits a factor, and the inner part is the place within the byte.
+w = (cast(codes) - zero) * scale;  y = dot(x, w)       becomes       y = dot(x, (cast(codes) - zero) * scale)
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from dojoc.ir.graph import Constant, Graph, Op, Operand, Value
+from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.ops.movement import reshape_access
 from dojoc.ir.repeat import NotALoopError
 from dojoc.ir.small import SMALL_ELEMENTS
 from dojoc.ir.sweeps import links_of
-from dojoc.passes.accesses import align, at_factor, identity_access, pinned_factors, separating_splits
+from dojoc.passes.accesses import align, at_factor, pinned_factors, separating_splits
 from dojoc.passes.draft import Draft
 from dojoc.passes.inline import has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojoc.passes.statics import Statics
 from dojoc.passes.views import absorb_views, split_factor
-from dojort.dtypes import Array, DType, convert
+from dojort.dtypes import DType
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step
-from dojort.kernel.scalar import PACKED_TYPES
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -170,64 +164,3 @@ def _through_lookups(op: Op, producer: Op) -> Op | None:
 
     last = draft.copy(op, load=load)
     return None if failures else draft.finish(last, op.result, op.layers, op.useful)
-
-
-def pack_codes(graph: Graph) -> Graph:
-    """Packs constants of 2 or 4 bits into bytes, along a dimension that all their readers can split."""
-    namer, packed, producers = None, [], dict[Value, Op]()
-    kept = {*graph.results, *graph.state_dict.values()}
-    for constant in graph.constants:
-        value = constant.value
-        if value.dtype not in PACKED_TYPES or value in kept:
-            continue
-        namer, count = namer or Namer(graph), 8 // value.dtype.bits
-        if (dim := divisible_dim(graph.consumers[value], value, count)) is not None:
-            shape = (*value.shape[:dim], value.shape[dim] // count, *value.shape[dim + 1 :])
-            codes = namer.value(f"{value.name}#packed", shape, DType.U8)
-            packed.append(Constant(codes, partial(_packed, constant, dim), repeat=constant.repeat))
-            fields = namer.value(f"{value.name}#fields", (*shape[: dim + 1], count, *shape[dim + 1 :]), value.dtype)
-            producers |= {fields: _unpacking(codes, fields, dim + 1), value: reshaping(fields, value)}
-    return into_readers(replace(graph, constants=(*graph.constants, *packed)), producers) if packed else graph
-
-
-def divisible_dim(readers: Sequence[Op], value: Value, count: int) -> int | None:
-    """A dimension that each reader walks in whole runs of `count`. The last that a matmul sums over is best."""
-
-    def walker(op: Op, operand: Operand, dim: int) -> int | None:
-        index = next(index for index in operand.access.indexes if dim in index.dims)
-        others = [index.offset, *(coefficient for _, coefficient in index.terms if coefficient != 1)]
-        units = [factor for factor, coefficient in index.terms if coefficient == 1]
-        if op.call or index.dims[-1] != dim or len(units) != 1 or units[0] in pinned_factors(op):
-            return None
-        is_largest = op.points(operand) * 2 > max(op.points(o) for o in op.operands if o.value.dtype is value.dtype)
-        return units[0] if is_largest and not any(each % count for each in (*others, op.sizes[units[0]])) else None
-
-    reads = [(op, operand) for op in readers for operand in op.operands if operand.value == value]
-    ranked = []
-    for dim, length in enumerate(value.shape):
-        factors = [(op, factor) for op, operand in reads if (factor := walker(op, operand, dim)) is not None]
-        if length % count == 0 and len(factors) == len(reads):
-            ranked.append((sum(factor >= op.rank for op, factor in factors), dim))
-    return max(ranked)[1] if ranked else None
-
-
-def _unpacking(codes: Value, fields: Value, place: int) -> Op:
-    indexes = identity_access(fields.shape).indexes
-    access = Access(
-        tuple(replace(index, dims=(dim,)) for dim, index in enumerate(indexes[:place] + indexes[place + 1 :]))
-    )
-    body = (
-        Step("load", DType.U8, value=0),
-        Step("index", DType.U8, factors=(place,)),
-        Step(f"unpack_{fields.dtype}", fields.dtype, (0, 1)),
-    )
-    return Op(fields, fields.shape, (Operand(codes, access),), body)
-
-
-def _packed(constant: Constant, dim: int) -> Array:
-    """The first of a byte's codes takes its lowest bits."""
-    dtype = constant.value.dtype
-    codes = convert(constant.read(), dtype).astype(dtype.numpy).view(np.uint8) & (2**dtype.bits - 1)
-    count = 8 // dtype.bits
-    fields = (codes[(slice(None),) * dim + (slice(at, None, count),)] << at * dtype.bits for at in range(count))
-    return np.asarray(sum(fields), np.uint8)

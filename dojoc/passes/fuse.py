@@ -10,11 +10,12 @@ from math import prod
 
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.passes.affines import fold_affines
-from dojoc.passes.attention import fuse_attention, hoist_scales
+from dojoc.passes.attention import fuse_attention
 from dojoc.passes.blockwise import sweep_blocks
 from dojoc.passes.clamps import use_extrema
 from dojoc.passes.diagonals import stride_diagonals
 from dojoc.passes.extents import skip_masked, skip_unseen
+from dojoc.passes.hoist_scales import hoist_scales
 from dojoc.passes.inline import collective_steps, evaluations, has_lookups, inline, is_elementwise, overhangs
 from dojoc.passes.masks import masks_from_results
 from dojoc.passes.rewrite import with_live_ops
@@ -101,7 +102,7 @@ def _with_nameless_patterns(rewrite: Callable[[Graph], Graph], graph: Graph) -> 
 
 
 def _fuse_seams(fusion: Callable[[Graph], _Fusion], graph: Graph) -> Graph:
-    """Gives up the loops if what crosses their boundaries need not be stored, as between the gradients of an MLP."""
+    """Unrolls the loops if what crosses their boundaries need not be stored, as between the gradients of an MLP."""
     if not graph.repeats:
         return graph
     flat, seams = unroll_with_seams(graph)
