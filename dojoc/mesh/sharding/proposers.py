@@ -29,10 +29,11 @@ def first_proposals(facts: StageFacts, strategy: str) -> dict[OpClass, Array]:
     allowed = facts.allowed(strategy)
     own = _with_pins(facts, own_best(facts, allowed))
     field = suiting_neighbours(facts, own, allowed)
-    if strategy != "tensor" or facts.trained_experts:
+    if strategy != "tensor":
         batch = data_parallel(facts)
-        kept = facts.trained_experts if strategy == "tensor" else {}
-        field = {each: field[each] if each in kept else joined(field[each], batch[each]) for each in field}
+        field = {each: joined(field[each], batch[each]) for each in field}
+    elif facts.trained_experts:
+        field |= {each: joined(field[each], splits) for each, splits in beside_experts(facts, allowed).items()}
     # Among devices, one resharding can cost more than an op. The plan that needs fewest is among these.
     if facts.machine.is_network:
         field = {c: joined(field[c], tilings.along_each_factor(c.profile, facts.rates, allowed[c])) for c in field}
@@ -90,6 +91,12 @@ def beside_their_tables(facts: StageFacts) -> dict[OpClass, Array]:
 def data_parallel(facts: StageFacts) -> dict[OpClass, Array]:
     """No op alone favours the split that keeps every activation with the cores that made it."""
     return {c: tilings.across_mesh(c.profile, facts.rates, cut) for c, cut in facts.allowed("data").items()}
+
+
+def beside_experts(facts: StageFacts, allowed: Allowed) -> dict[OpClass, Array]:
+    """Data parallelism for all other ops, and tensor parallelism where there are more cores than samples."""
+    others = ((each, splits) for each, splits in data_parallel(facts).items() if each not in facts.trained_experts)
+    return {each: tilings.filling(each.profile, facts.rates, allowed[each], splits) for each, splits in others}
 
 
 def suiting_neighbours(

@@ -147,6 +147,18 @@ def widened(profile: Profile, rates: Rates, allowed: Sequence[bool], split: Arra
     return np.array(found)
 
 
+def filling(profile: Profile, rates: Rates, allowed: Sequence[bool], splits: Array) -> Array:
+    """The splits that give all the room which one of `splits` leaves to a further factor."""
+    found = [splits]
+    for split in splits:
+        room = np.array(rates.sides) // split[:2].prod(axis=1)
+        is_free = np.array(allowed, bool) & (split[0] * split[1] == 1) & (room.prod() <= np.array(profile.op.sizes))
+        for factor in np.flatnonzero(is_free):
+            found.append(split[None].copy())
+            found[-1][0, :2, factor] = room
+    return joined(*found)
+
+
 def following(profile: Profile, allowed: Sequence[bool], operand: int, layouts: Sequence[Split]) -> Array:
     """The splits under which the op reads `operand` where it lies in each of `layouts`, or as nearly as it can."""
     sizes, access = profile.op.sizes, profile.op.operands[operand].access
