@@ -95,7 +95,7 @@ def test_only_the_experts_in_use_are_read_and_each_once(tokens, read):
 
 def test_the_busiest_expert_sets_the_time():
     even, uneven = timed(8192), timed(8192, expert_load=2)
-    assert 1.4 < uneven["step_seconds"] / even["step_seconds"] < 2.1
+    assert 1.4 < uneven["step_seconds"] / even["step_seconds"] < 2.2  # Uneven runs are also copied to pad them.
     assert uneven["flops"] == even["flops"]
     assert any("expert load is taken to be 2" in note for note in uneven["notes"])
 

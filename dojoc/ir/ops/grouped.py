@@ -57,7 +57,7 @@ def block_matmul(x: Tensor, matrices: Tensor, owners: Tensor | None, useful: flo
 class _Blocks:
     shape: tuple[int, int]
     groups: Tensor | None  # Of each block. None if each group has one block, its own.
-    sources: Tensor | None  # (block, row): the row that lies there. None if each row is a block.
+    sources: Tensor | None  # (block, row): the row that lies there. None if the rows are in place.
     places: Tensor | None  # Of each row, among those of all blocks
     is_real: Tensor  # (block, row)
     useful: float
@@ -70,6 +70,8 @@ class _Blocks:
         group_of_row = _run_of(row, ends)
         if length == 1 and not is_whole:
             return _Blocks(shape, group_of_row, None, None, reshape(row < slice_axis(ends, 0, -1, None), shape), useful)
+        if is_whole and count > 1 and count * length == rows:  # A stated load of 1: the runs are the blocks.
+            return _Blocks(shape, None, None, None, full(builder, shape, True, DType.BOOL), useful)
         starts = pad(slice_axis(ends, 0, 0, -1), [(1, 0)], 0)
         taken = (
             full(builder, (count,), 1, DType.I64) if is_whole else apply("div", ends - starts + (length - 1), length)
