@@ -13,9 +13,10 @@ from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
+from dojoc.mesh.expert_parallel import map_sharing_experts
 from dojoc.mesh.pins import pins_of
 from dojoc.mesh.pipeline.batch import batch_size
-from dojoc.mesh.system import Job, map_graph, map_pinned
+from dojoc.mesh.system import Job, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8, to_fp8
@@ -94,7 +95,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
     effort = Effort(options, Timer())
     facts = _facts(model, unfused, graph, machine, options, pins.in_sram if pins else ())
     job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
-    code = map_pinned(job, pins) if pins else map_graph(job)
+    code = map_pinned(job, pins) if pins else map_sharing_experts(job)
     return MeshProgram(code, read(graph, code.images), effort.solver_seconds, effort.timer)
 
 

@@ -45,7 +45,7 @@ def files():
 @pytest.fixture
 def no_planning(monkeypatch):
     """A refusal must come before the slow part."""
-    monkeypatch.setattr(compiler, "map_graph", lambda job: pytest.fail("it began to plan"))
+    monkeypatch.setattr(compiler, "map_sharing_experts", lambda job: pytest.fail("it began to plan"))
 
 
 @pytest.mark.parametrize(

@@ -102,3 +102,14 @@ def test_latent_attention_does_not_expand_its_cache(tmp_path):
     config_of("deepseek_v3", num_hidden_layers=1, v_head_dim=64, kv_lora_rank=32).save_pretrained(tmp_path)
     short, long = (dojoc.generate(tmp_path, prompt_tokens=n, new_tokens=2, **DIE)["decode"]["flops"] for n in (8, 40))
     assert (long - short) / 32 == pytest.approx(2 * 4 * (32 + 4 + 32))  # For each head, a score and a sum of latents
+
+
+@pytest.mark.slow
+def test_replicas_with_no_room_for_the_experts_share_them(tmp_path):
+    layout = {"replicas": 4, "microbatches": 2, "shard_state": "optimizer", "strategy": "tensor"}
+    alone = timed(tmp_path, 8, **layout)
+    size = int(0.9 * alone["dram_peak_bytes"])
+    shared = timed(tmp_path, 8, **layout, overrides={"dram.size": size})
+    assert (alone["plan"]["replicas"], shared["plan"]["replicas"]) == (4, 2)
+    assert shared["dram_peak_bytes"] <= size
+    assert any("every 2 share them" in note for note in shared["notes"])
