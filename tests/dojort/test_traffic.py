@@ -106,8 +106,10 @@ ACCESSES = {
 
 
 @pytest.mark.parametrize("name", ACCESSES)
-@pytest.mark.parametrize("kind", FABRICS)
-def test_links_and_ports_carry_what_the_elements_need(name, kind):
+@pytest.mark.parametrize(("kind", "as_wafer"), [*((kind, False) for kind in FABRICS), ("mesh", True), ("torus", True)])
+def test_links_and_ports_carry_what_the_elements_need(name, kind, as_wafer, monkeypatch):
+    if as_wafer:
+        monkeypatch.setattr("dojort.mesh.timing.traffic._LARGEST_TABLE", 0)
     (shape, sizes, access), (fabric, space) = ACCESSES[name], FABRICS[kind]
     rng = np.random.default_rng(0)
     for _ in range(25):

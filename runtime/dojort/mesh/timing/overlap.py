@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -28,11 +29,37 @@ class Overlap:
     def dense(self, keys: Sequence[Key]) -> Array:
         """(elements, messages) over `keys`, summed along its other axes. Axes that it lacks have length 1."""
         shape = [key[1].count if key in self.coordinates else 1 for key in keys]
-        flat = np.zeros(len(self.elements), np.int64)
-        for key, length in zip(keys, shape):
-            flat = flat * length + self.coordinates.get(key, 0)
+        flat = self.numbers([key for key in keys if key in self.coordinates])
         tables = [np.bincount(flat, counts, prod(shape)) for counts in (self.elements, self.messages)]
         return np.reshape(tables, (2, *shape))
+
+    def numbers(self, keys: Sequence[Key]) -> Array:
+        """Each entry's place in a flat table over those of its axes."""
+        flat = np.zeros(len(self.elements), np.int64)
+        for key in keys:
+            flat = flat * key[1].count + self.coordinates[key]
+        return flat
+
+
+def joined(parts: Sequence[Overlap], keys: Sequence[Key]) -> Overlap:
+    """Their product, over all of `keys` and summed along other axes."""
+    factors = []
+    for part in parts:
+        own = [key for key in keys if key in part.coordinates]
+        _, firsts, entry = np.unique(part.numbers(own), return_index=True, return_inverse=True)
+        sums = (np.bincount(entry, counts, len(firsts)) for counts in (part.elements, part.messages))
+        factors.append(Overlap({key: part.coordinates[key][firsts] for key in own}, *sums))
+    for key in keys:
+        if not any(key in part.coordinates for part in parts):
+            factors.append(Overlap({key: np.arange(key[1].count)}, *np.ones((2, key[1].count))))
+    return reduce(_times, factors)
+
+
+def _times(left: Overlap, right: Overlap) -> Overlap:
+    shared = [key for key in left.coordinates if key in right.coordinates]
+    a, b = np.nonzero(left.numbers(shared)[:, None] == right.numbers(shared))
+    coordinates = {key: each[at] for part, at in ((left, a), (right, b)) for key, each in part.coordinates.items()}
+    return Overlap(coordinates, left.elements[a] * right.elements[b], left.messages[a] * right.messages[b])
 
 
 def overlaps(layout: Split, split: Split, access: Access, looked_up: Collection[int] = ()) -> list[Overlap]:

@@ -23,6 +23,9 @@ from dojort.machine.topology import Axes, Trees
 from dojort.mesh.instructions import Fetch, Shards, Store, looked_up_factors, wire_type
 from dojort.mesh.split import Axis, Side, Split
 from dojort.mesh.timing.overlap import Key, Overlap, overlaps
+from dojort.mesh.timing.pairs import Listed, Pairs, Table
+
+_LARGEST_TABLE = 2**18  # Entries by line, source and group, beyond which only those in use are listed
 
 # Down the mesh and across it: the starts and ends of the spans in use that may be longest, counted over three laps.
 # On a network, the most hops along each axis.
@@ -155,10 +158,14 @@ class _Lines:
             return np.broadcast_to(amounts, (*lead, *whole[0], *whole[1])).reshape(*lead, *map(prod, whole))
 
         self._scale = table(False, False)[..., 0]
-        self._of_source, self._of_group, self._of_both = table(True, False), table(False, True), table(True, True)
+        self._of_source, self._of_group = table(True, False), table(False, True)
+        both = tables[True, True]
+        varying = prod(key[1].count for key in lines if any(key in part.coordinates for part in both))
+        is_vast = varying > 1 and varying * len(positions) * len(groups.first) > _LARGEST_TABLE
+        self._of_both = Listed.of(both, lines, sources, groups.keys) if is_vast else Table(table(True, True))
         if (shared := len(positions) // self._of_source.shape[-2]) > 1:  # DRAM is one owner at many positions.
             self._of_source = np.repeat(self._of_source / shared, shared, axis=-2)
-            self._of_both = np.repeat(self._of_both, shared, axis=-2)
+            self._of_both = Table(np.repeat(self._of_both.dense(), shared, axis=-2))
 
     def by_source(self) -> Array:
         return self._scaled(self._sent(self._of_both))
@@ -166,11 +173,11 @@ class _Lines:
     def by_group(self) -> Array:
         return self._scaled(self._received(self._of_both))
 
-    def _sent(self, pairs: Array) -> Array:
-        return np.asarray(self._of_source * (pairs @ self._of_group.mT))[..., 0]
+    def _sent(self, pairs: Pairs) -> Array:
+        return np.asarray(self._of_source[..., 0] * pairs.over_groups(self._of_group))
 
-    def _received(self, pairs: Array) -> Array:
-        return np.asarray(self._of_group * (self._of_source.mT @ pairs))[..., 0, :]
+    def _received(self, pairs: Pairs) -> Array:
+        return np.asarray(self._of_group[..., 0, :] * pairs.over_sources(self._of_source))
 
     def loads(self) -> Array:
         """(direction, line, link): each amount is added over the span that it crosses."""
@@ -182,7 +189,7 @@ class _Lines:
             return self._ring_loads()
         sources, loads = self._positions, []
         for ends, sign in [(self._groups.last, 1), (self._groups.first, -1)]:
-            crossing = self._of_both * (sign * (ends - sources[:, None]) > 0)
+            crossing = self._of_both.where(sign * (ends - sources[:, None]) > 0)
             sent = self._sent(crossing)
             changes = np.zeros((*sent.shape[:-1], len(self._arrivals) + 2))
             changes[..., sources + 1] += sign * sent
@@ -197,11 +204,10 @@ class _Lines:
 
     def _is_used(self) -> Array:
         """(source, group), on any line"""
-        on_each = (self._of_source[0] > 0) & (self._of_group[0] > 0) & (self._of_both[0] > 0)
-        return np.asarray(on_each.reshape(-1, *on_each.shape[-2:]).any(axis=0))
+        return self._of_both.used(self._of_source[0, ..., 0] > 0, self._of_group[0, ..., 0, :] > 0)
 
     def _by_pair(self) -> Array:
-        amounts = self._of_source * self._of_group * self._of_both
+        amounts = self._of_source * self._of_group * self._of_both.dense()
         return np.asarray(amounts.reshape(*amounts.shape[:-2], -1))
 
     def farthest(self) -> tuple[Array, Array]:
