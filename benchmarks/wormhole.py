@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import product
@@ -27,7 +27,14 @@ Changes = Mapping[str, Any]
 _PROFILER_CYCLES = 20  # What tt-npe takes off a trace's span
 _BARE_GAP = 19  # Between small reads in the cycle counts
 _UNFITTED = {"matrix.efficiency": 1, "noc.efficiency": 1, "dram.efficiency": 1, "core.launch_cycles": 0}
-_FITTED = {"replay.lanes": (1, 2, 3), "noc.efficiency": (0.88, 0.91, 0.94, 0.97), "replay.issue_gap": (120, 128, 140)}
+_FITTED = {"replay.lanes": (1, 2, 3), "replay.lane_flits": (16, 32), "replay.sram_width": ("52B", "60B", "68B")}
+# What each row of the traces' table leaves out of the target
+_WITHOUT = {
+    "The target": {},
+    "With no packet ever blocked": {"replay.lanes": 64},
+    "With no limit to SRAM": {"replay.sram_width": "1MiB"},
+    "As a fluid, the way that programs are timed": {"replay.lane_flits": 0, "replay.sram_width": "1MiB"},
+}
 _WORKERS = list(product((1, 2, 3, 4, 6, 7, 8, 9), (1, 2, 3, 4, 5, 7, 8, 9)))
 _DRAM_NODE = (0, 11)
 
@@ -54,32 +61,29 @@ def _replayed(folder: Path, changes: Changes) -> list[Row]:
 
 
 def traces(folder: Path) -> str:
-    fitted, unfitted = _replayed(folder, {}), _replayed(folder, _UNFITTED)
-    totals = [["The target", *spread(fitted)], ["With every efficiency at 1", *spread(unfitted)]]
-    return f"{markdown(['Constants', *SPREAD], totals)}\n\n{table(fitted, 'cycles')}"
+    results = {title: _replayed(folder, changes) for title, changes in _WITHOUT.items()}
+    totals = [[title, *spread(rows)] for title, rows in results.items()]
+    return f"{markdown(['Model', *SPREAD], totals)}\n\n{table(results['The target'], 'cycles')}"
+
+
+def _family(trace: str) -> str:
+    """By what is read, and by the rows of the first grid of cores in its name."""
+    rows = re.findall(r"(\d+)x", trace)[0]
+    return f"DRAM to {rows}xN" if trace.startswith("DRAM") else f"Reshard from {rows}xN"
 
 
 def held_out(folder: Path) -> str:
-    """Fits on one half of the traces, and tests on the other."""
+    """Tests each family of traces with the constants that fit all the others best."""
     grid = [dict(zip(_FITTED, values)) for values in product(*_FITTED.values())]
     results = [_replayed(folder, changes) for changes in grid]
-    # Traces that differ only in their layout are often the same traffic, so they stay in one half.
-    shapes = [re.sub("_(BLOCK|HEIGHT|WIDTH)", "", name) for name in _recorded(folder)]
-    half_of = [sorted(set(shapes)).index(shape) % 2 for shape in shapes]
-
-    def within(rows: Sequence[Row], halves: set[int]) -> list[Row]:
-        return [row for row, half in zip(rows, half_of) if half in halves]
-
-    lines = []
-    for names, fit, test in [
-        (("Half A", "Half B"), {0}, {1}),
-        (("Half B", "Half A"), {1}, {0}),
-        (("All",) * 2, {0, 1}, {0, 1}),
-    ]:
-        errors = [mean(abs(row.error) for row in within(rows, fit)) for rows in results]
+    lines, tested = [], []
+    for family in sorted(set(map(_family, _recorded(folder)))):
+        errors = [mean(abs(row.error) for row in rows if _family(row.case) != family) for rows in results]
         best = errors.index(min(errors))
-        lines.append([names[0], *map(str, grid[best].values()), names[1], *spread(within(results[best], test))])
-    return markdown(["Fitted on", *(f"`{key}`" for key in _FITTED), "Tested on", *SPREAD], lines)
+        tested += (own := [row for row in results[best] if _family(row.case) == family])
+        lines.append([family, *map(str, grid[best].values()), *spread(own)])
+    lines.append(["All of these", *[""] * len(_FITTED), *spread(tested)])
+    return markdown(["Held out", *(f"`{key}`" for key in _FITTED), *SPREAD], lines)
 
 
 def _stream(kind: str, to: tuple[int, int], count: int, size: int, at: tuple[int, int] = (1, 1)) -> Events:

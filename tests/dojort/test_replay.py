@@ -12,8 +12,14 @@ from dojort.mesh.timing.fairness import fair_speeds
 from dojort.replay.engines import replay_seconds
 from dojort.replay.trace import EVENT_TYPES, parse_trace
 
-IDEAL = {"noc.efficiency": 1, "dram.efficiency": 1}
+IDEAL = {
+    **dict.fromkeys(["noc.efficiency", "dram.efficiency", "replay.link_efficiency"], 1),
+    "replay.sram_width": "1KiB",
+    "replay.write_cycles": 0,
+}
+FLUID = {"replay.lane_flits": 0}
 SETUP, HOP = 70, 9
+HEAD_START = 3 * HOP  # That a packet may have on a link which it shares
 
 
 def event(kind, at=(1, 1), to=(-1, -1), size=0, noc=0, **more):
@@ -34,8 +40,9 @@ def cycles(events, gap=0, changes=None):
 @pytest.mark.parametrize("kind", ["READ", "WRITE_"])
 @pytest.mark.parametrize("noc", [0, 1])
 @pytest.mark.parametrize(("to", "hops"), [((1, 1), 0), ((3, 1), 10), ((1, 4), 12), ((9, 9), 22)])
-def test_a_round_trip_laps_each_ring_that_it_moves_along(kind, noc, to, hops):
-    assert cycles([event(kind, to=to, size=3200, noc=noc)]) == SETUP + hops * HOP + 101
+@pytest.mark.parametrize("model", [{}, FLUID])
+def test_a_round_trip_laps_each_ring_that_it_moves_along(kind, noc, to, hops, model):
+    assert cycles([event(kind, to=to, size=3200, noc=noc)], changes=model) == SETUP + hops * HOP + 101
 
 
 def test_each_packet_has_a_header():
@@ -46,21 +53,21 @@ def test_writes_share_a_link_only_on_the_same_network():
     def both(first, second):
         return cycles([event("WRITE_", (1, 1), (3, 1), 3200, first), event("WRITE_", (2, 1), (4, 1), 3200, second)])
 
-    assert (both(0, 1), both(0, 0)) == (SETUP + 90 + 101, SETUP + 90 + 202)
+    assert (both(0, 1), both(0, 0)) == pytest.approx((SETUP + 90 + 101, SETUP + 90 + 202), abs=HEAD_START)
 
 
 @pytest.mark.parametrize(("noc", "rival", "shared"), [(0, (3, 2), 1), (0, (1, 2), 0), (1, (1, 10), 1), (1, (3, 10), 0)])
 def test_network_0_goes_across_first_and_network_1_up_first(noc, rival, shared):
     beyond = (rival[0], 4 if noc == 0 else 8)
     events = [event("WRITE_", (1, 1), (3, 3), 3200, noc), event("WRITE_", rival, beyond, 3200, noc)]
-    assert cycles(events) == SETUP + 22 * HOP + 101 * (1 + shared)
+    assert cycles(events) == pytest.approx(SETUP + 22 * HOP + 101 * (1 + shared), abs=HEAD_START * shared)
 
 
 def test_a_group_of_dram_nodes_has_two_channels():
     def reading(nodes):
         return cycles([event("READ", (1, y), (0, y), 240_000) for y in nodes])
 
-    assert [reading([1]), reading([1, 11]), reading([0, 1, 11])] == pytest.approx([10_260, 10_260, 15_260], abs=1)
+    assert [reading([1]), reading([1, 11]), reading([0, 1, 11])] == pytest.approx([10_260, 10_260, 15_260], abs=10)
 
 
 def test_barriers_wait_for_their_own_kind_and_a_flush_only_for_sending():
@@ -80,7 +87,9 @@ def test_a_multicast_crosses_each_link_once_and_reserves_its_path():
     assert cycles([multicast((2, 2), (4, 4), linked=True)]) == SETUP + 22 * HOP + 101
     assert cycles([multicast((2, 2), (4, 4))]) == cycles([multicast((4, 4), (2, 2), noc=1)]) == SETUP + 198 + 281
     rival = event("WRITE_", (3, 2), (3, 3), 3200)
-    assert cycles([multicast((2, 2), (4, 4), linked=True), rival]) == SETUP + 22 * HOP + 202
+    assert cycles([multicast((2, 2), (4, 4), linked=True), rival]) == pytest.approx(
+        SETUP + 22 * HOP + 202, abs=HEAD_START
+    )
 
 
 @pytest.mark.parametrize("kind", ["READ", "WRITE"])
@@ -112,11 +121,62 @@ def test_the_targets_rates_apply(to, changes):
     assert cycles(events, changes=changes) / cycles(events) == pytest.approx(2, rel=0.02)
 
 
-def test_sharing_is_by_the_code_that_times_programs(monkeypatch):
+def test_a_blocked_packet_holds_up_one_that_is_bound_elsewhere():
+    """The second write waits for a link that the first holds, and the third only for the links behind the second."""
+    hog, blocked = event("WRITE_", (7, 1), (8, 1), 8192), event("WRITE_", (2, 1), (8, 1), 8192)
+    late = [event("SEMAPHORE_SET", (3, 1)), event("WRITE_", (3, 1), (4, 1), 32), event("WRITE_BARRIER_START", (3, 1))]
+    victim = [*late, *[event("SEMAPHORE_SET", (3, 1))] * 20]
+
+    def delay(changes):
+        return cycles([hog, blocked, *victim], 80, changes) - cycles(victim, 80, changes)
+
+    assert delay({"replay.lanes": 1}) > 257 and max(delay({"replay.lanes": 2}), delay(FLUID)) < 16
+
+
+def test_a_router_gives_traffic_from_afar_no_more_than_its_own_core():
+    """Of three senders in a row, the nearest gets half of the last link. As a fluid it would get a third."""
+    far = [event("WRITE_", (x, 1), (4, 1), 2048) for x in (1, 2)] * 40
+    near = [*[event("WRITE_", (3, 1), (4, 1), 2048)] * 20, event("WRITE_BARRIER_START", (3, 1))]
+    near += [event("WRITE_", (3, 1), (3, 1), 32 * 8192)]
+
+    def share(changes):
+        return 20 * 65 / (cycles([*far, *near], changes=changes | {"replay.lanes": 1}) - 32 * 257 - 2 * SETUP - 90)
+
+    assert (share({}), share(FLUID)) == pytest.approx((1 / 2, 1 / 3), abs=0.07)
+
+
+@pytest.mark.parametrize("noc", [0, 1])
+def test_packets_that_chase_each_other_round_a_ring_all_arrive(noc):
+    events = [event("WRITE_", (3, y), (3, (y + 6) % 12), 8192, noc) for y in range(12)]
+    assert cycles(events, changes={"replay.lanes": 1}) >= 6 * 257 + SETUP
+
+
+def test_both_networks_share_a_cores_sram():
+    events = [event("READ", (2, 1), (1, 1), 2**16, noc) for noc in (0, 1)]
+    assert cycles(events, changes={"replay.sram_width": "32B"}) - cycles(events) == pytest.approx(2048, rel=0.05)
+
+
+def test_kernels_start_as_the_launch_reaches_them():
+    def kernel(at):
+        return [{"proc": "BRISC", "sx": at[0], "sy": at[1], "zone": "BRISC-KERNEL"}, event("READ", at, at, 32, noc=1)]
+
+    assert cycles(kernel((1, 9)) + kernel((3, 7))) - cycles(kernel((3, 7))) == (8 + 2) * HOP
+
+
+def test_a_write_takes_longer_to_issue():
+    writes = [event("WRITE_", to=(1, 1), size=32)] * 11
+    assert cycles(writes, 19, {"replay.write_cycles": 4}) - cycles(writes, 19) == 40
+
+
+def test_a_vast_message_is_timed_in_larger_pieces():
+    assert cycles([event("WRITE_", to=(2, 1), size=2**39)]) == pytest.approx(2**26 * 257, rel=1e-6)
+
+
+def test_without_lanes_sharing_is_by_the_code_that_times_programs(monkeypatch):
     events = [event("WRITE_", (x, 1), (9, 1), 3200) for x in (1, 2)]
-    shared = cycles(events)
+    shared = cycles(events, changes=FLUID)
     monkeypatch.setattr(network, "shared_speeds", lambda demands: [1.0] * len(demands))
-    assert shared - cycles(events) == 101
+    assert shared - cycles(events, changes=FLUID) == 101
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -34,7 +34,7 @@ def _cycles(text: str) -> float:
 )
 @flags.as_json
 def command(path: Path, target: str, overrides: dict[str, Any], issue_gap: float | None, as_json: bool) -> None:
-    """Time a Tenstorrent network trace with the network model that times programs."""
+    """Time a Tenstorrent network trace, packet by packet."""
     from dojort.machine.load import load_machine
     from dojort.machine.model import Machine
     from dojort.replay.engines import replay_seconds

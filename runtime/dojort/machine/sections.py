@@ -175,6 +175,11 @@ class Replay(Section):
     largest_packet: Bytes
     issue_gap: Cycles
     lanes: Count = 1
+    lane_flits: Whole = 0  # Without them no packet blocks, and links are shared as in a program.
+    link_efficiency: Efficiency = 1.0
+    sram_width: Bytes | None = None
+    launcher: tuple[StrictInt, StrictInt] | None = None
+    write_cycles: Cycles = 0
     multicast_cycles: Cycles = 0
 
     @model_validator(mode="after")

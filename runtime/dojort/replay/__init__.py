@@ -1,1 +1,1 @@
-"""Times a recorded Tenstorrent network trace on the network model that times programs. See docs/replay.md."""
+"""Times a recorded Tenstorrent network trace. See docs/replay.md."""

@@ -62,7 +62,7 @@ class Trace:
 
 _WORD = 4
 # Entering a kernel takes about as long as issuing two of its events, with or without the profiler.
-_KERNEL_START = Pause(2)
+KERNEL_START = Pause(2)
 _MESSAGES: dict[str, Kind] = {
     **dict.fromkeys(["READ", "READ_WITH_STATE", "READ_WITH_STATE_AND_TRID", "READ_DRAM_SHARDED_WITH_STATE"], "read"),
     **dict.fromkeys(["WRITE", "WRITE_", "WRITE_INLINE", "WRITE_MULTICAST", "WRITE_WITH_TRID"], "write"),
@@ -158,7 +158,7 @@ def _event(record: _Record, states: dict[tuple[Engine, Kind], _Record]) -> Event
         if record.zone is None:
             raise TraceError("it has neither a 'type' nor a 'zone'")
         starts_kernel = record.zone.endswith("KERNEL") and record.zone_phase in ("begin", "ZONE_START")
-        return _KERNEL_START if starts_kernel else Pause(0)
+        return KERNEL_START if starts_kernel else Pause(0)
     if record.type in _PLAIN:
         return _PLAIN[record.type]
     if record.type in _STATES:
