@@ -14,9 +14,9 @@ from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
 from dojoc.ir.text import to_text
 from dojoc.mesh.expert_parallel import map_sharing_experts
-from dojoc.mesh.pins import pins_of
+from dojoc.mesh.pins import Pins, pins_of
 from dojoc.mesh.pipeline.batch import batch_size
-from dojoc.mesh.system import Job, map_pinned
+from dojoc.mesh.system import Job, corner_cores, faster_in_shape, map_pinned
 from dojoc.mesh.trials import Effort
 from dojoc.options import Options
 from dojoc.passes.cfp8 import to_cfp8, to_fp8
@@ -87,16 +87,25 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
     with blaming(options.plan):
         pinned = None if options.plan is None else read_plan(options.plan, MeshPlanFile)
     fusion = pinned.fusion if pinned else fusion_for(machine, options)
-    unfused, graph = passes(model, fusion, options)
-    machine = _as_loaded_by(unfused, machine)
-    graph = _in_place_on_mesh(graph, machine, options, pinned)
-    with blaming(options.plan):
-        pins = pins_of(pinned, graph, machine, options) if pinned else None
     effort = Effort(options, Timer())
-    facts = _facts(model, unfused, graph, machine, options, pins.in_sram if pins else ())
-    job = Job(graph, machine, fusion, *_ports(unfused), facts, effort)
+
+    def prepared(fusion: Fusion, options: Options) -> tuple[Job, Pins | None]:
+        unfused, graph = passes(model, fusion, options)
+        graph = _in_place_on_mesh(graph, loaded := _as_loaded_by(unfused, machine), options, pinned)
+        with blaming(options.plan):
+            pins = pins_of(pinned, graph, loaded, options) if pinned else None
+        facts = _facts(model, unfused, graph, loaded, options, pins.in_sram if pins else ())
+        return Job(graph, loaded, fusion, *_ports(unfused), facts, effort), pins
+
+    job, pins = prepared(fusion, options)
     code = map_pinned(job, pins) if pins else map_sharing_experts(job)
-    return MeshProgram(code, read(graph, code.images), effort.solver_seconds, effort.timer)
+    # Fusion took the whole machine to be in use. A small graph that keeps to a corner is fused again for that.
+    if not pins and (cores := corner_cores(job, code)):
+        again, _ = prepared(fusion.model_copy(update={"cores": cores}), options.model_copy(update={"dump_ir": None}))
+        if faster := faster_in_shape(again, job, code):
+            job, code = again, faster
+            _dump(job.graph, "99-update_rows", options)
+    return MeshProgram(code, read(job.graph, code.images), effort.solver_seconds, effort.timer)
 
 
 def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read: Reader) -> RduProgram:

@@ -49,6 +49,7 @@ class ShapeSearch(Generic[P]):
         counts = np.log2([(s.replicas, s.stages, s.replicas * s.microbatches, *s.size) for s in shapes])
         self._places = counts / tuning.SHAPE_LIKENESS
         self._traits = np.array([(1, shape.stages > 1, *shape.shares) for shape in shapes])
+        self._spreads = tuning.LEAST_SPREAD + np.minimum(self._traits[:, 2:].sum(axis=1), 1) * tuning.SPREAD_OF_WAITS
         self._closed = np.array([_score(shape.seconds) for shape in shapes])
         self._handicaps = np.log([shape.handicap for shape in shapes])
 
@@ -106,7 +107,7 @@ class ShapeSearch(Generic[P]):
         expected = self._closed + with_seen @ inverse @ errors
         expected += np.where(self._is_left, self._handicaps, np.minimum(self._handicaps, tuning.SLIGHT))
         favourite = planned[column := int(expected[planned].argmin())]
-        own = sum(np.square(self._traits * each[2:]).sum(axis=1) + np.square(each[:2]).sum() for each in sources)
+        own = sum(np.square([*np.outer(e[:2], self._spreads), *(self._traits * e[2:]).T]).sum(axis=0) for e in sources)
         apart = with_seen - with_seen[favourite]
         variances = own + own[favourite] - 2 * of_steps[:, column] - (apart @ inverse * apart).sum(axis=1)
         # Where the results so far have held few surprises, few more are expected.
@@ -118,7 +119,8 @@ class ShapeSearch(Generic[P]):
         own, shared, *by_trait = errors
         planned, traits = list(self._planned), self._traits * by_trait
         distances = np.linalg.norm(self._places[:, None] - self._places[planned], axis=-1)
-        return np.asarray(own**2 * (distances == 0) + shared**2 * np.exp(-distances) + traits @ traits[planned].T)
+        local = own**2 * (distances == 0) + shared**2 * np.exp(-distances)
+        return np.asarray(local * np.outer(self._spreads, self._spreads[planned]) + traits @ traits[planned].T)
 
 
 def _score(seconds: float) -> float:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
+from math import prod
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dojoc.ir.graph import Graph
 from dojoc.mesh.pins import Pins, plan_file
 from dojoc.mesh.pipeline.batch import batch_size
 from dojoc.mesh.pipeline.estimates import too_many
+from dojoc.mesh.pipeline.flow import signature
 from dojoc.mesh.pipeline.partition import partition
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.pipeline.placement import Placement, packed
@@ -34,6 +36,7 @@ from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle, chained, floorplan_of
 from dojort.mesh.code import Code, Stage
+from dojort.mesh.instructions import Compute, walk
 from dojort.program.facts import Facts, Port
 
 
@@ -76,6 +79,29 @@ def map_graph(job: Job) -> Code:
         with suppress(OptionError, DoesNotFitError):
             best = min(_Shaped(job, asked.plainest, best.shape), best, key=lambda shaped: shaped.seconds)
     return _noted(best.code, [f"A more promising partition was refused: {error}" for error in search.refusals[:1]])
+
+
+def corner_cores(job: Job, code: Code) -> int | None:
+    """Those among which its ops are cut, if they are few of the machine's and the graph is cheap to map again."""
+    ops = (each for stage in code.stages for each in walk(stage.instructions) if isinstance(each, Compute))
+    options, machine = job.effort.options, job.machine
+    if options.strategy != "auto" or machine.cores == machine.die.live or len(job.graph.ops) > 4 * options.time_limit:
+        return None
+    busy = code.replicas * max((prod(axis.count for axis in op.split.axes) for op in ops), default=1)
+    cores = -(-busy // machine.die.live) * machine.die.live
+    return cores if 2 * cores <= machine.cores else None
+
+
+def faster_in_shape(job: Job, first: Job, code: Code) -> Code | None:
+    """The job in the shape of the `code` of the `first`, if their graphs differ and it is faster."""
+    if list(map(signature, job.graph.ops)) == list(map(signature, first.graph.ops)):
+        return None
+    region, timer = code.stages[0].regions[0], job.effort.timer
+    shape = Shape(code.replicas, len(code.stages), code.microbatches, (region.columns, region.rows), 0, (0,), 1)
+    with suppress(OptionError, DoesNotFitError):
+        if (shaped := _Shaped(job, Tactics.of(job.effort.options), shape)).seconds < timer.step(code).seconds:
+            return shaped.code
+    return None
 
 
 def _noted(code: Code, notes: Sequence[str]) -> Code:

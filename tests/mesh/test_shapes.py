@@ -1,7 +1,9 @@
 """How much of the machine a program takes, and in what shape."""
 
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +18,8 @@ from dojoc.options import Options
 from dojoc.report.mesh.listing import listing
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError
+from dojort.mesh.timing.passages import Passages
+from dojort.mesh.timing.step import Timer
 from models import MODELS
 from tests.passes.graphs import graph_of, weight
 from tests.training.eager import SGD, assert_follows_eager, feeds
@@ -112,3 +116,36 @@ def test_real_plans_overrule_the_closed_forms_and_a_refused_shape_makes_way():
     assert [str(error) for error in search.refusals] == ["too large"]
     with pytest.raises(DoesNotFitError, match="too large"):
         ShapeSearch(shapes[:1], plan, budget=10, limit=100).fastest()
+
+
+def test_a_small_model_in_a_corner_is_fused_as_on_that_corner_alone():
+    torch.manual_seed(0)
+    module, batch = MODELS["mlp"](size="small", batch=1024, layers=1, loss=True)
+    options = {"target": "dgx-a100", "train": "sgd", "precision": "bf16", "weights": False}
+    one, all_eight = (dojoc.compile(module, batch, **options, devices=count).timing.seconds for count in (1, 8))
+    assert all_eight <= 1.03 * one
+
+
+@pytest.mark.parametrize("target", ["dojo-tile", "tpu-v4"])
+def test_a_send_slows_the_stage_that_it_crosses(target):
+    machine = {"overrides": SMALL_DIES, "slice": (1, 3)} if target == "dojo-tile" else {"slice": (2, 3, 1)}
+    options = Options(target=target, **machine, replicas=1, stages=3, microbatches=8, strategy="tensor", weights=False)
+    code = compile_graph(layers(512, 256, 256, 256, 256), options).code
+    by_row = sorted((stage.regions for stage in code.stages), key=lambda own: (own[0].y, own[0].x))
+
+    def placed(*order):
+        return replace(code, stages=tuple(replace(s, regions=by_row[at]) for s, at in zip(code.stages, order)))
+
+    in_line, crossing = placed(0, 1, 2), placed(0, 2, 1)
+    assert Passages(in_line).crossing_seconds() == [0, 0, 0]
+    first, second, third = Passages(crossing).crossing_seconds()
+    assert first == second == 0
+    machine = code.machine
+    lines = 1 if target == "dojo-tile" else 2
+    rate = min(machine.die.edge_bandwidth, machine.die.columns * machine.noc.link_rate) * lines
+    assert third == pytest.approx(512 * 256 * 4 / rate)
+    with patch.object(Passages, "crossing_seconds", return_value=[0, 0, 0]):
+        unhindered = Timer().step(crossing).seconds
+    uses_links = any(time.busy.get("links") for time in Timer().sections(crossing.floorplan, crossing.stages[2]))
+    assert uses_links or target != "dojo-tile"
+    assert (Timer().step(crossing).seconds > unhindered) == uses_links

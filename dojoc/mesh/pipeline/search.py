@@ -14,7 +14,7 @@ from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
-from dojoc.mesh.pipeline.cuts import cuts_at_branches
+from dojoc.mesh.pipeline.cuts import cuts_at_branches, slowest_shares
 from dojoc.mesh.pipeline.estimates import region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.partition import Recompute, chain_of
@@ -67,10 +67,11 @@ def ranked(
     shallowest = stages or min(tactics.interleave or 1, 2)
     deepest = stages or max(step.layers // (tactics.interleave or 1), shallowest)
     depths = {-(-deepest // layers) for layers in range(1, deepest + 1)} | {2}
-    deepest = stages or max([deepest, *step.side_by_side])
-    table = _shapes(
-        machine, batch, range(shallowest, deepest + 1), depths.union(step.side_by_side), replicas, microbatches, fills
-    )
+    # One more stage may take what follows the last layer.
+    depths |= {depth + 1 for depth in depths if step.share(depth + 1) < (1 - tuning.SURPRISE) * step.share(depth)}
+    depths |= step.side_by_side.keys()
+    deepest = stages or max([deepest, *(depths if (tactics.interleave or 1) == 1 else ())])
+    table = _shapes(machine, batch, range(shallowest, deepest + 1), depths, replicas, microbatches, fills)
     excess, seconds, spent = step.estimates(*table.T)
     parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
     handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
@@ -222,13 +223,22 @@ class _Step:
         self._phases = _heavy_phases(split)
         self.side_by_side = _side_by_side(flow, machine)
         self.layers = max(len(flow.spine) // len(flow.repeats) if flow.repeats else isqrt(len(flow.spine)), 1)
+        seconds = dict(zip(graph.producers, self._rates.of_ops(graph)))
+        along = np.bincount([flow.positions[op.result] for op in work], [seconds[op.result] for op in work])
+        along = np.pad(along, (0, max(len(flow.spine), 1) - len(along)))
+        self._shares = slowest_shares(along + 1e-30, self.layers + 1, flow.repeats)
+
+    def share(self, stages: Array | int) -> Array:
+        """Of the model, on the slowest stage."""
+        known = np.minimum(stages, len(self._shares))
+        return np.asarray(self._shares[known - 1] * known / stages)
 
     def estimates(self, replicas: Array, stages: Array, count: Array, columns: Array, rows: Array) -> tuple[Array, ...]:
         """The factor by which the DRAM would have to grow, less one; the seconds; and those of `Shape.shares`."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
         sram = tuning.SAVED_IN_SRAM * region.cores * machine.core.sram
-        share = np.where(stages <= self.layers, -(-self.layers // stages) / self.layers, 1 / stages)  # Of the model
+        share = self.share(stages)
         samples = -(-self._batch // (replicas * count)) / self._batch  # Of the batch, in one micro-batch
         part, weights, gradients = share * samples, share * self._weights, share * self._gradients
         sums = gradients * (replicas * count > 1)
@@ -254,12 +264,15 @@ class _Step:
         rate = np.minimum(region.summing, np.where(streamed, dram / 2, np.inf))
         showing = np.maximum(gradients / rate - compute / 2, np.maximum(gradients / 3, self._largest_gradient) / rate)
         reduce = (showing + chain) * (replicas > 1) * (self._gradients > 0)
-        runs, in_flight = count + (stages - 1) * self._phases, count if self._phases > 1 else np.minimum(stages, count)
-        filling = runs - count  # The runs that fill the pipeline, in which nothing hides a send
+        in_flight = count if self._phases > 1 else np.minimum(stages, count)
+        runs = count + (1 / share - 1) * self._phases  # Of the slowest stage, that take as long as the step
+        filling = (stages - 1) * self._phases  # The sends that nothing hides
         for depth, (path, slowest) in self.side_by_side.items():
             runs = np.where(stages == depth, np.minimum(runs, (path + (count - 1) * slowest) / share), runs)
         sending = samples * self._crossing / region.between * (stages > 1)
         outside = runs * handover + filling * sending + (count - 1) * np.maximum(sending - compute, 0) + reduce
+        if machine.dram.is_local:  # It is fast enough for an op's own work to hide its spills.
+            passing, spilling = passing + spilling * dram, np.zeros_like(spilling)
         once = share * self._once / np.where(streamed, dram, moving)
         fixed = runs * (spilling + launches + 2 * region.dram_latency) + once
 

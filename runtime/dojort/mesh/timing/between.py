@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from dojort.mesh.code import Region
 from dojort.mesh.instructions import Exchange, Shards
 
 Hop = tuple[Region, Region]
+Flow = tuple[tuple[int, int], list[Hop], float]  # The stages at its ends, its hops, and the bytes over each in a step
 Leg = tuple[int, slice, Array]  # Down (0) or across (1), the lines of cores that it takes, and the borders it crosses
 
 
@@ -33,6 +34,7 @@ class Passage:
     target_loads: dict[str, float] = field(default_factory=dict)  # Likewise at the other end of a send
     lead: float = 0.0  # The part of the latency that passes before the data has left
     signal: float = 0.0  # For word of a free slot to reach the sender
+    meshed_bytes: float = 0.0  # That cross the links of its way, in one direction
 
 
 class _Route(NamedTuple):
@@ -74,6 +76,20 @@ class Between:
             _along(counts[axis], axis)[crossed, lines] += 1
         return counts
 
+    def crossing_seconds(self, regions: Sequence[Sequence[Region]], flows: Sequence[Flow]) -> list[float]:
+        """By stage, for how long the flows of other stages take the busiest link of its `regions`."""
+        owners, seconds = np.full(self._is_live.shape, -1, np.int16), np.zeros((2, 2, *self._is_live.shape), np.float32)
+        for number, region in ((number, region) for number, own in enumerate(regions) for region in own):
+            owners[region.cells] = number
+        for ends, hops, size in flows:
+            for hop in hops:
+                for axis, lines, crossed in self._legs(hop):
+                    is_other = ~np.isin(_along(owners, axis)[crossed, lines], ends)
+                    each = size / (lines.stop - lines.start) / self._rates[axis][crossed, None] * is_other
+                    way = int(hop[0].middle[1 - axis] < hop[1].middle[1 - axis])
+                    _along(seconds[way, axis], axis)[crossed, lines] += each
+        return [max(float(seconds[:, :, *region.cells].max()) for region in own) for own in regions]
+
     def way(self, hops: Sequence[Hop], sharers: Array, total: Callable[[list[float]], float]) -> Way:
         """The `total` of the hops' latencies is their sum in a chain, and their maximum side by side."""
         rates, seconds, length = [np.inf, np.inf], [], 0
@@ -113,6 +129,7 @@ class Between:
             target_loads | links,
             lead=own.noc.setup_cycles / own.core.clock + reading,
             signal=way.seconds,
+            meshed_bytes=size * route.is_meshed,
         )
 
     def collective(self, exchange: Exchange, regions: Sequence[Region], way: Way) -> Passage:
@@ -132,7 +149,8 @@ class Between:
         if exchange.result and route.is_meshed:
             latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
         loads["links"] = crossing / route.rate * route.is_meshed
-        return Passage(max(loads.values()), latency, _dram_bytes(homes), trips * size * others, way.hops, loads)
+        passage = Passage(max(loads.values()), latency, _dram_bytes(homes), trips * size * others, way.hops, loads)
+        return replace(passage, meshed_bytes=crossing * route.is_meshed)
 
     def _access_seconds(self, home: Shards, own: Machine) -> float:
         """The latency of a region's DRAM includes the way there and back, which this data goes only once."""

@@ -10,6 +10,7 @@ from dojort.dtypes import Array
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle
 from dojort.machine.topology import Trees, orders_of
+from dojort.mesh.timing.between import Flow
 
 
 class NetworkWays:
@@ -41,6 +42,16 @@ class NetworkWays:
         parts = [Trees(self._axes, members, likes, members, likes, order) for order in orders_of(self._axes)]
         loads = np.mean([trees.loads(np.full(len(members), 1 / len(members))) for trees in parts], axis=0)
         return loads / self._rates[:, None, None], np.max([trees.hops for trees in parts], axis=(0, 2))
+
+    def crossing_seconds(self, regions: Sequence[Sequence[Rectangle]], flows: Sequence[Flow]) -> list[float]:
+        """By stage, for how long the flows of other stages take the busiest link of its `regions`."""
+        devices = [np.concatenate([self._devices(region) for region in own]) for own in regions]
+        seconds = []
+        for ends, hops, size in flows:
+            seconds.append(size * self.sends(hops)[0])
+            seconds[-1][..., np.concatenate([devices[end] for end in ends])] = 0
+        busiest = np.sum(seconds, axis=0).max(axis=(0, 1))
+        return [float(busiest[own].max()) for own in devices]
 
     def latency(self, hops: Array) -> float:
         return float(hops @ self._latencies)

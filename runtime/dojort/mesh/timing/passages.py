@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cache, cached_property
 from itertools import pairwise
@@ -51,6 +52,24 @@ class Passages:
         for number, exchange, times in self._exchanges():
             if exchange.is_collective:
                 yield self.collective(number, exchange), times
+
+    def crossing_seconds(self) -> list[float]:
+        """By stage, for how long in a step the exchanges of other stages take the links of its regions."""
+        sizes: dict[tuple[int, int], float] = defaultdict(float)
+        regions, is_network = [stage.regions for stage in self._code.stages], self._code.machine.is_network
+        for link, times in self._sends.items():
+            sizes[link.source, link.target] += times * self.link(link).meshed_bytes
+        for number, exchange, times in self._exchanges() if regions[1:] else ():
+            if exchange.is_collective:
+                sizes[number, number] += times * self.collective(number, exchange).meshed_bytes
+        flows = [
+            (ends, self._hops(ends) if ends[0] != ends[1] else self._chains[ends[0]], size)
+            for ends, size in sizes.items()
+            if size
+        ]
+        if not flows:
+            return [0.0] * len(regions)
+        return (self._network if is_network else self._between).crossing_seconds(regions, flows)
 
     def _exchanges(self) -> Iterator[tuple[int, Exchange, int]]:
         for number, stage in enumerate(self._code.stages):

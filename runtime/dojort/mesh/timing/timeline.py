@@ -2,7 +2,8 @@
 
 A section's own time is known, and so is where in it each exchange stands. A stage has one queue for its sends and one
 for its collectives. An exchange slows the work that it runs beside, by the time for which it takes a resource times
-the share of the time for which the stage's own transfers keep that resource busy.
+the share of the time for which the stage's own transfers keep that resource busy. So does one that only
+crosses a stage, which is taken to be spread evenly over the step.
 """
 
 from __future__ import annotations
@@ -108,6 +109,12 @@ class Timeline:
             _Stage(code.machine.launch_seconds, _busy_shares(stage.runs, own)) for stage, own in zip(code.stages, times)
         ]
         self._times = times
+        step = max(sum(s.runs[at] * each.seconds for at, each in enumerate(own)) for s, own in zip(code.stages, times))
+        # By stage, the share by which the exchanges of others slow it
+        self._crossed = [
+            stage.slowdown({"links": seconds}) / (step or 1)
+            for stage, seconds in zip(self.stages, passages.crossing_seconds())
+        ]
         self._scripts = [
             [(stage.runs[at] - 1, self._scripts_of(number, own, time)) for at, (own, time) in enumerate(sections)]
             for number, stage in enumerate(code.stages)
@@ -141,17 +148,19 @@ class Timeline:
         for seconds, act in acts:
             now = act(now + seconds)
         stage.now = now + rest
+        if crossed := self._crossed[number]:
+            stage.held_up[LINKS] += crossed * self._times[number][section].seconds
 
     def _scripts_of(self, number: int, exchanges: Sequence[Exchange], time: StallableTime) -> list[_Script]:
         acts = [list(self._acts(number, *each)) for each in zip(exchanges, time.head_starts)]
-        scripts = []
+        scripts, stretch = [], 1 + self._crossed[number]
         for ends in ENDS:
             script, done = list[tuple[float, _Act]](), 0.0
             for exchange, own, moment in zip(exchanges, acts, time.moments, strict=True):
                 for act in own if exchange.acts(*ends) else ():
-                    script.append((moment - done, act))
+                    script.append(((moment - done) * stretch, act))
                     done = moment
-            scripts.append((script, time.seconds - done))
+            scripts.append((script, (time.seconds - done) * stretch))
         return scripts
 
     def _acts(self, number: int, exchange: Exchange, head_start: float) -> Iterator[_Act]:
