@@ -50,6 +50,15 @@ class Row(BaseModel, frozen=True):
     seconds: float
 
     @property
+    def is_whole(self) -> bool:
+        """A model's step or request, and no kernel."""
+        return self.task not in ("gemm", "collective", "experts")
+
+    @property
+    def has_layout(self) -> bool:
+        return self.is_whole and self.devices > 1
+
+    @property
     def name(self) -> str:
         """Unique among the rows."""
         tokens = f"{self.batch} x {self.sequence}" + f" + {self.new_tokens}" * bool(self.new_tokens)
@@ -71,19 +80,20 @@ class Modelled(BaseModel):
     seconds: float | None = None
     refusal: str | None = None
     cpu_seconds: float
-    auto_seconds: float | None = None  # With its layout left to the compiler
 
 
+Layout = Literal["published", "auto"]
+_FILES = {"published": HERE / "modelled.json", "auto": HERE / "modelled_auto.json"}
 _RESULTS = TypeAdapter(dict[str, Modelled])
 
 
-def read_results() -> dict[str, Modelled]:
+def read_results(layout: Layout = "published") -> dict[str, Modelled]:
     """By the row's name."""
-    return _RESULTS.validate_json((HERE / "modelled.json").read_bytes())
+    return _RESULTS.validate_json(_FILES[layout].read_bytes())
 
 
-def write_results(results: dict[str, Modelled]) -> None:
-    with replacing(HERE / "modelled.json") as draft:
+def write_results(results: dict[str, Modelled], layout: Layout) -> None:
+    with replacing(_FILES[layout]) as draft:
         draft.write_bytes(_RESULTS.dump_json(dict(sorted(results.items())), indent=1, exclude_none=True) + b"\n")
 
 

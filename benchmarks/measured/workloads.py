@@ -19,8 +19,10 @@ from dojort.kernel.access import Access
 from dojort.machine.mesh import Fabric, Mesh
 from dojort.machine.model import Machine
 from dojort.mesh.instructions import Buffer, Fetch, Shards, Store
+from dojort.mesh.program import MeshProgram
 from dojort.mesh.split import Axis, Split
 from dojort.mesh.timing.demand import demand_of
+from dojort.program.program import Program
 from models.gpt import GPT, Size
 
 _ONE_REGION = {"replicas": 1, "stages": 1, "microbatches": 1}
@@ -30,21 +32,15 @@ def modelled_seconds(row: Row, is_pinned: bool = True) -> float:
     """Unless it `is_pinned`, a workload's layout is the compiler's choice."""
     if kernel := {"gemm": _gemm, "collective": _collective, "experts": _experts}.get(row.task):
         return kernel(row)
-    options = _options(row) | {
-        "attention": "blockwise" if row.flash or row.recompute == "attention" else "materialized"
-    }
-    options |= _layout(row) if is_pinned else {}
+    attention = "blockwise" if row.flash or row.recompute == "attention" else "materialized"
+    options = _options(row) | {"attention": attention} | (_layout(row) if is_pinned else {})
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_config(row)), "utf-8")
         return (_training if row.task == "train" else _generation)(row, folder, options)
 
 
 def _options(row: Row) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "target": row.target,
-        "precision": row.precision,
-        "weights": False,
-    }
+    options: dict[str, Any] = {"target": row.target, "precision": row.precision, "weights": False}
     if row.slices > 1:
         shape = Options(target=row.target, devices=row.devices // row.slices).machine().system.slice
         return options | {"slice": shape, "overrides": {"system.columns": row.slices}}
@@ -52,7 +48,7 @@ def _options(row: Row) -> dict[str, Any]:
 
 
 def _layout(row: Row) -> dict[str, Any]:
-    layout = {"replicas": row.replicas, "stages": row.stages, "microbatches": 1, "strategy": "tensor"}
+    layout = {"replicas": row.replicas, "stages": row.stages, "strategy": "tensor"}
     if row.task != "train":
         return layout
     return layout | {
@@ -81,12 +77,18 @@ def _config(row: Row) -> dict[str, Any]:
     return config | {"model_type": "llama", "intermediate_size": row.ffn} | (experts_config(row) if row.experts else {})
 
 
+def _step_seconds(program: Program) -> float:
+    """That of its summary, without the further timings that a summary needs."""
+    assert isinstance(program, MeshProgram)
+    return program.timing.seconds
+
+
 def _gemm(row: Row) -> float:
     shapes = f"bfloat16[{row.sequence}, {row.width}] x, bfloat16[{row.width}, {row.ffn}] w"
     model = onnx.parser.parse_model(
         f'<ir_version: 9, opset_import: ["": 18]> g ({shapes}) => (y) {{ y = MatMul(x, w) }}'
     )
-    return float(dojoc.compile(model, **_options(row), **_ONE_REGION).summary()["step_seconds"])
+    return _step_seconds(dojoc.compile(model, **_options(row), **_ONE_REGION))
 
 
 def _experts(row: Row) -> float:
@@ -131,7 +133,7 @@ def _training(row: Row, folder: str, options: dict[str, Any]) -> float:
         with torch.device("meta"):
             module, tokens = GPT(size, dropout=0), torch.zeros(row.batch, row.sequence, dtype=torch.int64)
         program = dojoc.compile(module, (tokens, tokens.clone()), train="adamw", **options)
-    return float(program.summary()["step_seconds"])
+    return _step_seconds(program)
 
 
 def _generation(row: Row, folder: str, options: dict[str, Any]) -> float:

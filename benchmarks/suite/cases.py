@@ -26,6 +26,7 @@ _MACHINES: dict[str, tuple[str, dict[str, Any]]] = {
     "h100": ("H100", {"target": "dgx-h100", "devices": 1}),
     "h100-x8": ("8 H100s", {"target": "dgx-h100"}),
     "a100-x8": ("8 A100s", {"target": "dgx-a100"}),
+    "a100-x3072": ("3,072 A100s", {"target": "dgx-a100", "devices": 3072}),
 }
 
 
@@ -125,4 +126,5 @@ CASES = (
     *_generation("mixtral-8x7b", "Mixtral 8x7B", 1, "h100-x8"),
     _bundled("gpt", "GPT-2 large", 100, "tile", "adamw", 0.6, "long", size="large"),
     _bundled("gpt", "GPT-3 175B", 1536, "exapod", "adamw", 0.55, "long", size="175B"),
+    _bundled("gpt", "GPT 1T", 3072, "a100-x3072", "adamw", group="long", size="1T"),
 )
