@@ -51,7 +51,7 @@ class Listing:
         self.bodies = [range(start, start + each.run.period) for start, each in zip(seconds, self._loops)]
         self.cuts = [bisect_left(self._tasks, origin, key=lambda task: task.origin) for origin in sections]
         self.labels = [task.op.label for task in self._tasks]
-        self.blocks = self._lowered(machine.noc.narrow_sums)
+        self.blocks = self._lowered(machine)
         self.lifetimes = self._lifetimes(lasting)
         self.ties = [tie for loop, body in zip(self._loops, self.bodies) for tie in self._ties(loop, body)]
         self._reserve()
@@ -61,14 +61,14 @@ class Listing:
         serials = (aliases.get(home.buffer.address, home.buffer.address) for home in task.homes)
         return task._replace(homes=tuple(Shards(buffers[serial], h.layout) for serial, h in zip(serials, task.homes)))
 
-    def _lowered(self, narrow_sums: bool) -> list[Block]:
+    def _lowered(self, machine: Machine) -> list[Block]:
         """A transfer has the same tag in every turn, since the next turn may wait for it."""
         previous = {at + shift: at + shift - len(b) for b in self.bodies for at in b for shift in (0, len(b))}
         blocks, first_tags, unused = [], list[int](), len(self._storage.setup)
         for at, task in enumerate(self._tasks):
             first_tags.append(first_tags[previous[at]] if at in previous else unused)
             tags = count(first_tags[at])
-            blocks.append(lower(task, self._storage, tags, self._seconds(task.profile), narrow_sums))
+            blocks.append(lower(task, self._storage, tags, self._seconds(task.profile), machine))
             unused = max(unused, next(tags))
         return blocks
 

@@ -21,6 +21,7 @@ from dojoc.mesh.sharding.layout import into_own_windows, local_access, own_windo
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step, prune
+from dojort.machine.model import Machine
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
@@ -36,6 +37,8 @@ from dojort.mesh.instructions import (
     walk,
 )
 from dojort.mesh.split import window
+
+_INDICES_HELD = 1 / 16  # Of the tile that they look up
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ class Block:
         return list({buffer.address for each in walk((*self.first, *self.main)) for buffer in buffers(each)})
 
 
-def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, narrow_sums: bool) -> Block:
+def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, machine: Machine) -> Block:
     """`seconds` is roughly what its op takes."""
     if task.kind == "op":
-        return _Lowering(task, storage, tags, narrow_sums).block(seconds)
+        return _Lowering(task, storage, tags, machine).block(seconds)
     if each := task.exchange:
         each = replace(each, home=task.homes[0], result=each.result and task.homes[1], origin=task.origin)
         return Block((), (each,), 0, range(0))
@@ -78,8 +81,8 @@ def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, nar
 
 
 class _Lowering:
-    def __init__(self, task: Task, storage: Storage, tags: Iterator[int], narrow_sums: bool) -> None:
-        self._replicated, self._narrow_sums = task.replicated, narrow_sums
+    def __init__(self, task: Task, storage: Storage, tags: Iterator[int], machine: Machine) -> None:
+        self._replicated, self._machine = task.replicated, machine
         self._profile, self._op, self._plan, self._origin = task.profile.executed, task.op, task.decided, task.origin
         self._homes, self._storage, self._tags, self._updated_dim = task.homes, storage, tags, task.updated_dim
         self._split = split_of(self._profile, task.decided.tiling)
@@ -109,6 +112,8 @@ class _Lowering:
             return View(home.buffer, window(access, split.block).access, whole=True)
         if home.buffer.space == "sram" and (local := local_access(home.layout, split, access)):
             return View(home.buffer, local, whole=True)
+        is_whole = any(number in self._op.operands[each].access.lookups for each in self._looking_ahead)
+        split = split.unlooped if is_whole else split
         if number in self._replicated:
             _, split, access = own_windows(split, access)
 
@@ -116,12 +121,15 @@ class _Lowering:
         depth = max((level for level, (factor, _) in enumerate(split.loops, 1) if factor in factors), default=0)
         queue: Queue = "load" if home.buffer.space == "dram" else "fetch"
         tag = next(self._tags)
-        if access.lookups:  # It cannot start before its indices are there, so it does not run ahead.
+        if access.lookups:  # It cannot start before its indices are there.
+            is_ahead = depth > 0 and number in self._looking_ahead
             shape = [length if factor in factors else 1 for factor, length in enumerate(split.tile)]
-            buffer = storage.buffer(value.name, "sram", shape, value.dtype, depth=depth)
+            buffer = storage.buffer(value.name, "sram", shape, value.dtype, 1 + is_ahead, depth)
             indices = tuple(self._views[lookup] for lookup in access.lookups)
             fetch = Fetch(home, split, access, buffer, queue, tag, indices=indices, origin=self._origin)
-            self._before[depth] += [fetch, Wait(tag, self._origin)]
+            self._before[0 if is_ahead else depth].append(fetch)
+            self._ahead[depth] += [replace(fetch, ahead=True)] * is_ahead
+            self._before[depth].append(self._wait(tag, depth * is_ahead))
             return View(buffer, Access.plain([f if f in factors else None for f in range(len(shape))]))
         part = window(access, split.tile)
         buffer = storage.buffer(value.name, "sram", part.shape, value.dtype, 2 if depth else 1, depth)
@@ -131,7 +139,25 @@ class _Lowering:
         self._before[depth].append(self._wait(tag, depth))
         # The factors that pick a core's own replica are the fetch's alone.
         indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
-        return View(buffer, Access(tuple(indexes)))
+        return View(buffer, Access(tuple(indexes)), is_whole)
+
+    @cached_property
+    def _looking_ahead(self) -> set[int]:
+        """The lookups that run a trip ahead, since the indices of all trips are few enough to fetch first.
+
+        Rows do so only in a kernel. Elsewhere their ops have little to hide them behind.
+        """
+        op, split, found = self._op, self._split, set()
+
+        def size(number: int, lengths: Sequence[int]) -> int:
+            return prod(lengths[f] for f in op.operand_factors[number]) * op.operands[number].value.dtype.bytes
+
+        for number, operand in enumerate(op.operands) if split.loops and self._updated_dim is None else ():
+            if (indices := operand.access.lookups) and not any(op.operands[each].access.lookups for each in indices):
+                are_few = sum(size(each, split.block) for each in indices) <= _INDICES_HELD * size(number, split.tile)
+                if are_few and (self._machine.core.runs_kernels or not operand.access.looks_up_rows):
+                    found.add(number)
+        return found
 
     def _result(self) -> None:
         op, split, profile = self._op, self._split, self._profile
@@ -162,7 +188,7 @@ class _Lowering:
                 self._after[depth].append(self._compute(epilogue, [*self._views, total], target))
         if is_stored:
             store = Store(target.buffer, split, home, combine if is_partial else None, "store", tag, self._origin)
-            store = replace(store, is_narrow=is_partial and self._narrow_sums)
+            store = replace(store, is_narrow=is_partial and self._machine.noc.narrow_sums)
             if self._updated_dim is not None:
                 store = replace(store, indices=(self._views[POSITIONS],), dim=self._updated_dim)
             self._after[depth].append(store)

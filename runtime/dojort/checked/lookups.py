@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -24,9 +25,13 @@ class LookupOrder(TransferOrder):
     def __init__(
         self, transfer: Fetch | Store, home: Home, counters: tuple[int, ...], iteration: int, microbatch: int
     ) -> None:
+        trips = [count for _, count in transfer.split.loops[: transfer.buffer.depth]]
+        if isinstance(transfer, Fetch) and transfer.ahead:
+            iteration += 1
+            counters = tuple(map(int, np.unravel_index(iteration % prod(trips), trips)))
         super().__init__(transfer, home, partial(Manifest, ()), iteration, microbatch)
         self._indices = [Operand(view, transfer.split, counters, microbatch) for view in transfer.indices]
-        self._members = {*self._workers, *self._owners}
+        self._members = {*self._workers, *self._owners} if iteration < prod(trips) else set()
         factors = transfer.access.factors | looked_up_factors(transfer)
         offsets = trip_offsets(transfer.split, counters[: transfer.buffer.depth])
         # The first of the cores that read the same tile asks for them all.

@@ -169,7 +169,7 @@ class Recorder:
         ):
             raise ProgramError(_MISMATCH)
         if fetch.indices:
-            held, trip = self._look_up(fetch, source, counters)
+            held, trip = self._look_up(fetch, source, counters, _trip(split, buffer.depth, iteration))
         else:
             held, trip = self._all_windows(fetch, split, source, iteration), _trip(split, buffer.depth, iteration)
             if source.canvas is not None:
@@ -189,18 +189,21 @@ class Recorder:
             self._windows[fetch.tag] = (source.held, reading, windows)
         return windows
 
-    def _look_up(self, fetch: Fetch, source: Extent, counters: Counters) -> tuple[Value | Windows, Counters]:
+    def _look_up(
+        self, fetch: Fetch, source: Extent, counters: Counters, trip: Counters
+    ) -> tuple[Value | Windows, Counters]:
+        """For that `trip`, which is a later one than the `counters` if it runs ahead."""
         split, access, shape = blocks.shared(fetch.split), fetch.access, fetch.buffer.shape
-        indices = [self._operand(view, split, counters) for view in fetch.indices]
+        indices = [self._operand(view, split, trip) for view in fetch.indices]
         join = partial(joined.looked_up, self.tape, fetch, source, indices, len(counters))
         if trips := self._at_once(fetch, [source, *indices], counters, join):
             return trips.result, counters
-        frame = blocks.frame_of(split, blocks.tile_offsets(split, counters[: fetch.buffer.depth]))
+        frame = blocks.frame_of(split, blocks.tile_offsets(split, trip))
 
         def rows(tensor: Array, *buffers: Array) -> Array:
             found = {}
             for number, view, held in zip(access.lookups, fetch.indices, buffers):
-                indices = blocks.into_frame(held, split, view.access, blocks.tile_offsets(split, counters * view.whole))
+                indices = blocks.into_frame(held, split, view.access, blocks.tile_offsets(split, trip * view.whole))
                 found[number] = frame.mask(indices, sorted(view.access.factors), 0)
             values = look_up(tensor, access.indexes, frame.positions, found, access.fill, fetch.buffer.dtype.carrier)
             data: Array = blocks.out_of_frame(values, split, len(split.sizes))[(..., *map(slice, shape))]  # type: ignore[arg-type]
