@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from dojoc.analysis.bound import bound_seconds, multiplied_types
+from dojoc.analysis.experts import derived_weights, expert_matmuls
 from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
@@ -63,6 +64,7 @@ _PRECISION_PASSES = {
 _BLOCKWISE_PASSES = ("fuse_attention", "skip_masked", "sweep_blocks")
 _LEAST_UPDATED_SHARE = 1 / 1024  # Of all SRAM. A smaller tensor is rewritten whole sooner than a store would end.
 _FP16_LOSS_SCALE = 1024
+_GATED_MATMULS = 3  # In one feed-forward layer
 
 Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 
@@ -130,8 +132,10 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read:
 
 
 def _as_loaded_by(graph: Graph, machine: Machine) -> Machine:
-    """A lone matmul runs as in the benchmarks of kernels, and loses nothing of what whole programs do."""
-    if machine.matrix.program_efficiency == 1 or sum(op.has_dot for op in graph.ops) > 1:
+    """A lone matmul or layer of experts runs as in the benchmarks of kernels, and loses nothing of what programs do."""
+    if machine.matrix.program_efficiency == 1 or (matmuls := sum(op.has_dot for op in graph.ops)) > _GATED_MATMULS:
+        return machine
+    if matmuls - len(expert_matmuls(graph, derived_weights(graph))) > 1:
         return machine
     return machine.model_copy(update={"matrix": machine.matrix.model_copy(update={"program_efficiency": 1.0})})
 
