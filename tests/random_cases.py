@@ -16,7 +16,7 @@ from dojoc.schedules import SCHEDULES
 from dojort.checked import run_checked
 from dojort.errors import DoesNotFitError, ModelError, OptionError
 from dojort.machine.rdu import Rdu
-from dojort.mesh.instructions import Compute, Exchange, Fetch, Loop, Repeat, Store, walk
+from dojort.mesh.instructions import Compute, Exchange, Fetch, Loop, Ready, Repeat, Store, walk
 from dojort.rdu.code import RduCode
 from tests.deep_networks import branched_network, deep_network
 from tests.machines import FAMILIES
@@ -66,7 +66,8 @@ def random_case(seed, is_deep=False, is_update=False, is_branched=False):
         shape = graph.outputs["y"].shape
         feeds = feeds | {"labels": rng.standard_normal(shape).astype(np.float32)}
         if is_network and rng.random() < 0.5:
-            options["loss"], feeds["labels"] = "cross-entropy", rng.integers(0, shape[-1], shape[:-1])
+            options |= {"loss": "cross-entropy", "class_axis": -1}
+            feeds["labels"] = rng.integers(0, shape[-1], shape[:-1])
     if family == "RDU":
         options.pop("recompute", None)
         options["mapping"] = pick("auto", "spatial", "spatial", "temporal")
@@ -118,7 +119,11 @@ def compiled(case):
         except ModelError as error:
             if "nothing to train" not in str(error):
                 raise
-            options = {k: v for k, v in options.items() if k not in ("train", "momentum", "lr", "loss", "shard_state")}
+            options = {
+                k: v
+                for k, v in options.items()
+                if k not in ("train", "momentum", "lr", "loss", "class_axis", "shard_state")
+            }
 
 
 def check_case(seed, **kind):
@@ -173,7 +178,14 @@ def _reference(graph, options):
         fusion = rdu_fusion(machine) if isinstance(machine, Rdu) else fusion_for(machine, options)
         return run_passes(graph, fusion, options)[1]
     if options.train:
-        return training_step(graph, options.train, lr=options.lr, momentum=options.momentum, loss=options.loss)
+        return training_step(
+            graph,
+            options.train,
+            lr=options.lr,
+            momentum=options.momentum,
+            loss=options.loss,
+            class_axis=options.class_axis,
+        )
     return graph
 
 
@@ -209,6 +221,7 @@ def _mechanisms(code):
         "resharding": any(fetch.source.buffer.space == "sram" for fetch in fetches),
         "multicast": any(a.factor not in f.access.factors for f in fetches if not f.indices for a in f.split.axes),
         "combining stores": any(store.combine for store in stores),
+        "early ready signals": any(isinstance(each, Ready) for each in found),
         "loops": any(isinstance(each, Loop) for each in found),
         "repeats": any(isinstance(each, Repeat) for stage in code.stages for each in stage.statements),
         "spills to DRAM": any(s.target.buffer.space == "dram" and s.target.buffer not in lasting for s in stores),

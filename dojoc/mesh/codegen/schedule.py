@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, groupby, pairwise
 from math import inf
@@ -15,9 +15,23 @@ import numpy as np
 from dojoc.mesh.codegen.arena import Arena
 from dojoc.mesh.codegen.lower import Block
 from dojoc.mesh.sharding.layout import windows_key
+from dojoc.mesh.sharding.rates import crossing_seconds
 from dojoc.search import tuning
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Instruction, Queue, Store, Wait, walk
+from dojort.mesh.instructions import (
+    LAUNCH,
+    Buffer,
+    Compute,
+    Exchange,
+    Fetch,
+    Instruction,
+    Queue,
+    Ready,
+    Store,
+    Wait,
+    buffers,
+    walk,
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,7 @@ class _Incoming:
     contents: Hashable
     twin: _Incoming | None  # The latest fetch before it of the same contents
     queue: Queue
+    floor: int  # The first block in which anything may be done for it
     is_stuck: bool = False
 
 
@@ -84,7 +99,10 @@ def schedule(
             overlap.stretch(share)
         overlap.reuse(patience=inf)
 
-    ahead = set()
+    ahead, signals = set(), [list[Instruction]() for _ in blocks]
+    for at, ready, is_for_next_turn in overlap.signals(blocks):
+        signals[at].append(ready)
+        ahead.update([id(ready)] * is_for_next_turn)
     for group in sorted(overlap.incoming, key=lambda group: group[0].at):
         for each in group:
             if each.start == each.at:
@@ -97,7 +115,9 @@ def schedule(
     for sent in sorted(chain(*overlap.outgoing), key=lambda sent: sent.at):
         ends[sent.end].append(Wait(sent.store.tag, sent.store.origin))
     needed_first = [sorted(each, key=lambda fetch: id(fetch) in ahead) for each in early]
-    ordered = [[*starts[at], *needed_first[at], *block.main, *ends[at]] for at, block in enumerate(blocks)]
+    ordered = [
+        [*starts[at], *needed_first[at], *signals[at], *block.main, *ends[at]] for at, block in enumerate(blocks)
+    ]
     return Schedule(ordered, ahead, {twin: overlap.holder(twin) for twin in overlap.aliases})
 
 
@@ -124,8 +144,8 @@ class _Overlap:
         self._memory, self._written_like = memory, written_like
         self._starts = [0.0, *accumulate(block.seconds for block in blocks)]
         self._port_rate = machine.noc.port_rate
-        self._latency = machine.noc.setup_cycles / machine.core.clock
-        self._latency += (machine.die_rows + machine.die_columns - 2) * machine.die.edge_latency / 4
+        self._crossing = crossing_seconds(machine)
+        self._latency = machine.noc.setup_cycles / machine.core.clock + self._crossing / 4
         self._horizon = tuning.DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
         self.aliases: dict[int, int] = {}
         self.is_in_body = np.zeros(len(blocks), bool)
@@ -136,7 +156,7 @@ class _Overlap:
         for body in bodies:
             self.is_in_body[body.start : body.stop] = True
             for each in chain(*fetches[body.stop + len(body) :]):
-                each.earliest = max(each.earliest, body.stop)
+                each.earliest, each.floor = max(each.earliest, body.stop), max(each.floor, body.stop)
             for sent in chain(*stores[: body.start - len(body)]):
                 sent.limit = min(sent.limit, body.start)
         self.incoming = _grouped(fetches, {at: at + len(body) for body in bodies for at in body})
@@ -168,7 +188,8 @@ class _Overlap:
                     else object()
                 )
                 queue = _early_queue(fetch, self._starts[at] - self._starts[earliest] < self._horizon and bool(after))
-                fetched[contents] = _Incoming(fetch, at, at, earliest, after, contents, fetched.get(contents), queue)
+                twin = fetched.get(contents)
+                fetched[contents] = _Incoming(fetch, at, at, earliest, after, contents, twin, queue, first)
                 fetches[at].append(fetched[contents])
                 written[fetch.buffer.address] = (at + 1, None)
             for each in walk(block.main):
@@ -214,9 +235,34 @@ class _Overlap:
         members = [(each, group) for group in self.incoming for each in group]
         for each, group in sorted(members, key=lambda member: member[0].at):
             if each is group[0] and not each.is_stuck:
-                self._start_earlier(group, share, ahead.get(each.queue, 0))
+                # One that is nearly all latency holds no other back.
+                is_brief = tuning.LEAD_WANTED * each.fetch.buffer.slot_bytes / self._port_rate < self._crossing
+                self._start_earlier(group, share, 0 if is_brief else ahead.get(each.queue, 0))
             if each.start < each.at:
-                ahead[group[0].queue] = each.start
+                ahead[group[0].queue] = max(each.start, ahead.get(group[0].queue, 0))
+
+    def signals(self, blocks: Sequence[Block]) -> Iterator[tuple[int, Ready, bool]]:
+        """Ready signals for transfers that would wait for theirs: each one's block, and if it serves the next turn."""
+        starts, crossing = self._starts, self._crossing
+        matters = [crossing > tuning.SLIGHT * block.seconds for block in blocks]
+        for group in self.incoming:
+            first = group[0]
+            is_hidden = starts[first.at] - starts[first.start] > 2 * crossing
+            if not matters[first.at] or is_hidden or first.queue == "park":
+                continue
+            lead = first.at + 1 - bisect_right(starts, starts[first.start] - crossing)
+            lead = min(lead, _period(group) - 1, *(each.at - each.floor for each in group))
+            lead -= self._memory.extend({each.fetch.buffer.address: (each.at - lead, each.at) for each in group})
+            for each in group if lead > first.at - first.start else ():
+                is_for_next_turn = each is not first and bool(self.is_in_body[each.at - lead])
+                fetch = (first if is_for_next_turn else each).fetch
+                yield each.at - lead, Ready(fetch.buffer, fetch.split, fetch.tag, fetch.origin), is_for_next_turn
+        for sent in chain(*self.outgoing):
+            store, block = sent.store, blocks[sent.at]
+            if matters[sent.at] and store.target.buffer.space == "sram" and not (store.indices or store.buffer.depth):
+                uses = (each for instruction in walk((*block.first, *block.main)) for each in buffers(instruction))
+                if sum(each.address == store.target.buffer.address for each in uses) == 1:
+                    yield sent.at, Ready(store.target.buffer, store.target.layout, store.tag, store.origin), False
 
     def _end_later(self, group: Sequence[_Outgoing], share: float) -> None:
         starts, sent = self._starts, group[0]

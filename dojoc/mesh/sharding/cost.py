@@ -133,7 +133,11 @@ class Estimates:
         down = flows.multicast[0, at] * flows.groups[0, at] / flows.down_rate[at]
         across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / extents[0, at]
         drain[at] = moved * np.maximum(1 / rates.port, np.maximum(down, across))
-        seconds = self._exposed(_EVERY, drain, rates.latency_within(hops, extents), flows.share)
+        signal = rates.early_signal(latency := rates.latency_within(hops, extents))
+        signal[at] = np.minimum(signal[at], self.compute) * (
+            flows.count[at] == 1
+        )  # A store's is sent as its op starts.
+        seconds = self._exposed(_EVERY, drain, latency, flows.share, signal)
         seconds[at] *= self.is_stored
         return seconds
 
@@ -204,7 +208,8 @@ class Estimates:
         )
         latency = rates.latency_of(way, self.readers.must_cross(rates.shape)[:, row])
         share = np.where(in_dram, flows.dram_share[at], flows.share[at])
-        seconds = self._carried(at, at_ends, on_links, latency + in_dram * rates.machine.dram.latency, share)
+        signal, latency = rates.early_signal(latency), latency + in_dram * rates.machine.dram.latency
+        seconds = self._carried(at, at_ends, on_links, latency, share, signal)
         # With loops, the caller knows exactly what is read where it lies.
         return seconds * (way.hops.any(0) | in_dram) if self._will_loop else seconds
 
@@ -220,11 +225,13 @@ class Estimates:
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
         return ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across)
 
-    def _carried(self, at: Array, at_ends: Array, on_links: Array, latency: Array, share: Array) -> Array:
+    def _carried(
+        self, at: Array, at_ends: Array, on_links: Array, latency: Array, share: Array, signal: Array | float = 0.0
+    ) -> Array:
         """What a flow adds to its op. Where kernels run, its time on the links overlaps nothing."""
         flows, machine = self.flows, self.rates.machine
         if not machine.core.runs_kernels:
-            return self._exposed(at, np.maximum(at_ends, on_links), latency, share)
+            return self._exposed(at, np.maximum(at_ends, on_links), latency, share, signal)
         tile_bytes = flows.tile_bytes[at] * flows.narrowing[at]
         is_remote = (
             on_links * machine.die.edge_bandwidth * machine.noc.efficiency >= tuning.WORTH_GATHERING * tile_bytes
@@ -240,15 +247,18 @@ class Estimates:
         streaming = np.where(gathered, tile_bytes / self.rates.own_dram, at_ends)
         return np.asarray(copying + self._exposed(at, streaming, np.array(machine.dram.latency), share))
 
-    def _exposed(self, at: Array, drain: Array, latency: Array, share: Array) -> Array:
-        """The first transfer is waited for, unless it has a lead. The others run beside compute, two at a time."""
+    def _exposed(self, at: Array, drain: Array, latency: Array, share: Array, signal: Array | float = 0.0) -> Array:
+        """The first transfer is waited for, but for its `signal`, unless it has a lead.
+
+        The others run beside compute, two at a time.
+        """
         flows, stream = self.flows, self.flows.stream[at]
-        count, alone = flows.count[at], drain + latency
-        hidden, first = self.compute[flows.row[at]] / count, alone
+        count, alone, latency = flows.count[at], drain + latency, latency - signal
+        hidden, first = self.compute[flows.row[at]] / count, drain + latency
         if self._with_leads:
             lead = self.table.leads[stream]
             leads = (lead > 0) & (flows.buffer_bytes[at] <= tuning.ROOM_TO_LEAD * self.rates.machine.core.sram)
-            first = np.where(leads, np.maximum(drain - lead, tuning.CONTENTION * (drain + latency / 3)), alone)
+            first = np.where(leads, np.maximum(drain - lead, tuning.CONTENTION * (drain + latency / 3)), first)
         unhidden = np.maximum(drain - hidden * share, 0)
         if self._will_loop:
             seconds = np.minimum(first, latency + drain / tuning.TYPICAL_TRIPS + unhidden + tuning.SLIGHT * hidden)

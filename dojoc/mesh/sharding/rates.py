@@ -13,6 +13,12 @@ from dojort.machine.model import Machine
 from dojort.machine.topology import Axes, size_of, strides_of
 
 
+def crossing_seconds(machine: Machine) -> float:
+    """The latency of the die edges between opposite corners, which early ready signals hide. Kernels send none."""
+    edges = machine.die_rows + machine.die_columns - 2
+    return 0.0 if machine.core.runs_kernels else edges * machine.die.edge_latency
+
+
 class Rates:
     """A machine as one logical mesh sees it."""
 
@@ -67,6 +73,10 @@ class Rates:
             least = slowest[np.minimum(way.hops[side], must_cross[side])]
             seconds = seconds + np.minimum(np.maximum(way.seconds[side], least), slowest[-1])
         return self._round_trip(seconds)
+
+    def early_signal(self, latency: Array) -> Array:
+        """The part of a transfer's latency that is saved where its ready signal can be sent early."""
+        return (latency - self._setup) / 2 * (crossing_seconds(self.machine) > 0)
 
     def relief(self, side: int, span: Array) -> Array | float:
         """The share of its time that a collective over `span` cores takes, down (0) or across (1), against a long line.

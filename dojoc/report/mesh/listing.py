@@ -22,6 +22,7 @@ from dojort.mesh.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Ready,
     Repeat,
     Statement,
     Store,
@@ -126,6 +127,9 @@ class _Lister:
             case Wait():
                 line = f"wait     t{instruction.tag}" + "  this slot" * bool(instruction.trips)
                 return [line] if instruction.tag in self._started else []
+            case Ready():
+                line = f"ready    t{instruction.tag}  {_buffer(instruction.buffer)}"
+                return [line] if is_within(instruction.split, self._core) else []
             case Compute():
                 self._record(instruction.result.buffer, instruction.origin)
                 return self._compute(instruction, depth) if is_within(instruction.split, self._core) else []

@@ -11,7 +11,19 @@ import numpy as np
 from dojoc.report.coarse import envelope
 from dojort.dtypes import Array
 from dojort.mesh.code import Stage
-from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Space, Store, Wait, buffers, walk
+from dojort.mesh.instructions import (
+    Buffer,
+    Compute,
+    Exchange,
+    Fetch,
+    Instruction,
+    Ready,
+    Space,
+    Store,
+    Wait,
+    buffers,
+    walk,
+)
 from dojort.mesh.split import Split
 from dojort.mesh.summary import lasting_homes
 
@@ -112,7 +124,7 @@ def _lives(stage: Stage) -> tuple[list[_Life], list[_Life]]:
 
 def _written(instruction: Instruction) -> tuple[Buffer, Split] | None:
     match instruction:
-        case Fetch():
+        case Fetch() | Ready():
             return instruction.buffer, instruction.split
         case Store():
             return instruction.target.buffer, instruction.target.layout

@@ -91,6 +91,7 @@ class Core:
         self.running = ""  # The section run that it is in, for messages
         self.held: dict[Hashable, list[Region]] = {}
         self.exchanges: dict[tuple[Space, int], list[Hashable]] = {}  # The tags of those under way, by buffer
+        self.signalled: dict[int, float] = {}  # By tag: when it said that it is ready for a transfer yet to start
         self._expected: dict[Hashable, int] = {}  # Per tag: its messages, either way, that are yet to arrive
         self._arrived: dict[Hashable, float] = {}
 

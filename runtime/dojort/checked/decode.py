@@ -16,12 +16,12 @@ from dojort.checked.notation import compute_text, transfer_text
 from dojort.checked.parcels import Home, Manifest, groups, trip_offsets, window_parcels
 from dojort.checked.routes import Routes
 from dojort.checked.sections import Begin, End
-from dojort.checked.transfers import FetchOrder, StoreOrder, WaitOrder
+from dojort.checked.transfers import FetchOrder, ReadyOrder, StoreOrder, WaitOrder
 from dojort.checked.units import compute_seconds
 from dojort.checked.ways import Ways
 from dojort.kernel.access import Access
 from dojort.mesh.code import Code, Link
-from dojort.mesh.instructions import Compute, Exchange, Fetch, Instruction, Loop, Store, Wait, iteration_number
+from dojort.mesh.instructions import Compute, Exchange, Fetch, Instruction, Loop, Ready, Store, Wait, iteration_number
 from dojort.mesh.split import window
 
 Counters = tuple[int, ...]
@@ -85,9 +85,11 @@ class Decoder:
                 order.context = f"layer {self._stage.layers[instruction.origin][0]!r}{trips}"
                 yield order
 
-    def _order(self, each: Fetch | Store | Compute | Wait, counters: Counters, microbatch: int) -> Order | None:
+    def _order(self, each: Fetch | Store | Ready | Compute | Wait, counters: Counters, microbatch: int) -> Order | None:
         if isinstance(each, Wait):
             return WaitOrder(each, counters)
+        if isinstance(each, Ready):
+            return ReadyOrder(each, microbatch, self._routes.columns)
         if flaw := self._flaw(each):
             return _Malformed(each, flaw)
         if isinstance(each, Compute):

@@ -11,7 +11,19 @@ from dojort.errors import DojocError
 from dojort.machine.model import Machine
 from dojort.machine.units import format_bytes
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.instructions import Compute, Exchange, Fetch, Instruction, Loop, Space, Store, Wait, buffers, walk
+from dojort.mesh.instructions import (
+    Compute,
+    Exchange,
+    Fetch,
+    Instruction,
+    Loop,
+    Ready,
+    Space,
+    Store,
+    Wait,
+    buffers,
+    walk,
+)
 
 MAX_CORES = 10_000
 MAX_EVENTS = 40_000_000  # A few minutes
@@ -72,7 +84,7 @@ def _with_trips(instructions: Sequence[Instruction], trips: int) -> Iterator[tup
 
 
 def _events(each: Instruction, machine: Machine, shape: tuple[int, int]) -> float:
-    if isinstance(each, Wait | Loop):
+    if isinstance(each, Wait | Ready | Loop):
         return 0
     if isinstance(each, Exchange):
         size = prod(each.whole_and_shard[0].layout.sizes) * each.home.buffer.dtype.bytes

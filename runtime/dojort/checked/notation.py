@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Store, Wait
+from dojort.mesh.instructions import LAUNCH, Buffer, Compute, Exchange, Fetch, Ready, Store, Wait
 
 
 def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
@@ -12,6 +12,10 @@ def transfer_text(transfer: Fetch | Store, is_worker: bool) -> str:
         return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"send     {tag}  from {_home(home)}"
     home, verb = transfer.target.buffer, "store" if transfer.target.buffer.space == "dram" else "send"
     return f"{verb:8} {tag}  {_buffer(transfer.buffer)}" if is_worker else f"receive  {tag}  {_home(home)}"
+
+
+def ready_text(ready: Ready) -> str:
+    return f"ready    t{ready.tag}  {_buffer(ready.buffer)}"
 
 
 def compute_text(compute: Compute) -> str:

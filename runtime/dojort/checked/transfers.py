@@ -1,8 +1,8 @@
 """One core's part in a fetch, a store or a wait.
 
 A message leaves once all its senders have reached the instruction, and each receiver's signal that it has too has
-crossed the route. Each of them holds its own elements until its own wait, which ends when all of its own messages have
-arrived.
+crossed the route. A `Ready` sends that signal sooner. Each of them holds its own elements until its own wait, which
+ends when all of its own messages have arrived.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dojort.checked.bursts import LEAST_BURSTS, bursts_of
 from dojort.checked.core import Core, Order, Team
 from dojort.checked.memory import FaultError, Part, Region, Use, slot_of
 from dojort.checked.network import Sizes
-from dojort.checked.notation import transfer_text, wait_text
+from dojort.checked.notation import ready_text, transfer_text, wait_text
 from dojort.checked.parcels import (
     Home,
     Manifest,
@@ -25,7 +25,9 @@ from dojort.checked.parcels import (
 )
 from dojort.dtypes import Array, DType, convert
 from dojort.kernel.evaluate import UFUNCS
-from dojort.mesh.instructions import LAUNCH, Fetch, Store, Wait, semaphore, wire_type
+from dojort.mesh.instructions import LAUNCH, Fetch, Ready, Store, Wait, semaphore, wire_type
+
+_READY = 2  # In place of a semaphore's parity, so that no wait takes it
 
 
 def combined(combine: str | None, parts: Sequence[Array], dtype: DType) -> Array:
@@ -41,6 +43,7 @@ class _Meeting:
         self.manifest, self.position = manifest, position
         self.absent = [len(parcel.workers) + 1 for parcel in manifest.parcels]
         self.reached: dict[int, float] = {}  # When each member came to the instruction
+        self.signalled: dict[int, float] = {}  # When each receiver sent its signal, if that was sooner
         self.tiles: dict[int, Region] = {}
         self.blocks: dict[int, Region] = {}
         self.asked: list[Parcel] = []  # In a lookup, by the readers that have come
@@ -80,6 +83,13 @@ class TransferOrder(Order):
     def _meeting(self, core: Core) -> _Meeting:
         meetings, key = core.team.world.meetings, (core.team, core.position)
         return meetings.get(key) or meetings.setdefault(key, _Meeting(self._manifest(), core.position))
+
+    def _join(self, core: Core) -> _Meeting:
+        meeting, tag = self._meeting(core), self._transfer.tag
+        if tag in core.signalled:
+            meeting.signalled[core.member] = core.signalled.pop(tag)
+            core.wait((tag, _READY))
+        return meeting
 
     def _hold(self, core: Core, meeting: _Meeting, is_worker: bool, part: Part = None, needed: Part = None) -> Region:
         self._is_worker = is_worker
@@ -147,7 +157,8 @@ class TransferOrder(Order):
             bursts = [(lane, Sizes(s.wire / on_links, s.stored / in_dram, s.sums)) for lane, s in bursts]
         for lane in {id(lane): lane for lane, _ in bursts}.values():
             for worker, distance in lane.distances:
-                seconds = max(seconds, meeting.reached[parcel.owner if self._is_store else worker] + distance)
+                receiver = parcel.owner if self._is_store else worker
+                seconds = max(seconds, meeting.signalled.get(receiver, meeting.reached[receiver]) + distance)
         # Each sender begins with the receivers after itself, so that they do not all begin with the same one.
         turn = (meeting.position, (receivers[0] - senders[0]) % len(team.members))
         relaying = ceil(log2(sharers)) * machine.noc.relay_latency
@@ -172,7 +183,7 @@ class FetchOrder(TransferOrder):
     def run(self, core: Core) -> bool:
         member = core.member
         if member in self._workers or member in self._owners:
-            meeting = self._meeting(core)
+            meeting = self._join(core)
             manifest = meeting.manifest
             if member in self._workers:
                 self._receive(core, meeting, self._transfer)
@@ -191,7 +202,7 @@ class StoreOrder(TransferOrder):
         member, store = core.member, self._transfer
         if member not in self._workers and member not in self._owners:
             return True
-        meeting = self._meeting(core)
+        meeting = self._join(core)
         manifest = meeting.manifest
         if member in manifest.of_worker:
             self._hold(core, meeting, True)
@@ -209,6 +220,23 @@ class StoreOrder(TransferOrder):
             core.memories[self._block.buffer.space].write(self._block, partial(transfer_text, store, False))
         self._copy(core, manifest)
         return True
+
+
+class ReadyOrder(Order):
+    def __init__(self, ready: Ready, microbatch: int, columns: int) -> None:
+        self._ready, self._receivers = ready, origins(ready.split, columns)
+        self._slot = slot_of(ready.buffer, microbatch)._replace(contents=ready.kind)
+
+    def run(self, core: Core) -> bool:
+        if core.member in self._receivers:
+            site = partial(ready_text, self._ready)
+            region = core.memories["sram"].write(self._slot, site)
+            core.hold(region, Use((self._ready.tag, _READY), True, None, site))
+            core.signalled[self._ready.tag] = core.seconds
+        return True
+
+    def shown(self, core: Core) -> str:
+        return ready_text(self._ready)
 
 
 class WaitOrder(Order):

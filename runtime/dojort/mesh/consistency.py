@@ -11,7 +11,19 @@ from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
 from dojort.machine.region import faults_of
 from dojort.mesh.code import Code, Link, Stage
-from dojort.mesh.instructions import Buffer, Compute, Exchange, Fetch, Instruction, Loop, Repeat, Shards, Store, walk
+from dojort.mesh.instructions import (
+    Buffer,
+    Compute,
+    Exchange,
+    Fetch,
+    Instruction,
+    Loop,
+    Ready,
+    Repeat,
+    Shards,
+    Store,
+    walk,
+)
 from dojort.mesh.split import Split
 from dojort.mesh.turns import all_buffers, exchanges_in, turn_of
 from dojort.program.consistency import (
@@ -146,6 +158,10 @@ class _StageCheck:
             elif isinstance(each, Exchange):
                 require(not depth, "an exchange stands in a loop")
                 self._exchange(each)
+            elif isinstance(each, Ready):
+                require(not depth and each.buffer.space == "sram", "a ready signal stands in a loop, or is for DRAM")
+                self._split(each.split)
+                self._buffer(each.buffer)
             elif isinstance(each, Fetch | Store | Compute):
                 try:
                     self._instruction(each)

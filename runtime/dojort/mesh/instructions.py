@@ -132,6 +132,20 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """Tells the senders of the next transfer with `tag` that `buffer`, where it lands on the cores of `split`, is free.
+
+    That transfer then need not wait for this signal to cross its route. Until it starts, nothing may touch the buffer.
+    """
+
+    buffer: Buffer
+    split: Split
+    tag: int
+    origin: int = 0
+    kind: Literal["ready"] = "ready"
+
+
+@dataclass(frozen=True)
 class Compute:
     """Evaluates `body` on each core's tile.
 
@@ -215,7 +229,7 @@ class Exchange:
 
 
 # `origin` numbers an instruction's entry in its stage's table of layers.
-Instruction = Annotated[Fetch | Store | Compute | Wait | Loop | Exchange, Field(discriminator="kind")]
+Instruction = Annotated[Fetch | Store | Ready | Compute | Wait | Loop | Exchange, Field(discriminator="kind")]
 
 
 @dataclass(frozen=True)
@@ -237,7 +251,7 @@ class Repeat:
 
 
 # What a section is made of
-Statement = Annotated[Fetch | Store | Compute | Wait | Loop | Exchange | Repeat, Field(discriminator="kind")]
+Statement = Annotated[Fetch | Store | Ready | Compute | Wait | Loop | Exchange | Repeat, Field(discriminator="kind")]
 
 
 def walk(statements: Iterable[Statement]) -> Iterator[Instruction]:
@@ -288,12 +302,18 @@ def buffers(instruction: Instruction) -> list[Buffer]:
             return [instruction.source.buffer, instruction.buffer, *(view.buffer for view in instruction.indices)]
         case Store():
             return [instruction.buffer, instruction.target.buffer, *(view.buffer for view in instruction.indices)]
+        case Ready():
+            return [instruction.buffer]
         case Exchange():
             return [instruction.home.buffer, instruction.target.buffer]
         case Compute():
             viewed = [view.buffer for view in (*instruction.operands, instruction.result)]
             return [*viewed, instruction.scratch] if instruction.scratch else viewed
     return []
+
+
+def landing(transfer: Fetch | Store) -> Buffer:
+    return transfer.target.buffer if isinstance(transfer, Store) else transfer.buffer
 
 
 def wire_type(transfer: Fetch | Store) -> DType:

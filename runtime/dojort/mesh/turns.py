@@ -15,6 +15,7 @@ from dojort.mesh.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Ready,
     Repeat,
     Shards,
     Statement,
@@ -42,6 +43,8 @@ class Substitution:
         match old:
             case Wait():
                 return Wait(old.tag, origin, old.trips) if self.shift else old
+            case Ready():
+                return Ready(self.buffer(old.buffer), old.split, old.tag, origin)
             case Loop():
                 return Loop(old.trips, tuple(map(self.instruction, old.body)), origin)
             case Exchange():

@@ -23,6 +23,7 @@ from dojort.mesh.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Ready,
     Repeat,
     Semaphore,
     Shards,
@@ -30,6 +31,7 @@ from dojort.mesh.instructions import (
     Store,
     Wait,
     idle_tags,
+    landing,
     semaphore,
 )
 from dojort.mesh.split import Grid, Split
@@ -37,6 +39,8 @@ from dojort.mesh.turns import turn_of
 
 _TRIPS = 3  # Enough to use both slots of a buffer, and the first again
 _NO_DATA = Value()
+
+_READY = 2  # In place of a semaphore's parity: it marks a buffer until its transfer starts, and no wait takes it.
 
 Counters = tuple[int, ...]
 _Write = tuple[Buffer, Grid, int]  # With the trip whose slot it takes
@@ -77,6 +81,7 @@ class _Region:
         # By each buffer that an exchange uses: the extents that it holds, and its mark on them
         self._exchanging: dict[tuple[str, int], list[tuple[Extent, Semaphore]]] = defaultdict(list)
         self._marks = count()
+        self._ready: dict[int, Buffer] = {}  # By tag
         self._filling: list[Extent] = []  # Tile by tile, in the running loop
         self._written: list[_Write] = []
 
@@ -140,7 +145,15 @@ class _Region:
                 self._filling.pop().canvas = None
 
     def _follow(self, each: Instruction, counters: Counters) -> None:
+        if self._ready and isinstance(each, Fetch | Store) and each.tag in self._ready:
+            if self._ready.pop(each.tag) != landing(each) or each.indices:
+                raise ProgramError(f"the ready signal tagged {each.tag} is not for the transfer that follows it")
+            self._wait((each.tag, _READY))
         match each:
+            case Ready():
+                self._ready[each.tag] = each.buffer
+                extent = self._memories[each.buffer.space].write(each.buffer, 0, each.split.grid, _NO_DATA)
+                self._start((each.tag, _READY), extent, extent)
             case Loop():
                 for counter in range(min(each.trips, _TRIPS)):
                     for inner in each.body:

@@ -19,6 +19,7 @@ from dojort.mesh.instructions import (
     Fetch,
     Instruction,
     Loop,
+    Ready,
     Repeat,
     Semaphore,
     Statement,
@@ -155,6 +156,9 @@ class Clock:
                 self.network.advance(cost.seconds)
                 return {cost.limit: cost.seconds, cost: 1}
             case Exchange():  # The step's timeline plays these.
+                return {}
+            case Ready():
+                self.network.signal(semaphore(instruction.tag, 0))
                 return {}
             case Wait(tag=tag) if tag == LAUNCH:
                 core = self.costs.fabric.machine.core

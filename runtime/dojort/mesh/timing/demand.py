@@ -38,6 +38,7 @@ class Demand:
     noc_bytes: float
     joules: dict[str, float]  # By unit
     copying: float = 0.0  # For which it keeps the cores from computing
+    signal: float = 0.0  # The part of the latency for which the receivers' ready signal is under way
     seconds: float = field(init=False)  # To drain with the machine to itself
     limit: str = field(init=False)
 
@@ -100,22 +101,25 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
         "links": on_links * energy.link_byte,
         "DRAM": in_dram * energy.dram_byte,
     }
-    latency = _latency(transfer, sharers, load.route, fabric)
+    # The receivers' ready signal crosses the longest route one way, and then the data the other.
+    signal = _route_seconds(load.route, fabric)
+    latency = _starting_seconds(transfer, sharers, machine) + 2 * signal
     if on_links:
         latency += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
-    return Demand(uses, latency, in_dram, load.noc_bytes, joules, uses[-1].longest * machine.core.runs_kernels)
+    return Demand(uses, latency, in_dram, load.noc_bytes, joules, uses[-1].longest * machine.core.runs_kernels, signal)
 
 
-def _latency(transfer: Fetch | Store, sharers: int, route: Route, fabric: Fabric) -> float:
-    """The receivers' ready signal crosses the longest route one way, and then the data the other."""
-    machine, home = fabric.machine, transfer.source if isinstance(transfer, Fetch) else transfer.target
+def _starting_seconds(transfer: Fetch | Store, sharers: int, machine: Machine) -> float:
+    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
     seconds = machine.noc.setup_cycles / machine.core.clock + (home.buffer.space == "dram") * machine.dram.latency
-    if isinstance(route, tuple):
-        for (starts, ends), arrivals in zip(route, fabric.lapped_arrivals):
-            seconds += 2 * float(abs(arrivals[ends] - arrivals[starts]).max(initial=0))
-    else:
-        seconds += 2 * float(route @ fabric.axis_links[:, 1])
     return seconds + (sharers - 1).bit_length() * machine.noc.relay_latency
+
+
+def _route_seconds(route: Route, fabric: Fabric) -> float:
+    if not isinstance(route, tuple):
+        return float(route @ fabric.axis_links[:, 1])
+    sides = zip(route, fabric.lapped_arrivals)
+    return sum(float(abs(arrivals[ends] - arrivals[starts]).max(initial=0)) for (starts, ends), arrivals in sides)
 
 
 def _sharers(transfer: Fetch | Store) -> int:

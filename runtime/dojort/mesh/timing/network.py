@@ -22,6 +22,7 @@ class Job(Generic[Tag]):
     demand: Demand
     tag: Tag
     remaining: float
+    latency: float
 
 
 class Network(Generic[Tag]):
@@ -33,12 +34,18 @@ class Network(Generic[Tag]):
     def __init__(self) -> None:
         self._queues: dict[Hashable, deque[Job[Tag]]] = defaultdict(deque)
         self._landing: dict[Tag, float] = {}  # Per tag: its last bytes have left, and arrive in this time
+        self._signalled: dict[Tag, float] = {}  # Per tag: for how long its ready signal has been under way
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
         # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
         self.watch: Callable[[float, list[tuple[Tag, Demand, float]]], None] | None = None
 
+    def signal(self, tag: Tag) -> None:
+        """Sends the ready signal of the next transfer with that tag."""
+        self._signalled[tag] = 0.0
+
     def start(self, demand: Demand, queue: Hashable, tag: Tag) -> None:
-        self._queues[queue].append(Job(demand, tag, demand.seconds))
+        latency = demand.latency - min(self._signalled.pop(tag, 0.0), demand.signal)
+        self._queues[queue].append(Job(demand, tag, demand.seconds, latency))
 
     def backlog(self) -> dict[Job[Tag], float]:
         """What each transfer has left."""
@@ -47,6 +54,11 @@ class Network(Generic[Tag]):
     def advance(self, seconds: float) -> None:
         while seconds > 0 and (self._landing or self.watch or any(self._queues.values())):
             seconds -= self.progress(seconds)[0]
+        self._age_signals(seconds)
+
+    def _age_signals(self, seconds: float) -> None:
+        for tag in self._signalled:
+            self._signalled[tag] += seconds
 
     def wait(self, tags: Collection[Tag], following: Collection[Tag] = ()) -> list[tuple[str, float]]:
         """Advances until the transfers with those tags have arrived, and says what took how long.
@@ -79,13 +91,14 @@ class Network(Generic[Tag]):
         if self.watch:
             self.watch(elapsed, [(queue[0].tag, queue[0].demand, speed) for queue, speed in zip(active, speeds)])
         self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
+        self._age_signals(elapsed)
         ended = []
         for queue, speed, end in zip(active, speeds, ends):
             queue[0].remaining -= elapsed * speed
             if end <= elapsed:
                 job = queue.popleft()
                 ended.append(job.tag)
-                self._landing[job.tag] = max(job.demand.latency, self._landing.get(job.tag, 0.0))
+                self._landing[job.tag] = max(job.latency, self._landing.get(job.tag, 0.0))
         return elapsed, ended
 
     def _share(self, demands: tuple[Demand, ...]) -> list[float]:
