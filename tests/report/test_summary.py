@@ -80,7 +80,9 @@ def test_says_whether_sockets_divide_the_work_or_repeat_it(strategy, latency, di
 def test_a_plan_far_above_its_bound_says_why():
     def text(rows):
         graph = f"g (float[{rows}, 64] x) => (float[{rows}, 64] y) {{ y = MatMul(x, w) }}"
-        return "\n".join(summary_lines(dojoc.compile(model(graph, w=(64, 64)), overrides=SMALL | {"dram.latency": 0})))
+        return "\n".join(
+            summary_lines(dojoc.compile(model(graph, w=(64, 64)), overrides=SMALL | {"noc.setup_cycles": 10_000}))
+        )
 
     assert "far above its bound because its ops are too short" in text(2)
     assert "far above" not in text(4096)
