@@ -40,6 +40,10 @@ class Theirs(BaseModel):
 _TIMES = TypeAdapter(dict[str, Theirs])
 
 
+def read_times() -> dict[str, Theirs]:
+    return _TIMES.validate_json((_HERE / "times.json").read_bytes())
+
+
 def run(rows: Sequence[Row], interpreter: Path) -> None:
     with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
         json.dump({row.name: row.model_dump() for row in rows}, file)
@@ -58,18 +62,28 @@ def fitted_efficiency(rows: Sequence[Row], theirs: Mapping[str, Theirs]) -> floa
     return min(_EFFICIENCIES, key=lambda each: median_error(rows, lambda row: theirs[row.name].at(each)))
 
 
+def _grouped(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(getattr(row, key), []).append(row)
+    return groups
+
+
 def results(rows: Sequence[Row]) -> str:
-    ours, theirs = read_results(), _TIMES.validate_json((_HERE / "times.json").read_bytes())
+    ours, theirs = read_results(), read_times()
     timed = [{name: own.seconds for name, own in tool.items() if own.seconds} for tool in (ours, theirs)]
     both = [row for row in rows if all(row.name in tool for tool in timed)]
     if not both:
         raise SystemExit("no row has both tools' times; run benchmarks.measured first")
-    targets = dict.fromkeys(row.target for row in both)
-    fitted = {target: fitted_efficiency([row for row in both if row.target == target], theirs) for target in targets}
+    targets, sources = _grouped(both, "target"), _grouped(both, "source")
+    fitted, by_source = (
+        {name: fitted_efficiency(own, theirs) for name, own in groups.items()} for groups in (targets, sources)
+    )
     tools: dict[str, Callable[[Row], float]] = {
         "dojoc": lambda row: timed[0][row.name],
         "GenZ, default": lambda row: theirs[row.name].at(1),
         "GenZ, fitted": lambda row: theirs[row.name].at(fitted[row.target]),
+        "GenZ, fitted by source": lambda row: theirs[row.name].at(by_source[row.source]),
     }
 
     def line(title: str, own: Sequence[Row]) -> list[str]:
@@ -80,12 +94,12 @@ def results(rows: Sequence[Row]) -> str:
         costs = (f"{median(tool[row.name].cpu_seconds for row in own):.2g}" for tool in (ours, theirs))
         return [title, str(len(own)), *errors, *costs]
 
-    sources = dict.fromkeys(row.source for row in both)
-    lines = [line(source, [row for row in both if row.source == source]) for source in sources] + [line("All", both)]
+    lines = [line(title, own) for title, own in (sources | {"All": both}).items()]
     refused = [sum(bool(tool[row.name].refusal) for row in rows if row.name in tool) for tool in (ours, theirs)]
     return (
         f"{pages.table(['Source', 'Rows', *tools, 'dojoc, CPU s', 'GenZ, CPU s'], lines)}\n"
-        f"GenZ's fitted efficiency is {', '.join(f'{each} on `{target}`' for target, each in fitted.items())}. "
+        f"GenZ's fitted efficiency is {', '.join(f'{each} on `{target}`' for target, each in fitted.items())}, and "
+        f"by source {', '.join(f'{each} for {source}' for source, each in by_source.items())}. "
         f"Of {len(rows)} rows, dojoc timed {sum(row.name in timed[0] for row in rows)} and refused {refused[0]}, "
         f"and GenZ timed {sum(row.name in timed[1] for row in rows)} and refused {refused[1]}."
     )
