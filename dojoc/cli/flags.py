@@ -197,7 +197,7 @@ _COMPILE_OPTIONS = [
     click.option(
         "--recompute",
         type=click.Choice(["auto", "none", "all"]),
-        help="What training redoes to save memory.  [default: auto]",
+        help="What training recomputes to save memory.  [default: auto]",
     ),
     click.option("--interleave", type=int, metavar="N", help="Pin the chunks of layers on each pipeline stage."),
     click.option(

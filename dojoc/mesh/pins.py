@@ -90,21 +90,21 @@ def _partition(
 ) -> tuple[Partition, list[str]]:
     shape = len(file.stages[0].first_rows), len(file.stages), file.microbatches
     decisions, notes = file.partition.model_dump(exclude_unset=True), []
-    cuts, redone, undecided = file.partition.cuts or [], file.partition.redone or [], set[Value]()
-    if cuts or redone or (file.partition.redone is not None and options.train):
+    cuts, recomputed, undecided = file.partition.cuts or [], file.partition.redone or [], set[Value]()
+    if cuts or recomputed or (file.partition.redone is not None and options.train):
         split = split_batch(graph, shape[0], shape[2]).graph
         entries = {name: entry.traits(name) for stage in file.stages for name, entry in (stage.ops or {}).items()}
-        ops = named_ops([*cuts, *redone], entries, split.ops, names, weights_of(split))
+        ops = named_ops([*cuts, *recomputed], entries, split.ops, names, weights_of(split))
         found = {name: names.of(op.result) for name, op in ops.items()}
         if cuts and (lost := [name for name in cuts if name not in found]):
             notes.append(f"No op matches the plan's cut at {abridged(lost, 4)}, so the search chose the cuts.")
             del decisions["cuts"]
         elif cuts:
             decisions["cuts"] = [found[name] for name in cuts]
-        if lost := [name for name in redone if name not in found]:
+        if lost := [name for name in recomputed if name not in found]:
             notes.append(f"No op matches {len(lost):,} of the plan's 'redone' values: {abridged(lost, 4)}.")
-        if redone:
-            decisions["redone"] = [found[name] for name in redone if name in found]
+        if recomputed:
+            decisions["redone"] = [found[name] for name in recomputed if name in found]
         if all(stage.ops for stage in file.stages):
             undecided = in_other_layers(split.ops, entries.values())
         if options.recompute != "auto" and (lost or undecided):  # For another model, the flag means other values.

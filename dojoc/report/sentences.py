@@ -39,10 +39,10 @@ def target(machine: Machine | Rdu) -> list[str]:
 
 
 def recomputation(summary: Summary) -> str:
-    redone = summary["plan"]["recomputed_flops"]
+    recomputed = summary["plan"]["recomputed_flops"]
     return (
-        f"It also spends {format_si(redone, 'FLOP')} on results that it recomputes or that a mask hides."
-        if redone
+        f"It also spends {format_si(recomputed, 'FLOP')} on results that it recomputes or that a mask hides."
+        if recomputed
         else ""
     )
 

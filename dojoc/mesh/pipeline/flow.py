@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from dojoc.analysis.op_classes import data_inputs
+from dojoc.analysis.repeats import likely_periods, numbered
 from dojoc.analysis.roles import is_training_step
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.mesh.pipeline.batch import Split
@@ -124,9 +125,9 @@ class Flow:
     @cached_property
     def repeats(self) -> list[Array]:
         """For each place within the model's repeated layer, the boundaries at that place. Empty if nothing repeats."""
-        numbers: dict[Hashable, int] = {}
-        kinds = np.array([numbers.setdefault(signature(op), len(numbers)) for op in self.spine])
-        matches = {period: int((kinds[period:] == kinds[:-period]).sum()) for period in range(1, len(kinds) // 2 + 1)}
+        kinds = numbered(map(signature, self.spine))
+        periods = [period for period in likely_periods(kinds, 2) if 2 * period <= len(kinds)]
+        matches = {period: int((kinds[period:] == kinds[:-period]).sum()) for period in periods}
         period = max(matches, key=matches.__getitem__, default=0)
         if not period or matches[period] < max(len(kinds) / 2 - period, period / 2):
             return []

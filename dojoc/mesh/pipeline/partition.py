@@ -53,7 +53,7 @@ def partition(
     """Each stage gets a part of `machine` like `region`: by default, as large as it can be.
 
     `pinned` is an earlier result's `decisions`, which call values by `name_of`. Whether the `undecided` values are
-    redone is chosen afresh all the same. Without `tactics`, it gives those too.
+    recomputed is chosen afresh all the same. Without `tactics`, it gives those too.
     """
     if min(replicas, stages, microbatches) < 1:
         raise OptionError("replicas, stages and microbatches must each be 1 or more")
@@ -74,24 +74,25 @@ def partition(
     saved = Saved(
         flow, chunk_of, pipeline, 1 if shard_state == "none" else replicas, replicas if shard_state == "all" else 1
     )
-    asked = None if decided.redone is None else _pinned_redone(saved, decided.redone, name_of)
-    redone, notes = _redone(saved, asked, undecided & saved.ops.keys(), recompute, region)
+    asked = None if decided.redone is None else _pinned_recomputed(saved, decided.redone, name_of)
+    recomputed, notes = _recomputed(saved, asked, undecided & saved.ops.keys(), recompute, region)
 
     # Accumulating in a product's epilogue hides the accumulator's traffic, but keeps the batch from being split.
     # Beside the cores, a sum that is apart can be cut along the batch. A GPU's matmul adds to its result for nothing.
     is_apart = machine.dram.is_local and not machine.core.runs_kernels
     fused_size = None if is_apart else tuning.ELEMENTS_TO_ACCUMULATE * region.cores
     fused_size = decided.fused_size if "fused_size" in decided.model_fields_set else fused_size
-    if replicas * stages * microbatches == 1 and not redone:
+    if replicas * stages * microbatches == 1 and not recomputed:
         result = Partition(1, 1, (graph,), (((0, 0),),))
     else:
-        result = _build(flow, chunk_of, redone, replicas, pipeline, partial(_fuses, fused_size, region), shard_state)
+        fuses = partial(_fuses, fused_size, region)
+        result = _build(flow, chunk_of, recomputed, replicas, pipeline, fuses, shard_state)
     if shard_state != "none" and not result.sharded:
         cause = "no weight has a dimension as long as the count of replicas" if replicas > 1 else "there is one replica"
         notes += (f"--shard-state {shard_state} divides nothing, since {cause}.",)
     decisions = PartitionEntry(
         cuts=[name_of(flow.spine[cut].result) for cut in cuts],
-        redone=[name_of(v) for v in saved.ops if v in redone],
+        redone=[name_of(v) for v in saved.ops if v in recomputed],
         fused_size=fused_size,
         interleave=pipeline.interleave,
         schedule=pipeline.schedule,
@@ -113,13 +114,13 @@ def _fuses(fused_size: int | None, region: Machine, matmul: Op) -> bool:
 def _build(
     flow: Flow,
     chunk_of: Mapping[Value, int],
-    redone: set[Value],
+    recomputed: set[Value],
     replicas: int,
     pipeline: Pipeline,
     fuses: Callable[[Op], bool],
     shard_state: ShardState,
 ) -> Partition:
-    split, clones = with_clones(flow, chunk_of, redone)
+    split, clones = with_clones(flow, chunk_of, recomputed)
     split = replace(split, graph=legalize(split.graph))
     known = {**chunk_of, **{clone: chunk_of[value] for value, clone in clones.items()}}
     for op in split.graph.ops:
@@ -192,29 +193,29 @@ def _pinned_cuts(flow: Flow, names: Sequence[str], stages: int, name_of: NameOf)
     return cuts[1:]
 
 
-def _redone(
+def _recomputed(
     saved: Saved, pinned: set[Value] | None, undecided: Set[Value], recompute: Recompute, region: Machine
 ) -> tuple[set[Value], tuple[str, ...]]:
     """With notes for the user."""
     notes: tuple[str, ...] = ()
     if recompute != "auto":
-        redone = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
+        recomputed = saved.all_but_checkpoints() if recompute == "all" and saved.wanted else set()
     elif pinned is None or undecided:
-        redone, notes = saved.cheapest(region)
-        redone = redone if pinned is None else pinned | (redone & undecided)
+        recomputed, notes = saved.cheapest(region)
+        recomputed = recomputed if pinned is None else pinned | (recomputed & undecided)
     else:
-        redone = set(pinned)
-    redone &= saved.needed(redone)
-    if recompute != "auto" and pinned is not None and pinned != redone:
+        recomputed = set(pinned)
+    recomputed &= saved.needed(recomputed)
+    if recompute != "auto" and pinned is not None and pinned != recomputed:
         raise OptionError(f"its 'redone' values are not those of --recompute {recompute}. Leave out one of the two")
-    return redone, notes
+    return recomputed, notes
 
 
-def _pinned_redone(saved: Saved, names: Sequence[str], name_of: NameOf) -> set[Value]:
+def _pinned_recomputed(saved: Saved, names: Sequence[str], name_of: NameOf) -> set[Value]:
     values = {name_of(value): value for value in saved.ops}
     for name in names:
         if name not in values:
-            raise OptionError(f"the plan redoes {name!r}, which is not an activation of the forward pass")
+            raise OptionError(f"the plan recomputes {name!r}, which is not an activation of the forward pass")
         if values[name] in saved.compared:
-            raise OptionError(f"the plan redoes {name!r}, which is tested for equality and so must be kept exactly")
+            raise OptionError(f"the plan recomputes {name!r}, which is tested for equality and so must be kept exactly")
     return {values[name] for name in names}

@@ -16,7 +16,7 @@ from dojoc.mesh.pipeline.assemble import reading
 from dojoc.mesh.pipeline.batch import Split
 from dojoc.mesh.pipeline.flow import Flow, signature, sources
 from dojoc.mesh.pipeline.phases import phases_of
-from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, PARK, REDO, SRAM, Saving, solve
+from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, OFFLOAD, RECOMPUTE, SRAM, Saving, solve
 from dojoc.mesh.pipeline.schedule import Pipeline
 from dojoc.passes.rewrite import Namer, with_live_ops
 from dojoc.search import tuning
@@ -54,7 +54,7 @@ class Saved:
 
     @cached_property
     def compared(self) -> set[Value]:
-        """What is tested for equality, as with a pool's maximum. Redone in other tiles, its last bits may differ."""
+        """What is tested for equality, as with a pool's maximum. In other tiles, its last bits may differ."""
         found: set[Value] = set()
         for op in self._graph.ops:
             for step in op.body:
@@ -65,7 +65,7 @@ class Saved:
 
     @cached_property
     def checkpoints(self) -> set[Value]:
-        """What passes between layers is never redone, which bounds how much one redoing brings back at a time."""
+        """What passes between layers is never recomputed, which bounds how much is brought back at a time."""
         flow, crossing = self._flow, self._flow.crossing_bytes(forward_only=True)
         if flow.repeats:
             boundaries = min(flow.repeats, key=lambda at: float(np.median(crossing[at])))
@@ -81,10 +81,10 @@ class Saved:
                 found.add(value)
         return found
 
-    def needed(self, redone: Set[Value]) -> set[Value]:
+    def needed(self, recomputed: Set[Value]) -> set[Value]:
         needed = set(self.wanted)
         for value in reversed(self.ops):
-            if value in needed and value in redone:
+            if value in needed and value in recomputed:
                 needed.update(self._local_sources(value))
         return needed
 
@@ -105,9 +105,11 @@ class Saved:
     def _per_stage(self, sizes: Mapping[Value, float]) -> Array:
         return np.bincount([self._stage_of[value] for value in sizes], list(sizes.values()), self._stages)
 
-    def peak_bytes(self, redone: Set[Value]) -> int:
+    def peak_bytes(self, recomputed: Set[Value]) -> int:
         """The most that any stage saves for its backward pass."""
-        return int(self._per_stage({value: self._held_bytes[value] for value in self.needed(redone) - redone}).max())
+        return int(
+            self._per_stage({value: self._held_bytes[value] for value in self.needed(recomputed) - recomputed}).max()
+        )
 
     def _fixed_bytes(self) -> Array:
         """Per stage: weights and their casts, optimizer state, accumulators, inputs, and the rings that links fill."""
@@ -152,8 +154,8 @@ class Saved:
             moved = value.bytes * (value.bytes <= room)
             seconds[kind, DROP] = np.inf if value in self.wanted else 0
             seconds[kind, DRAM] += 2 * moved / rates.dram
-            seconds[kind, PARK] += tuning.OFFLOAD_SHOWING * 2 * moved / rates.dram
-            seconds[kind, REDO] += np.inf if value in self.checkpoints else rates.seconds(self.ops[value])
+            seconds[kind, OFFLOAD] += tuning.OFFLOAD_SHOWING * 2 * moved / rates.dram
+            seconds[kind, RECOMPUTE] += np.inf if value in self.checkpoints else rates.seconds(self.ops[value])
             sizes[self._stage_of[value], kind] += self._held_bytes[value]
             written[self._stage_of[value], kind] += moved
         reads = sorted(
@@ -164,22 +166,22 @@ class Saved:
         limits: list[tuple[list[int], Array, Array]] = [
             # Weights that leave too little SRAM are streamed instead.
             ([SRAM], sizes, np.maximum(room - fixed, room / 4)),
-            ([DRAM, PARK], sizes, np.maximum(tuning.SAVED_IN_DRAM * region.dram_bytes - fixed, 0)),
+            ([DRAM, OFFLOAD], sizes, np.maximum(tuning.SAVED_IN_DRAM * region.dram_bytes - fixed, 0)),
             # The forward pass hides only what DRAM can take while it runs.
-            ([PARK], written, self._per_stage(hidden)),
+            ([OFFLOAD], written, self._per_stage(hidden)),
         ]
         held = np.concatenate([each[:, :, None] * np.isin(CHOICES, choices) for choices, each, _ in limits])
         return Saving(seconds, np.array(reads, int).reshape(-1, 2), held, np.concatenate([c for *_, c in limits]))
 
     def cheapest(self, region: Machine) -> tuple[set[Value], tuple[str, ...]]:
-        """What to redo, and notes for the user."""
+        """What to recompute, and notes for the user."""
         if not self.wanted:
             return set(), ()
         picks, proven = solve(self._problem(region))
         if picks is not None:
             notes = () if proven else ("The recomputation solver ran out of effort; its best choice so far is used.",)
-            return {value for value, kind in self._kinds.items() if picks[kind] == REDO}, notes
-        note = "No recomputation was found that fits the estimated memory, so every layer is redone."
+            return {value for value, kind in self._kinds.items() if picks[kind] == RECOMPUTE}, notes
+        note = "No recomputation was found that fits the estimated memory, so every layer is recomputed."
         return self.all_but_checkpoints(), (note,)
 
 
@@ -188,8 +190,8 @@ def _has_last_bits(step: Step) -> bool:
     return step.dtype.is_float and not (step.fn == "const" and step.value in (inf, -inf))
 
 
-def with_clones(flow: Flow, stage_of: Mapping[Value, int], redone: Set[Value]) -> tuple[Split, dict[Value, Value]]:
-    """Redoes each value just before its stage's backward pass first reads it. Also gives each original's clone.
+def with_clones(flow: Flow, stage_of: Mapping[Value, int], recomputed: Set[Value]) -> tuple[Split, dict[Value, Value]]:
+    """Recomputes each value just before its stage's backward pass first reads it. Also gives each original's clone.
 
     A clone reads the same old state as its original, so updates in place must be ordered again afterwards.
     """
@@ -203,7 +205,7 @@ def with_clones(flow: Flow, stage_of: Mapping[Value, int], redone: Set[Value]) -
         pending = [op]
         while pending:
             top = pending[-1]
-            local = [value for value in sources(top) if value in redone and stage_of[value] == stage_of[op.result]]
+            local = [value for value in sources(top) if value in recomputed and stage_of[value] == stage_of[op.result]]
             if missing := [value for value in local if value not in clones]:
                 pending.append(graph.producers[missing[0]])
                 continue

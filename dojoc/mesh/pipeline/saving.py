@@ -1,4 +1,4 @@
-"""The recomputation problem as plain arrays: keep, offload or redo each kind of value, for the least time."""
+"""The recomputation problem as plain arrays: keep, offload or recompute each kind of value, for the least time."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from dojoc.search import tuning
 from dojoc.search.solvers import LinearProgram
 from dojort.dtypes import Array
 
-# What is parked lies in DRAM too, but gets there and back while the cores compute.
-CHOICES = DROP, SRAM, DRAM, REDO, PARK = range(5)
+# What is offloaded lies in DRAM too, but gets there and back while the cores compute.
+CHOICES = DROP, SRAM, DRAM, RECOMPUTE, OFFLOAD = range(5)
 
 _RESOLUTION = 10**7
 
 
 @dataclass(frozen=True)
 class Saving:
-    """A value can be dropped unless the backward pass reads it, or a value that is redone does."""
+    """A value can be dropped unless the backward pass reads it, or a value that is recomputed does."""
 
     seconds: Array  # (kind, choice); infinite where the choice is not open
     reads: Array  # Pairs (reader, source)
@@ -33,7 +33,7 @@ class Saving:
 
     def allows(self, picks: Array) -> bool:
         readers, read = self.reads.T
-        orphaned = (picks[readers] == REDO) & (picks[read] == DROP)
+        orphaned = (picks[readers] == RECOMPUTE) & (picks[read] == DROP)
         return bool(np.isfinite(self.cost(picks)) and not orphaned.any() and self.excess(picks) == 0)
 
 
@@ -42,12 +42,12 @@ def greedy(problem: Saving) -> Array | None:
     picks = np.where(np.isfinite(problem.seconds[:, DROP]), DROP, DRAM)
     readers, read = problem.reads.T
     rank = (problem.excess(picks), problem.cost(picks))
-    for choice in (SRAM, REDO, SRAM, PARK):
+    for choice in (SRAM, RECOMPUTE, SRAM, OFFLOAD):
         for kind in np.argsort(problem.seconds[:, choice] - problem.seconds[:, DRAM], kind="stable"):
             if picks[kind] == DRAM and np.isfinite(problem.seconds[kind, choice]):
                 trial = picks.copy()
                 trial[kind] = choice
-                trial[read[(trial[readers] == REDO) & (trial[read] == DROP)]] = DRAM
+                trial[read[(trial[readers] == RECOMPUTE) & (trial[read] == DROP)]] = DRAM
                 if (trial_rank := (problem.excess(trial), problem.cost(trial))) < rank:
                     picks, rank = trial, trial_rank
     return picks if problem.allows(picks) else None
@@ -62,7 +62,7 @@ def solve(problem: Saving) -> tuple[Array | None, bool]:
     chosen = lp.variables(*is_open.shape, high=is_open, integral=True)
     lp.add(lp.constraints(len(chosen), 1, low=1, high=1), chosen)
     readers, read = problem.reads.T
-    lp.add(lp.constraints(len(read), high=1), [chosen[readers, REDO], chosen[read, DROP]])
+    lp.add(lp.constraints(len(read), high=1), [chosen[readers, RECOMPUTE], chosen[read, DROP]])
     for held, capacity in zip(problem.held, problem.capacity):
         unit = max(held.max(initial=0) / _RESOLUTION, 1)
         lp.add(lp.constraints(high=np.floor(capacity / unit)), chosen, np.ceil(held / unit))

@@ -1,4 +1,4 @@
-"""Parking: a result that lies idle for long waits in DRAM, and is in SRAM only for the ops that use it.
+"""Offloading: a result that lies idle for long waits in DRAM, and is in SRAM only for the ops that use it.
 
 It is written out while its first readers run, and brought back before its later ones do.
 """
@@ -25,7 +25,7 @@ class Visit:
 
 
 def visits_of(graph: Graph, machine: Machine) -> dict[Value, list[Visit]]:
-    """For the results that can be parked: a visit per section that uses them, or one each side of the longest wait."""
+    """For each result that can be offloaded: a visit per section that uses it, or one each side of its longest wait."""
     roofline = Roofline(machine)
     starts, bounds = [0.0, *accumulate(roofline.of_ops(graph))], (0, *graph.sections, len(graph.ops))
     position = {op.result: at for at, op in enumerate(graph.ops)}

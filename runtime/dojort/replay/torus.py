@@ -86,7 +86,7 @@ class Torus:
         return Route(tuple(hops), latency - self.request_cycles(message))
 
     def request_cycles(self, message: Message) -> int:
-        """From its issue until its sender hears of it."""
+        """The time from a message's issue until its sender hears of it."""
         return self._flight_cycles(message.network, message.issuer, message.sender)
 
     def launch_cycles(self, core: Node) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
-from dojoc.mesh.pipeline.saving import DROP, REDO, Saving, solve
+from dojoc.mesh.pipeline.saving import DROP, RECOMPUTE, Saving, solve
 from dojoc.mesh.pipeline.search import ranked
 from dojort.errors import OptionError
 from tests.mesh.pipeline.graphs import DIE, model_graph
@@ -24,7 +24,7 @@ def test_saving_matches_brute_force():
     for seed in range(25):
         rng = np.random.default_rng(seed)
         seconds, sizes = rng.random((4, 5)) * [0, 0, 1, 2, 0.5], rng.integers(1, 9, 4)
-        seconds[rng.random(4) < 0.6, DROP] = seconds[0, REDO] = np.inf
+        seconds[rng.random(4) < 0.6, DROP] = seconds[0, RECOMPUTE] = np.inf
         held = np.stack([sizes[:, None] * (np.arange(5) == choice) for choice in (1, 2, 4)])
         problem = Saving(seconds, np.array([(1, 0), (2, 1), (3, 1)]), held, rng.integers(0, 10, 3))
         allowed = filter(problem.allows, map(np.array, product(range(5), repeat=4)))
