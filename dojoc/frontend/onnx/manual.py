@@ -23,13 +23,13 @@ refused, with all of them listed. [conformance.md](conformance.md) has the resul
 
 Shapes are fixed when compiling. So is anything that the table below calls constant: it may be computed, by any
 operators, from initializers and from the shapes of inputs, but not from their values. Bind symbolic dimensions with
-`--dim NAME=N`, and unnamed ones with `--shape INPUT=1x3x224x224`.
+`--dim NAME=N`, and unnamed ones with `--shape INPUT=1x3x224x224`. `--constant` fixes an input's value.
 
 Inputs and outputs must be tensors; sequences and optionals may be used in between. An optional input must be fed.
 `dojoc.onnx_backend` lifts these restrictions by compiling for the inputs of each run.
 
 Every element type is supported except strings and complex numbers. Types of fewer than 8 bits take a byte per element
-in the machine.
+in the machine, except as [weights](number-formats.md#narrow-weights-and-caches).
 
 ## Supported
 
