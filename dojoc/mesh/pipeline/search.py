@@ -5,6 +5,7 @@ They only say which shapes are worth a real plan: `dojoc.mesh.shapes` decides.
 
 from __future__ import annotations
 
+from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
@@ -147,9 +148,10 @@ class _Regions:
         self.cores = columns * rows * die.live / (die.columns * die.rows)
         self.share = self.cores / machine.cores
         hop, sides = noc.hop_cycles / machine.core.clock, []
+        rings = [axes[-1].kind == "ring" for axes in machine.setting.axes or ()] or machine.wraps
         for length, whole, side, other, per_tile, is_ring in (
-            (rows, machine.height, die.rows, die.columns, tile.rows, machine.wraps[0]),
-            (columns, machine.width, die.columns, die.rows, tile.columns, machine.wraps[1]),
+            (rows, machine.height, die.rows, die.columns, tile.rows, rings[0]),
+            (columns, machine.width, die.columns, die.rows, tile.columns, rings[1]),
         ):
             dies, ways = -(-length // side), 1 + is_ring * (length == whole)
             # Regions that do not divide a tile come to lie across its edges.
@@ -171,7 +173,23 @@ class _Regions:
         # Each device has a way of its own to a switch. Else the region's shorter side decides.
         ways = dies if tile.topology == "switch" else np.minimum(columns / die.columns, rows / die.rows)
         self.between = ways * np.where(spans_tiles, tile.edge_bandwidth, die.edge_bandwidth)
-        self.summing = self.between / (2 if tile.topology == "switch" else 1)  # Parts and totals take the same link.
+        self.summing = self.between
+        if machine.is_network:  # Parts and totals take the same links.
+            self.summing = _gathering_rate(machine, count, columns, rows) / 2
+
+
+def _gathering_rate(machine: Machine, count: Array, columns: Array, rows: Array) -> Array:
+    """Of an all-gather among regions of a network. It uses all the axes that a region leaves open.
+
+    The link between tiles comes first, and so carries only one region's part of what the tile gets.
+    """
+    (down,), (tiles, deep, across) = machine.setting.axes or ((), ())
+    dies, per_tile, within = columns * rows, down.count * deep.count * across.count, np.zeros(len(count))
+    for axis, length in ((down, rows), (across, columns), (deep, -(-columns // across.count))):
+        sharing = 1 if axis.kind == "switch" else length  # A device's like is so many hops away.
+        within += (length < axis.count) * (1 + (axis.kind == "ring")) * machine.link_of(axis)[0] * dies / sharing
+    between = np.where(count * dies > per_tile, np.maximum(dies, per_tile) * machine.link_of(tiles)[0], np.inf)
+    return np.asarray(np.minimum(np.where(within > 0, within, machine.link_of(down)[0] * dies), between))
 
 
 class _Step:
@@ -207,6 +225,7 @@ class _Step:
         stored = [item.value for item in graph.constants] + [item.value for item in graph.state]
         self._stored = sum(value.bytes for value in (*casts, *stored))
         state = sum(item.value.bytes for item in graph.state) * bool(self._gradients)
+        self._may_shard_all = machine.is_network and tactics.shard_state in (None, "all")
         self._shardable = {"none": 0, "all": self._stored}.get(tactics.shard_state or "", state)
 
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
@@ -251,7 +270,9 @@ class _Step:
             span = span * (samples * self._batch < region.cores) / np.sqrt(samples * self._batch)
         waits = share * self._ops * (tuning.WAITING_SHARE * span + tuning.WAITING_CYCLES / machine.core.clock)
         links = self._link_seconds(region, weights, gradients, part * self._gathered)
-        compute = _overlapped(part * self._work / region.share + waits, links, 1 / 2)
+        compute = _overlapped(
+            part * self._work / region.share + waits, links, 1 if machine.core.runs_kernels else 1 / 2
+        )
         launches = share * self._ops * machine.core.kernel_cycles / machine.core.clock
         spilling = part * self._spilled[np.searchsorted(self._sizes, tuning.LARGEST_HELD * sram / samples)] / dram
         rings = samples * self._crossing * np.minimum(count, stages + 1 if self._saved else 2) * (stages > 1)
@@ -277,11 +298,15 @@ class _Step:
         fixed = runs * (spilling + launches + 2 * region.dram_latency) + once
 
         excess, seconds, in_dram = np.full((3, len(count)), np.inf)
-        for recomputed, saved in self._savings:
+        kept = share * (self._stored - self._shardable * (1 - 1 / replicas)) + sums
+        # With all of it sharded, each micro-batch gathers the weights twice and scatters its gradients.
+        shardings = [(kept, 0 * kept), ((share * self._stored + sums) / replicas, (weights + gradients / 2) / rate)]
+        for (recomputed, saved), (state, gathering) in product(self._savings, shardings[: 1 + self._may_shard_all]):
             held = part * saved * in_flight
             traffic = (passing + 2 * part * saved * (held > sram)) / dram
-            own = runs * _overlapped(compute * (1 + self._forward_share * recomputed), traffic, 1 / 4) + fixed + outside
-            stored = share * (self._stored - self._shardable * (1 - 1 / replicas)) + sums + np.maximum(held - sram, 0)
+            busy = _overlapped(compute * (1 + self._forward_share * recomputed), traffic, 1 / 4)
+            own = runs * _overlapped(busy, gathering, 1 / 2) + fixed + outside - reduce * (gathering > 0)
+            stored = state + np.maximum(held - sram, 0)
             over = np.maximum(
                 stored / np.maximum(tuning.SAVED_IN_DRAM * machine.dram_bytes * region.dram_share, 1) - 1, 0
             )

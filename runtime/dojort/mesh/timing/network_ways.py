@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from dojort.dtypes import Array
 from dojort.machine.model import Machine
 from dojort.machine.region import Rectangle
-from dojort.machine.topology import Trees, orders_of
+from dojort.machine.topology import Axes, Trees, orders_of
 from dojort.mesh.timing.between import Flow
+
+_Corners = tuple[int, int, int, int]
 
 
 class NetworkWays:
@@ -26,18 +29,12 @@ class NetworkWays:
 
     def sends(self, pairs: Sequence[tuple[Rectangle, Rectangle]]) -> tuple[Array, Array]:
         """The loads and the hops of one tensor between each pair."""
-        ends = []
-        for pair in pairs:
-            count = max(map(len, devices := [self._devices(region) for region in pair]))
-            ends.append([*(each[np.arange(count) * len(each) // count] for each in devices), np.full(count, 1 / count)])
-        sources, targets, shares = map(np.concatenate, zip(*ends))
-        numbers = np.arange(len(sources))
-        trees = Trees(self._axes, sources, numbers, targets, numbers, range(len(self._axes)))
-        return trees.loads(shares) / self._rates[:, None, None], trees.hops.max(axis=1)
+        loads, hops = _sent(self._axes, self._height, tuple(tuple(map(_corners, pair)) for pair in pairs))
+        return loads / self._rates[:, None, None], hops
 
     def all_gather(self, regions: Sequence[Rectangle]) -> tuple[Array, Array]:
         """Its loads and hops. A reduce-scatter has the two ways swapped, and an all-reduce is one after the other."""
-        devices = np.array([self._devices(region) for region in regions])
+        devices = np.array([_devices(_corners(region), self._height) for region in regions])
         members, likes = devices.ravel(), np.indices(devices.shape)[1].ravel()
         parts = [Trees(self._axes, members, likes, members, likes, order) for order in orders_of(self._axes)]
         loads = np.mean([trees.loads(np.full(len(members), 1 / len(members))) for trees in parts], axis=0)
@@ -45,7 +42,7 @@ class NetworkWays:
 
     def crossing_seconds(self, regions: Sequence[Sequence[Rectangle]], flows: Sequence[Flow]) -> list[float]:
         """By stage, for how long the flows of other stages take the busiest link of its `regions`."""
-        devices = [np.concatenate([self._devices(region) for region in own]) for own in regions]
+        devices = [np.concatenate([_devices(_corners(region), self._height) for region in own]) for own in regions]
         seconds = []
         for ends, hops, size in flows:
             seconds.append(size * self.sends(hops)[0])
@@ -56,6 +53,23 @@ class NetworkWays:
     def latency(self, hops: Array) -> float:
         return float(hops @ self._latencies)
 
-    def _devices(self, region: Rectangle) -> Array:
-        columns, rows = np.arange(region.columns) + region.x, np.arange(region.rows) + region.y
-        return np.add.outer(columns * self._height, rows).ravel()
+
+def _corners(region: Rectangle) -> _Corners:
+    return region.x, region.y, region.x + region.columns, region.y + region.rows
+
+
+def _devices(corners: _Corners, height: int) -> Array:
+    left, top, right, bottom = corners
+    return np.add.outer(np.arange(left, right) * height, np.arange(top, bottom)).ravel()
+
+
+@lru_cache(maxsize=256)  # A summary times the same step at several rates.
+def _sent(axes: Axes, height: int, pairs: tuple[tuple[_Corners, ...], ...]) -> tuple[Array, Array]:
+    ends = []
+    for pair in pairs:
+        count = max(map(len, devices := [_devices(region, height) for region in pair]))
+        ends.append([*(each[np.arange(count) * len(each) // count] for each in devices), np.full(count, 1 / count)])
+    sources, targets, shares = map(np.concatenate, zip(*ends))
+    numbers = np.arange(len(sources))
+    trees = Trees(axes, sources, numbers, targets, numbers, range(len(axes)))
+    return trees.loads(shares), trees.hops.max(axis=1)

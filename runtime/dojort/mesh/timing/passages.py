@@ -98,7 +98,8 @@ class Passages:
         if not self._code.machine.is_network:
             return self._between.way(self._hops(ends), self._sharers(alike, ends not in alike), max)
         loads, hops = self._sent(frozenset([ends]))
-        return self._on_network(self._sent(alike | {ends})[0][loads > 0], hops)
+        crowd = (self._sent(alike)[0] if alike else 0) + loads * (ends not in alike)
+        return self._on_network(crowd[loads > 0], hops)
 
     def _on_network(self, seconds: Array, hops: Array, share: float = 1.0) -> Way:
         """A way on whose links a byte takes so long, if that share of the bytes counts as crossing it."""
