@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from dojoc.ir.graph import Constant, Graph, Op, Operand, State, Value
-from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.batch import SplitGraph
 from dojoc.mesh.pipeline.flow import sources
 from dojoc.mesh.pipeline.phases import turns_of
 from dojoc.mesh.pipeline.pipeline import Partition
@@ -34,7 +34,7 @@ def reading(op: Op, instead: Mapping[Value, Value]) -> Op:
 
 
 def assemble(
-    split: Split,
+    split: SplitGraph,
     chunk_of: Mapping[Value, int],
     backward: Set[Value],
     replicas: int,
@@ -131,7 +131,7 @@ def _with_stored(graph: Graph, stage_of: Mapping[Value, int]) -> dict[Value, int
     return homes | {state.value: homes[state.update] for state in graph.state}
 
 
-def _with_sendable_values(split: Split, homes: dict[Value, int]) -> Split:
+def _with_sendable_values(split: SplitGraph, homes: dict[Value, int]) -> SplitGraph:
     """Other stages read a copy of what changes in place, or has an output's name. The copies are added to `homes`."""
     graph, namer = split.graph, Namer(split.graph)
     for name in graph.outputs:

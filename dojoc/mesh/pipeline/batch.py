@@ -29,7 +29,7 @@ _REMEDY = "Use one replica and one microbatch (--microbatches 1); --stages still
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitGraph:
     """Values in `dims` hold one part of the batch. Those in `totals` are complete once all parts are combined."""
 
     graph: Graph
@@ -46,9 +46,9 @@ def batch_size(graph: Graph) -> int:
     return max(lengths, key=lengths.__getitem__, default=1)
 
 
-def split_batch(graph: Graph, replicas: int, microbatches: int) -> Split:
+def split_batch(graph: Graph, replicas: int, microbatches: int) -> SplitGraph:
     if replicas * microbatches == 1:
-        return Split(graph)
+        return SplitGraph(graph)
     if (batch := batch_size(graph)) < replicas * microbatches:
         raise OptionError(
             f"a batch of {batch} (the inputs' first dimension) has too few samples for {replicas} replica(s) x "
@@ -71,7 +71,7 @@ class _Splitter:
         self._scales: set[Value] = set()  # And the largest magnitudes that they follow from
         self._reread: set[Value] = set()  # By ops that are made again, part by part, later than their originals
 
-    def run(self) -> Split:
+    def run(self) -> SplitGraph:
         graph = self._graph
         for value in data_inputs(graph):
             if value.shape[:1] == (self._batch,):
@@ -92,7 +92,7 @@ class _Splitter:
             split = legalize(split)  # An update in place must follow these readers too.
         totals = {value: combine for value, combine in self._totals.items() if value in split.producers}
         dims = {part: dim for (_, dim), part in self._cut.items()} | dict.fromkeys(self._scales, 0)
-        return Split(split, dims, totals)
+        return SplitGraph(split, dims, totals)
 
     def _mark(self, value: Value, dim: int) -> Value:
         self._batched[value] = dim

@@ -13,7 +13,7 @@ from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.repeats import likely_periods, numbered
 from dojoc.analysis.roles import is_training_step
 from dojoc.ir.graph import Graph, Op, Value
-from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.batch import SplitGraph
 from dojoc.mesh.pipeline.branches import branch_by_branch, branch_ends
 from dojort.dtypes import Array
 
@@ -42,7 +42,7 @@ class Flow:
     It takes independent branches in step with each other or, for stages that run `side_by_side`, one after another.
     """
 
-    def __init__(self, split: Split, side_by_side: bool = False) -> None:
+    def __init__(self, split: SplitGraph, side_by_side: bool = False) -> None:
         self.split, self.graph, self.side_by_side = split, split.graph, side_by_side
         graph = split.graph
         self.forward = graph.ancestors(graph.outputs.values()) if is_training_step(graph) else set(graph.producers)

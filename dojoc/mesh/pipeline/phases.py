@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dojoc.analysis.roles import RECOMPUTED_SUFFIX
 from dojoc.ir.graph import Graph, Value
-from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.batch import SplitGraph
 from dojoc.mesh.pipeline.flow import sources
 
 
@@ -42,7 +42,7 @@ def _predecessors(graph: Graph) -> dict[Value, list[Value]]:
     return found
 
 
-def phases_of(split: Split) -> dict[Value, int]:
+def phases_of(split: SplitGraph) -> dict[Value, int]:
     """As few phases as the totals allow. Work on the batch runs late, so that little is held from phase to phase."""
     before = _predecessors(split.graph)
     parity = {value: int(split.per_part(value)) for value in before}
@@ -65,7 +65,7 @@ def phases_of(split: Split) -> dict[Value, int]:
     return phases
 
 
-def turns_of(split: Split, chunks: Mapping[Value, int], backward: Set[Value], defers: bool) -> dict[Value, Turn]:
+def turns_of(split: SplitGraph, chunks: Mapping[Value, int], backward: Set[Value], defers: bool) -> dict[Value, Turn]:
     """The last chunk turns round within one sweep; in the others, `backward` ops wait for the second."""
     phases, last = phases_of(split), max(chunks.values(), default=0)
     deferred = _weight_gradients(split, backward) if defers else set()
@@ -80,7 +80,7 @@ def turns_of(split: Split, chunks: Mapping[Value, int], backward: Set[Value], de
     return {value: Turn(phases[value], sweep, value in deferred, chunks[value]) for value, sweep in sweeps.items()}
 
 
-def _weight_gradients(split: Split, backward: Set[Value]) -> set[Value]:
+def _weight_gradients(split: SplitGraph, backward: Set[Value]) -> set[Value]:
     """The backward matmuls that sum over the batch, with what is recomputed for them alone."""
     found: set[Value] = set()
     for op in reversed(split.graph.ops):

@@ -13,7 +13,7 @@ from dojoc.analysis.roles import RECOMPUTED_SUFFIX
 from dojoc.analysis.roofline import Roofline
 from dojoc.ir.graph import Op, Value
 from dojoc.mesh.pipeline.assemble import reading
-from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.batch import SplitGraph
 from dojoc.mesh.pipeline.flow import Flow, signature, sources
 from dojoc.mesh.pipeline.phases import phases_of
 from dojoc.mesh.pipeline.saving import CHOICES, DRAM, DROP, OFFLOAD, RECOMPUTE, SRAM, Saving, solve
@@ -190,7 +190,9 @@ def _has_last_bits(step: Step) -> bool:
     return step.dtype.is_float and not (step.fn == "const" and step.value in (inf, -inf))
 
 
-def with_clones(flow: Flow, stage_of: Mapping[Value, int], recomputed: Set[Value]) -> tuple[Split, dict[Value, Value]]:
+def with_clones(
+    flow: Flow, stage_of: Mapping[Value, int], recomputed: Set[Value]
+) -> tuple[SplitGraph, dict[Value, Value]]:
     """Recomputes each value just before its stage's backward pass first reads it. Also gives each original's clone.
 
     A clone reads the same old state as its original, so updates in place must be ordered again afterwards.

@@ -14,7 +14,7 @@ import numpy as np
 from dojoc.analysis.op_classes import data_inputs
 from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
-from dojoc.mesh.pipeline.batch import Split, batch_size, split_batch
+from dojoc.mesh.pipeline.batch import SplitGraph, batch_size, split_batch
 from dojoc.mesh.pipeline.cuts import cuts_at_branches, slowest_shares
 from dojoc.mesh.pipeline.estimates import region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
@@ -351,7 +351,7 @@ def _side_by_side(flow: Flow, machine: Machine) -> dict[int, tuple[float, float]
     return found
 
 
-def _heavy_phases(split: Split) -> int:
+def _heavy_phases(split: SplitGraph) -> int:
     """How often the pipeline has to drain, because matmuls wait for a total over the batch."""
     phases = phases_of(split)
     return len({phases[op.result] for op in split.graph.ops if op.has_dot and split.per_part(op.result)}) or 1

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
-from dojoc.mesh.pipeline.batch import Split
+from dojoc.mesh.pipeline.batch import SplitGraph
 from dojoc.mesh.pipeline.flow import descendants
 from dojoc.mesh.pipeline.phases import Turn
 from dojoc.passes.accesses import identity_access
@@ -39,7 +39,7 @@ class Sharding:
 
 
 def shard(
-    split: Split,
+    split: SplitGraph,
     turns: Mapping[Value, Turn],
     backward: Set[Value],
     gradients: Set[Value],
@@ -60,7 +60,7 @@ def shard(
 
 
 def _shard_dims(
-    split: Split, gradients: Set[Value], replicas: int, mode: ShardState
+    split: SplitGraph, gradients: Set[Value], replicas: int, mode: ShardState
 ) -> tuple[dict[Value, int], dict[Value, int]]:
     """The dimension along which each sharded value is cut, and each total that is needed only in shards."""
     graph, dims = split.graph, dict[Value, int]()
@@ -125,7 +125,7 @@ def _dims_along(op: Op, factor: int) -> dict[int, int] | None:
 class _Rewriter:
     def __init__(
         self,
-        split: Split,
+        split: SplitGraph,
         dims: Mapping[Value, int],
         scattered: Mapping[Value, int],
         replicas: int,
