@@ -1,6 +1,8 @@
 """Collapses runs of constant scales and shifts, such as a batch norm's at inference.
 
-((x - mean) * gain) * scale + bias   becomes   x * s + t,   and if x is a matmul with a weight, s goes into the weight
+((x - mean) * gain) * scale + bias   becomes   (x - mean) * s + bias
+
+If x is a matmul with a weight, s goes into the weight, and one shift is left.
 """
 
 from __future__ import annotations
@@ -80,6 +82,8 @@ class _Folding:
         if not scaled or prod(last.sizes[factor] for factor in shifted) > largest:
             return []
         matmul = self._scaled_matmul(source, scalings)
+        if matmul is None and run[0] not in scalings:  # Scaling first would round away what a large mean leaves.
+            return self.collapsed(run[1:])
         if matmul is None and len(run) <= 1 + is_shifted:
             return []
         layers = tuple(dict.fromkeys(layer for op in run for layer in op.layers))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dojoc.ir import ops
+from dojoc.ir.interpret import interpret
 from dojoc.passes.affines import fold_affines
 from dojoc.passes.simplify import simplify
 from dojort.dtypes import DType
@@ -40,8 +41,20 @@ def test_a_scale_alone_leaves_only_the_product():
     assert [op.layers for op in folded(model, x=(4, 5)).ops] == [("linear", "scale")]
 
 
-def test_a_run_after_no_product_becomes_one_scale_and_one_shift():
-    assert bodies(folded(norm, x=IMAGE)) == ["mul add"]
+def test_after_no_product_a_large_mean_is_taken_off_first():
+    mean, gain, x = (
+        (normal(4, 1, 1) + 1e5).astype(np.float32),
+        normal(4, 1, 1),
+        (normal(*IMAGE) + 1e5).astype(np.float32),
+    )
+
+    def model(x):
+        return (x - x.builder.constant(mean)) * x.builder.constant(gain) * 3 + 1
+
+    graph = fold_affines(simplify(graph_of(model, x=IMAGE)))
+    assert bodies(graph) == ["sub", "mul add"]
+    (y,) = interpret(graph, {"x": x}).values()
+    np.testing.assert_allclose(y, (x.astype(np.float64) - mean) * gain * 3 + 1, atol=1e-5)
 
 
 def test_a_shared_weight_or_product_stays_unscaled():
@@ -53,8 +66,8 @@ def test_a_shared_weight_or_product_stays_unscaled():
         y = ops.conv(x, weight(x, 4, 4, 3, 3), WINDOWS)
         return {"raw": y, "normed": norm(y)}
 
-    assert bodies(folded(tied, x=IMAGE)) == ["dot", "mul add", "dot"]
-    assert bodies(folded(tapped, x=IMAGE)) == ["dot", "mul add"]
+    assert bodies(folded(tied, x=IMAGE)) == ["dot", "sub", "mul add", "dot"]
+    assert bodies(folded(tapped, x=IMAGE)) == ["dot", "sub", "mul add"]
 
 
 def test_a_run_ends_where_its_value_is_needed_or_negated():
@@ -62,7 +75,7 @@ def test_a_run_ends_where_its_value_is_needed_or_negated():
         middle = norm(x)
         return {"middle": middle, "last": norm(weight(x, 4, 1, 1) - middle)}
 
-    assert bodies(folded(model, x=IMAGE)) == ["mul add", "sub", "mul add"]
+    assert bodies(folded(model, x=IMAGE)) == ["sub", "mul add", "sub", "sub", "mul add"]
 
 
 @pytest.mark.parametrize(
