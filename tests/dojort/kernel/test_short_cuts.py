@@ -87,6 +87,14 @@ def test_two_bounds_leave_the_first_for_its_other_reader(bounds):
     np.testing.assert_array_equal(evaluate(body, [x], Frame.whole(x.shape)), clipped + lower, strict=True)
 
 
+@pytest.mark.parametrize("axes", [(2,), (1,), (1, 2), (0,)])
+def test_maxima_keep_nans(axes):
+    x = np.random.default_rng(0).standard_normal((5, 7, 130), np.float32)
+    x[0, 1, 70], x[1, 2] = np.nan, -np.inf
+    body = Step("load", DType.F32, value=0), Step("reduce_max", DType.F32, (0,), factors=axes)
+    np.testing.assert_array_equal(evaluate(body, [x], Frame.whole(x.shape)), x.max(axes, keepdims=True), strict=True)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3), (150, 7, 31)])
 def test_erf(shape):
     x = scrambled(np.random.default_rng(0), shape) if shape else np.array(-3, np.float32)
