@@ -39,8 +39,13 @@ P = TypeVar("P", bound=Planned)
 class ShapeSearch(Generic[P]):
     """Times are compared as logarithms."""
 
-    def __init__(self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float, limit: float) -> None:
-        """Work is in op classes. Past the `budget` no doubt is followed up, and past the `limit` no shape is tried."""
+    def __init__(
+        self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float, limit: float, margin: float = 0.0
+    ) -> None:
+        """Work is in op classes. Past the `budget` no doubt is followed up, and past the `limit` no shape is tried.
+
+        Once a shape has a plan, its handicap counts for no more than the `margin`.
+        """
         self._shapes, self._plan, self._budget, self._limit = shapes, plan, budget, limit
         self._planned: dict[int, P] = {}
         self._timed: dict[int, float] = {}
@@ -52,9 +57,10 @@ class ShapeSearch(Generic[P]):
         self._spreads = tuning.LEAST_SPREAD + np.minimum(self._traits[:, 2:].sum(axis=1), 1) * tuning.SPREAD_OF_WAITS
         self._closed = np.array([_score(shape.seconds) for shape in shapes])
         self._handicaps = np.log([shape.handicap for shape in shapes])
+        self._margins = np.minimum(self._handicaps, margin)
 
     def fastest(self) -> P:
-        """Or the first refusal. Of two that are within a hair of each other, it is the plainer."""
+        """Or the first refusal."""
         while (at := self._next()) is not None:
             self._is_left[at] = False
             try:
@@ -67,7 +73,7 @@ class ShapeSearch(Generic[P]):
                 self._planned.pop(at, None)
         if not self._timed:
             raise self.refusals[0]
-        return self._planned[min(self._timed, key=lambda at: self._timed[at] + min(self._handicaps[at], tuning.SLIGHT))]
+        return self._planned[min(self._timed, key=lambda at: self._timed[at] + self._margins[at])]
 
     def _next(self) -> int | None:
         """The shape to plan or, if it has a plan, to time."""
@@ -105,7 +111,7 @@ class ShapeSearch(Generic[P]):
         errors = seen - self._closed[planned + timed]
         inverse = np.linalg.inv(among + np.diag([tuning.SLIGHT**2] * len(planned) + [1e-9] * len(timed)))
         expected = self._closed + with_seen @ inverse @ errors
-        expected += np.where(self._is_left, self._handicaps, np.minimum(self._handicaps, tuning.SLIGHT))
+        expected += np.where(self._is_left, self._handicaps, self._margins)
         favourite = planned[column := int(expected[planned].argmin())]
         own = sum(np.square([*np.outer(e[:2], self._spreads), *(self._traits * e[2:]).T]).sum(axis=0) for e in sources)
         apart = with_seen - with_seen[favourite]

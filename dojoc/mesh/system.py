@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -60,13 +60,16 @@ def map_graph(job: Job) -> Code:
     options, graph, asked = job.effort.options, job.graph, Tactics.of(job.effort.options)
     pins = options.stages, options.microbatches, options.replicas, options.recompute
     shapes = ranked(graph, job.machine, *pins, asked, fills=options.strategy != "auto")
-    # A baseline is a recipe for the whole machine, and a die is seldom worth dividing. There the closed forms decide.
-    is_divided = job.machine.cores > job.machine.die.live or shapes[0].replicas * shapes[0].stages > 1
-    is_doubtful = options.strategy == "auto" and is_divided
     budget = options.time_limit * tuning.SHAPE_WORK + len(graph.ops) * tuning.SHAPE_WORK_PER_OP
-    search = ShapeSearch(
-        shapes, partial(_Shaped, job, asked), is_doubtful * budget, options.time_limit * tuning.MOST_SHAPE_WORK
-    )
+    budget *= options.strategy == "auto"  # A baseline is a recipe, for which the closed forms decide.
+    margin = tuning.SLIGHT
+    if job.machine.cores == job.machine.die.live:
+        # Within a die no edge is slow. It is divided only if that promises much, and then a real plan must agree.
+        whole, margin = [shape for shape in shapes if shape.replicas == shape.stages == 1], inf
+        is_divided = bool(whole) and shapes[0].seconds < (1 - tuning.WORTH_UNEQUAL) * whole[0].seconds
+        shapes, budget = [shapes[0]] * is_divided + whole or shapes, budget * is_divided
+    limit = options.time_limit * tuning.MOST_SHAPE_WORK
+    search = ShapeSearch(shapes, partial(_Shaped, job, asked), budget, limit, margin)
     try:
         best = search.fastest()
     except DoesNotFitError as error:

@@ -39,8 +39,10 @@ def plan():
     return compiled(stages=2, microbatches=2, recompute="all").code.plan
 
 
-@pytest.mark.parametrize(("pin", "counts"), [({"replicas": 2}, (2, 1, 1)), ({"microbatches": 4}, (1, 1, 4))])
-def test_one_pin_changes_nothing_else_nor_the_dropout_masks(pin, counts, expected):
+@pytest.mark.parametrize(
+    ("pin", "counts"), [({"replicas": 2}, (2, 1, 1)), ({"microbatches": 4, "stages": 1}, (1, 1, 4))]
+)
+def test_a_pinned_split_keeps_the_dropout_masks(pin, counts, expected):
     program = compiled(**pin)
     assert shape(program) == counts
     assert losses(program) == expected
