@@ -192,6 +192,17 @@ def _gathering_rate(machine: Machine, count: Array, columns: Array, rows: Array)
     return np.asarray(np.minimum(np.where(within > 0, within, machine.link_of(down)[0] * dies), between))
 
 
+class _Losses(NamedTuple):
+    efficiency: float  # The share of the roofline that matmuls reach
+    spreading: float  # The power of a region's cores by which its work grows
+    links: float  # What shows of the time on its links,
+    dram: float  # and in its DRAM
+
+
+_OF_MESHES = _Losses(tuning.ROOFLINE_EFFICIENCY, 0, 1 / 2, 1 / 4)
+_OF_DEVICES = _Losses(0.92, 0.02, 2, 3 / 4)  # Wide cores pad little. Several readers each gather, and little overlaps.
+
+
 class _Step:
     """Totals over the whole batch, from a graph that is split into `parts`."""
 
@@ -202,7 +213,8 @@ class _Step:
         self._ops = max(len(work), 1)
         matrix = sum(op.flops / self._rates.peaks[multiplied_type(op)] for op in work if op.flops)
         moved = sum(op.result.bytes * len(op.operands) for op in work if op.result not in split.totals)
-        self._work = parts * (matrix / tuning.ROOFLINE_EFFICIENCY + moved / self._rates.moving)
+        self._losses = _OF_DEVICES if machine.is_network else _OF_MESHES
+        self._work = parts * (matrix / self._losses.efficiency + moved / self._rates.moving)
         read = {value for op in work for value in sources(op)}
         whole = {operand.value for op in work for operand in op.operands if not operand.access.lookups}
         fed = set(data_inputs(graph))
@@ -270,9 +282,8 @@ class _Step:
             span = span * (samples * self._batch < region.cores) / np.sqrt(samples * self._batch)
         waits = share * self._ops * (tuning.WAITING_SHARE * span + tuning.WAITING_CYCLES / machine.core.clock)
         links = self._link_seconds(region, weights, gradients, part * self._gathered)
-        compute = _overlapped(
-            part * self._work / region.share + waits, links, 1 if machine.core.runs_kernels else 1 / 2
-        )
+        work = part * self._work / region.share * region.cores**self._losses.spreading
+        compute = _overlapped(work + waits, links, self._losses.links)
         launches = share * self._ops * machine.core.kernel_cycles / machine.core.clock
         spilling = part * self._spilled[np.searchsorted(self._sizes, tuning.LARGEST_HELD * sram / samples)] / dram
         rings = samples * self._crossing * np.minimum(count, stages + 1 if self._saved else 2) * (stages > 1)
@@ -304,7 +315,7 @@ class _Step:
         for (recomputed, saved), (state, gathering) in product(self._savings, shardings[: 1 + self._may_shard_all]):
             held = part * saved * in_flight
             traffic = (passing + 2 * part * saved * (held > sram)) / dram
-            busy = _overlapped(compute * (1 + self._forward_share * recomputed), traffic, 1 / 4)
+            busy = _overlapped(compute * (1 + self._forward_share * recomputed), traffic, self._losses.dram)
             own = runs * _overlapped(busy, gathering, 1 / 2) + fixed + outside - reduce * (gathering > 0)
             stored = state + np.maximum(held - sram, 0)
             over = np.maximum(
