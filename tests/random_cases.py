@@ -73,6 +73,7 @@ def random_case(seed, is_deep=False, is_update=False, is_branched=False):
         options["mapping"] = pick("auto", "spatial", "spatial", "temporal")
         if rng.random() < 0.25:
             options["replicas"] = overrides["sockets"] * overrides["socket.columns"] * pick(1, overrides["socket.rows"])
+            options["shard_state"] = ("optimizer" if is_trained else "auto", "all", "auto")[seed % 3]
         elif overrides["sockets"] > 1 and seed % 2:
             options["stages"] = overrides["sockets"]
         # A socket's PMUs hold from a few activations to all of them, and each has some rows for every buffer.
@@ -204,6 +205,8 @@ def _rdu_mechanisms(code):
         "RDU: tiles streamed between kernels": any(
             len([kernel for kernel in each.kernels.values() if kernel.nest.loops]) > 1 for each in code.configurations
         ),
+        "RDU: epilogues of sums that are cut": any(kernel.sum_and_epilogue[1] for kernel in kernels),
+        "RDU: gathered weights": code.plan["gathers_weights"],
         "RDU: stages": code.stages > 1,
         "RDU: prefetches": any(node.kind == "load" and node.prefetch for node in nodes),
         "RDU: loops of launches": len(code.schedule) < len(code.sections),

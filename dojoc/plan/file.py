@@ -123,6 +123,7 @@ class RduPlanFile(PlanFile):
     pipeline_stages: Count = 1
     copies: Count
     store_bytes: Number
+    gathers_weights: bool = False  # Whether each reader of a weight has a kernel that gathers it from the ranks
     separated: tuple[str, ...]  # The ops whose reduction is a kernel of its own
     sharded: dict[str, Number]  # The dimension along which the ranks divide a tensor
     homes: dict[str, Space]  # DDR, for a tensor that is not listed

@@ -10,6 +10,7 @@ from dojoc.analysis.dimension_groups import dimension_groups
 from dojoc.analysis.op_classes import data_inputs, profiles_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
+from dojort.kernel.body import last_sum
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def axes_of(graph: Graph) -> dict[Value, Axes]:
         return Axes(tuple(rows), tuple(columns), next((f for f in rows if own[f] in batches), None))
 
     return {value: axes(profile, groups[value]) for value, profile in profiles.items()}
+
+
+def cuttable(profile: Profile) -> tuple[bool, ...]:
+    """Per factor: whether a kernel's firings and PCUs can divide it. Unlike ranks, they can finish a sum's epilogue."""
+    return profile.loopable if profile.reduction == last_sum(profile.op.body, profile.op.rank) else profile.splittable
 
 
 def _multiplied_operands(op: Op) -> list[int]:

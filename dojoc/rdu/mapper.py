@@ -14,12 +14,12 @@ from dojoc.plan.file import Fusion
 from dojoc.plan.names import Names
 from dojoc.progress import progress
 from dojoc.rdu.codegen.emit import Ports, emit
-from dojoc.rdu.prepare import Prepared, prepare, reading_masters, separable, worth_separating
-from dojoc.rdu.ranks import Sharding, shard
-from dojoc.rdu.sections.search import search
+from dojoc.rdu.prepare import Prepared, gathering_weights, prepare, reading_masters, separable, worth_separating
+from dojoc.rdu.ranks import Sharding, exchange_seconds, shard
+from dojoc.rdu.sections.search import Mapped, search
 from dojoc.rdu.sections.table import Division
 from dojoc.search import tuning
-from dojort.errors import OptionError
+from dojort.errors import DoesNotFitError, OptionError
 from dojort.machine.rdu import Rdu
 from dojort.program.facts import Facts
 from dojort.rdu.code import RduCode
@@ -34,8 +34,21 @@ def rdu_fusion(machine: Rdu) -> Fusion:
 def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Facts, options: Options) -> RduCode:
     _refuse_mesh_options(options)
     names, graph, floor = Names(graph), reading_masters(graph), _floor(machine, options)
-    divisions, is_greedy = _divisions(graph, floor, fusion, names, options), options.strategy == "greedy"
-    mapped = search(list(map(Division, divisions)), options.mapping, options.time_limit, is_greedy)
+    gathers = options.shard_state == "all" and floor.ranks > 1
+    graph = gathering_weights(graph) if gathers else graph
+    is_greedy = options.strategy == "greedy"
+
+    def mapped_on(used: Floor) -> Mapped:
+        divisions = (replace(each, gathers_weights=gathers) for each in _divisions(graph, used, fusion, names, options))
+        return search(list(map(Division, divisions)), options.mapping, options.time_limit, is_greedy)
+
+    mapped, may_shrink = mapped_on(floor), options.strategy == "auto" and not (options.replicas or options.stages)
+    while may_shrink and not gathers and (fewer := _fewer_sockets(mapped, facts.bound_seconds)):
+        try:
+            rival = mapped_on(fewer)
+        except DoesNotFitError:
+            break
+        mapped, may_shrink = min(mapped, rival, key=lambda each: each.seconds), rival.seconds < mapped.seconds
     prepared = mapped.division.prepared
     notes = list(facts.notes)
     if options.strategy in ("data", "tensor") and floor.ranks == 1:
@@ -56,10 +69,21 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
     return emit(prepared, mapped.launches, mapped.division.catalog.liveness, mapped.memory, ports, facts)
 
 
+def _fewer_sockets(mapped: Mapped, bound_seconds: float) -> Floor | None:
+    """Half as many, if the ranks exchange for much of the step and the bound leaves so few a chance."""
+    prepared = mapped.division.prepared
+    floor, sharding, sockets = prepared.floor, prepared.sharding, prepared.floor.sockets // 2
+    shared = (op for op in prepared.graph.ops if op.result in sharding.factors and op.result not in sharding.dims)
+    seconds = sum(exchange_seconds(op, sharding.factors[op.result], floor) + floor.peer_latency for op in shared)
+    if not sockets or seconds < tuning.MATTERS * mapped.seconds:
+        return None
+    has_chance = tuning.CONTENDER * bound_seconds * floor.machine.sockets / sockets < mapped.seconds
+    return Floor(floor.machine, sockets, 1) if has_chance else None
+
+
 def _refuse_mesh_options(options: Options) -> None:
     asked = {"--microbatches": (options.microbatches or 1) > 1, "--recompute all": options.recompute == "all"}
     asked |= {"--interleave": (options.interleave or 1) > 1, "--schedule": options.schedule != "auto"}
-    asked["--shard-state"] = options.shard_state not in ("auto", "none")
     if flags := [flag for flag, is_asked in asked.items() if is_asked]:
         raise OptionError(
             f"{flags[0]} applies to meshes and tori. On PCUs and PMUs every section is a pipeline of tiles, and "
@@ -95,10 +119,10 @@ def _divisions(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options
     for each in ["auto", "data", "tensor"] if strategy == "auto" else [strategy]:
         progress.info(f"dividing {len(graph.ops):,} ops among {floor.ranks} ranks ({each})")
         # The first solve only finds the reductions that are worth cutting, and so must be kernels of their own.
-        factors = shard(everything.graph, floor, each, options.time_limit).factors
+        factors = shard(everything.graph, floor, each, options.time_limit, options.shard_state).factors
         cut = [value.name for value, total in everything.totals.items() if factors.get(total, -1) >= len(total.shape)]
         prepared = separating(apart.union(cut))
-        sharding = shard(prepared.graph, floor, each, options.time_limit)
+        sharding = shard(prepared.graph, floor, each, options.time_limit, options.shard_state)
         if not seen or (
             sharding not in seen and sharding.factors and sharding.seconds < tuning.CONTENDER * seen[0].seconds
         ):
@@ -110,6 +134,6 @@ def _divisions(graph: Graph, floor: Floor, fusion: Fusion, names: Names, options
     if (
         strategy == "auto"
         and options.stages is None
-        and sram < sum(v.bytes for v in weights_of(graph)) < machine.sram_total
+        and sram < sum(v.bytes for v in weights_of(graph)) < sram * floor.sockets
     ):
-        yield replace(separating(apart), floor=Floor(machine, machine.sockets, 1, machine.sockets))
+        yield replace(separating(apart), floor=Floor(machine, floor.sockets, 1, floor.sockets))

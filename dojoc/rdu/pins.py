@@ -14,7 +14,16 @@ from dojoc.options import Options
 from dojoc.plan.file import KernelEntry, RduPlanFile
 from dojoc.plan.matching import Traits, in_other_layers, matches, mismatch_notes, named_ops
 from dojoc.plan.names import Names
-from dojoc.rdu.prepare import Prepared, prepare, reading_masters, separable, separated, worth_separating
+from dojoc.rdu.axes import cuttable
+from dojoc.rdu.prepare import (
+    Prepared,
+    gathering_weights,
+    prepare,
+    reading_masters,
+    separable,
+    separated,
+    worth_separating,
+)
 from dojoc.rdu.ranks import Sharding, aligned_dim, shard
 from dojort.errors import OptionError
 from dojort.machine.rdu import Rdu
@@ -56,13 +65,14 @@ def pins_of(file: RduPlanFile, graph: Graph, machine: Rdu, options: Options) -> 
         Names(graph),
         reading_masters(graph),
     )
+    graph = gathering_weights(graph) if file.gathers_weights else graph
     entries = {name: (at, entry) for at, section in enumerate(file.sections) for name, entry in section.ops.items()}
     if len(entries) < sum(len(section.ops) for section in file.sections):
         twice = (name for at, section in enumerate(file.sections) for name in section.ops if entries[name][0] != at)
         raise OptionError(f"the op {next(twice)!r} is in two sections")
     traits = {name: entry.traits(name) for name, (_, entry) in entries.items()}
     apart, lost = _separated(file, traits, graph, floor, names)
-    prepared = prepare(graph, floor, file.fusion, names, apart)
+    prepared = replace(prepare(graph, floor, file.fusion, names, apart), gathers_weights=file.gathers_weights)
     graph = prepared.graph
     found = matches(traits, graph.ops, names, weights_of(graph))
     for name, op in found.items():
@@ -142,9 +152,9 @@ def _sharding(
 def _fault(entry: KernelEntry, op: Op, floor: Floor) -> str | None:
     if not len(entry.tile) == len(entry.parts) == len(op.sizes):
         return f"needs {len(op.sizes)} numbers in 'tile' and in 'parts', one for each of its factors"
-    cut = [*entry.loops, *(f for f, parts in enumerate(entry.parts) if parts > 1), entry.shard]
-    allowed = [None, *(factor for factor, may in enumerate(Profile(op).splittable) if may)]
-    if whole := [factor for factor in cut if factor not in allowed]:
+    profile, cut = Profile(op), [*entry.loops, *(f for f, parts in enumerate(entry.parts) if parts > 1)]
+    asked = [*((factor, cuttable(profile)) for factor in cut), (entry.shard, profile.splittable)]
+    if whole := [f for f, allowed in asked if f is not None and not (f < len(allowed) and allowed[f])]:
         return f"cannot cut its factor {whole[0]}: the op needs all of it together, or has no such factor"
     is_reduced = [factor >= op.rank for factor in entry.loops]
     if len(set(entry.loops)) < len(entry.loops) or is_reduced != sorted(is_reduced):

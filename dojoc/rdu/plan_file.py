@@ -41,6 +41,7 @@ def plan_file(
         "pipeline_stages": prepared.floor.stages,
         "copies": prepared.floor.copies,
         "store_bytes": store_bytes,
+        "gathers_weights": prepared.gathers_weights,
         "separated": list(map(names.of, prepared.totals)),
         "sharded": {names.of(value): dim for value, dim in prepared.sharding.dims.items()},
         "homes": {names.of(value): home.tensor.space for value, home in homes.items() if home.tensor.space != "ddr"},

@@ -6,19 +6,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
-from dojoc.analysis.op_classes import profiles_of
+from dojoc.analysis.op_classes import profiles_of, weights_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.ir.update import base_of
 from dojoc.passes.accesses import identity_access
 from dojoc.passes.legalize import legalize
 from dojoc.passes.reductions import extract_reduction
-from dojoc.passes.rewrite import Namer
+from dojoc.passes.rewrite import Namer, copy_op
 from dojoc.plan.file import Fusion
 from dojoc.plan.names import Names
-from dojoc.rdu.axes import Axes, axes_of
+from dojoc.rdu.axes import Axes, axes_of, cuttable
 from dojoc.rdu.ranks import Sharding
 from dojoc.search import tuning
+from dojort.kernel.body import Step
 from dojort.rdu.floor import Floor
 
 
@@ -33,6 +34,7 @@ class Prepared:
     floor: Floor
     fusion: Fusion
     names: Names
+    gathers_weights: bool = False  # Whether the graph is one of `gathering_weights`
 
 
 def prepare(graph: Graph, floor: Floor, fusion: Fusion, names: Names, apart: frozenset[str]) -> Prepared:
@@ -80,6 +82,22 @@ def reading_masters(graph: Graph) -> Graph:
     return legalize(replace(graph, ops=ops))
 
 
+def gathering_weights(graph: Graph) -> Graph:
+    """Each op but an update reads a copy of each weight, so that the ranks can hold it in parts and gather it there."""
+    weights, updates = weights_of(graph).union(graph.state_dict.values()), {state.update for state in graph.state}
+    namer, ops = Namer(graph), []
+    for op in graph.ops:
+        loaded, operands = {step.number: step.dtype for step in op.body if step.fn == "load"}, list(op.operands)
+        for at, value in enumerate(operand.value for operand in op.operands):
+            is_weight = value in weights and value.size > 1 and at in loaded
+            if is_weight and op.result not in updates and not base_of(op):
+                copy = namer.value(f"{op.result.name}.gathered{at}", value.shape, loaded[at])
+                ops.append(replace(copy_op(value, copy, op.layers), body=(Step("load", loaded[at], value=0),)))
+                operands[at] = replace(operands[at], value=copy)
+        ops.append(replace(op, operands=tuple(operands)))
+    return replace(graph, ops=tuple(ops))
+
+
 def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
     """The ops that go on after a long reduction, with its factors. Only a last step can be summed in parts."""
     found = {}
@@ -90,7 +108,7 @@ def separable(graph: Graph) -> dict[Value, tuple[int, ...]]:
 
 
 def worth_separating(graph: Graph, floor: Floor) -> list[str]:
-    """Those that sum over the rows that stream past them, or whose terms or operands are too much to hold.
+    """Of the ops whose sum no one kernel can cut: those that sum over the rows that stream, or hold too much.
 
     Also matmuls that compute for long on a result too small for all PCUs, which can then divide the sum.
     """
@@ -111,7 +129,9 @@ def worth_separating(graph: Graph, floor: Floor) -> list[str]:
         # While one operand is small, it can stay whole as the others stream past it.
         return max(whole, depth * len(summed) * op.result.dtype.wide.bytes) > 2 * tuning.OP_SHARE * sram_bytes
 
-    return [value.name for value, factors in separable(graph).items() if is_worth(graph.producers[value], factors)]
+    profiles = profiles_of(graph)
+    stuck = {v: own for v, own in separable(graph).items() if not cuttable(profiles[v])[own[0]]}
+    return [value.name for value, factors in stuck.items() if is_worth(graph.producers[value], factors)]
 
 
 def separated(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[Value, Value]]:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from dojoc.analysis.liveness import Liveness
-from dojoc.analysis.op_classes import OpClass, classes_of, makers_of
+from dojoc.analysis.op_classes import OpClass, classes_of, makers_of, weights_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.update import base_of, work_done
 from dojoc.rdu.axes import Axes, axes_of
@@ -58,13 +58,21 @@ def exchange_seconds(op: Op, factor: int, floor: Floor) -> float:
     return op.result.size * width * (1 - 1 / floor.ranks) / floor.peer_rate
 
 
-def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
+def _state_to_cut(graph: Graph, shard_state: str) -> set[Value]:
+    """What `--shard-state` asks for."""
+    weights = weights_of(graph).union(graph.state_dict.values())
+    moments = {state.value for state in graph.state} - weights
+    return {"optimizer": moments, "all": moments | weights}.get(shard_state, set())
+
+
+def shard(graph: Graph, floor: Floor, strategy: str, effort: float, shard_state: str = "auto") -> Sharding:
     """The nodes are the classes of op, and given values by their first reader. A cut value needs aligned readers."""
     if floor.ranks == 1 or not graph.ops:
         return Sharding()
     classes, axes, costs = classes_of(graph, defaultdict(lambda: 1)), axes_of(graph), _Costs(graph, floor)
+    to_cut = _state_to_cut(graph, shard_state)
     options: dict[Hashable, list[Option]] = {
-        op_class: _options(op_class, axes[op_class.members[0].result], strategy)
+        op_class: _options(op_class, axes[op_class.members[0].result], strategy, bool(to_cut))
         for op_class in dict.fromkeys(classes.values())
     }
     node_of: dict[Value, Hashable] = {value: classes[op.result] for value, op in makers_of(graph).items()}
@@ -75,6 +83,7 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
                 options[node] = [(None, None), *((None, d) for d, size in enumerate(operand.value.shape) if size > 1)]
             reads[node, classes[op.result], at] = None
     number, held = {node: at for at, node in enumerate(options)}, Counter[Hashable]()
+    asked = Counter(node_of.get(value) for value in to_cut)
     for value in _at_the_peak(graph):
         held[node_of.get(value)] += value.bytes
     unit, total, tables = sum(costs.work(op, None) for op in graph.ops), sum(held.values()) or 1, []
@@ -83,6 +92,7 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
             held[node] / np.array([1 if dim is None else floor.ranks for _, dim in own]),
             np.zeros(len(own)),
         )
+        seconds += [1e3 * unit * asked[node] * (dim is None) for _, dim in own]  # A price, since not all can be cut
         if isinstance(node, OpClass):
             op = node.members[0]
             seconds += [len(node.members) * (costs.work(op, f) + costs.exchange(op, f) * (d is None)) for f, d in own]
@@ -108,8 +118,12 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float) -> Sharding:
     )
 
 
-def _options(op_class: OpClass, axes: Axes, strategy: str) -> list[Option]:
-    """The first gives every rank the whole result. Replicas divide the batch whether or not that pays."""
+def _options(op_class: OpClass, axes: Axes, strategy: str, cuts_state: bool) -> list[Option]:
+    """The first gives every rank the whole result. Replicas divide the batch whether or not that pays.
+
+    Where they divide their state too, they may divide any op that has no batch.
+    """
+    strategy = "auto" if cuts_state and strategy == "data" and axes.batch is None else strategy
     allowed = {"data": (axes.batch,), "tensor": axes.columns}.get(strategy, (*axes.rows, *axes.columns))
     factors = [factor for factor in allowed if factor is not None and op_class.profile.splittable[factor]]
     if base_of(op_class.profile.op):  # Each rank writes the rows of its own block, so there is nothing to gather.

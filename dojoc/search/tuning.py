@@ -79,6 +79,7 @@ OPS_PER_EFFORT = 50  # A graph of more is too dear to plan again, only to see wh
 
 CONTENDER = 1.3  # What is estimated to be further behind than this seldom wins, and is not timed.
 PATIENCE = 3  # Rounds without a gain, after which few more come
+LIKE_LENGTHS = 0.5  # In doublings: runs of ops so near in length have estimates that err alike.
 KERNELS_PER_EFFORT = 100  # The clock times about so many in a tenth of a second.
 SCHEMES_TIMED = 3  # For one section. The fastest is nearly always among the three best estimates.
 MATTERS = 0.25  # Sites, places, routes and prefetches are solved for only where they take this share of a section,
@@ -90,6 +91,7 @@ FIRST_STORES = (0, 0.5, 0.75)  # Shares of each PMU: all for buffers, half, or m
 MORE_STORES = (0.25, 0.625, 0.875, 0.9375)  # The last leaves a section little more than one tensor's room.
 SHORT_SECTION = 40  # Ops. A longer one starts only where little crosses the cut, so that the work stays linear.
 LONG_SECTION = 400  # A longer one saves few reconfigurations, and fills slowly.
+NEAR_READER = 16  # Ops after its source. One that comes later is likely to lie in another section.
 PERIODS = 48  # At which the sites that a section wants are counted. Fewer blur the estimates.
 
 # RDUs: tiles
@@ -102,6 +104,8 @@ USEFUL_TILES = 256  # More hide no more of a pipeline's fill.
 MOST_TILES = 2**16  # Of one op, so that the clock stays quick
 MOST_CHOICES = 8000  # Shapes of block, or orders of kernels, which one call of NumPy compares in milliseconds
 PCU_CUTS = (40, 24, 8, 4)  # Ways to cut each factor among PCUs, from the longest on. Short ones have few.
+LINK_HEADROOM = 1.3  # A patch's own traffic counts so many times, since other streams cross its links too.
+FULL_ARRAYS = 4  # Blocks of a result for each PCU, with which cutting its sum among them gains nothing
 SLOWDOWNS = (1, 1.04, 1.1, 1.2, 1.4, 1.7, 2.2, 3, 5, inf)  # Of the slowest kernel, whose sites then speed the fill
 
 # RDUs: memory
@@ -109,6 +113,7 @@ SLOWDOWNS = (1, 1.04, 1.1, 1.2, 1.4, 1.7, 2.2, 3, 5, inf)  # Of the slowest kern
 OP_SHARE = 1 / 16  # Of a socket's SRAM, which one op or one buffer may hold, so that a dozen fit in a section
 USABLE_SHARE = 0.85  # Of a memory, while the gaps and the rounding in it are not yet known
 SLACK_TILES = 0.25  # For the latency of a route. It makes a double buffer a triple one.
+TILES_UNDER_WAY = 3  # In such a buffer
 BARRIER_SHARE = 0.75  # A reader that needs this much of its source before it starts waits for all before it.
 SHORT_REDUCTION = 64  # Points. A smaller one is not worth a kernel of its own.
 DEEP_SUM = 2048  # Terms. A PCU takes about a microsecond over so many, far longer than one more kernel adds.

@@ -37,3 +37,11 @@ def test_a_long_pipeline_over_a_huge_image_gets_tiles_that_let_it_fit():
     model = parse(f"g ({shape} x0) => ({shape} x5) {{ {convolutions} }}", w=normal(2, 2, 3, 3))
     program = dojoc.compile(model, mapping="spatial", **small(core__sram=1024))
     assert program.summary()["dram_bytes"] == 2 * 2 * 1024 * 32 * 4
+
+
+def test_more_sockets_are_not_slower_where_their_exchanges_limit():
+    text = "g (float[16, 64] x) => (y) { a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)  y = Tanh(c) }"
+    model = parse(text, u=normal(64, 64), v=normal(64, 64))
+    options = small(socket__bandwidth=2e9, dram__bandwidth=2e9) | {"mapping": "spatial", "weights": False}
+    seconds = [dojoc.compile(model, devices=count, **options).timing.seconds for count in (1, 2, 4, 8)]
+    assert all(more <= 1.03 * min(seconds[:at]) for at, more in enumerate(seconds) if at)

@@ -101,6 +101,27 @@ def test_a_weight_in_dram_is_read_once_for_its_gradient_and_its_update():
         np.testing.assert_allclose(array, reference.state_dict()["w"], atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("tile", "parts"), [([8, 16, 5], [1, 1, 1]), ([8, 16, 16], [1, 1, 3]), ([3, 16, 7], [1, 2, 2])]
+)
+def test_one_kernel_cuts_its_sum_and_then_runs_its_epilogue(tile, parts):
+    text = "g (float[8, 16] x) => (y) { a = MatMul(x, w)  b = Add(a, x)  y = Tanh(b) }"
+    model, feeds, options = parse(text, w=normal(16, 16) / 4), {"x": normal(8, 16)}, small(core__clock=1e7)
+    plan = dojoc.compile(model, strategy="greedy", **options).code.plan
+    ((name, entry),) = plan["sections"][0]["ops"].items()
+    entry = entry | {"tile": tile, "loops": [0, 2], "parts": parts, "first_site": 0, "sites": 4}
+    program = dojoc.compile(model, plan=plan | {"sections": [{"ops": {name: entry}}]}, **options)
+    assert_matches_onnxruntime(program, model, feeds)
+    assert_checked_agrees(program, feeds, rel=0.01)
+
+
+def test_a_gradient_never_leaves_the_kernel_that_updates_its_weight():
+    model = parse("g (float[64, 16] x) => (y) { y = MatMul(x, w) }", w=normal(16, 24))
+    program = dojoc.compile(model, train="sgd", lr=0.1, loss="mse", mapping="spatial", **small(core__sram=1024))
+    (update,) = (kernel for kernel in kernels(program) if sorted(kernel.shape) == [16, 24])
+    assert any(step.fn == "dot" for step in update.body)
+
+
 @pytest.mark.parametrize(("stages", "replicas"), [(3, 1), (2, 2)])
 def test_stages_stream_from_socket_to_socket(stages, replicas):
     (model, feeds), options = residual_mlp(layers=3), small(sockets=stages * replicas)

@@ -51,7 +51,7 @@ def test_an_edited_plan_is_followed(program):
         (lambda plan: first_op(plan).update(first_site=900), "outside the 16 sites"),
         (lambda plan: first_op(plan).update(parts=[30, 1, 1]), "30 'parts'"),
         (lambda plan: first_op(plan).update(tile=[1, 1]), "needs 3 numbers"),
-        (lambda plan: first_op(plan).update(loops=[2]), "cannot cut its factor 2"),
+        (lambda plan: first_op(plan).update(shard=2), "cannot cut its factor 2"),
         (lambda plan: first_op(plan).update(tile=[1, 1, 16], loops=[0]), "which 'loops' does not list"),
         (lambda plan: plan["sections"].append(plan["sections"][0]), "is in two sections"),
         (lambda plan: plan["sharded"].update(x0=1), "cuts 'x0' in another way"),

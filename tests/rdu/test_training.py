@@ -43,6 +43,19 @@ def test_ranks_train_together(build, options, replicas):
     assert any(program.code.images[name].tensor.shard is not None for name in program.code.state) == (replicas == 1)
 
 
+@pytest.mark.parametrize(("level", "optimizer"), [("optimizer", ADAMW), ("all", SGD)])
+def test_replicas_divide_their_state_and_an_uneven_batch(level, optimizer):
+    module, batches = workloads.tiny("mlp", 3, batch=5)
+    options = small() | optimizer | {"devices": 2, "replicas": 2, "mapping": "spatial", "strategy": "greedy"}
+    program = assert_follows_eager(module, batches, shard_state=level, **options)
+    code, weights = program.code, set(program.code.state_dict.values())
+    tensors = {name: code.images[name].tensor for name in code.state if code.images[name].tensor.shape}
+    assert code.replicas == 2 and tensors.keys() - weights
+    assert all((each.shard is None) == (name in weights and level != "all") for name, each in tensors.items())
+    again = dojoc.compile(module, batches[0], plan=code.plan, **small(sockets=2), **optimizer)
+    assert again.timing.seconds == program.timing.seconds
+
+
 @pytest.mark.parametrize("name", ["dlrm", "llama-decode", slow("occupancy")])
 def test_other_models_with_state_in_ddr(name):
     module, batches = workloads.tiny(name, 2, batch=3, **{"layers": 1} if "llama" in name else {})

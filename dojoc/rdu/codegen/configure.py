@@ -66,7 +66,8 @@ class Configurer:
             return None  # An update streams only its rows, so its readers must wait for a later section.
         floor, netlist = self._floor, self.netlist(subgraph, tilings)
         problem = netlist.allocation(floor, floor.machine.core.sram - store_bytes)
-        problem = problem and staged(problem, floor.stages, netlist.flows, floor.machine.socket.bandwidth)
+        socket = floor.machine.socket
+        problem = problem and staged(problem, floor.stages, netlist.flows_between(socket), socket.bandwidth)
         return Fitted(netlist, problem, balanced(problem)) if problem else None
 
     def _timed(self, fitted: Fitted, tensors: tuple[Tensor, ...]) -> Timed:

@@ -14,7 +14,7 @@ from dojoc.analysis.op_classes import profiles_of, weights_of
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Operand
 from dojoc.ir.update import BASE, updated_dim, work_done
-from dojoc.rdu.axes import Axes
+from dojoc.rdu.axes import Axes, cuttable
 from dojoc.rdu.codegen.scaling import Scaling, scaling_of
 from dojoc.rdu.codegen.streams import Dependence
 from dojoc.rdu.codegen.tilings import Tilings
@@ -42,6 +42,7 @@ class Form:
     dtypes: tuple[DType, ...]  # Of the operands, in their buffers
     tables: tuple[bool, ...]  # The operands whose rows are looked up in memory, unless the section makes them
     is_made: tuple[bool, ...]  # By an op
+    readers: int  # Of the first such op. Each gets a stream of its own.
     tilings: Tilings
     updated_dim: int | None = None  # Set if its result is some rows of its base
     tiled: dict[Nest, Tiled] = field(default_factory=dict)
@@ -109,7 +110,12 @@ class Tiled:
         )
         least = exchange_seconds(op, form.shard, floor) if form.shares and form.shard is not None else 0.0
         return scaling_of(
-            self.task, form.profile.splittable, self.firings, max(arriving, self.storing.bytes), least, floor
+            self.task,
+            cuttable(form.profile),
+            self.firings,
+            max(arriving, self.storing.bytes * form.readers),
+            least,
+            floor,
         )
 
 
@@ -142,6 +148,8 @@ class Catalog:
         self.ample_bytes = prepared.fusion.sram_bytes  # What one buffer may take to spare memory traffic
         self.liveness = live = Liveness(prepared.graph)
         self.is_weight, self._forms = live.among(weights_of(prepared.graph)), dict[Hashable, Form]()
+        is_near = live.reader - live.read <= tuning.NEAR_READER
+        self._readers = np.bincount(live.read[is_near & (live.read < live.ops)], minlength=live.ops).clip(1)
         changing = {value for each in prepared.graph.state for value in (each.value, each.update)}
         self.corners = [[() if o.value in changing else _corner(o) for o in op.operands] for op in self._ops]
         self.form_of = np.array([self._form(at, corners).number for at, corners in enumerate(self.corners)], int)
@@ -223,8 +231,10 @@ class Catalog:
             tables = tables if dim is None else (*tables[:BASE], True)
             profile, sizes = Profile(op), [0 if is_table else dtype.bytes for dtype, is_table in zip(dtypes, tables)]
             number = len(self._forms) if corners == self.corners[at] else int(self.form_of[at])
-            tilings = Tilings(profile, sizes, shard, self.floor.ranks)
-            self._forms[key] = Form(number, profile, axes, shard, shares, dtypes, tables, is_made, tilings, dim)
+            tilings, readers = Tilings(profile, sizes, shard, self.floor.ranks), int(self._readers[at])
+            self._forms[key] = Form(
+                number, profile, axes, shard, shares, dtypes, tables, is_made, readers, tilings, dim
+            )
         return self._forms[key]
 
 

@@ -13,6 +13,7 @@ from dojoc.rdu.codegen.allocation import Allocation, Edge
 from dojoc.rdu.codegen.kernels import Subgraph, Tiled
 from dojoc.rdu.codegen.streams import Dependence
 from dojort.dtypes import Array, DType
+from dojort.machine.rdu import Socket
 from dojort.rdu.code import Buffer, Configuration, Input, Kernel, Load, Node, Store, Table, Tensor
 from dojort.rdu.floor import Floor
 
@@ -68,6 +69,11 @@ class Netlist:
     def flows(self) -> Array:
         """Rows of (source, reader, bytes)."""
         return np.array([(*key[:2], each.bytes) for key, each in self._streams.items()], int).reshape(-1, 3)
+
+    def flows_between(self, socket: Socket) -> Array:
+        """As `flows`, with what the socket links could carry while a stream waits for its tiles and its credits."""
+        waits = np.array([2 * each.refills - 1 for each in self._streams.values()]) * socket.latency
+        return self.flows + np.outer(waits * socket.bandwidth, [0, 0, 1]).astype(int)
 
     def _op_starts(self) -> list[float]:
         """As early as can be, except that an op which makes more than it takes from others waits for its readers."""

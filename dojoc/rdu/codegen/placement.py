@@ -13,7 +13,7 @@ import numpy as np
 from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.code import Configuration, Kernel, Store
-from dojort.rdu.floor import Floor
+from dojort.rdu.floor import Floor, legs, link_shares
 from dojort.rdu.traffic import stream_ends
 from dojort.rdu.wiring import Wiring
 
@@ -80,8 +80,8 @@ def routed(configuration: Configuration, floor: Floor) -> Configuration:
     wiring, nodes = Wiring(configuration, floor.ranks), list(configuration.nodes)
     streams, busy = sorted(wiring.streams, key=lambda stream: -stream.bytes), np.zeros(floor.link_rates.shape)
     for stream in (stream for stream in streams if stream.bytes > tuning.SLIGHT * streams[0].bytes):
-        legs, seconds = floor.legs(*stream_ends(wiring, stream, floor)), stream.bytes / floor.link_rates
-        ways = [busy + sum(floor.link_shares(*leg, y_first) for leg in legs) * seconds for y_first in (False, True)]
+        own, seconds = legs(*stream_ends(wiring, stream, floor)), stream.bytes / floor.link_rates
+        ways = [busy + sum(link_shares(*leg, y_first) for leg in own) * seconds for y_first in (False, True)]
         y_first = bool((ways[1] ** 4).sum() < (ways[0] ** 4).sum())
         busy, buffer, node = ways[y_first], replace(stream.buffer, y_first=y_first), nodes[stream.reader]
         if isinstance(node, Store):

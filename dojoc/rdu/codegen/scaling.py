@@ -48,21 +48,29 @@ def scaling_of(
     task: Task, splittable: Sequence[bool], firings: int, moved: float, least: float, floor: Floor
 ) -> Scaling:
     """`moved` bytes enter or leave its patch as it runs, and it takes at `least` so many seconds."""
-    machine = floor.machine
+    machine, array = floor.machine, floor.machine.pcu.lanes * floor.machine.pcu.stages
     parts = np.ones((1, len(task.tile)), int)
-    longest = sorted((f for f, allowed in enumerate(splittable) if allowed), key=lambda f: -task.tile[f])
-    for factor, ways in zip(longest, tuning.PCU_CUTS):
-        counts = _counts(task.tile[factor], ways, floor.stage_sites, machine.pcu.lanes, machine.pcu.stages)
+    results, cuttable = prod(task.tile[: task.rank]), [f for f, allowed in enumerate(splittable) if allowed]
+    longest = sorted(cuttable, key=lambda f: -task.tile[f])
+    # A sum is cut along one factor, and only if the result alone cannot keep every array busy.
+    summed = [f for f in longest if f >= task.rank][: results < tuning.FULL_ARRAYS * floor.stage_sites * array]
+    for factor, ways in zip([f for f in longest if f < task.rank or f in summed], tuning.PCU_CUTS):
+        length = task.tile[factor]
+        if factor in summed and results >= array:  # Each PCU's part then costs a pass over its sums.
+            ways, length = min(ways, tuning.PCU_CUTS[2]), min(length, max(prod(task.tile[task.rank :]) // array, 2))
+        counts = _counts(length, ways, floor.stage_sites, machine.pcu.lanes, machine.pcu.stages)
         old, new = np.nonzero(np.outer(parts.prod(axis=1), counts) <= floor.stage_sites)
         parts = parts[old]
         parts[:, factor] = counts[new]
     pcus = parts.prod(axis=1)
-    cost, results = tile_cost(task, parts, machine), prod(task.tile[: task.rank])
+    cost = tile_cost(task, parts, machine)
     steps = prod(-(-size // tile) for size, tile in zip(task.sizes[task.rank :], task.tile[task.rank :]))
+    if task.defers_epilogue:
+        cost = cost.blended(tile_cost(task, parts, machine, is_last=False), 1 / steps)
     crossing = (cost.patch_bytes + summed_bytes(task, parts, results) / steps) / 4  # Its middle, each way
-    cycles = np.maximum(
-        cost.cycles + machine.pcu.issue_cycles, crossing * machine.core.clock / _middle_rate(pcus, floor)
-    )
+    # Other streams share those links, so a patch slows down before they are full.
+    routing = tuning.LINK_HEADROOM * crossing * machine.core.clock / _middle_rate(pcus, floor)
+    cycles = np.sqrt(np.hypot((cost.cycles + machine.pcu.issue_cycles) ** 2, routing**2))
     order = np.lexsort((cycles, pcus))
     best = order[np.append(True, np.diff(np.minimum.accumulate(cycles[order])) < 0)]
     sites = np.union1d(pcus[best], _counts(floor.stage_sites, 24, floor.stage_sites, 1, 1))

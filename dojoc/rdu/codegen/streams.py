@@ -38,5 +38,12 @@ class Dependence:
         return int((self._filled[1:] - self._filled[gone]).max())
 
     @cached_property
+    def refills(self) -> float:
+        """How often its least buffer is filled. A halo takes room, but is not under way."""
+        firings = min(len(self._needs.elements), self._reader_firings)
+        is_whole = self.least_room >= self.bytes
+        return 1.0 if is_whole else max(self.bytes / max(self.least_room, 1), firings / tuning.TILES_UNDER_WAY)
+
+    @cached_property
     def least_room(self) -> int:
         return self.room(self.gap)

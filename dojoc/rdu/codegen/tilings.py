@@ -10,6 +10,7 @@ from math import ceil, log2, prod
 import numpy as np
 
 from dojoc.analysis.profile import Profile
+from dojoc.rdu.axes import cuttable
 from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.rdu.code import Nest, block_of
@@ -20,6 +21,7 @@ class Tilings:
 
     def __init__(self, profile: Profile, element_bytes: Sequence[int], shard: int | None, ranks: int) -> None:
         self._profile, self._op, self._element_bytes = profile, profile.op, element_bytes
+        self._cuttable = cuttable(profile)
         self._shard, self._block = shard, block_of(profile.op.sizes, shard, ranks)
 
     def streamed(self, order: Sequence[int], tiles: int, side: int = 1) -> Nest:
@@ -32,7 +34,7 @@ class Tilings:
             tiles = min(tiles, ceil(prod(tile[f] for f in order if f < self._op.rank) / (tuning.USABLE_SHARE * side)))
         for factor in order:
             is_within_a_sum = loops and loops[-1] >= self._op.rank > factor
-            if tiles > 1 and tile[factor] > 1 and self._profile.splittable[factor] and not is_within_a_sum:
+            if tiles > 1 and tile[factor] > 1 and self._cuttable[factor] and not is_within_a_sum:
                 loops.append(factor)
                 tile[factor], tiles = -(-tile[factor] // tiles), tiles // tile[factor]
                 tile[factor] = min(round(tile[factor] / side) * side or tile[factor], self._block[factor])
@@ -55,7 +57,7 @@ class Tilings:
     def _blocks(self) -> tuple[Array, Array, Array, Array]:
         """Tiles whose sides are halved again and again, with the bytes that each holds and moves, and its count."""
         block, op = np.array(self._block, float), self._op
-        steps = [ceil(log2(size)) * may for size, may in zip(self._block, self._profile.splittable)]
+        steps = [ceil(log2(size)) * may for size, may in zip(self._block, self._cuttable)]
         stride = next(each for each in count(1) if prod(-(-step // each) + 1 for step in steps) <= tuning.MOST_CHOICES)
         cuts = np.array(list(product(*(range(0, step + stride, stride) for step in steps))), float)
         tiles = np.ceil(block / 2**cuts)

@@ -31,7 +31,8 @@ class Edges:
         self.kinds, self.kind = np.unique(keys, axis=0, return_inverse=True)  # (reader's form, operand, source's form)
         self.is_weight, latest = catalog.is_weight[self._value], np.zeros(len(live.values), int)
         np.maximum.at(latest, self._value, np.arange(len(ops)))
-        self.is_last_use = (latest[self._value] == np.arange(len(ops))) & ~live.is_result[self._value]
+        self.is_kept = live.is_result[self._value]  # Beyond the step
+        self.is_last_use = (latest[self._value] == np.arange(len(ops))) & ~self.is_kept
         # The edge that read the same before, and its op or -1
         rows = numbered(zip(self._value.tolist(), (each for corners in catalog.corners for each in (*corners, None))))
         order, self.earlier = np.argsort(rows, kind="stable"), np.full(len(ops), -1)
@@ -53,11 +54,12 @@ class Edges:
 
 
 class EdgeKinds(NamedTuple):
-    lead: Array  # These five apply if the source is in the section; see `Dependence`.
+    lead: Array  # These six apply if the source is in the section; see `Dependence`.
     gap: Array
     is_barrier: Array
     room: Array
     whole: Array
+    refills: Array
     load_room: Array  # The rest apply if it is not.
     load_refills: Array
     loaded: Array  # Bytes
@@ -115,18 +117,18 @@ def _edge_kind(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: 
     if at < 0:
         return [0.0] * len(EdgeKinds._fields)
     tiled = scheme[form]
-    loading, inside = tiled.loadings[at], [0.0] * 5
+    loading, inside = tiled.loadings[at], [0.0] * 6
     if source >= 0 and scheme[source].form.updated_dim is not None:
-        inside = [1, 1, True, _NO_ROOM, _NO_ROOM]
+        inside = [1, 1, True, _NO_ROOM, _NO_ROOM, 1]
     elif source >= 0:
         stream = tiled.dependence_on(scheme[source], at)
-        inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes]
+        inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes, stream.refills]
     if tiled.form.tables[at]:
         is_random = tiled.op.operands[at].access.looks_up_rows
         return [*inside, 0, 0, tiled.looked_up_bytes(at), False, is_random, boxes.setdefault(loading, len(boxes) + 1)]
     stream = loading.dependence
     loaded = stream.bytes / tiled.form.dtypes[at].bytes * tiled.op.operands[at].value.dtype.bytes
-    room = [stream.least_room, stream.bytes / max(stream.least_room, 1)]
+    room = [stream.least_room, stream.refills]
     return [*inside, *room, loaded, stream.is_one_tile, False, boxes.setdefault(loading.boxes, len(boxes) + 1)]
 
 

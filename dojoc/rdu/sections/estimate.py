@@ -35,14 +35,16 @@ class Estimates:
         self._classes = np.full((len(starts), 1), -1, np.int32)  # Per run and length, its class among all
         self._seconds, self._stored, self._count = np.zeros(shape), np.zeros(1), 0  # Of all classes, as are the paths
         # To its last op, along the longest path: the start in the paced schedule, the roots of the work that fills the
-        # pipeline, the least time to fill it, the latencies, and the count of barriers
-        self._paths = np.zeros((5, *shape), np.float32)
-        self._peaks = np.zeros((5, *shape))  # The slowest op's least time, and the last four over all paths
+        # pipeline, the least time to fill it, the latencies, the count of barriers, and the least time until its phase
+        # starts and ends
+        self._paths = np.zeros((7, *shape), np.float32)
+        self._peaks = np.zeros((6, *shape))  # The slowest op's least time, and over all paths the rest but two starts
         self._wanted = np.zeros((*shape, len(costs.periods)), np.int32)  # Sites, to keep up with each period
         self._work = np.zeros((2, *shape))  # All of it, and that of each op's first tile
-        self._traffic = np.zeros((6, *shape))
-        # Barriers part the ops into phases, which run in turn: the roots of the earlier ones' work, and the last's work
-        self._phases = np.zeros((2, *shape))
+        self._traffic = np.zeros((7, *shape))
+        # Barriers part the ops into phases, which run in turn: the roots of the earliest ones' work, and the work of
+        # the last two
+        self._phases = np.zeros((3, *shape))
 
     def class_of(self, run: int, length: int) -> int:
         """-1 if it did not grow so long."""
@@ -101,8 +103,8 @@ class Estimates:
     def _section_seconds(self) -> Array:
         """Loading overlaps the fill and the earlier phases; then the slowest kernel or stream sets the pace."""
         sites, periods, (work, first_tiles) = self._floor.sites, self._costs.periods, self._work
-        loading, weights, streaming, storing, _, store_room = self._traffic
-        (least, roots, least_fill, latency, _), (earlier, last) = self._peaks, self._phases
+        loading, weights, streaming, storing, _, store_room, heaviest = self._traffic
+        (least, roots, least_fill, latency, _, least_end), (earliest, *phases) = self._peaks, self._phases
         if self.length == len(self._form_of):  # The only section keeps its weights.
             loading = loading - weights
         at = np.minimum((self._wanted > sites).sum(axis=2), len(periods) - 1)
@@ -111,11 +113,12 @@ class Estimates:
         period, rest = np.maximum(period, work / sites), 1 - first_tiles / work
         # Stages in series, and phases, are fastest with sites in proportion to the roots of their work.
         fill = np.hypot(roots**2 / sites, least_fill)
-        in_turn = period * ((earlier + np.sqrt(last)) ** 2 / work - 1) * rest
+        in_turn = period * ((earliest + np.sqrt(phases).sum(axis=0)) ** 2 / work - 1) * rest
         period = np.maximum(period, least) * rest
         pace = np.maximum(period, streaming)
         in_turn = np.minimum(in_turn, np.hypot(in_turn + period, streaming) - pace)  # Long streams hide most of it.
-        seconds = np.maximum(loading, fill + in_turn) + pace + storing + latency
+        seconds = np.maximum(np.maximum(loading, fill + in_turn) + pace, least_fill + least_end) + storing
+        seconds = np.maximum(seconds, heaviest * self._floor.stages) + latency  # An op has only its own stage's DRAM.
         return np.where(self._wanted[..., -1] + store_room // self._local_bytes <= sites, seconds, np.inf)
 
     def _add_kernel(self, step: _Step, form: Array, up_to_source: Array) -> Array:
@@ -130,7 +133,9 @@ class Estimates:
         lead = np.where(is_barrier, 1 / forms.firings[:, source], kinds.lead[:, kind])  # Its phase has the rest.
         filling = [np.sqrt(lead * forms.work[:, source]), lead * forms.least[:, source]]
         added = np.array([kinds.gap[:, kind], *filling, np.zeros_like(lead), is_barrier])
-        reached = (self._paths[..., up_to_source] + added) * is_inside
+        reached = self._paths[..., up_to_source] * is_inside
+        reached[:5] += added * is_inside
+        reached[5] = np.where(is_barrier, reached[6], reached[5])
         from_memory = memory_latencies[step.edge] * ~(is_inside | is_result)
         reached[3] += from_memory
         path = np.maximum.reduceat(reached, step.groups, axis=2)
@@ -144,20 +149,29 @@ class Estimates:
         self._wanted += np.maximum(costs.sites[:, form], to_hold[..., None])
 
         work, least, one_tile = forms.work[:, form], forms.least[:, form], 1 / forms.firings[:, form]
-        # A stream has no more under way than its buffer holds, so each refill costs its latency.
-        refills = np.where(is_inside, whole / room.clip(1), kinds.load_refills[:, kind]) - 1
-        waiting = refills * (costs.route + from_memory + costs.exchanges[source] * is_inside)
+        # A stream has no more under way than its buffer holds, so each refill waits for a credit and then for its
+        # tiles. One that skips some kernels waits for them too.
+        refills = np.where(is_inside, 1 / (1 / kinds.refills[:, kind].clip(1) + slack), kinds.load_refills[:, kind]) - 1
+        way = np.where(is_inside, path[3][:, step.run] - reached[3], from_memory + costs.route)
+        waiting = refills * (way + costs.route + 2 * costs.exchanges[source] * is_inside)
         slowest = np.maximum(least, np.maximum.reduceat(waiting, step.groups, axis=1))
         self._work += [work, work * one_tile]
-        (earlier, last), is_new_phase = self._phases, path[4] > self._peaks[4]
-        self._phases = np.array([earlier + np.sqrt(last) * is_new_phase, last * ~is_new_phase + work])
+        earliest, before, last = self._phases
+        moved_on = [earliest + np.sqrt(before), last, work]
+        # An op that does not wait for the latest barrier runs beside those before it.
+        joined = [earliest, before + work * (path[4] < self._peaks[4]), last + work * (path[4] == self._peaks[4])]
+        self._phases = np.where(path[4] > self._peaks[4], moved_on, joined)
         filled = [path[1] + np.sqrt(work * one_tile), path[2] + least * one_tile]
         stored = path[3] + costs.route + memory_latencies[step.edge[is_result]]
-        np.maximum(self._peaks, [slowest, *filled, stored, path[4]], out=self._peaks)
+        path[6] = np.maximum(path[6], path[5] + slowest - least * one_tile)
+        np.maximum(self._peaks, [slowest, *filled, stored, path[4], path[6]], out=self._peaks)
         return path
 
     def _add_traffic(self, step: _Step, form: Array) -> None:
-        """Seconds of one-tile loads, the weights among them, streams and one-tile stores; bytes stored and held."""
+        """Seconds of one-tile loads, the weights among them, streams and one-tile stores; bytes stored and held.
+
+        Last, the most seconds that one op is sure to take of its memories.
+        """
         edges, kinds, forms, prices = self._costs.edges, self._costs.kinds, self._costs.forms, self._prices
         edge, kind, is_inside, is_result = (
             step.edge,
@@ -176,7 +190,9 @@ class Estimates:
         streaming = loading * (1 - is_early) + storing * (1 - is_late)
         early, room = loading * is_early, forms.store_room[:, maker] * sign
         by_edge = [early, early * edges.is_weight[edge], streaming, storing * is_late, stored, room]
-        self._traffic += np.add.reduceat(np.array(by_edge), step.groups, axis=2)
+        self._traffic[:-1] += np.add.reduceat(np.array(by_edge), step.groups, axis=2)
+        own = loading - early * edges.is_weight[edge] + storing * is_result * edges.is_kept[edge]
+        np.maximum(self._traffic[-1], np.add.reduceat(own, step.groups, axis=1), out=self._traffic[-1])
 
 
 def _at_least(array: Array, length: int, fill: int = 0) -> Array:

@@ -31,7 +31,7 @@ class Mapped:
     sections: Sequence[tuple[Fitted, Timed]]
     memory: MemoryMap
     seconds: float
-    predicted_seconds: float
+    predicted_seconds: float  # By the closed forms, for the schemes that it has
     launches: Sequence[Launch] = ()  # Once it is finished
     gap: float = 0.0
 
@@ -104,19 +104,18 @@ def _improved(tables: Sequence[Table], effort: float) -> Mapped:
         tried.add((table, table.cuts))
         try:
             plans[plan := _measured(table)] = table
-        except DoesNotFitError as error:
-            refusals.append(error)
+        except DoesNotFitError as refusal:
+            refusals.append(refusal)
             continue
+        misses = misses + 1 if best and plan.seconds > (1 - tuning.WORTH_A_ROUND) * best.seconds else 0
         if not best or plan.seconds < best.seconds:
-            best, misses = plan, 0
-        else:
-            misses += 1
+            best, error = plan, plan.seconds / table.predicted((0, *(each.stop for each in plan.segments)))
         runs = {timed: (each.start, each.stop, timed.seconds) for each, (_, timed) in zip(plan.segments, plan.sections)}
         for each, run in product(tables, runs.values()):
             each.correct(*run, table)
         # The clock never sees a run whose estimate is too high, so untimed runs have half the benefit of the doubt.
         for each in tables:
-            each.solve((best.seconds / best.predicted_seconds) ** 0.5 or 1)
+            each.solve(error**0.5 or 1, is_learning=True)
     if not best:
         raise refusals[0]
     (table := plans[best]).solve(tuning.CONTENDER**2)  # The best of the timed runs, put together
@@ -128,22 +127,27 @@ def _improved(tables: Sequence[Table], effort: float) -> Mapped:
 def _measured(table: Table) -> Mapped:
     """Builds and times the table's cuts. Further schemes are timed only where their estimates leave room for a gain."""
     division = table.proposal.division
-    segments, firsts = zip(*(each for run in pairwise(table.cuts) for each in _fitting(table, *run)))
+    segments, estimates, firsts = zip(*(each for run in pairwise(table.cuts) for each in _fitting(table, *run)))
     cuts = (0, *(segment.stop for segment in segments))
     memory = _memory(table.proposal, cuts, [stage for each in firsts for stage in each.problem.stages])
     keys = [(first, tuple(memory.homes[v].tensor for v in each.values)) for first, each in zip(firsts, segments)]
     counts, sections = Counter(keys), dict[Hashable, tuple[Fitted, Timed]]()
+    predicted = dict(zip(keys, estimates))
     for (first, tensors), segment in dict(zip(keys, segments)).items():
         best = first, division.configurer.timed(first, tensors)
+        doubt = max(best[1].seconds / predicted[first, tensors], 1) ** 0.5  # The others are likely to err alike.
         negligible = tuning.SLIGHT * table.seconds / len(counts) / counts[first, tensors]
         for estimate, fitted in islice(table.candidates(segment.start, segment.stop), tuning.SCHEMES_TIMED):
-            if not estimate < best[1].seconds - negligible:
+            if not estimate * doubt < best[1].seconds - negligible:
                 break
-            if fitted.problem.stages == first.problem.stages:  # The tensors' homes follow from them.
-                best = min(best, (fitted, division.configurer.timed(fitted, tensors)), key=lambda each: each[1].seconds)
+            if fitted.problem.stages != first.problem.stages:  # The tensors' homes follow from them.
+                continue
+            if (timed := division.configurer.timed(fitted, tensors)).seconds < best[1].seconds:
+                best, predicted[first, tensors] = (fitted, timed), estimate
         sections[first, tensors] = best
     seconds = division.total([sections[key][1].seconds for key in keys])
-    return Mapped(division, segments, [sections[key] for key in keys], memory, seconds, table.predicted(cuts))
+    estimated = division.total([predicted[key] for key in keys])
+    return Mapped(division, segments, [sections[key] for key in keys], memory, seconds, estimated)
 
 
 def _memory(proposal: Proposal, cuts: Cuts, stage_of: Sequence[int]) -> MemoryMap:
@@ -153,10 +157,10 @@ def _memory(proposal: Proposal, cuts: Cuts, stage_of: Sequence[int]) -> MemoryMa
     return homes.placed(lifetimes, stages, spaces, proposal.store_bytes)
 
 
-def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, Fitted]]:
+def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, float, Fitted]]:
     """A run that does not fit after all is halved."""
     if first := next(table.candidates(start, stop), None):
-        yield table.proposal.division.catalog.segment(start, stop), first[1]
+        yield table.proposal.division.catalog.segment(start, stop), *first
     elif stop - start > 1:
         table.correct(start, stop, inf, table)
         yield from _fitting(table, start, (start + stop) // 2)

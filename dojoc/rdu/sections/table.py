@@ -82,12 +82,15 @@ class Table:
             self._lengthen()
         self.solve(1.0)
 
-    def solve(self, weight: float) -> None:
-        """Finds the cheapest `cuts` and their `seconds`. An untimed run counts as `weight` times its estimate."""
+    def solve(self, weight: float, is_learning: bool = False) -> None:
+        """Finds the cheapest `cuts` and their `seconds`. An untimed run counts as `weight` times its estimate.
+
+        While it `is_learning`, such a run also shares the errors of timed ones.
+        """
         if self._fixed:
             self.cuts, self.seconds = self._fixed, weight * self.predicted(self._fixed)
             return
-        (seconds, before), cuts = self._shortest_paths(weight), [self._division.count]
+        (seconds, before), cuts = self._shortest_paths(weight, is_learning), [self._division.count]
         while cuts[-1]:
             cuts.append(int(before[cuts[-1]]))
         self.cuts, self.seconds = tuple(cuts[::-1]), float(seconds[-1]) - self._reconfiguration * (len(cuts) == 2)
@@ -134,14 +137,26 @@ class Table:
             self._rows[start] = self._estimated([start], stop - start)
         return self._rows[start].of(0, stop - start)
 
-    def _shortest_paths(self, weight: float) -> tuple[Array, Array]:
+    def _shortest_paths(self, weight: float, is_learning: bool = False) -> tuple[Array, Array]:
         """To each cut: the seconds, and the cut before."""
         count, (starts, lengths, classes, seconds, stored) = self._division.count, self._runs.all()
         seconds *= weight
+        if is_learning:
+            seconds *= self._errors(classes, lengths, seconds)
         seconds[list(self._measured)] = list(self._measured.values())
         seconds = seconds[classes] * np.where(stored[classes] > self._division.spare[starts], _NEVER**0.5, 1)
         edges = (np.minimum(seconds, _NEVER * lengths**2) + self._reconfiguration + 1e-18, (starts, starts + lengths))
         return dijkstra(sparse.csr_matrix(edges, (count + 1, count + 1)), indices=0, return_predecessors=True)
+
+    def _errors(self, classes: Array, lengths: Array, seconds: Array) -> Array:
+        """Per class, what its `seconds` are likely to be out by. Timed runs of about its length say most."""
+        if not (timed := [at for at, each in self._measured.items() if isfinite(each + seconds[at])]):
+            return np.ones(len(seconds))
+        length_of, errors = np.zeros(len(seconds), int), np.log([self._measured[at] / seconds[at] for at in timed])
+        length_of[classes] = lengths - 1
+        apart = np.log2(np.arange(1, lengths.max() + 1)[:, None] / (length_of[timed] + 1))
+        likeness = np.exp(-((apart / tuning.LIKE_LENGTHS) ** 2))
+        return np.exp(likeness @ errors / (likeness.sum(axis=1) + 1))[length_of]
 
     def _lengthen(self) -> None:
         """Runs that start where least crosses the cut go on growing, for as long as they keep up with short ones."""

@@ -98,10 +98,30 @@ def step_factors(body: Body, operands: Sequence[frozenset[int]]) -> list[frozens
     return found
 
 
+def last_sum(body: Body, rank: int) -> int:
+    """The step whose partial results may be merged: the last, or a reduction that only an epilogue follows.
+
+    An epilogue works on each element of the result alone. The first `rank` factors are the result's.
+    """
+    for position, step in reversed(list(enumerate(body))):
+        if step.factors and step.fn != "index":
+            is_sum = step.combine and not step.call and min(step.factors) >= rank
+            return position if is_sum else len(body) - 1
+    return len(body) - 1
+
+
+def split_epilogue(body: Body, rank: int, operands: int) -> tuple[Body, Body]:
+    """The body as far as its `last_sum`, and the rest, if any, which loads that sum as one more operand."""
+    if (at := last_sum(body, rank)) == len(body) - 1:
+        return body, ()
+    rest = (*body[:at], Step("load", body[at].dtype, value=operands), *body[at + 1 :])
+    return prune(body, at), prune(rest, len(body) - 1)
+
+
 def needed_whole(body: Body, rank: int, factors: int) -> set[int]:
-    """The factors that the body cannot be evaluated on a part of. The first `rank` are its result's."""
-    last = body[-1]
-    inner = [step for step in body[:-1] if step.combine] + [step for step in body if step.fn in ("cumsum", "argsort")]
+    """The factors that the body cannot be evaluated on a part of."""
+    last = body[at := last_sum(body, rank)]
+    inner = [step for step in body[:at] if step.combine] + [step for step in body if step.fn in ("cumsum", "argsort")]
     whole = {factor for step in inner for factor in step.factors}
     whole.update(last.call.factors(last.call.whole) if last.call else ())
     return whole.union(f for f in range(rank, factors) if not last.combine or f not in last.factors)

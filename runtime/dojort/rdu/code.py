@@ -16,7 +16,7 @@ from pydantic import AliasChoices, ConfigDict, Field, with_config
 
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
-from dojort.kernel.body import Body
+from dojort.kernel.body import Body, split_epilogue
 from dojort.machine.rdu import Rdu
 from dojort.mesh.instructions import aligned
 from dojort.program.facts import Facts, Port
@@ -119,7 +119,8 @@ class Kernel:
     """A body on `sites` pairs of a PCU and a PMU, from `first_site` on. Its PCUs cut each tile into `parts`.
 
     The first `rank` factors are the result's dimensions. With `shares`, every rank gets the whole result: the ranks'
-    tiles are gathered or, where they divide a reduced factor, combined.
+    tiles are gathered or, where they divide a reduced factor, combined. A sum that is cut among its own firings or PCUs
+    may have an epilogue, which runs once that sum is whole.
     """
 
     nest: Nest
@@ -141,6 +142,13 @@ class Kernel:
     @property
     def pcus(self) -> int:
         return prod(self.parts)
+
+    @cached_property
+    def sum_and_epilogue(self) -> tuple[Body, Body]:
+        """The whole body and nothing, unless the sum is cut."""
+        if self.nest.tile[self.rank :] == self.nest.sizes[self.rank :] and prod(self.parts[self.rank :]) == 1:
+            return self.body, ()
+        return split_epilogue(self.body, self.rank, len(self.inputs))
 
     @property
     def computing_sites(self) -> list[int]:

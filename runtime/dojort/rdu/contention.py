@@ -36,7 +36,8 @@ class Contention:
         work, is_used = usage.copy(), usage > _UNUSED
         work[is_queued] = usage[is_queued].cumsum(axis=0) * is_used[is_queued]
         # Two resources may limit a node: the one that it needs most, and the one that could keep it longest.
-        self._resources = np.array([work.argmax(axis=1), np.minimum(work * is_used.sum(axis=0), self.totals).argmax(1)])
+        shared = work * np.count_nonzero(is_used, axis=0)
+        self._resources = np.array([work.argmax(axis=1), np.minimum(shared, self.totals, out=shared).argmax(axis=1)])
         self._work, self._own = work[nodes, self._resources], usage.max(axis=1)
         are_rivals = ~np.outer(is_queued, is_queued) & (nodes[:, None] != nodes)
         self._rivals = usage.T[self._resources] * are_rivals  # (which of the two, node, other node)

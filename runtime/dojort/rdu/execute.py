@@ -14,6 +14,7 @@ import numpy as np
 from dojort.dtypes import Array, as_stored, convert
 from dojort.errors import DojocError, ProgramError
 from dojort.kernel.access import Access
+from dojort.kernel.body import Body
 from dojort.kernel.evaluate import UFUNCS, Frame, evaluate
 from dojort.kernel.views import affine_view, look_up
 from dojort.rdu import tiles
@@ -166,14 +167,22 @@ class _SectionRun:
                     memory.write_rows(self._homes[store.tensor], piece, store.dim, positions)
 
     def _compute(self, number: int, kernel: Kernel, firing: int) -> None:
-        ranks, combine = range(len(self._memories)), kernel.body[-1].combine
+        ranks, (body, epilogue) = range(len(self._memories)), kernel.sum_and_epilogue
+        tile, left = divmod(firing + 1, self._wiring.firings[number] // self._wiring.tiles[number])
+        combine = body[-1].combine
         for rank in ranks:
-            if (piece := self._evaluate(number, kernel, rank, firing)) is not None:
-                earlier = self._sums.get((number, rank))
-                self._sums[number, rank] = _combined([earlier, piece], combine) if earlier else piece
+            start, stop = self._extents[number].of(rank, firing)
+            if _is_filled(start, stop):
+                operands, frame = self._operands(number, kernel, rank, firing)
+                piece = Piece(start[: kernel.rank], _evaluated(body, operands, frame, kernel.rank))
+                if earlier := self._sums.get((number, rank)):
+                    piece = _combined([earlier, piece], combine)
+                if epilogue and not left:
+                    sums = piece.data.reshape(piece.data.shape + (1,) * (len(start) - kernel.rank))
+                    piece = Piece(piece.start, _evaluated(epilogue, [*operands, sums], frame, kernel.rank))
+                self._sums[number, rank] = piece
         for stream in self._inputs[number].values():
             self._release(stream, firing + 1)
-        tile, left = divmod(firing + 1, self._wiring.firings[number] // self._wiring.tiles[number])
         if left:
             return
         made = {rank: self._sums.pop((number, rank)) for rank in ranks if (number, rank) in self._sums}
@@ -185,10 +194,8 @@ class _SectionRun:
             for rank in ranks if kernel.shares else [maker]:
                 self._send(number, rank, tile - 1, rounded)
 
-    def _evaluate(self, number: int, kernel: Kernel, rank: int, firing: int) -> Piece | None:
+    def _operands(self, number: int, kernel: Kernel, rank: int, firing: int) -> tuple[list[Array], Frame]:
         start, stop = self._extents[number].of(rank, firing)
-        if not _is_filled(start, stop):
-            return None
         lengths = tuple(b - a for a, b in zip(start, stop))
         positions = tuple(at + first for at, first in zip(np.indices(lengths, sparse=True), start))
         operands: list[Array] = []
@@ -214,10 +221,7 @@ class _SectionRun:
                 operands.append(affine_view(window, indexes, lengths, each.access.fill))
         if number in self._positions:
             self._positions[number][rank, firing] = operands[0].reshape(operands[0].shape[: kernel.rank]).copy()
-        frame = Frame(lengths, tuple(range(len(lengths))), positions, kernel.nest.sizes)
-        result = evaluate(kernel.body, operands, frame)
-        result = np.broadcast_to(result.reshape(result.shape[: kernel.rank]), lengths[: kernel.rank])
-        return Piece(start[: kernel.rank], result)
+        return operands, Frame(lengths, tuple(range(len(lengths))), positions, kernel.nest.sizes)
 
     def _send(self, number: int, rank: int, tile: int, piece: Piece) -> None:
         for stream in self._outputs[number]:
@@ -227,6 +231,11 @@ class _SectionRun:
     def _release(self, stream: Stream, firing: int) -> None:
         for ring in self._rings[stream]:
             ring.release(int(stream.needs.kept[firing]))
+
+
+def _evaluated(body: Body, operands: Sequence[Array], frame: Frame, rank: int) -> Array:
+    result = evaluate(body, operands, frame)
+    return np.broadcast_to(result.reshape(result.shape[:rank]), frame.shape[:rank])
 
 
 def _is_filled(start: Sequence[int], stop: Sequence[int]) -> bool:

@@ -41,15 +41,20 @@ def kernel_cost(kernel: Kernel, floor: Floor) -> KernelCost:
 
 @lru_cache(maxsize=8192)
 def _cost(task: Task, loops: tuple[tuple[int, int, int], ...], parts: tuple[int, ...], machine: Rdu) -> KernelCost:
-    """Each loop is (factor, trips, last length). Its axis of the seconds has a full tile's, and a shorter one's."""
+    """Each loop is (factor, trips, last length). Its axis of the seconds has a full tile's, and the last one's."""
     lengths = [
-        [(task.tile[f], count - 1), (last, 1)] if count > 1 and last < task.tile[f] else [(last, count)]
+        [(task.tile[f], count - 1), (last, 1)]
+        if count > 1 and (last < task.tile[f] or (f >= task.rank and task.defers_epilogue))
+        else [(last, count)]
         for f, count, last in loops
     ]
     tiles = np.array(list(product(*lengths)), int).reshape(prod(map(len, lengths)), len(loops), 2)
-    filled = np.tile(np.array(task.tile, float), (len(tiles), 1))
+    filled, cuts = (np.tile(each, (len(tiles), 1)) for each in (np.array(task.tile, float), np.array(parts, int)))
     filled[:, [factor for factor, _, _ in loops]] = tiles[..., 0]
-    cost = tile_cost(task, np.tile(np.array(parts, int), (len(tiles), 1)), machine, filled)
+    cost = tile_cost(task, cuts, machine, filled)
+    if task.defers_epilogue:
+        kinds = prod(len(each) for each, (factor, _, _) in zip(lengths, loops) if factor >= task.rank)
+        cost = cost.blended(tile_cost(task, cuts, machine, filled, False), np.arange(len(tiles)) % kinds == kinds - 1)
     # So many times the largest part make up the tiles.
     times = tiles[..., 1].prod(axis=1) * np.maximum(filled / np.ceil(np.array(task.tile) / parts), 1).prod(axis=1)
     limit, issue = max(cost.busy, key=lambda unit: cost.busy[unit][0]), machine.pcu.issue_cycles

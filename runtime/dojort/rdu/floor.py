@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -12,12 +13,61 @@ from dojort.rdu.code import Kernel, RduCode, Space, Tensor
 from dojort.rdu.sites import Sites
 
 
-class Floor(Sites):
-    """Sets of units are given as shares that add up to 1 over the grid."""
+class Units:
+    """The end of a stream: shares of its data that add up to 1 over the grid."""
 
+    def __init__(self, shares: Array, floor: Floor) -> None:
+        self.shares, self._floor, cells = shares, floor, np.flatnonzero(shares)
+        self.stage = int(cells[0]) % floor.width // floor.stage_width
+        self.reach = floor.diagonals[:, cells].max(axis=1)
+
+    @cached_property
+    def sent(self) -> Array:
+        """As a source: the share that may use each link, if it is bound that way. Routes go along x and then y."""
+        west_of, north_of = self.shares.cumsum(axis=1), self.shares.sum(axis=1).cumsum()[:, None]
+        ways = np.broadcast_arrays(west_of, west_of[:, -1:] - west_of, north_of, north_of[-1] - north_of)
+        return np.array(ways)
+
+    @cached_property
+    def received(self) -> Array:
+        """As a target: the share that lies beyond each link."""
+        west_of, north_of = self.shares.sum(axis=0).cumsum(), self.shares.cumsum(axis=0)
+        return np.array(np.broadcast_arrays(west_of[-1] - west_of, west_of, north_of[-1] - north_of, north_of))
+
+    @cached_property
+    def address_units(self) -> Units:
+        """Those that serve it. Each tile has them along its west and its east edge."""
+        die, floor = self._floor.machine.die, self._floor
+        by_tile = self.shares.reshape(-1, die.rows, floor.width // die.columns, die.columns).sum(axis=(1, 3))
+        edges = np.zeros((die.rows, 1, die.columns), np.float32)
+        edges[..., [0, -1]] = 1
+        return Units((by_tile[:, None, :, None] * (edges / edges.sum())).reshape(self.shares.shape), floor)
+
+
+def legs(source: Units, target: Units) -> list[tuple[Units, Units]]:
+    """Between stages, a stream leaves one socket by its address units and enters the other by its own."""
+    if source.stage == target.stage:
+        return [(source, target)]
+    return [(source, source.address_units), (target.address_units, target)]
+
+
+def link_shares(source: Units, target: Units, y_first: bool = False) -> Array:
+    """(east, west, south, north; y; x): the share of a stream on the link after each unit, east or south of it."""
+    if y_first:  # The way back along x and then y takes the same links, in the other direction.
+        return link_shares(target, source)[[1, 0, 3, 2]]
+    return source.sent * target.received
+
+
+def route_latency(source: Units, target: Units) -> float:
+    """Of the longest route between them, since a tile is not there until all of it is."""
+    return float((source.reach + target.reach[::-1]).max())
+
+
+class Floor(Sites):
     def __init__(self, machine: Rdu, sockets: int, copies: int, stages: int = 1) -> None:
         super().__init__(machine, copies, stages)
         self.machine, self.sockets, self.copies, self.ranks = machine, sockets, copies, sockets * copies // stages
+        self._evenly = lru_cache(maxsize=max(256 // stages, 8))(self._spread)
 
     @staticmethod
     def of(code: RduCode) -> Floor:
@@ -57,64 +107,25 @@ class Floor(Sites):
         shares[self.pcus[first : first + count]] = shares[self.pmus[first : first + count]] = 0.5 / count
         return shares.reshape(self.kinds.shape)
 
-    def senders(self, kernel: Kernel) -> Array:
+    def senders(self, kernel: Kernel) -> Units:
         """Its PCUs that compute."""
-        return self._evenly(self.pcus[kernel.computing_sites])
+        return self._evenly(True, tuple(kernel.computing_sites))
 
-    def holders(self, kernel: Kernel) -> Array:
+    def holders(self, kernel: Kernel) -> Units:
         """Its PMUs."""
-        return self._evenly(self.pmus[kernel.first_site :][: kernel.sites])
+        return self._evenly(False, range(kernel.first_site, kernel.first_site + kernel.sites))
 
-    def _evenly(self, units: Array) -> Array:
-        shares = np.zeros(self.kinds.size, np.float32)
-        shares[units] = 1 / len(units)
-        return shares.reshape(self.kinds.shape)
-
-    def stage_of(self, units: Array) -> int:
-        return int(units.argmax()) % self.width // self.stage_width if self.stages > 1 else 0
-
-    def entrances(self, tensor: Tensor, patch: Array | None = None) -> Array:
+    def entrances(self, tensor: Tensor, patch: Units | None = None) -> Units:
         """Where a tensor's memory is reached from a patch, or from anywhere."""
-        pmus = self._stores[tensor.stage]
+        pmus = self._evenly(False, range(tensor.stage * self.stage_sites, (tensor.stage + 1) * self.stage_sites))
         if tensor.space == "pmu":
             return pmus
-        return self.address_units(patch if patch is not None and self.stage_of(patch) == tensor.stage else pmus)
+        return (patch if patch and patch.stage == tensor.stage else pmus).address_units
 
-    @cached_property
-    def _stores(self) -> list[Array]:
-        return list(map(self._evenly, self.pmus.reshape(self.stages, -1)))
-
-    def legs(self, source: Array, target: Array) -> list[tuple[Array, Array]]:
-        """Between stages, a stream leaves one socket by its address units and enters the other by its own."""
-        if self.stage_of(source) == self.stage_of(target):
-            return [(source, target)]
-        return [(source, self.address_units(source)), (self.address_units(target), target)]
-
-    def address_units(self, patch: Array) -> Array:
-        """Those that serve it. Each tile has them along its west and its east edge."""
-        die = self.machine.die
-        by_tile = patch.reshape(-1, die.rows, self.width // die.columns, die.columns).sum(axis=(1, 3))
-        return (by_tile[:, None, :, None] * self._address_units[:, None]).reshape(patch.shape)
-
-    @cached_property
-    def _address_units(self) -> Array:
-        edges = np.zeros((self.machine.die.rows, self.machine.die.columns), np.float32)
-        edges[:, [0, -1]] = 1
-        return edges / edges.sum()
-
-    def link_shares(self, source: Array, target: Array, y_first: bool = False) -> Array:
-        """(east, west, south, north; y; x): the share of a stream on the link after each unit, east or south of it."""
-        if y_first:
-            return self.link_shares(source.T, target.T)[[2, 3, 0, 1]].swapaxes(1, 2)
-        west_of, north_of = source.cumsum(axis=1), target.cumsum(axis=0)
-        bound_west, from_north = target.sum(axis=0).cumsum(), source.sum(axis=1).cumsum()[:, None]
-        shares = [
-            west_of * (1 - bound_west),
-            (west_of[:, -1:] - west_of) * bound_west,
-            from_north * (north_of[-1] - north_of),
-            (1 - from_north) * north_of,
-        ]
-        return np.maximum(np.array(shares), 0)
+    def _spread(self, are_pcus: bool, sites: Sequence[int]) -> Units:
+        shares = np.zeros(self.kinds.size, np.float32)
+        shares[(self.pcus if are_pcus else self.pmus)[list(sites)]] = 1 / len(sites)
+        return Units(shares.reshape(self.kinds.shape), self)
 
     @cached_property
     def link_rates(self) -> Array:
@@ -124,13 +135,8 @@ class Floor(Sites):
         rates[2:, die.rows - 1 :: die.rows] = min(rate, die.edge_bandwidth / die.columns)
         return rates
 
-    def latency(self, source: Array, target: Array) -> float:
-        """Of the longest route between them, since a tile is not there until all of it is."""
-        ahead, behind = (self._diagonals[:, units.ravel() > 0].max(axis=1) for units in (source, target))
-        return float((ahead + behind[::-1]).max())
-
     @cached_property
-    def _diagonals(self) -> Array:
+    def diagonals(self) -> Array:
         """How far each unit lies towards each corner, in seconds. Opposite corners are at opposite ends."""
         machine, (y, x) = self.machine, np.indices(self.kinds.shape).reshape(2, -1)
         hop = machine.noc.hop_cycles / machine.core.clock

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access, operand_factors
-from dojort.kernel.body import Body, step_factors
+from dojort.kernel.body import Body, last_sum, prune, step_factors
 from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.work import Factors, Work, work_of
 from dojort.machine.rdu import Rdu, runs_in_the_tail
@@ -30,6 +31,18 @@ class Task:
     rank: int
     dtype: DType
 
+    @property
+    def defers_epilogue(self) -> bool:
+        """Whether it sums over several firings, and then goes on."""
+        is_summing = self.tile[self.rank :] != self.sizes[self.rank :]
+        return is_summing and last_sum(self.body, self.rank) < len(self.body) - 1
+
+    @property
+    def sum_bytes(self) -> int:
+        """Of one partial sum."""
+        at = last_sum(self.body, self.rank)
+        return (self.dtype if at == len(self.body) - 1 else self.body[at].dtype).wide.bytes
+
 
 @dataclass(frozen=True)
 class TileCost:
@@ -45,9 +58,15 @@ class TileCost:
     def cycles(self) -> Array:
         return np.max(list(self.busy.values()), axis=0)
 
+    def blended(self, other: TileCost, share: Array | float) -> TileCost:
+        """With that share of this cost, and the rest of the other."""
+        own, theirs = ([*each.busy.values(), *list(vars(each).values())[1:]] for each in (self, other))
+        mixed = [share * a + (1 - share) * b for a, b in zip(own, theirs)]
+        return TileCost(dict(zip(self.busy, mixed)), *mixed[len(self.busy) :])
 
-def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = None) -> TileCost:
-    """`parts` is (way, factor).
+
+def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = None, is_last: bool = True) -> TileCost:
+    """`parts` is (way, factor). Only a sum's last firing runs its epilogue.
 
     `filled` is likewise the lengths of tiles that end early, at the edge of the op. The systolic and SIMD modes use the
     same units, so their cycles add. PMUs transpose at their full rate.
@@ -60,7 +79,8 @@ def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = Non
     def points(factors: Sequence[int]) -> Array:
         return share[:, list(factors)].prod(axis=1)
 
-    work, simd, tail = _work(task.body, task.accesses, task.sizes)
+    body = task.body if is_last else prune(task.body, last_sum(task.body, task.rank))
+    work, simd, tail = _work(body, task.accesses, task.sizes)
     results, zero = points(range(task.rank)), np.zeros(len(parts))
     moved = sum((points(factors) * size for factors, size in work.loads.items()), results * task.dtype.bytes)
     moved = sum((8 * points(factors) for factors in work.kept), moved)
@@ -105,14 +125,15 @@ def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = Non
 
 def summed_bytes(task: Task, parts: Array, results: int) -> Array:
     """As `patch_bytes`, for so many results that PCUs add up between them."""
-    return (parts[..., task.rank :].prod(axis=-1) > 1) * MULTICAST * results * task.dtype.wide.bytes
+    return (parts[..., task.rank :].prod(axis=-1) > 1) * MULTICAST * results * task.sum_bytes
 
 
 def scratch_bytes(task: Task) -> int:
     """The least that a kernel holds besides its buffers."""
     work, _, _ = _work(task.body, task.accesses, task.sizes)
-    held = [*work.kept, *[tuple(range(task.rank))] * (task.tile[task.rank :] != task.sizes[task.rank :])]
-    return sum(int(np.prod([task.tile[f] for f in factors])) * task.dtype.wide.bytes for factors in held)
+    sums = prod(task.tile[: task.rank]) * (task.tile[task.rank :] != task.sizes[task.rank :])
+    kept = sum(prod(task.tile[f] for f in factors) for factors in work.kept)
+    return kept * task.dtype.wide.bytes + sums * task.sum_bytes
 
 
 def _operand_bytes(task: Task) -> list[int]:

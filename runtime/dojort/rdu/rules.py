@@ -7,7 +7,7 @@ from itertools import pairwise
 from math import prod
 
 from dojort.errors import ProgramError
-from dojort.kernel.body import needed_whole
+from dojort.kernel.body import last_sum, needed_whole
 from dojort.rdu.code import Configuration, Kernel, Load, Nest, RduCode, block_of
 from dojort.rdu.floor import Floor
 from dojort.rdu.pcu import scratch_bytes
@@ -89,6 +89,8 @@ def _wrong_cut(kernel: Kernel, ranks: int) -> str | None:
         return "has a counter of its result within one of its sum"
     if block[kernel.rank :] != nest.sizes[kernel.rank :] and not kernel.shares:
         return "divides its sum among the ranks, and does not combine their parts"
+    if block[kernel.rank :] != nest.sizes[kernel.rank :] and last_sum(kernel.body, kernel.rank) < len(kernel.body) - 1:
+        return "divides its sum among the ranks, and goes on after it"
     return None
 
 

@@ -7,11 +7,10 @@ from math import prod
 
 import numpy as np
 
-from dojort.dtypes import Array
 from dojort.kernel.access import operand_factors
 from dojort.rdu.code import Kernel, Load, Space, Store, Table, Tensor, block_of
 from dojort.rdu.firings import KernelCost
-from dojort.rdu.floor import Floor
+from dojort.rdu.floor import Floor, Units, legs, link_shares, route_latency
 from dojort.rdu.pcu import summed_bytes
 from dojort.rdu.wiring import Stream, Wiring, task_of
 
@@ -21,7 +20,7 @@ _OUT, _IN = 2, 3
 PORTS = "SRAM ports"
 
 
-def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Array, Array]:
+def stream_ends(wiring: Wiring, stream: Stream, floor: Floor) -> tuple[Units, Units]:
     """The units at its two ends."""
     configuration = wiring.configuration
     source, reader = configuration.nodes[stream.source], configuration.nodes[stream.reader]
@@ -95,7 +94,9 @@ class Traffic:
         # Seconds, by node and resource
         devices = self._devices.reshape(len(nodes), -1)
         ports = self._ports / (self._sites * floor.machine.pmu.bandwidth)
-        self.usage = np.hstack([devices, ports, (self._links / floor.link_rates).reshape(len(nodes), -1)])
+        is_used = self.link_bytes.ravel() > 0
+        links = self._links.reshape(len(nodes), -1).compress(is_used, axis=1) / floor.link_rates.ravel()[is_used]
+        self.usage = np.hstack([devices, ports, links])
         del self._links
 
     def resource(self, column: int) -> str:
@@ -109,7 +110,7 @@ class Traffic:
         results = prod(block_of(kernel.nest.sizes, kernel.nest.shard, floor.ranks)[: kernel.rank])
         self._ports[number, self._patches[number]] += max(cost.sram_bytes - results * kernel.dtype.bytes, 0)
         if size := cost.patch_bytes + float(summed_bytes(task_of(kernel), np.array(kernel.parts), results)):
-            self._links[number] += floor.link_shares(floor.holders(kernel), floor.senders(kernel)) * np.float32(size)
+            self._links[number] += link_shares(floor.holders(kernel), floor.senders(kernel)) * np.float32(size)
             self.patch_bytes[number] = size
 
     def _add_load(self, number: int, load: Load) -> None:
@@ -135,8 +136,8 @@ class Traffic:
             store = floor.entrances(wiring.configuration.tensors[load.staging])
             size -= (staged := int(stream.needs.elements[wiring.staged(load)].sum()) * stream.element_bytes)
             self._add_route(number, store, target, staged, stream.buffer.y_first)
-            link = (floor.link_shares(store, target, stream.buffer.y_first) / floor.link_rates).max()
-            seconds = max(link, target.max() / floor.machine.pmu.bandwidth) * stream.element_bytes
+            link = (link_shares(store, target, stream.buffer.y_first) / floor.link_rates).max()
+            seconds = max(link, target.shares.max() / floor.machine.pmu.bandwidth) * stream.element_bytes
             self.staged_seconds[number] = max(self.staged_seconds.get(number, 0), seconds)
         return self._add_route(number, source, target, size, stream.buffer.y_first)
 
@@ -154,15 +155,15 @@ class Traffic:
         self._devices[number, stored.stage, _COLUMN[stored.space]] += size / rate
         return memory.latency
 
-    def _add_route(self, number: int, source: Array, target: Array, size: float, y_first: bool = False) -> float:
+    def _add_route(self, number: int, source: Units, target: Units, size: float, y_first: bool = False) -> float:
         """Gives the route's latency."""
         floor, latency = self._floor, 0.0
-        for leg in (legs := floor.legs(source, target)):
-            self._links[number] += floor.link_shares(*leg, y_first) * np.float32(size)
-            latency += floor.latency(*leg)
+        for leg in legs(source, target):
+            self._links[number] += link_shares(*leg, y_first) * np.float32(size)
+            latency += route_latency(*leg)
         self.noc_bytes[number] += size
-        if len(legs) > 1:
-            stages = [floor.stage_of(source), floor.stage_of(target)]
+        if source.stage != target.stage:
+            stages = [source.stage, target.stage]
             self._devices[number, stages, [_OUT, _IN]] += size / floor.machine.socket.bandwidth
             self.stage_bytes += size
             latency += floor.machine.socket.latency
@@ -192,7 +193,7 @@ class Traffic:
             whole, dim = ((prod(kernel.shape),), 0) if combines else (kernel.shape, shard)
             self.peer_bytes += (size := prod(block_of(whole, dim, floor.ranks)) * width * (floor.ranks - 1))
             self._devices[number, kernel.first_site // floor.stage_sites, _OUT:] += size / floor.peer_rate
-            pcus, edges = floor.senders(kernel), floor.address_units(floor.holders(kernel))
+            pcus, edges = floor.senders(kernel), floor.holders(kernel).address_units
             routes = self._add_route(number, pcus, edges, size) + self._add_route(number, edges, pcus, size)
             self._to_peers[number] = floor.peer_latency + routes
             self.delays[number] += (1 + combines) * self._to_peers[number]

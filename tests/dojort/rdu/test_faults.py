@@ -12,7 +12,7 @@ from dojoc.report.rdu.listing import rdu_listing
 from dojort.checked import run_checked
 from dojort.errors import DojocError, ProgramError
 from dojort.rdu.code import Kernel, Load, Store, buffers_of
-from dojort.rdu.floor import Floor
+from dojort.rdu.floor import Floor, route_latency
 from dojort.rdu.program import RduProgram
 from tests.frontend.onnx.models import normal, parse
 from tests.rdu.support import small, with_node
@@ -63,7 +63,7 @@ def test_a_credit_for_room_takes_the_route_back():
     slow = code.machine.noc.model_copy(update={"hop_cycles": 10**6})
     code = replace(code, machine=code.machine.model_copy(update={"noc": slow}))
     floor, (first, second) = Floor.of(code), code.configurations[0].kernels.values()
-    tiles, route = prod(first.nest.trips(1)), floor.latency(floor.senders(first), floor.holders(second))
+    tiles, route = prod(first.nest.trips(1)), route_latency(floor.senders(first), floor.holders(second))
     assert tiles >= 8
     for seconds in (RduProgram(code, None).timing.seconds, run_checked(code).summary["step_seconds"]):
         assert (2 * tiles - 1) * route <= seconds <= (2 * tiles + 4) * route

@@ -87,7 +87,7 @@ class Computing(Running):
                 if combines(kernel):
                     yield from self._meet(tile)
             if box is not None:
-                sums = self._compute(firing, box, sums)
+                sums = self._compute(firing, box, sums, is_last)
             count = volume(made[rank][tile]) * is_last
             yield self._job((box and lengths(box), count), partial(self._work, box, count))
             self._has_read(firing + 1)
@@ -103,7 +103,7 @@ class Computing(Running):
         while self._unsummed:
             yield self._launch.progress
 
-    def _compute(self, firing: int, tile: Box, sums: Array | None) -> Array | None:
+    def _compute(self, firing: int, tile: Box, sums: Array | None, is_last: bool) -> Array | None:
         launch, operands = self._launch, list[Array]()
         for at, (each, shape) in enumerate(zip(self._kernel.inputs, self._shapes)):
             if isinstance(each.feed, Table):
@@ -117,12 +117,12 @@ class Computing(Running):
                 operands.append(operand(each.access, tile, shape, dtype, held, operands))
         if operands and self._number in launch.positions:
             launch.positions[self._number][self._rank, firing] = operands[0]
-        return computed(self._kernel, tile, operands, sums) if self._world.has_values else None
+        return computed(self._kernel, tile, operands, sums, is_last) if self._world.has_values else None
 
     def _work(self, tile: Tile, results: int) -> tuple[Legs, float]:
         kernel, legs, seconds = self._kernel, list[tuple[Path, float]](), 0.0
         if tile is not None:
-            seconds, moved = self._pcus.cost(tile)
+            seconds, moved = self._pcus.cost(tile, results > 0)
             # The results are counted where they land.
             legs.append((self._fabric.ports(self._rank, pmus_of(kernel)), max(moved - results * kernel.dtype.bytes, 0)))
             legs.append((self._within, self._pcus.routed_bytes(tile, results)))

@@ -7,12 +7,13 @@ from math import prod
 
 from dojort.checked.limits import too_large
 from dojort.checked.memory import FaultError
+from dojort.checked.rdu.cycles import sum_bytes
 from dojort.checked.rdu.memory import named, span, used_bytes
 from dojort.checked.rdu.section import Launch
 from dojort.checked.rdu.streams import combines
 from dojort.errors import ProgramError
 from dojort.kernel.access import operand_factors
-from dojort.kernel.body import needed_whole
+from dojort.kernel.body import last_sum, needed_whole
 from dojort.kernel.work import work_of
 from dojort.machine.units import format_bytes
 from dojort.rdu.code import Configuration, Kernel, Load, RduCode, Store, block_of, buffers_of
@@ -85,9 +86,12 @@ def _faults(launch: Launch, number: int, kernel: Kernel, taken: dict[int, int]) 
         yield f"it cuts the factor f{cut[0]}, which its body needs whole"
     if block[kernel.rank :] != nest.sizes[kernel.rank :] and not combines(kernel):
         yield "the ranks divide its sum, and nothing combines their parts"
+    if combines(kernel) and code.ranks > 1 and last_sum(kernel.body, kernel.rank) < len(kernel.body) - 1:
+        yield "the ranks divide its sum, and it goes on after it"
     work = work_of(kernel.body, operand_factors([each.access for each in kernel.inputs]), nest.sizes)
     held = [prod(nest.tile[factor] for factor in factors) for factors in work.kept]
-    if kernel.scratch_bytes < (sum(held) + any(is_reduced) * prod(nest.tile[: kernel.rank])) * kernel.dtype.wide.bytes:
+    sums = any(is_reduced) * prod(nest.tile[: kernel.rank]) * sum_bytes(kernel)
+    if kernel.scratch_bytes < sum(held) * kernel.dtype.wide.bytes + sums:
         yield f"its sums do not fit in its {kernel.scratch_bytes:,} B of scratch memory"
     sizes = [
         buffer.bytes

@@ -10,6 +10,7 @@ import numpy as np
 from dojort.checked.rdu.boxes import Box, lengths, parts_of, within
 from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access
+from dojort.kernel.body import Body
 from dojort.kernel.evaluate import UFUNCS, Frame, evaluate
 from dojort.kernel.views import index_error
 from dojort.rdu.code import Kernel
@@ -42,19 +43,26 @@ def operand(
     return np.where(is_padding, fill, np.asarray(data[tuple(chosen)], dtype.carrier))
 
 
-def computed(kernel: Kernel, tile: Box, operands: Sequence[Array], sums: Array | None) -> Array:
-    """Each PCU evaluates its own part, and adds it to the `sums` of the tiles and the PCUs before it."""
-    last, rank = kernel.body[-1], kernel.rank
-    result = np.zeros(lengths(tile[:rank]), last.dtype.carrier) if sums is None else sums
+def computed(kernel: Kernel, tile: Box, operands: Sequence[Array], sums: Array | None, is_last: bool) -> Array:
+    """Each PCU adds its own part to the `sums` of the tiles and the PCUs before it. An epilogue follows the last."""
+    (body, epilogue), rank = kernel.sum_and_epilogue, kernel.rank
+
+    def value_of(steps: Body, arrays: Sequence[Array], box: Box) -> Array:
+        frame = Frame(lengths(box), tuple(range(len(box))), _positions(box), kernel.nest.sizes)
+        value = evaluate(steps, arrays, frame)
+        return value.reshape(value.shape[:rank])
+
+    result = np.zeros(lengths(tile[:rank]), body[-1].dtype.carrier) if sums is None else sums
     for part in parts_of(kernel, tile):
         cut = within(part, tile)
         own = [each[(*(s if n > 1 else slice(None) for s, n in zip(cut, each.shape)), ...)] for each in operands]  # type: ignore[arg-type]
-        frame = Frame(lengths(part), tuple(range(len(part))), _positions(part), kernel.nest.sizes)
-        value = evaluate(kernel.body, own, frame)
-        value = value.reshape(value.shape[:rank])
-        if last.combine and (sums is not None or any(each.start for each in cut[rank:])):
-            value = UFUNCS[last.combine](result[cut[:rank]], value)
+        value = value_of(body, own, part)
+        if (combine := body[-1].combine) and (sums is not None or any(each.start for each in cut[rank:])):
+            value = UFUNCS[combine](result[cut[:rank]], value)
         result[cut[:rank]] = value
+    if epilogue and is_last:
+        total = np.expand_dims(result, tuple(range(rank, len(tile))))
+        return np.broadcast_to(value_of(epilogue, [*operands, total], tile), result.shape)
     return result
 
 
