@@ -81,18 +81,19 @@ class StageFacts:
         def seconds(rates: Rates) -> float:
             judges, most = heaviest[: tuning.CLASSES_WEIGHED], tuning.SPLITS_WEIGHED // 4
             splits = {c: promising_splits(c.profile, rates, c.profile.splittable, most) for c in judges}
-            scores = self.standalone_seconds(estimates := Estimates.of(self.table, rates, splits))
+            estimates = Estimates.of(self.table, rates, splits)
+            scores = self.standalone_seconds(estimates, hidden=1 - 1 / tuning.TYPICAL_TRIPS)
             return sum(counts[each] * scores[at].min() for each, at in estimates.ranges.items())
 
         options = [Rates(machine, shape) for shape in meshes]
         return min(options, key=seconds) if len(options) > 1 and counts else options[0]
 
-    def standalone_seconds(self, estimates: Estimates, weights_in_place: bool = False) -> Array:
-        """A guess that ignores each op's neighbours."""
+    def standalone_seconds(self, estimates: Estimates, weights_in_place: bool = False, hidden: float = 0.5) -> Array:
+        """A guess that ignores each op's neighbours. Of the transfers that its compute could hide, that share is."""
         flows = estimates.flows
         moving = estimates.total(estimates.typical_seconds * ~(self.table.is_weight[flows.stream] & weights_in_place))
         latencies = estimates.latency * (flows.results - flows.firsts)
-        return estimates.compute + moving - np.minimum(estimates.compute, np.maximum(moving - latencies, 0)) / 2
+        return estimates.compute + moving - hidden * np.minimum(estimates.compute, np.maximum(moving - latencies, 0))
 
     def rough_seconds(self, of: OpClass) -> float:
         """The time of one run of one member, with a latency across the mesh."""
