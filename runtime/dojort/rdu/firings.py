@@ -61,6 +61,8 @@ def _cost(task: Task, loops: tuple[tuple[int, int, int], ...], parts: tuple[int,
     return KernelCost(
         ((cost.cycles + issue) / machine.core.clock).reshape(list(map(len, lengths))),
         limit if cost.busy[limit][0] > issue else "latency",
-        *(float(each @ times) for each in (cost.matrix_flops, cost.vector_ops, cost.sram_bytes)),
+        float(cost.matrix_flops @ times),
+        float(cost.vector_ops @ times),
+        float(cost.sram_bytes @ times),
         float(cost.patch_bytes @ tiles[..., 1].prod(axis=1)),
     )

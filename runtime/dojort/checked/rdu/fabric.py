@@ -21,7 +21,7 @@ class Units(NamedTuple):
     kind: Literal["pcu", "pmu", "address"]
     first: int
     sites: int
-    count: int = 0  # If only so many, which lie evenly among them
+    used: int = 0  # If only so many, which lie evenly among them
 
 
 class Path(NamedTuple):
@@ -125,8 +125,8 @@ class Fabric:
         """The units' cells, and the share of each in their traffic."""
         sites, die = self.sites, self._machine.die
         cells = (sites.pcus if units.kind == "pcu" else sites.pmus)[units.first : units.first + units.sites]
-        if units.count:
-            cells = cells[np.arange(units.count) * units.sites // units.count]
+        if units.used:
+            cells = cells[np.arange(units.used) * units.sites // units.used]
         if units.kind == "address":  # A unit's data is striped over both ends of every row of its tile.
             y, x = np.divmod(cells, sites.width)
             corners = (y - y % die.rows) * sites.width + x - x % die.columns
