@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from dojort.mesh.split import Axis, Side, Split, window
 
 # Layers, the rounds of a search and the points of a sweep all ask for the same ones.
 _remembered = lru_cache(maxsize=2**16)
+_CROWDING = 8  # Padded by more than this factor, a tensor crowds into a strip of the mesh, and so onto few links.
 
 
 @_remembered
@@ -122,7 +123,8 @@ def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -
         """Padding within the parts of a slower axis shifts them all, away from where the neighbours have theirs."""
         part = -(-block[dim] // new.count)
         is_inner = any(axis.factor == dim and axis.stride > new.stride for axis in axes)
-        return is_inner and part * new.count > (1 + tuning.SLIGHT_SHIFT) * block[dim], part / block[dim], -block[dim]
+        most = 1 + tuning.SLIGHT_SHIFT if is_inner else _CROWDING if any(a.factor == dim for a in axes) else inf
+        return part * new.count > most * block[dim], part / block[dim], -block[dim]
 
     for axis in split.axes if shape else ():
         if (axis.side, axis.stride) not in taken:
