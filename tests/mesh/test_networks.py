@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import dojoc
+from dojoc.mesh.sharding.layout import result_layout
 from dojoc.options import Options
 from dojort.checked import run_checked
 from dojort.errors import TargetError
 from dojort.machine.region import Rectangle, fault_of
+from dojort.mesh.split import Axis, Split
 from dojort.mesh.timing.doubling import seconds_if_doubled
 from dojort.mesh.timing.network_ways import NetworkWays
 from models.gpt import GPT, Size
@@ -97,6 +99,33 @@ def test_an_onnx_model_matches_onnxruntime(target):
     (got,) = dojoc.compile(EXAMPLES / "tiny_cnn.onnx", target=target, **options).run(given).values()
     (wanted,) = onnxruntime.InferenceSession(EXAMPLES / "tiny_cnn.onnx").run(None, given)
     np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def on_few_tiles(layer, rows, host, **options):
+    fewer = {"die.columns": 2, "die.rows": 2, "dram.bandwidth": host}
+    inputs = (torch.zeros(rows, layer.in_features),)
+    return dojoc.compile(layer, inputs, target="gc200", overrides=fewer, weights=False, **options).summary()
+
+
+@pytest.mark.parametrize(("precision", "multiply_adds"), [("fp16", 64), ("fp32", 16)])
+def test_an_array_that_accumulates_nears_its_peak(precision, multiply_adds):
+    summary = on_few_tiles(torch.nn.Linear(256, 256, bias=False), 256, "1TB/s", precision=precision)
+    computing = sum(summary["seconds_by_limit"].get(unit, 0) for unit in ("matrix unit", "vector unit", "SRAM ports"))
+    assert summary["peak_flops"] == pytest.approx(4 * 2 * multiply_adds * 1.33e9)
+    assert 0 < computing < 1.5 * summary["flops"] / summary["peak_flops"]
+
+
+def test_weights_that_outgrow_sram_stream_from_the_host_with_a_note():
+    summary = on_few_tiles(torch.nn.Linear(2048, 2048, bias=False), 1, "1GB/s", precision="fp16")
+    assert summary["step_seconds"] > (2 * 2048**2 - 4 * summary["sram_bytes"]) / 1e9
+    assert any("host's link" in note for note in summary["notes"])
+
+
+def test_a_vector_on_many_cores_stays_with_those_that_make_it():
+    """Each of 100 columns sums 3 elements over 90 rows. Dealt over the rows too, they would fill only 4 columns."""
+    split = Split((1, 300, 900), (1, 3, 10), (Axis("x", 1, 100, 1), Axis("y", 1, 90, 2)))
+    layout = result_layout((1, 300), split)
+    assert [layout.origin(0, column)[1] for column in range(100)] == list(range(0, 300, 3))
 
 
 @pytest.mark.parametrize("network", [CLUSTER, CUBE], ids=["switches", "torus"])

@@ -82,7 +82,8 @@ class _Tile:
         return _together(
             {"matrix": steady, "alone": last_row_enters + unit.depth + unit.columns - steady},
             self._loading(read),
-            self._vector(batch * rows * columns * (deep - 1), 1),  # Blocks along the depth give partial sums.
+            # Blocks along the depth give partial sums.
+            self._vector(batch * rows * columns * (deep - 1), not unit.accumulates),
         )
 
     def _vector(self, points: int, instructions: float) -> Cycles:

@@ -58,6 +58,7 @@ class Matrix(Multiplier):
     units: Count = 1
     # A systolic array holds depth x columns of one operand, loaded in this time, and streams the other's rows past it.
     weight_load_cycles: Count | None = None
+    accumulates: bool = False  # An array adds to the sums of its earlier blocks itself. If not, the vector unit does.
     efficiency: Efficiency = 1.0  # Of a lone matmul
     program_efficiency: Efficiency = 1.0  # The share of that which is left in a program of several
 

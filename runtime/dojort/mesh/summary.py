@@ -9,12 +9,15 @@ import numpy as np
 
 from dojort.dtypes import Array
 from dojort.ingest import hosts_needed
+from dojort.machine.units import format_bytes
 from dojort.mesh.code import Code, Stage
 from dojort.mesh.instructions import Compute, Shards, code_bytes, walk
 from dojort.mesh.split import Side, Split
 from dojort.mesh.timing.step import Timing
 from dojort.mesh.turns import all_buffers
 from dojort.program.figures import cost_figures, energy_figures, phase_figures, solver_figures, speed_figures
+
+_NOTED_SHARE = 0.01
 
 
 def summarize(
@@ -54,9 +57,19 @@ def summarize(
             **tactics_of(code),
         },
         "solver": solver_figures(facts, solver_seconds),
-        "notes": list(facts.notes),
+        "notes": [*facts.notes, *_host_notes(code, timing)],
         **({"feed": _feed(code, timing.seconds)} if facts.is_training and machine.ethernet else {}),
     }
+
+
+def _host_notes(code: Code, timing: Timing) -> list[str]:
+    """Unless the host's link hardly shows in the step."""
+    if not code.machine.dram.on_host or timing.dram_bytes / code.machine.dram_rate < _NOTED_SHARE * timing.seconds:
+        return []
+    return [
+        f"{code.machine.name} has no DRAM, so what is given for DRAM is of its host's memory. Each step moves "
+        f"{format_bytes(timing.dram_bytes)} over the host's link: inputs, outputs and whatever does not stay in SRAM."
+    ]
 
 
 def tactics_of(code: Code) -> dict[str, Any]:

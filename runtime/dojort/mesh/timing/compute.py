@@ -41,7 +41,7 @@ def _on_arrays(matrix: Matrix, batch: int, rows: int, columns: int, depth: int) 
     blocks = batch * layers * ceil(columns / matrix.columns)
     cycles = min(ceil(blocks / matrix.units) * max(steps, load), blocks * max(ceil(steps / matrix.units), load))
     loaded = blocks * (steps * matrix.rows + matrix.columns) * matrix.depth
-    sums = batch * rows * columns * (layers - 1)
+    sums = 0 if matrix.accumulates else batch * rows * columns * (layers - 1)
     return _MatrixWork(cycles, blocks * steps, loaded, sums, ramp=matrix.depth + matrix.columns + min(steps, load))
 
 
