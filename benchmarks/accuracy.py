@@ -18,7 +18,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import batch_norm, pages, rdu, tpu, wormhole
+from benchmarks import pages, rdu, tpu, wormhole
 from dojort import DojocError
 
 # By name: what makes its Markdown, and the folder that this takes, if any
@@ -36,7 +36,6 @@ PARTS: dict[str, tuple[Callable[..., str], str | None]] = {
     "rdu-decoding": (rdu.decoding, None),
     "rdu-gemm": (rdu.gemm, None),
     "rdu-gpt": (rdu.gpt, None),
-    "batch-norm": (batch_norm.statistics, None),
 }
 
 

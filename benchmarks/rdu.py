@@ -13,7 +13,6 @@ from dojort.machine.units import format_bytes, format_seconds
 
 TARGETS = ("sn10", "sn30", "sn40l")
 _BATCH = 32
-_TOLERANCE = 1e-4
 _BF16 = {"precision": "bf16", "weights": False}
 _DECODING = {"target": "sn40l", "overrides": {"sockets": 16}, "args": {"size": "8B", "sequence": 8192}}
 
@@ -36,22 +35,10 @@ def _compiled(model: str, options: Mapping[str, Any]) -> measure.Measured:
         return measure.compile_command(model, Path(folder, "program.dojo"), options)
 
 
-def error_of(name: str, target: str) -> float:
-    """Against onnxruntime, as a share of the largest magnitude of an output."""
-    import dojoc
-    from dojoc.check.compare import compare
-
-    path, feeds = real_models.onnx_file(name), real_models.inputs(name)
-    outputs = dojoc.compile(path, target=target, dims=real_models.dims(name)).run(feeds)
-    expected = real_models.onnxruntime_session(path).run(None, feeds)
-    return max(compare(key, got, want, 0).error for (key, got), want in zip(outputs.items(), expected, strict=True))
-
-
 def values() -> Iterator[list[str]]:
     yield ["Model", *(f"`{target}`" for target in TARGETS)]
     for name, title in real_models.TITLES.items():
-        errors = [error_of(name, target) for target in TARGETS]
-        assert max(errors) <= _TOLERANCE, f"{title} is off by {max(errors):.1e}"
+        errors = [real_models.checked_error(name, target=target) for target in TARGETS]
         yield [title, *(f"{error:.1e}" for error in errors)]
 
 

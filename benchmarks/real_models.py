@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ MACHINES: dict[str, dict[str, Any]] = {
     "tile": {"target": "dojo-tile"},
 }
 
+_TOLERANCE = 1e-4
 _EXPORTED = {
     "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50", {}),
     "bert": ("AutoModel", "google-bert/bert-base-uncased", {}),
@@ -70,6 +72,23 @@ def onnxruntime_session(path: Path) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+
+def checked_error(name: str, **options: Any) -> float:
+    """Against onnxruntime, as a share of the largest magnitude of an output."""
+    import dojoc
+    from dojoc.check.compare import compare
+
+    outputs = dojoc.compile(onnx_file(name), dims=dims(name), **options).run(inputs(name))
+    pairs = zip(outputs.items(), _expected(name), strict=True)
+    error = max(compare(key, got, want, 0).error for (key, got), want in pairs)
+    assert error <= _TOLERANCE, f"{TITLES[name]} is off by {error:.1e} with {options}"
+    return error
+
+
+@cache
+def _expected(name: str) -> list[np.ndarray]:
+    return list(onnxruntime_session(onnx_file(name)).run(None, inputs(name)))
 
 
 def _export(name: str, batch: int, path: Path) -> None:

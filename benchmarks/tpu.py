@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import dojoc
+from benchmarks import steps
 from benchmarks.comparison import Row, markdown, table
-from models import MODELS
 from models.gpt import GPT, Size
 
 # Each has a batch that fits a v2 chip. Those with a loss are trained.
@@ -31,15 +31,10 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 def summary(
     name: str, arguments: dict[str, Any], target: str, chips: tuple[int, int], **options: Any
 ) -> dict[str, Any]:
-    with torch.device("meta"):
-        module, inputs = MODELS[name](**arguments)
+    file, _, function = name.partition("-")
     training = {"train": "sgd", "momentum": 0.9} if arguments.get("loss") else {}
-    return _summary(module, inputs, target=target, slice=chips, **training, **options)
-
-
-def _summary(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], **options: Any) -> dict[str, Any]:
-    one_band = {"replicas": 1, "stages": 1, "microbatches": 1}
-    return dojoc.compile(module, inputs, precision="bf16", weights=False, **one_band, **options).summary()
+    options |= {"target": target, "slice": chips, **steps.ONE_REGION, **training}
+    return steps.summary(f"{file}.py:{function or file}", arguments, **options)
 
 
 def v3_over_v2() -> str:
@@ -76,5 +71,6 @@ def gpt() -> str:
     with torch.device("meta"):
         module = GPT(Size(layers=24, width=3072, heads=8, context=1024, vocabulary=256), dropout=0)
         inputs = tuple(torch.zeros(16, 1024, dtype=torch.int64) for _ in range(2))
-    step = _summary(module, inputs, target="tpu-v3", slice=(2, 2), train="adamw", strategy="tensor")
+    options = {"target": "tpu-v3", "slice": (2, 2), "train": "adamw", "strategy": "tensor", **steps.ONE_REGION}
+    step = dojoc.compile(module, inputs, precision="bf16", weights=False, **options).summary()
     return table([Row("4 chips", 1093.85, step["step_seconds"] * 1e3)], "ms")

@@ -28,12 +28,13 @@ _PROFILER_CYCLES = 20  # What tt-npe takes off a trace's span
 _BARE_GAP = 19  # Between small reads in the cycle counts
 _UNFITTED = {"matrix.efficiency": 1, "noc.efficiency": 1, "dram.efficiency": 1, "core.launch_cycles": 0}
 _FITTED = {"replay.lanes": (1, 2, 3), "replay.lane_flits": (16, 32), "replay.sram_width": ("52B", "60B", "68B")}
+_NO_SRAM = {"replay.sram_width": None}
 # What each row of the traces' table leaves out of the target
 _WITHOUT = {
     "The target": {},
     "With no packet ever blocked": {"replay.lanes": 64},
-    "With no limit to SRAM": {"replay.sram_width": "1MiB"},
-    "As a fluid, the way that programs are timed": {"replay.lane_flits": 0, "replay.sram_width": "1MiB"},
+    "With no limit to SRAM": _NO_SRAM,
+    "As a fluid, the way that programs are timed": {"replay.lane_flits": 0, **_NO_SRAM, "replay.launcher": None},
 }
 _WORKERS = list(product((1, 2, 3, 4, 6, 7, 8, 9), (1, 2, 3, 4, 5, 7, 8, 9)))
 _DRAM_NODE = (0, 11)
