@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 from dojoc.analysis.bound import bound_seconds, multiplied_types
-from dojoc.analysis.experts import derived_weights, expert_matmuls
 from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
@@ -93,7 +92,7 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
 
     def prepared(fusion: Fusion, options: Options) -> tuple[Job, Pins | None]:
         unfused, graph = passes(model, fusion, options)
-        graph = _in_place_on_mesh(graph, loaded := _as_loaded_by(unfused, machine), options, pinned)
+        graph = _in_place_on_mesh(graph, loaded := _as_run(unfused, machine, options), options, pinned)
         with blaming(options.plan):
             pins = pins_of(pinned, graph, loaded, options) if pinned else None
         facts = _facts(model, unfused, graph, loaded, options, pins.in_sram if pins else ())
@@ -131,13 +130,13 @@ def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read:
     return RduProgram(code, read(graph, code.images), solver_seconds)
 
 
-def _as_loaded_by(graph: Graph, machine: Machine) -> Machine:
-    """A lone matmul or layer of experts runs as in the benchmarks of kernels, and loses nothing of what programs do."""
-    if machine.matrix.program_efficiency == 1 or (matmuls := sum(op.has_dot for op in graph.ops)) > _GATED_MATMULS:
-        return machine
-    if matmuls - len(expert_matmuls(graph, derived_weights(graph))) > 1:
-        return machine
-    return machine.model_copy(update={"matrix": machine.matrix.model_copy(update={"program_efficiency": 1.0})})
+def _as_run(graph: Graph, machine: Machine, options: Options) -> Machine:
+    """A lone matmul loses nothing of what whole programs do. Software that stores scores fuses no layers either."""
+    if sum(op.has_dot for op in graph.ops) <= 1:
+        machine = machine.model_copy(update={"matrix": machine.matrix.model_copy(update={"program_efficiency": 1.0})})
+    if options.attention == "materialized":
+        machine = machine.model_copy(update={"core": machine.core.model_copy(update={"fuses_layers": False})})
+    return machine
 
 
 def _in_place_on_mesh(graph: Graph, machine: Machine, options: Options, pinned: MeshPlanFile | None) -> Graph:

@@ -15,6 +15,7 @@ from math import prod
 
 import numpy as np
 
+from dojoc.analysis.kernels import stands_alone
 from dojoc.analysis.least_work import core_seconds, pcu_seconds
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import profiles_of
@@ -61,13 +62,15 @@ def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Col
 
 def _ops_seconds(graph: Graph, machine: Machine, work: Mapping[Value, float], batch: int, traffic: _Traffic) -> float:
     """`work` is each op's time if all cores share it. The longer of all work, and of the longest chain of ops."""
-    starting = (machine.core.issue_cycles + machine.core.kernel_cycles) / machine.core.clock
+    core, profiles = machine.core, profiles_of(graph)
+    cycles = {each: core.issue_cycles + core.kernel_cycles * stands_alone(each, core) for each in {*profiles.values()}}
+    starting = {value: cycles[profile] / core.clock for value, profile in profiles.items()}
     ends: dict[Value, float] = dict.fromkeys(traffic.inputs, machine.dram.latency)
     for op in graph.ops:
         ready = max((ends.get(value, 0.0) for value in traffic.bytes_read(op)), default=0.0)
-        ends[op.result] = ready + starting + work[op.result] / batch
+        ends[op.result] = ready + starting[op.result] + work[op.result] / batch
     longest = max((ends[value] + machine.dram.latency * (value in traffic.outputs) for value in work), default=0.0)
-    return max(sum(work.values()) + len(work) * starting / machine.cores, longest)
+    return max(sum(work.values()) + sum(starting.values()) / machine.cores, longest)
 
 
 class _Traffic:

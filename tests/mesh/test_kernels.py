@@ -55,12 +55,18 @@ def large_gated(is_fused, **options):
     return dojoc.compile(module, inputs, precision="bf16", weights=False, **FOUR, **options)
 
 
-def test_each_op_is_a_kernel():
-    fast, slow = (dojoc.compile(parse(LAYER), **GPU, overrides={"core.kernel_cycles": n}) for n in (14_100, 28_200))
+@pytest.mark.parametrize("attention", ["blockwise", "materialized"])
+def test_each_matmul_is_a_kernel_and_so_is_a_norm_or_each_of_its_ops(attention):
+    fast, slow = (
+        dojoc.compile(parse(LAYER), **GPU, attention=attention, overrides={"core.kernel_cycles": cycles})
+        for cycles in (14_100, 28_200)
+    )
     ops = len(fast.code.stages[0].layers)
-    assert slow.timing.seconds - fast.timing.seconds == pytest.approx(ops * 10e-6)
+    kernels = 3 if attention == "blockwise" else ops
+    assert ops > 3
+    assert slow.timing.seconds - fast.timing.seconds == pytest.approx(kernels * 10e-6)
     assert run_checked(fast.code).summary["step_seconds"] == pytest.approx(fast.timing.seconds, rel=0.02)
-    assert sum(line.strip() == "launch" for line in listing(fast.code, 0, 0)) == ops > 2
+    assert sum(line.strip() == "launch" for line in listing(fast.code, 0, 0)) == kernels
 
 
 @pytest.mark.parametrize("is_fused", [False, True])

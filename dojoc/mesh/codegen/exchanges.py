@@ -37,7 +37,7 @@ def with_exchanges(
     placed: dict[_Place, list[Task]] = defaultdict(list)
     for place, each in _Placer(tasks, homes, sections, schedule).all([each for each in crossings if each.value.size]):
         used = (each.home, each.result) if each.result else (each.home,)
-        placed[place].append(tasks[place.task]._replace(kind="exchange", homes=used, exchange=each))
+        placed[place].append(tasks[place.task]._replace(kind="exchange", launches=False, homes=used, exchange=each))
     return [
         each
         for at, task in enumerate(tasks)

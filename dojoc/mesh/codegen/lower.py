@@ -25,7 +25,6 @@ from dojort.machine.model import Machine
 from dojort.mesh.instructions import (
     Buffer,
     Compute,
-    Exchange,
     Fetch,
     Instruction,
     Loop,
@@ -49,11 +48,7 @@ class Block:
     main: tuple[Instruction, ...]
     seconds: float  # Roughly
     own: range  # The serial numbers of the buffers that only it uses
-    gathers: bool = False  # For the op after it, which shares its launch
-
-    @property
-    def is_kernel(self) -> bool:
-        return not isinstance(self.main[0], Exchange)
+    launches: bool = False
 
     @cached_property
     def touched(self) -> list[int]:
@@ -63,7 +58,7 @@ class Block:
 def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, machine: Machine) -> Block:
     """`seconds` is roughly what its op takes."""
     if task.kind == "op":
-        return _Lowering(task, storage, tags, machine).block(seconds)
+        return _Lowering(task, storage, tags, machine).block(seconds, task.launches)
     if each := task.exchange:
         each = replace(each, home=task.homes[0], result=each.result and task.homes[1], origin=task.origin)
         return Block((), (each,), 0, range(0))
@@ -77,7 +72,7 @@ def lower(task: Task, storage: Storage, tags: Iterator[int], seconds: float, mac
     else:
         access = Access.plain(range(len(target.buffer.shape)))
         fetch = Fetch(source, target.layout, access, target.buffer, "park", tag, origin=task.origin)
-    return Block((fetch,), (Wait(tag, task.origin),), 0, range(0), task.kind == "gather")
+    return Block((fetch,), (Wait(tag, task.origin),), 0, range(0), task.launches)
 
 
 class _Lowering:
@@ -93,7 +88,7 @@ class _Lowering:
         self._ahead: list[list[Instruction]] = [[] for _ in self._before]
         self._views: list[View] = []
 
-    def block(self, seconds: float) -> Block:
+    def block(self, seconds: float, launches: bool) -> Block:
         first_buffer = len(self._storage.buffers)
         for number in range(len(self._op.operands) if self._updated_dim is None else BASE):
             self._views.append(self._operand(number))
@@ -103,7 +98,9 @@ class _Lowering:
             nest = [*self._ahead[depth], *self._before[depth], *nest, *self._after[depth]]
             if depth:
                 nest = [Loop(self._split.loops[depth - 1][1], tuple(nest), self._origin)]
-        return Block(tuple(self._first), tuple(nest), seconds, range(first_buffer, len(self._storage.buffers)))
+        return Block(
+            tuple(self._first), tuple(nest), seconds, range(first_buffer, len(self._storage.buffers)), launches
+        )
 
     def _operand(self, number: int) -> View:
         operand, split, storage = self._op.operands[number], self._split, self._storage

@@ -90,7 +90,7 @@ def rolled_runs(
 def _signature(task: Task, section: int) -> Hashable:
     homes = [(h.layout, h.buffer.space, h.buffer.shape, h.buffer.dtype, h.buffer.copies) for h in task.homes]
     exchange = task.exchange and (task.exchange.action, task.exchange.when, task.exchange.combine, task.exchange.dim)
-    return task.kind, exchange, section, task.profile, task.decided, task.replicated, *homes
+    return task.kind, exchange, section, task.profile, task.decided, task.replicated, task.launches, *homes
 
 
 def _variants(run: Periodic, lead: float) -> Iterator[Periodic]:

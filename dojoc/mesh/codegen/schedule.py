@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, pairwise
 from math import inf
 from typing import TypeVar
 
@@ -89,10 +89,8 @@ def schedule(
     overlap = _Overlap(blocks, list(pairwise([0, *cuts, len(blocks)])), bodies, written_like, memory, machine)
     starts, early, ends = ([list[Instruction]() for _ in blocks] for _ in range(3))
     if machine.core.runs_kernels:  # A kernel moves its own data, between its launch and its end.
-        joined = _joined_to_scans(blocks)
-        for at, block in enumerate(blocks):
-            if block.is_kernel and (at in cuts or not (at in joined or (at and blocks[at - 1].gathers))):
-                starts[at].append(Wait(LAUNCH, block.main[0].origin))
+        for start, block in zip(starts, blocks):
+            start += [Wait(LAUNCH, block.main[0].origin)] * block.launches
     else:
         overlap.reuse(patience=4)
         for share in tuning.LEAD_SHARES:
@@ -119,14 +117,6 @@ def schedule(
         [*starts[at], *needed_first[at], *signals[at], *block.main, *ends[at]] for at, block in enumerate(blocks)
     ]
     return Schedule(ordered, ahead, {twin: overlap.holder(twin) for twin in overlap.aliases})
-
-
-def _joined_to_scans(blocks: Sequence[Block]) -> set[int]:
-    """Those that need no launch. The vector work around a sort or a scan is one kernel, as the choice of experts is."""
-    steps = [{s.fn for each in walk(b.main) if isinstance(each, Compute) for s in each.body} for b in blocks]
-    runs = groupby(range(len(blocks)), lambda at: blocks[at].is_kernel and "dot" not in steps[at])
-    vector = (list(run) for is_vector, run in runs if is_vector)
-    return {at for run in vector if any(steps[each] & {"argsort", "cumsum"} for each in run) for at in run[1:]}
 
 
 class _Overlap:

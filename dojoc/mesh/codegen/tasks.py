@@ -9,6 +9,7 @@ from functools import cache
 from math import prod
 from typing import Literal, NamedTuple
 
+from dojoc.analysis.kernels import launching
 from dojoc.analysis.profile import Profile, profiles_of
 from dojoc.ir.graph import Graph, Op, Value
 from dojoc.ir.update import BASE, base_of, updated_dim, work_done
@@ -44,6 +45,7 @@ class Task(NamedTuple):
     reach: int = 0  # The ops before a reload, or after an offload, for which the plan has room for its copy in SRAM
     updated_dim: int | None = None  # Set if `op` gives only some rows of the tensor that it writes
     replicated: tuple[int, ...] = ()  # The operands of which each core has its whole window in its own DRAM
+    launches: bool = False  # It starts a kernel.
 
 
 def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> list[Task]:
@@ -66,6 +68,7 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
         _place_result(task, storage, changed, visits)
 
     tasks, homes, gathered = [], storage.homes, dict[Hashable, Shards]()
+    kernels = launching(graph, machine.core)
     fabric = cache(lambda: Fabric(machine, Mesh.fit(machine, *plan.mesh)))
     is_remote = cache(lambda layout, split, access: is_worth_gathering(layout, split, access, fabric()))
     for task in ops:
@@ -75,6 +78,7 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
             tasks.append(task._replace(kind="reload", homes=(in_dram[value], homes[value]), reach=lead))
         if base_of(task.op):
             task = task._replace(op=replace(work_done(task.op), result=result), updated_dim=updated_dim(task.op))
+        first = len(tasks)
         sources = [_source(task, number, storage) for number in range(len(task.op.operands))]
         replicated = [at for at, residence in enumerate(task.decided.weights) if residence == "replicated"]
         for number, key in _gathers(task, sources, graph, is_remote) if machine.core.runs_kernels else ():
@@ -84,6 +88,8 @@ def tasks_of(graph: Graph, plan: Plan, machine: Machine, storage: Storage) -> li
             sources[number] = gathered[key]
             replicated.append(number)
         tasks.append(task._replace(homes=(*sources, homes[result]), replicated=tuple(replicated)))
+        if result in kernels:  # Its gathers are part of it.
+            tasks[first] = tasks[first]._replace(launches=True)
         if result in visits:
             lag = visits[result][0].last - task.origin
             tasks.append(task._replace(kind="offload", homes=(homes[result], in_dram[result]), reach=lag))

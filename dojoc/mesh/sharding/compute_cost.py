@@ -34,7 +34,7 @@ def compute_seconds(of: Estimates) -> Array:
     finish = is_finished * (np.maximum(after / core.vector_slots, written / core.load_width) + core.issue_cycles)
     units = np.maximum(matrix / of.rates.machine.matrix.sustained, vector / core.vector_slots)
     cycles = np.maximum(units, np.maximum(ports, turning)) + ramp + core.issue_cycles + finish / of.steps
-    return (cycles * of.trips.prod(0) + core.kernel_cycles) / core.clock
+    return cycles * of.trips.prod(0) / core.clock
 
 
 def _matmuls(of: Estimates) -> list[Array]:

@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy import sparse
 
+from dojoc.analysis.kernels import launching
 from dojoc.analysis.op_classes import OpClass
 from dojoc.ir.update import BASE
 from dojoc.mesh.sharding.cost import Estimates
@@ -46,6 +47,7 @@ class Formulation:
         for each, at in self._at.items():
             if each not in homes and estimates.least_bytes[at].min() > facts.machine.core.sram:
                 raise self._does_not_fit(each)
+        self._launching = launching(facts.graph, facts.machine.core)
         self._options = [len(options.tiling) for options in self._ops.values()]
         self._tables: list[Table] = []
         self._alive: list[Array] = []  # Per table: how many of its passing buffers are alive while each class runs
@@ -137,7 +139,8 @@ class Formulation:
     def _add_op(self, of: OpClass) -> None:
         estimates, options, at, node = self._estimates, self._ops[of], self._at[of], self._node[of]
         results, members = estimates.flows.results[at], len(of.members)
-        seconds, work = estimates.compute[at], self._work[:, at]
+        launches, core = sum(op.result in self._launching for op in of.members) / members, self._machine.core
+        seconds, work = estimates.compute[at] + launches * core.kernel_cycles / core.clock, self._work[:, at]
         for operand in set(range(len(of.profile.op.operands))) - {*of.weights, *(number for number, _ in of.sources)}:
             flows = estimates.flows_of(of, operand)
             seconds, work = seconds + estimates.dram_seconds[flows], work + estimates.flows.buffer_bytes[flows]

@@ -44,6 +44,7 @@ class Core(Section):
     code_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # Of the SRAM, for instructions. The others lie in DRAM.
     launch_cycles: Cycles = 0  # Once in each step, before its first instruction
     kernel_cycles: Cycles = 0  # To start a kernel
+    fuses_layers: bool = False  # The ops of a norm, or of attention, share one launch.
 
     @property
     def runs_kernels(self) -> bool:
