@@ -102,14 +102,14 @@ def gemm() -> str:
 
     import dojoc
 
-    class Product(torch.nn.Module):
+    class Matmul(torch.nn.Module):
         def forward(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return left @ right
 
     rows = []
     for side, measured in {128: 0.17, 512: 3.0, 1024: 9.2, 2048: 20.1, 4096: 40.9, 8192: 30.8}.items():
         operands = tuple(torch.empty(side, side, device="meta") for _ in range(2))
-        summary = dojoc.compile(Product(), operands, target="sn10", **_BF16).summary()
+        summary = dojoc.compile(Matmul(), operands, target="sn10", **_BF16).summary()
         rows.append(
             comparison.Row(f"N = {side}", measured * 1e3, round(summary["flops"] / summary["step_seconds"] / 1e9))
         )

@@ -25,7 +25,7 @@ def expert_matmuls(graph: Graph, weights: Container[Value]) -> dict[Value, froze
     for op, profile in zip(graph.ops, profiles_of(graph).values()):
         for operand, factors in zip(op.operands, op.operand_factors) if op.has_dot else ():
             if operand.value in weights and (is_routed or operand.access.lookups):
-                dots = profile.work.products
+                dots = profile.work.matmuls
                 if any(factors.intersection(dot.batch) and factors.intersection(dot.depth) for dot in dots):
                     found[op.result] = factors
     return found

@@ -10,7 +10,7 @@ from dojort.machine.sections import Core
 def stands_alone(profile: Profile, core: Core) -> bool:
     """A library's matmul does. Attention's are batched, and fuse with what lies around them."""
     looks_up = any(operand.access.lookups for operand in profile.op.operands)
-    return not core.fuses_layers or any(looks_up or not each.batch for each in profile.work.products)
+    return not core.fuses_layers or any(looks_up or not each.batch for each in profile.work.matmuls)
 
 
 def launching(graph: Graph, core: Core) -> set[Value]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dojoc.analysis.profile import Profile
 from dojort.kernel.scalar import FUNCTIONS
-from dojort.kernel.work import Factors, Product, multiplied_type
+from dojort.kernel.work import Factors, Matmul, multiplied_type
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu, runs_in_the_tail
 
@@ -28,14 +28,14 @@ def core_seconds(profile: Profile, machine: Machine) -> float:
     issues = sum(points(factors) * count for factors, count in work.vector.items())
     read = kept + sum(points(factors) * count for factors, count in work.loads.items())
     rest = np.array([0, issues / core.vector_lanes / core.vector_slots, read], float)
-    ways = (_ways(each, op.sizes, machine) for each in work.products[:_MOST_PRODUCTS])
+    ways = (_ways(each, op.sizes, machine) for each in work.matmuls[:_MOST_PRODUCTS])
     matrix, vector, loaded = np.array([sum(chosen, rest) for chosen in product(*ways)]).T
     matrix, vector = matrix / machine.matrix.efficiency, vector / core.vector_efficiency
     units = matrix + vector - core.overlap * np.minimum(matrix, vector)
     return float(max(np.maximum(units, loaded / core.load_width).min(), stored / core.store_width)) / core.clock
 
 
-def _ways(dot: Product, sizes: tuple[int, ...], machine: Machine) -> list[tuple[float, float, float]]:
+def _ways(dot: Matmul, sizes: tuple[int, ...], machine: Machine) -> list[tuple[float, float, float]]:
     """The cycles of the matrix unit and of the vector unit, and the bytes loaded, for each unit that could multiply."""
     batch, m, n, k = (prod(sizes[f] for f in factors) for factors in (dot.batch, dot.rows, dot.columns, dot.depth))
     ways = [(0.0, batch * m * n * k / machine.lanes(dot.dtype), float(batch * (m + n) * k * dot.stored_bytes))]

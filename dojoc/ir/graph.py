@@ -150,7 +150,7 @@ class Op:
         if not (self.has_dot or self.call):
             return 0
         dots = [kept.union(step.factors) for step, kept in zip(self.body, self.step_factors) if step.fn == "dot"]
-        dots += [left | right for left, right, _ in self.call.products] if self.call else []
+        dots += [left | right for left, right, _ in self.call.matmuls] if self.call else []
         return round(2 * self.useful * sum(prod(self.sizes[factor] for factor in factors) for factors in dots))
 
 

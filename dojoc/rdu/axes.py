@@ -56,7 +56,7 @@ def cuttable(profile: Profile) -> tuple[bool, ...]:
 
 def _multiplied_operands(op: Op) -> list[int]:
     if op.call:
-        return list(range(len(op.operands))) if op.call.products else []
+        return list(range(len(op.operands))) if op.call.matmuls else []
     numbers, pending = [], [arg for step in op.body if step.fn == "dot" for arg in step.args]
     while pending:
         step = op.body[pending.pop()]

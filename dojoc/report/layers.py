@@ -61,8 +61,8 @@ def split_in_words(compute: Compute, replicas: int) -> str:
 
 
 def flops_of(body: Body, accesses: Sequence[Access], sizes: Sequence[int]) -> int:
-    products = work_of(body, operand_factors(accesses), sizes).products
-    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in products)
+    matmuls = work_of(body, operand_factors(accesses), sizes).matmuls
+    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in matmuls)
 
 
 def work_in_a_word(steps: Sequence[Step]) -> str:

@@ -81,8 +81,8 @@ class OpTable:
         self.epilogue = Terms(epilogues, width)
         self.loads = Terms([work.loads.items() for work in works], width)
         self.scratch = Terms([[(factors, 1) for factors in work.kept] for work in works], width)
-        self.dots = Terms([[(dot.batch, dot.stored_bytes) for dot in work.products] for work in works], width)
-        dots = [dot for work in works for dot in work.products]
+        self.dots = Terms([[(dot.batch, dot.stored_bytes) for dot in work.matmuls] for work in works], width)
+        dots = [dot for work in works for dot in work.matmuls]
         self.dot_types = [dot.dtype for dot in dots]
         self.dot_sides = np.array([masks((getattr(d, s) for d in dots), width) for s in ("rows", "columns", "depth")])
 
@@ -134,7 +134,7 @@ class OpTable:
     def transposes(self) -> tuple[Terms, Terms, Terms]:
         """For the vector unit by class, and by dot with its right operand held in a systolic array, and its left."""
         found = [each.transposes for each in self._profiles]
-        held = ([turned[side] for each in found for turned in each.products] for side in (0, 1))
+        held = ([turned[side] for each in found for turned in each.matmuls] for side in (0, 1))
         return Terms([each.vector for each in found], self.width), *(Terms(each, self.width) for each in held)  # type: ignore[return-value]
 
     @cached_property

@@ -65,14 +65,14 @@ def own_best(facts: StageFacts, allowed: Allowed) -> dict[OpClass, Array]:
     like = {each: first.setdefault((each.profile, each.weights, allowed[each]), each) for each in allowed}
     splits = {}
     for each in first.values():
-        ways = [(), each.weights] if each.weights and each.profile.work.products else [()]
-        most = tuning.SPLITS_WEIGHED // (1 if each.profile.work.products else 2)
+        ways = [(), each.weights] if each.weights and each.profile.work.matmuls else [()]
+        most = tuning.SPLITS_WEIGHED // (1 if each.profile.work.matmuls else 2)
         found = (tilings.promising_splits(each.profile, facts.rates, allowed[each], most, free) for free in ways)
         splits[each] = np.concatenate(list(found))
     estimates = Estimates.of(facts.table, facts.rates, splits)
     guesses = [facts.standalone_seconds(estimates, in_place) for in_place in (True, False)]
     for each, at in estimates.ranges.items():
-        most = tuning.SPLITS_PROPOSED + (2 if each.profile.work.products else -1)
+        most = tuning.SPLITS_PROPOSED + (2 if each.profile.work.matmuls else -1)
         splits[each] = joined(*(splits[each][tilings.best_of_each_pattern(splits[each], g[at], most)] for g in guesses))
     return {each: splits[like[each]] for each in allowed}
 
@@ -122,7 +122,7 @@ def suiting_neighbours(
             tilings.following(each.profile, allowed[each], at, [layout_of(source.profile, c) for c in splits[source]])
             for at, source in followed
         ]
-        is_light = is_own and not each.profile.work.products
+        is_light = is_own and not each.profile.work.matmuls
         adopt(each, offers, [*each.weights, *(at for at, _ in followed)], most * (3 if is_light else 1))
     return splits
 

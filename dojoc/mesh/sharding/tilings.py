@@ -45,7 +45,7 @@ def rough_seconds(profile: Profile, rates: Rates, splits: Array, free: Collectio
     per_byte = 0.5 / min(rates.port, rates.y, rates.x)
     weights = [
         *(issues / core.vector_lanes / core.vector_slots / core.clock for issues in work.vector.values()),
-        *(2 * rates.machine.cores / rates.machine.peak_flops(dot.dtype) for dot in work.products),
+        *(2 * rates.machine.cores / rates.machine.peak_flops(dot.dtype) for dot in work.matmuls),
         *(per_byte * operand.value.dtype.bytes * (at not in free) for at, operand in enumerate(op.operands)),
     ]
     sums = (spread[op.rank :] > 1).any(axis=0) * per_byte * profile.partial_dtype.bytes
@@ -56,7 +56,7 @@ def rough_seconds(profile: Profile, rates: Rates, splits: Array, free: Collectio
 @lru_cache(maxsize=4096)
 def _term_masks(profile: Profile) -> Array:
     op, work = profile.op, profile.work
-    dots = [(*dot.batch, *dot.rows, *dot.columns, *dot.depth) for dot in work.products]
+    dots = [(*dot.batch, *dot.rows, *dot.columns, *dot.depth) for dot in work.matmuls]
     return masks([*work.vector, *dots, *op.operand_factors, range(op.rank)], len(op.sizes)).T.astype(float)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import ceil, prod
 
 from dojort.kernel.order import Turned, transposes_of
-from dojort.kernel.work import Factors, Product, work_of
+from dojort.kernel.work import Factors, Matmul, work_of
 from dojort.machine.model import Machine
 from dojort.mesh.instructions import Compute
 
@@ -35,7 +35,7 @@ class _Tile:
         results = self._points(tuple(range(rank)))
         jobs = [self._vector(self._points(over), instructions) for over, instructions in work.vector.items()]
         jobs += [self._loading(self._points(over) * size) for over, size in work.loads.items()]
-        jobs += [self._product(p, order.products[at] if order else ((), ())) for at, p in enumerate(work.products)]
+        jobs += [self._matmul(p, order.matmuls[at] if order else ((), ())) for at, p in enumerate(work.matmuls)]
         jobs += [self._transposing(order.vector if order else ()), self._storing(results * result.dtype.bytes)]
         if compute.accumulate:  # The matrix unit adds to what it is given; anything else needs the vector unit.
             jobs += [self._loading(results * result.dtype.bytes), self._vector(results, compute.body[-1].fn != "dot")]
@@ -43,21 +43,21 @@ class _Tile:
             jobs += [self._storing(compute.scratch.bytes), self._loading(compute.scratch.bytes)]
         return _together(*jobs)
 
-    def _product(self, product: Product, turned: tuple[Turned, Turned]) -> Cycles:
+    def _matmul(self, matmul: Matmul, turned: tuple[Turned, Turned]) -> Cycles:
         """On the matrix units with either operand in front, or on the vector unit: whichever ends first."""
         machine = self._machine
-        batch, left, right, depth = map(self._points, (product.batch, product.rows, product.columns, product.depth))
-        multiplying = ceil(batch * left * right * depth / machine.lanes(product.dtype))
+        batch, left, right, depth = map(self._points, (matmul.batch, matmul.rows, matmul.columns, matmul.depth))
+        multiplying = ceil(batch * left * right * depth / machine.lanes(matmul.dtype))
         ways = []
-        if terms := machine.matrix.rate(product.dtype):  # That many share a place along the unit's depth.
-            places, width = ceil(depth / terms), terms * product.stored_bytes
+        if terms := machine.matrix.rate(matmul.dtype):  # That many share a place along the unit's depth.
+            places, width = ceil(depth / terms), terms * matmul.stored_bytes
             on_units = self._systolic if machine.matrix.weight_load_cycles else self._blocked
             for (rows, columns), turns in zip([(left, right), (right, left)], turned):
                 ways.append(_together(on_units(batch, rows, columns, places, width), self._transposing(turns)))
         way = min(ways, key=lambda way: max(way["matrix"], way["transpose"]), default=None)
         if way and way.get("alone", 0) + max(way["matrix"], way["transpose"]) <= multiplying:
             return way
-        return {"vector": multiplying, **self._loading(batch * depth * (left + right) * product.stored_bytes)}
+        return {"vector": multiplying, **self._loading(batch * depth * (left + right) * matmul.stored_bytes)}
 
     def _blocked(self, batch: int, rows: int, columns: int, depth: int, element_bytes: float) -> Cycles:
         """Every cycle, each unit reads a block of both operands and multiplies them."""

@@ -36,7 +36,7 @@ class Call:
         return tuple(map(self.indices.index, indices))
 
     @cached_property
-    def products(self) -> tuple[tuple[frozenset[int], frozenset[int], frozenset[int]], ...]:
+    def matmuls(self) -> tuple[tuple[frozenset[int], frozenset[int], frozenset[int]], ...]:
         """The factors of each matrix product's two operands and of its result."""
         found = []
         for term, count in self.cost:

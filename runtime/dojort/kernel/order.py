@@ -15,7 +15,7 @@ Turned = tuple[tuple[Factors, int], ...]  # What is transposed: so many bytes pe
 @dataclass(frozen=True)
 class Transposes:
     vector: Turned  # Operands that run along the result's lanes, but are not stored along them
-    products: tuple[tuple[Turned, Turned], ...]  # With the right operand held in a systolic array, and with the left
+    matmuls: tuple[tuple[Turned, Turned], ...]  # With the right operand held in a systolic array, and with the left
 
 
 def transposes_of(
@@ -31,7 +31,7 @@ def transposes_of(
     A systolic array takes the streamed operand along the depth, and both the held one and the result along its columns.
     """
     if body[-1].call:  # Its declared cost is taken to include them.
-        return Transposes((), (((), ()),) * len(work.products))
+        return Transposes((), (((), ()),) * len(work.matmuls))
     varies = step_factors(body, operands)
     result_lanes = frozenset([factor for factor in range(rank) if sizes[factor] > 1][-1:])
 
@@ -45,21 +45,21 @@ def transposes_of(
         is_needed = lanes and lanes.isdisjoint(wanted) and any(sizes[f] > 1 for f in varies[position] & set(wanted))
         return ((tuple(varies[position]), step.dtype.bytes),) if is_needed else ()
 
-    products = []
+    matmuls = []
     dots = [step for step in body if step.fn == "dot"]
-    for dot, product in zip(dots, work.products):
-        made = (*product.batch, *product.rows, *product.columns)
+    for dot, matmul in zip(dots, work.matmuls):
+        made = (*matmul.batch, *matmul.rows, *matmul.columns)
         ways = []
-        for (streamed, held), columns in [(dot.args, product.columns), (dot.args[::-1], product.rows)]:
+        for (streamed, held), columns in [(dot.args, matmul.columns), (dot.args[::-1], matmul.rows)]:
             is_across = dot is dots[-1] and result_lanes & set(made) - set(columns)
             result = ((made, dot.dtype.bytes),) if is_across else ()
-            ways.append((*turned(streamed, product.depth), *turned(held, columns), *result))
-        products.append((ways[0], ways[1]))
+            ways.append((*turned(streamed, matmul.depth), *turned(held, columns), *result))
+        matmuls.append((ways[0], ways[1]))
     loads = [] if dots else [position for position, step in enumerate(body) if step.fn == "load"]
     # A reduction along the lanes combines them where they are.
     reduced = frozenset(factor for step in body if step.combine for factor in step.factors)
     along = [position for position in loads if varies[position] & result_lanes]
-    return Transposes(tuple(each for at in along for each in turned(at, result_lanes | reduced)), tuple(products))
+    return Transposes(tuple(each for at in along for each in turned(at, result_lanes | reduced)), tuple(matmuls))
 
 
 def _lanes(access: Access, sizes: Sequence[int]) -> frozenset[int]:

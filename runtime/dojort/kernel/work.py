@@ -15,7 +15,7 @@ Factors = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """A dot, as a batch of (rows x depth) by (depth x columns) products."""
 
     batch: Factors
@@ -28,7 +28,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Work:
-    products: tuple[Product, ...]
+    matmuls: tuple[Matmul, ...]
     vector: dict[Factors, float]  # 32-bit vector instructions per point of these factors
     loads: dict[Factors, int]  # Bytes that the vector unit reads per point
     kept: tuple[Factors, ...]  # Intermediates that must be held whole, since a reduction lies between their uses
@@ -38,7 +38,7 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
     varies = step_factors(body, operands)
     if call := body[-1].call:
         return _work_of_call(call, body, varies)
-    products, kept = [], []
+    matmuls, kept = [], []
     vector: dict[Factors, float] = {}
     loads: dict[Factors, int] = {}
     free = _widenings_for_dots(body)
@@ -51,7 +51,7 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
             batch, rows, columns = map(_sorted, (left & right, left - right, right - left))
             dtype = _multiplied_by(body, step)
             stored = 1 if dtype is DType.I8 else max(_stored(body, arg).bytes for arg in step.args)
-            products.append(Product(batch, rows, columns, step.factors, dtype, stored))
+            matmuls.append(Matmul(batch, rows, columns, step.factors, dtype, stored))
         elif step.fn == "load":
             if position in vector_args or position == len(body) - 1:
                 points = _sorted(varies[position])
@@ -61,11 +61,11 @@ def work_of(body: Body, operands: Sequence[frozenset[int]], sizes: Sequence[int]
         feeds_reduction = any(later.combine for later in body[position + 1 :]) if step.combine else False
         if step.fn in ("cumsum", "argsort") or (step.fn == "dot" and feeds_reduction):
             kept.append(_sorted(varies[position]))
-    return Work(tuple(products), vector, loads, tuple(kept))
+    return Work(tuple(matmuls), vector, loads, tuple(kept))
 
 
 def _work_of_call(call: Call, body: Body, varies: Sequence[frozenset[int]]) -> Work:
-    """The cost that the user declared, and one reading of each operand. Products multiply the narrowest operands."""
+    """The cost that the user declared, and one reading of each operand. Matmuls multiply the narrowest operands."""
     vector: dict[Factors, float] = {}
     loads: dict[Factors, int] = {}
     for term, count in call.cost:
@@ -75,17 +75,17 @@ def _work_of_call(call: Call, body: Body, varies: Sequence[frozenset[int]]) -> W
     for arg in body[-1].args:
         loads[_sorted(varies[arg])] = loads.get(_sorted(varies[arg]), 0) + body[arg].dtype.bytes
     dtype = multiplied_type(body)
-    products = []
-    for left, right, made in call.products:
+    matmuls = []
+    for left, right, made in call.matmuls:
         batch, rows, columns, depth = map(_sorted, (left & right & made, left - right, right - left, left - made))
-        products.append(Product(batch, rows, columns, depth, dtype, dtype.bytes))
-    kept = tuple(_sorted(made) for _, _, made in call.products if not made <= varies[-1])
-    return Work(tuple(products), vector, loads, kept)
+        matmuls.append(Matmul(batch, rows, columns, depth, dtype, dtype.bytes))
+    kept = tuple(_sorted(made) for _, _, made in call.matmuls if not made <= varies[-1])
+    return Work(tuple(matmuls), vector, loads, kept)
 
 
 def multiplied_type(body: Body) -> DType:
     """The type of its first matmul's operands, or float32 if it has none."""
-    if (call := body[-1].call) and call.products:
+    if (call := body[-1].call) and call.matmuls:
         return min((body[arg].dtype for arg in body[-1].args), key=lambda dtype: (not dtype.is_float, dtype.bytes))
     return next((_multiplied_by(body, step) for step in body if step.fn == "dot"), DType.F32)
 

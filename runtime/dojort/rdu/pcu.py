@@ -87,17 +87,17 @@ def tile_cost(task: Task, parts: Array, machine: Rdu, filled: Array | None = Non
     vector = sum((np.ceil(points(f) / pcu.lanes) * -(-count // pcu.stages) for f, count in simd.items()), zero)
     vector_ops = sum((points(factors) * count for factors, count in simd.items()), zero)
     systolic = flops = zero
-    for product in work.products:
-        batch, rows, columns, depth = map(points, (product.batch, product.rows, product.columns, product.depth))
+    for matmul in work.matmuls:
+        batch, rows, columns, depth = map(points, (matmul.batch, matmul.rows, matmul.columns, matmul.depth))
         ways = [np.ceil(a / pcu.stages) * np.ceil(b / pcu.lanes) for a, b in [(rows, columns), (columns, rows)]]
         blocks = batch * np.minimum(*ways)
         # A block's sums leave a stage a cycle, while the next block is summed.
-        on_array = blocks * np.maximum(np.ceil(depth / pcu.products(product.dtype)), pcu.stages)
-        on_lanes = np.ceil(batch * rows * columns * depth / pcu.lanes / pcu.products(product.dtype))
+        on_array = blocks * np.maximum(np.ceil(depth / pcu.products(matmul.dtype)), pcu.stages)
+        on_lanes = np.ceil(batch * rows * columns * depth / pcu.lanes / pcu.products(matmul.dtype))
         is_systolic = on_array <= on_lanes
         down, across = np.where(ways[0] <= ways[1], (rows, columns), (columns, rows))
         edges = np.minimum(down, pcu.stages) + np.minimum(across, pcu.lanes)
-        moved = moved + np.where(is_systolic, blocks * edges, batch * (rows + columns)) * depth * product.stored_bytes
+        moved = moved + np.where(is_systolic, blocks * edges, batch * (rows + columns)) * depth * matmul.stored_bytes
         systolic, vector = systolic + on_array * is_systolic, vector + on_lanes * ~is_systolic
         flops = flops + 2 * batch * rows * columns * depth
     is_partial = (parts[:, task.rank :].prod(axis=1) > 1) | (task.tile[task.rank :] != task.sizes[task.rank :])

@@ -10,7 +10,7 @@ from dojort.checked.rdu.boxes import Box, lengths, parts_of, volume, window
 from dojort.kernel.access import operand_factors
 from dojort.kernel.body import Body, step_factors
 from dojort.kernel.scalar import FUNCTIONS
-from dojort.kernel.work import Factors, Product, Work, work_of
+from dojort.kernel.work import Factors, Matmul, Work, work_of
 from dojort.machine.rdu import Rdu, runs_in_the_tail
 from dojort.rdu.code import Kernel
 
@@ -60,7 +60,7 @@ class Pcus:
         results = points(range(kernel.rank))
         # A vector passes through all stages in a cycle's time, and again if its instructions are more than they are.
         jobs = [(ceil(points(f) / pcu.lanes) * ceil(count / pcu.stages), 0.0) for f, count in stages.items()]
-        jobs += [self._product(p, *map(points, (p.batch, p.rows, p.columns, p.depth))) for p in work.products]
+        jobs += [self._matmul(p, *map(points, (p.batch, p.rows, p.columns, p.depth))) for p in work.matmuls]
         jobs += [(0, points(factors) * size) for factors, size in work.loads.items()]
         jobs += [(0, 2 * _SUM_BYTES * points(factors)) for factors in work.kept]
         jobs += [(0, results * kernel.dtype.bytes)]
@@ -74,10 +74,10 @@ class Pcus:
         )
         return cycles, sum(size for _, size in jobs)
 
-    def _product(self, product: Product, batch: int, left: int, right: int, depth: int) -> tuple[int, float]:
+    def _matmul(self, matmul: Matmul, batch: int, left: int, right: int, depth: int) -> tuple[int, float]:
         """As a systolic array, with either operand along its lanes, or as a SIMD pipeline: whichever ends first."""
         pcu = self._machine.pcu
-        pairs, row_bytes = pcu.products(product.dtype), depth * product.stored_bytes
+        pairs, row_bytes = pcu.products(matmul.dtype), depth * matmul.stored_bytes
         ways = []
         for down, across in [(left, right), (right, left)]:
             blocks = batch * len(range(0, down, pcu.stages)) * len(range(0, across, pcu.lanes))

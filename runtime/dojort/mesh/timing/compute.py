@@ -58,7 +58,7 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
     accesses = [view.access for view in compute.operands]
     varying = [access.factors for access in accesses]
     work = work_of(compute.body, varying, split.sizes)
-    transposes = Transposes((), (((), ()),) * len(work.products))
+    transposes = Transposes((), (((), ()),) * len(work.matmuls))
     if core.transpose_width:
         transposes = transposes_of(compute.body, work, accesses, varying, len(compute.result.buffer.shape), split.sizes)
     results = prod(split.tile[: len(compute.result.buffer.shape)])
@@ -68,21 +68,21 @@ def compute_cost(compute: Compute, machine: Machine) -> ComputeCost:
     on_matrix = _on_arrays if matrix.weight_load_cycles else _on_blocks
     passes = multiplying = ramp = 0
     transposing = turning(transposes.vector)
-    for product, turned in zip(work.products, transposes.products):
-        batch, rows, columns, depth = map(points, (product.batch, product.rows, product.columns, product.depth))
-        rate = matrix.rate(product.dtype)
+    for matmul, turned in zip(work.matmuls, transposes.matmuls):
+        batch, rows, columns, depth = map(points, (matmul.batch, matmul.rows, matmul.columns, matmul.depth))
+        rate = matrix.rate(matmul.dtype)
         slots = ceil(depth / (rate or 1))
         runs = [on_matrix(matrix, batch, rows, columns, slots), on_matrix(matrix, batch, columns, rows, slots)]
         run, turns = min(zip(runs, map(turning, turned)), key=lambda way: max(way[0].cycles, way[1]))
-        on_vector = ceil(batch * rows * columns * depth / machine.lanes(product.dtype))
+        on_vector = ceil(batch * rows * columns * depth / machine.lanes(matmul.dtype))
         if rate and max(run.cycles, turns) + run.ramp <= on_vector:
             passes, multiplying, transposing = passes + run.passes, multiplying + run.cycles, transposing + turns
             ramp += run.ramp
             vector += ceil(run.sums / core.vector_lanes)
-            loaded += ceil(run.loaded * rate) * product.stored_bytes
+            loaded += ceil(run.loaded * rate) * matmul.stored_bytes
         else:
             vector += on_vector * core.vector_slots
-            loaded += batch * (rows + columns) * depth * product.stored_bytes
+            loaded += batch * (rows + columns) * depth * matmul.stored_bytes
     if compute.accumulate:
         loaded += stored
         vector += 0 if compute.body[-1].fn == "dot" else ceil(results / core.vector_lanes)
