@@ -113,7 +113,8 @@ class ShapeSearch(Generic[P]):
         expected = self._closed + with_seen @ inverse @ errors
         expected += np.where(self._is_left, self._handicaps, self._margins)
         favourite = planned[column := int(expected[planned].argmin())]
-        own = sum(np.square([*np.outer(e[:2], self._spreads), *(self._traits * e[2:]).T]).sum(axis=0) for e in sources)
+        parts = [part for e in sources for part in (*np.outer(e[:2], self._spreads), *(self._traits * e[2:]).T)]
+        own = np.square(parts).sum(axis=0)
         apart = with_seen - with_seen[favourite]
         variances = own + own[favourite] - 2 * of_steps[:, column] - (apart @ inverse * apart).sum(axis=1)
         # Where the results so far have held few surprises, few more are expected.

@@ -113,7 +113,8 @@ def _is_one_op(compute: Compute, loops: int) -> bool:
     """Whether each tile is a part of the result, or else adds to a total just as the body would."""
     split, body, buffer, last = compute.split, compute.body, compute.result.buffer, compute.body[-1]
     rank, looped = len(buffer.shape), [factor for factor, _ in split.loops[:loops]]
-    used = set(range(rank)).union(*(step.factors for step in body), *(view.access.factors for view in compute.operands))
+    read = [view.access.factors for view in compute.operands]
+    used = set(range(rank)).union(*read, *(step.factors for step in body))
     cut = {*looped, *(axis.factor for axis in split.axes)}
     if cut & needed_whole(body, rank, len(split.sizes)) or not _walks(split, loops, used):
         return False
