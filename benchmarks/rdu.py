@@ -87,6 +87,31 @@ def large_models() -> Iterator[list[str]]:
         ]
 
 
+def goals() -> Iterator[list[str]]:
+    from dojoc.api import compile_source, open_source
+    from dojoc.options import Options
+    from dojort.rdu.program import RduProgram
+
+    yield ["Case", "Modelled step", "Share of peak", "Goal", "Any program", "Its cuts and homes", "Its tiles too"]
+    mlp = {"size": "large", "batch": 1024, "loss": True}
+    cases: list[tuple[str, str, dict[str, Any] | None, dict[str, Any], float]] = [
+        ("ResNet-50, batch 1", str(real_models.onnx_file("resnet50")), None, {}, 0.3),
+        ("Large MLP training, batch 1,024", "models/mlp.py:mlp", mlp, {"train": "sgd"}, 0.25),
+    ]
+    for title, model, args, keywords, goal in cases:
+        options = Options.from_keywords(target="sn10", **_BF16, **keywords)
+        program = compile_source(open_source(model, options, args=args), options)
+        assert isinstance(program, RduProgram)
+        timing, facts, machine = program.timing, program.code.facts, program.code.machine
+        at_peak = facts.flops / machine.peak_flops(facts.precision)
+        starting = timing.start_seconds * len(timing.times)
+        moving = sum(time.memory_bytes["ddr"] for time in timing.times) / machine.dram_rate
+        with_homes = starting + max(at_peak, moving)
+        bounds = facts.bound_seconds, with_homes, max(with_homes, timing.seconds * (1 - facts.solver_gap))
+        shares = [f"{at_peak / seconds:.1%}" for seconds in (timing.seconds, *bounds)]
+        yield [title, format_seconds(timing.seconds), shares[0], f"{goal:.0%}", *shares[1:]]
+
+
 def decoding() -> str:
     """Prabhakar et al., MICRO 2024."""
     summary = _compiled("models/llama.py:decode", {**_BF16, **_DECODING}).result
@@ -133,6 +158,7 @@ TABLES: dict[str, Callable[[], Iterator[list[str]]]] = {
     "Values": values,
     "Mappings": mappings,
     "Large models": large_models,
+    "Goals": goals,
 }
 
 
