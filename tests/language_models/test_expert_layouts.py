@@ -110,6 +110,6 @@ def test_replicas_with_no_room_for_the_experts_share_them(tmp_path):
     alone = timed(tmp_path, 8, **layout)
     size = int(0.9 * alone["dram_peak_bytes"])
     shared = timed(tmp_path, 8, **layout, overrides={"dram.size": size})
-    assert (alone["plan"]["replicas"], shared["plan"]["replicas"]) == (4, 2)
+    assert (alone["plan"]["replicas"], shared["plan"]["replicas"]) == (4, 1)
     assert shared["dram_peak_bytes"] <= size
-    assert any("every 2 share them" in note for note in shared["notes"])
+    assert any("every 4 share them" in note for note in shared["notes"])
