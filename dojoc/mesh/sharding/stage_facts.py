@@ -78,11 +78,14 @@ class StageFacts:
             counts[first.setdefault(each.profile, each)] += each.runs * len(each.members)
         heaviest = sorted(counts, key=lambda c: -counts[c] * np.prod(c.profile.op.sizes, dtype=float))
 
+        # Loops hide all but one trip's transfers, unless the links also carry the state and what is saved for it.
+        hidden = 0.5 if self.graph.state else 1 - 1 / tuning.TYPICAL_TRIPS
+
         def seconds(rates: Rates) -> float:
             judges, most = heaviest[: tuning.CLASSES_WEIGHED], tuning.SPLITS_WEIGHED // 4
             splits = {c: promising_splits(c.profile, rates, c.profile.splittable, most) for c in judges}
             estimates = Estimates.of(self.table, rates, splits)
-            scores = self.standalone_seconds(estimates, hidden=1 - 1 / tuning.TYPICAL_TRIPS)
+            scores = self.standalone_seconds(estimates, hidden=hidden)
             return sum(counts[each] * scores[at].min() for each, at in estimates.ranges.items())
 
         options = [Rates(machine, shape) for shape in meshes]
