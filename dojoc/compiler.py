@@ -63,7 +63,6 @@ _PRECISION_PASSES = {
 _BLOCKWISE_PASSES = ("fuse_attention", "skip_masked", "sweep_blocks")
 _LEAST_UPDATED_SHARE = 1 / 1024  # Of all SRAM. A smaller tensor is rewritten whole sooner than a store would end.
 _FP16_LOSS_SCALE = 1024
-_GATED_MATMULS = 3  # In one feed-forward layer
 
 Passes = Callable[[Graph, Fusion, Options], tuple[Graph, Graph]]
 

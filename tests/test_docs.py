@@ -60,5 +60,5 @@ def test_the_readme_gives_the_miss_that_the_accuracy_page_measures():
     readme, accuracy = (" ".join(prose(page).split()) for page in (PAGES[0], ROOT / "benchmarks/results/accuracy.md"))
     error = float(re.search(r"\| 4 chips \|[^|]+\|[^|]+\| (\S+)% \|", accuracy)[1])
     assert f"a GPT step is off by {error:+.0f}%" in readme
-    unseen = re.search(r"further traces .*? median error is ([\d.]+%)", accuracy)[1]
-    assert f"{unseen} on others" in readme
+    held_out = re.search(r"\| All of these[ |]+\d+ \| ([\d.]+%)", accuracy)[1]
+    assert f"{held_out}, each family held out" in readme

@@ -11,6 +11,7 @@ from dojort.mesh.split import Split
 from dojort.mesh.timing.compute import compute_cost
 
 ISSUE, RAMP = 32, 3 * 128
+V3_AT_PEAK = {"target": "tpu-v3", "matrix.program_efficiency": 1}
 
 
 def cycles(body, sizes, orders, rank, target="tpu-v2", **overrides):
@@ -49,8 +50,8 @@ def test_a_busy_chip_draws_its_tdp(target, watts):
 
 def test_a_row_passes_each_block_of_weights_in_a_cycle():
     assert product(1024, 256, 384) == (2 * 3 * 1024 + RAMP, "matrix unit")
-    assert product(1024, 256, 384, target="tpu-v3") == (3 * 1024 + RAMP, "matrix unit")
-    assert product(1024, 128, 128, target="tpu-v3") == (512 + RAMP, "matrix unit")
+    assert product(1024, 256, 384, **V3_AT_PEAK) == (3 * 1024 + RAMP, "matrix unit")
+    assert product(1024, 128, 128, **V3_AT_PEAK) == (512 + RAMP, "matrix unit")
 
 
 def test_padding_costs_as_much_as_data():
