@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from math import isfinite
@@ -42,13 +43,11 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
         divisions = (replace(each, gathers_weights=gathers) for each in _divisions(graph, used, fusion, names, options))
         return search(list(map(Division, divisions)), options.mapping, options.time_limit, is_greedy)
 
-    mapped, may_shrink = mapped_on(floor), options.strategy == "auto" and not (options.replicas or options.stages)
-    while may_shrink and not gathers and (fewer := _fewer_sockets(mapped, facts.bound_seconds)):
-        try:
-            rival = mapped_on(fewer)
-        except DoesNotFitError:
-            break
-        mapped, may_shrink = min(mapped, rival, key=lambda each: each.seconds), rival.seconds < mapped.seconds
+    mapped = latest = mapped_on(floor)
+    may_shrink = options.strategy == "auto" and not (options.replicas or options.stages or gathers)
+    with suppress(DoesNotFitError):
+        while may_shrink and (fewer := _fewer_sockets(latest, facts.bound_seconds / (mapped.seconds or 1))):
+            mapped = min(mapped, latest := mapped_on(fewer), key=lambda each: each.seconds)
     prepared = mapped.division.prepared
     notes = list(facts.notes)
     if options.strategy in ("data", "tensor") and floor.ranks == 1:
@@ -69,15 +68,18 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
     return emit(prepared, mapped.launches, mapped.division.catalog.liveness, mapped.memory, ports, facts)
 
 
-def _fewer_sockets(mapped: Mapped, bound_seconds: float) -> Floor | None:
-    """Half as many, if the ranks exchange for much of the step and the bound leaves so few a chance."""
+def _fewer_sockets(mapped: Mapped, bound_share: float) -> Floor | None:
+    """Half as many, if the ranks exchange for much of the step and the bound leaves so few a chance.
+
+    `bound_share` is the whole machine's bound over the best step so far.
+    """
     prepared = mapped.division.prepared
     floor, sharding, sockets = prepared.floor, prepared.sharding, prepared.floor.sockets // 2
     shared = (op for op in prepared.graph.ops if op.result in sharding.factors and op.result not in sharding.dims)
     seconds = sum(exchange_seconds(op, sharding.factors[op.result], floor) + floor.peer_latency for op in shared)
     if not sockets or seconds < tuning.MATTERS * mapped.seconds:
         return None
-    has_chance = tuning.CONTENDER * bound_seconds * floor.machine.sockets / sockets < mapped.seconds
+    has_chance = tuning.CONTENDER * bound_share * floor.machine.sockets < sockets
     return Floor(floor.machine, sockets, 1) if has_chance else None
 
 
