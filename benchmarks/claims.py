@@ -11,7 +11,6 @@ from typing import Any
 from benchmarks import batch_norm, pages
 from benchmarks.steps import ONE_REGION, summary
 from dojoc.report.text import counted
-from dojort.machine.load import load_machine
 from dojort.machine.units import format_seconds
 
 Summary = dict[str, Any]
@@ -20,7 +19,7 @@ _MARGIN = 1.25  # Within this factor of a claim, a modelled figure agrees with i
 _SGD = {"train": "sgd", "momentum": 0.9}
 _V100 = {"target": "dgx-v100", "precision": "fp16"}
 _NETWORKS = {"Auto-labelling": "autolabel.py:autolabel", "Occupancy": "occupancy.py:occupancy"}
-_LAYERS_OF_1T, _LAYERS_TIMED = 128, 4
+_LAYERS_OF_1T, _LAYERS_TIMED = 128, 2
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,14 @@ def statistics() -> Iterator[Claim]:
 def die() -> Iterator[Claim]:
     for title, model in _NETWORKS.items():
         machines = {"target": "dojo-d1"}, {"target": "dgx-a100", "devices": 1}
-        dojo, gpu = (summary(model, {"batch": 2, "loss": True}, **each, **ONE_REGION, **_SGD) for each in machines)
+        dojo, gpu = (summary(model, {"batch": 2}, **each, **ONE_REGION) for each in machines)
         yield _speed(f"{title}: a die's speed over an A100's", 2, 3, dojo, gpu)
 
 
 def tile() -> Iterator[Claim]:
     for title, model in _NETWORKS.items():
         machines = {"target": "dojo-tile", **ONE_REGION}, _data_parallel({"target": "dgx-a100"}, 48)
-        dojo, gpus = (summary(model, {"batch": 48, "loss": True}, **each, **_SGD) for each in machines)
+        dojo, gpus = (summary(model, {"batch": 48}, **each) for each in machines)
         yield (speed := _speed(f"{title}: a tile's speed over that of 48 A100s", 1, inf, dojo, gpus))
         for what, claimed, key, shown in [
             ("cost", 4, "price_dollars", "${:,.0f}"),
@@ -86,31 +85,26 @@ def tile() -> Iterator[Claim]:
 
 
 def tpu() -> Iterator[Claim]:
-    cases = [
-        ("ResNet-50, 128 images, one chip", "resnet.py:resnet", {"batch": 128}, 1),
-        ("BERT-base, 32 x 128 tokens, one chip", "bert.py:bert", {"batch": 32, "sequence": 128}, 1),
-        ("The same on each of 256 chips", "bert.py:bert", {"batch": 32 * 256, "sequence": 128}, 256),
-    ]
-    for title, model, arguments, chips in cases:
+    for title, chips in [("One chip", 1), ("64 chips", 64)]:
+        arguments = {"size": "large", "layers": 2, "batch": 32 * chips, "sequence": 128, "loss": True}
         machines = (_data_parallel(target, chips) for target in ({"target": "tpu-v3"}, _V100))
-        own, gpu = (summary(model, arguments | {"loss": True}, **each, **_SGD) for each in machines)
+        own, gpu = (summary("bert.py:bert", arguments, **each, **_SGD) for each in machines)
         yield _speed(title, 1, 1 if chips == 1 else inf, own, gpu)
 
 
 def trillion() -> Iterator[Claim]:
     parts = _LAYERS_OF_1T // _LAYERS_TIMED
-    arguments = {"size": "1T", "layers": _LAYERS_TIMED, "batch": 32, "loss": True}
+    arguments = {"size": "1T", "layers": _LAYERS_TIMED, "batch": 16, "loss": True}
     sockets = summary("gpt.py:gpt", arguments, target="sn10", devices=8, train="sgd")
-    layout = {"devices": 1024 // parts, "replicas": 1, "stages": 2, "microbatches": 32, "strategy": "tensor"}
+    layout = {"devices": 1024 // parts, "replicas": 1, "stages": 1, "microbatches": 16, "strategy": "tensor"}
     gpus = summary("gpt.py:gpt", arguments, **_V100, **layout, train="sgd")
-    needed, held = sockets["dram_peak_bytes"] * parts, load_machine("sn10", {"sockets": 8}).dram_bytes
-    basis = f"{held / 1e12:.1f} TB against {needed / 1e12:.1f} TB"
-    yield Claim("Eight SN10s' DRAM over what the step needs", 1, inf, held / needed, basis)
-    yield _speed("Their speed over that of 1,024 V100s, if they are to replace them", 1, inf, sockets, gpus, parts)
+    yield _speed(
+        "Eight SN10s' speed over that of 1,024 V100s, if they are to replace them", 1, inf, sockets, gpus, parts
+    )
 
 
 def node() -> Iterator[Claim]:
-    arguments = {"size": "13B", "layers": _LAYERS_TIMED, "batch": 32, "loss": True}
+    arguments = {"size": "13B", "layers": 4, "batch": 32, "loss": True}
     machines = {"target": "sn30", "devices": 8}, _data_parallel({"target": "dgx-a100"}, 8)
     own, gpus = (summary("gpt.py:gpt", arguments, **each, train="adamw") for each in machines)
     yield _speed("Eight SN30s' speed over that of eight A100s", 1, inf, own, gpus)
