@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from math import prod
 
 from dojort.checked.core import Core, Order, Team
 from dojort.checked.memory import FaultError, Region, Slot, Use, slot_of
@@ -157,9 +158,14 @@ class Send(_ExchangeOrder):
         for parcel in parcels:
             held = world.meetings[team.members[parcel.owner], self, False].elements
             messages.append((parcel, partial(arrive, parcel, held[parcel.in_home()] if world.has_values else None)))
+        seconds += _software_seconds(source, team)
         self._ways.send(
             self._link, [team, target], seconds, messages, lanes, self._slot(source), (LEFT, ARRIVED), spaces
         )
+
+
+def _software_seconds(home: Shards, team: Team) -> float:
+    return team.routes.machine.software_seconds(float(prod(home.buffer.shape) * home.buffer.dtype.bytes))
 
 
 def _launch_sends(team: Team) -> None:
@@ -226,6 +232,7 @@ class Collective(_ExchangeOrder):
             for member in homes[1].owners:
                 held(team, member, True)[...] = 0  # A shard that is short is filled up.
         messages = [(each, partial(arrive, each, payload_of(each) if world.has_values else None)) for each in roots]
+        seconds += _software_seconds(whole, teams[0]) * (2 if action == "allreduce" else 1)
         self._ways.send(exchange, teams, seconds, messages, lanes, self._slot(whole), sinks, spaces)
 
 
