@@ -48,7 +48,9 @@ def _options(row: Row) -> dict[str, Any]:
 
 
 def _layout(row: Row) -> dict[str, Any]:
-    layout = {"replicas": row.replicas, "stages": row.stages, "strategy": "tensor"}
+    """Where a source also cuts the sequence among devices, only `auto` can do likewise."""
+    cuts_sequence = row.devices > row.replicas * row.stages * row.tensor
+    layout = {"replicas": row.replicas, "stages": row.stages, "strategy": "auto" if cuts_sequence else "tensor"}
     if row.task != "train":
         return layout
     return layout | {
