@@ -6,7 +6,7 @@ import pytest
 
 from dojoc.frontend.onnx.operators import quantization
 from dojort import Program
-from dojort.kernel import scalar
+from dojort.kernel import evaluate
 from tests.cli.support import SMALL, fields, model, saved
 from tests.frontend.onnx.models import single
 from tests.onnx_backend.networks import quantized
@@ -42,7 +42,8 @@ def test_a_fault_far_smaller_than_a_flip_fails(flipping, monkeypatch):
 
 
 def test_rounding_the_wrong_way_fails(flipping, monkeypatch):
-    monkeypatch.setitem(scalar.FUNCTIONS, "round", scalar.ScalarFunction(1, lambda x: np.floor(x)))
+    monkeypatch.setitem(evaluate._APPLIED, "round", np.floor)
+    monkeypatch.setitem(evaluate._IN_PLACE, "round", np.floor)
     assert not fields(*flipping, status=1)["errors"]["between roundings"]["passed"]
 
 

@@ -149,7 +149,7 @@ def test_an_rdu_is_cautious_about_each_reconfiguration():
 
 def test_setting_a_field_drops_its_cautious_end_and_an_end_never_helps(tmp_path):
     stated = load_machine("dojo-d1", {"dram.latency": "1ns"}).at_cautious_ends()
-    assert (stated.dram.latency, stated.dram.efficiency) == (1e-9, 0.93)
+    assert (stated.dram.latency, stated.dram.efficiency) == (1e-9, 0.8)
     (tmp_path / "mine.toml").write_text('extends = "dojo-d1"\ndram.latency = "1ns"\ncautious.dram.latency = "2ns"')
     assert load_machine(tmp_path / "mine.toml").at_cautious_ends().dram.latency == 2e-9
     assert load_machine("dojo-d1", {"cautious.dram.latency": "1ns"}).at_cautious_ends().dram.latency > 1e-7

@@ -59,4 +59,5 @@ def test_a_wrong_value_is_not_excused(cases, monkeypatch):
 
 def test_the_uneven_plan_finds_padding_that_is_not_masked(cases, monkeypatch):
     monkeypatch.setattr(Frame, "mask", lambda self, array, factors, neutral: self.spread(array, factors))
+    monkeypatch.setattr("dojort.mesh.execute.joined.computed", lambda *args: None)
     assert judge(cases["reduce_prod_default_axes_keepdims_example"]).verdict == "WRONG"

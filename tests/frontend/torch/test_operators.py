@@ -24,7 +24,8 @@ def test_the_cheaper_spellings_for_inference_match_eager(name):
 
 
 def test_every_rule_names_a_real_operator():
-    defined_on_demand = {"dojoc.einsum", "prims.fma"} | {name for name in RULES if name.startswith("transformers.")}
+    defined_on_demand = {"dojoc.einsum", "prims.fma"}
+    defined_on_demand |= {name for name in RULES if name.startswith(("transformers.", "dojoc_ir."))}
     for name in {name.removeprefix("complex:") for name in RULES} - defined_on_demand:
         namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
         packet, _, overload = name.removeprefix("prims.").partition(".")

@@ -48,7 +48,7 @@ def test_a_fetch_is_estimated_to_a_fifth(made, read, outer):
     fabric = Fabric(MACHINE, Mesh.fit(MACHINE, *MESH))
     counted = demand_of(Fetch(source, split, operand.access, buffer, "fetch", 0), fabric)
     estimated = fetch_seconds(estimates_of(READER.op, MACHINE, MESH, counts[None]), 0, layout)
-    assert estimated.item() == pytest.approx(counted.seconds + counted.latency, rel=0.2)
+    assert estimated.item() == pytest.approx(counted.seconds + counted.latency - counted.signal, rel=0.2)
     assert (counted.latency < MACHINE.die.edge_latency) == outer
 
 

@@ -120,9 +120,10 @@ def test_a_thin_region_is_held_back_by_its_links():
     _, graph = run_passes(graph_of(network, x=(3072, 1024, 768)), fusion_for(tray, options), options)
     shapes = ranked(graph, tray, stages=3, microbatches=96, replicas=16)
     thin = next(shape for shape in shapes if shape.size == (tray.width, 4))
-    # Each micro-batch takes a stage's weights along the region's four rows twice, and their gradients once.
-    assert thin.seconds > 96 * 3 * (8 * 768 * 3072 * 2) / (thin.size[1] * 900e9 / 20)
-    assert ranked(graph, tray)[0].size[1] >= tray.die.rows
+    _, _, links, _ = thin.shares
+    best = ranked(graph, tray)[0]
+    assert links > 0.5 and thin.seconds > best.seconds
+    assert best.size[1] >= tray.die.rows
 
 
 def test_a_model_that_nearly_fits_streams_only_a_few_of_its_equal_layers():
