@@ -27,8 +27,9 @@ def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     seconds, memory = ([figure] for figure in _figures(first, around))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
     toll = tuning.SLIGHT * (0.5 if around.rates.machine.matrix.weight_load_cycles else 2)
-    # Halving a tile first frees nothing, since it then has two buffers, and a third pads.
-    steps = np.array([2, 3, 4] if runs_kernels else [2, 3])
+    # Halving a tile first frees nothing, since it then has two buffers, and a third pads,
+    # which shifts a block off the DRAM that holds it.
+    steps = np.array([2, 3, 4] if runs_kernels or is_local else [2, 3])
     active = np.arange(len(owners))
     while active.size:
         counts = path[-1][active]

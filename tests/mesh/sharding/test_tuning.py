@@ -135,3 +135,20 @@ def test_a_model_that_nearly_fits_streams_only_a_few_of_its_equal_layers():
     room_for_31 = {"die.columns": 2, "die.rows": 2, "die.dead": [], "core.sram": "124KiB", "dram.bandwidth": 1e9}
     (stage,) = compile_graph(graph_of(deep, x=(1, 64)), Options(overrides=room_for_31)).code.plan["stages"]
     assert 1 <= sum("streamed" in entry["weights"] for entry in stage["ops"].values()) <= 5
+
+
+def test_loops_keep_a_block_on_the_dram_that_holds_it():
+    def network(x):
+        for number in range(3):
+            matrix = x.builder.weight(f"w{number}", (64, 64), x.dtype, partial(np.zeros, (64, 64)), trainable=True)
+            x = ops.apply("tanh", ops.matmul(x, matrix))
+        return ops.reduce(x * x, "add", [0, 1, 2, 3])
+
+    def seconds(side):
+        one_region = {"replicas": 1, "stages": 1, "microbatches": 1, "strategy": "data"}
+        options = Options(
+            target="tpu-v3", slice=(side, side), train="sgd", precision="bf16", weights=False, **one_region
+        )
+        return compile_graph(graph_of(network, x=(256 * side**2, 56, 56, 64)), options).summary()["step_seconds"]
+
+    assert seconds(16) == pytest.approx(seconds(2), rel=0.1)
