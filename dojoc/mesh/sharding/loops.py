@@ -8,17 +8,35 @@ from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.op_table import Tilings
 from dojoc.mesh.sharding.surroundings import Surroundings
-from dojoc.mesh.sharding.tilings import distinct, fewest
+from dojoc.mesh.sharding.tilings import distinct, fewest, joined, unlooped
 from dojoc.plan.mesh import TRIPS
 from dojoc.search import tuning
 from dojort.dtypes import Array
 
 
 def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
-    """Each split with the loops that make it fastest within each of a few shares of SRAM.
+    """Each split with the loops that make it fastest within each of a few shares of SRAM."""
+    machine = around.rates.machine
+    # Halving a tile first frees nothing, since it then has two buffers, and a third pads.
+    thirds, quarters = np.array([2, 3]), np.array([2, 3, 4])
+    looped = _down_paths(splits, around, quarters if machine.core.runs_kernels else thirds)
+    if machine.dram.is_local and not machine.core.runs_kernels:
+        # Padding shifts a block off the DRAM that holds it. Neither path is always the better, so both are offered.
+        shifted = {each: unlooped(rows) for each in looped if len(rows := _shifted(each, looped[each]))}
+        others = _down_paths(shifted, around, quarters) if shifted else {}
+        looped |= {each: joined(looped[each], others[each]) for each in others}
+    return looped
 
-    Each goes down a path of ever smaller tiles, by the steps that cost the least time for the memory that they free.
-    """
+
+def _shifted(of: OpClass, tilings: Array) -> Array:
+    """Those whose loops pad a factor that is cut among cores."""
+    spread = tilings[:, 0] * tilings[:, 1]
+    block = -(-np.array(of.profile.op.sizes, np.int64) // spread)
+    return np.asarray(tilings[((block % tilings[:, TRIPS] > 0) & (spread > 1)).any(axis=1)])
+
+
+def _down_paths(splits: Tilings, around: Surroundings, steps: Array) -> dict[OpClass, Array]:
+    """Each split takes ever smaller tiles, by the `steps` that cost the least time for the memory that they free."""
     table, sram = around.table, around.rates.machine.core.sram
     runs_kernels, is_local = around.rates.machine.core.runs_kernels, around.rates.machine.dram.is_local
     shares = tuning.SRAM_SHARES[1:3] if runs_kernels else tuning.SRAM_SHARES  # A kernel has the SRAM to itself.
@@ -27,9 +45,6 @@ def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     seconds, memory = ([figure] for figure in _figures(first, around))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
     toll = tuning.SLIGHT * (0.5 if around.rates.machine.matrix.weight_load_cycles else 2)
-    # Halving a tile first frees nothing, since it then has two buffers, and a third pads,
-    # which shifts a block off the DRAM that holds it.
-    steps = np.array([2, 3, 4] if runs_kernels or is_local else [2, 3])
     active = np.arange(len(owners))
     while active.size:
         counts = path[-1][active]
