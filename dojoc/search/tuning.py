@@ -27,6 +27,7 @@ WORTH_REFINING = 0.002  # The share of the step for which an op class must wait
 CORES_OF_MESHES_TRIED = 2**16  # Each shape is routed core by core, and a large die gains little from another.
 PADDED_KERNEL = 8  # Times what is slight: how much slower a kernel counts if its loops pad its block
 SLIGHT_SHIFT = 0.25  # Of a block, by which a result's parts may lie off the cores that compute them
+CROWDING = 8  # Padded by more than this factor, a tensor crowds into a strip of the mesh, and so onto few links.
 
 # Meshes: estimates
 
@@ -52,6 +53,7 @@ OFFLOAD_SHOWING = 0.125  # Of an offload's time, since it slows the transfers th
 LEAD_WANTED = 16  # Times what a core's port alone would take over a transfer, since links are slower and shared
 LEAD_SHARES = (1 / 32, 1 / 8, 1 / 2, 1)  # Every transfer gets these in turn, so that none takes all the spare SRAM.
 DRAM_HORIZON = 0.25  # DRAM is kept busy this far ahead, as a share of all SRAM.
+INDICES_HELD = 1 / 16  # A lookup runs a trip ahead if all its indices take no more than this share of its tile.
 WORTH_GATHERING = 0.2  # Of an operand, what must cross a link. A halo is read where it lies.
 OPS_SHARING_A_GATHER = 8  # Between two reads of a gathered copy. Training would not have the DRAM to keep all.
 SMALL_GATHER = 2**20  # Bytes. Its copy is kept for all its readers.
@@ -67,6 +69,7 @@ WEIGHTS_IN_DRAM = 0.7  # The share of a region's DRAM. Saved activations need th
 SAVED_IN_SRAM, SAVED_IN_DRAM = 0.5, 0.9  # The shares for weights and saved values. The running ops need the rest.
 SAVING_WORK, SAVING_GAP = 2.0, 1e-4  # For the solver that chooses what to recompute
 ELEMENTS_TO_ACCUMULATE = 2048  # Per core. A gradient with more is summed by the op that makes it.
+FAR_LARGER = 4  # Among GPUs, a gradient whose operands are so many times larger is summed by an op of its own.
 
 # Meshes: exchanges
 

@@ -111,7 +111,8 @@ def _passing(brief: Crossing, graph: Graph) -> Iterator[Value]:
     yield brief.whole
     if brief.action == "reducescatter" and brief.result:
         readers = {graph.section_of[op.result] for op in graph.consumers[brief.result]}
-        yield from [brief.result] * (readers == {graph.section_of[brief.value]})
+        if readers == {graph.section_of[brief.value]}:
+            yield brief.result
 
 
 def _shortfall(

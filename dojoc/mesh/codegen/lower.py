@@ -18,6 +18,7 @@ from dojoc.ir.update import BASE, POSITIONS
 from dojoc.mesh.codegen.storage import Storage
 from dojoc.mesh.codegen.tasks import Task
 from dojoc.mesh.sharding.layout import into_own_windows, local_access, own_windows, split_of
+from dojoc.search import tuning
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step, prune
@@ -36,8 +37,6 @@ from dojort.mesh.instructions import (
     walk,
 )
 from dojort.mesh.split import window
-
-_INDICES_HELD = 1 / 16  # Of the tile that they look up
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,8 @@ class _Lowering:
 
         for number, operand in enumerate(op.operands) if split.loops and self._updated_dim is None else ():
             if (indices := operand.access.lookups) and not any(op.operands[each].access.lookups for each in indices):
-                are_few = sum(size(each, split.block) for each in indices) <= _INDICES_HELD * size(number, split.tile)
+                held = sum(size(each, split.block) for each in indices)
+                are_few = held <= tuning.INDICES_HELD * size(number, split.tile)
                 if are_few and (self._machine.core.runs_kernels or not operand.access.looks_up_rows):
                     found.add(number)
         return found

@@ -33,8 +33,6 @@ from dojort.machine.model import Machine
 Recompute = Literal["auto", "none", "all"]
 NameOf = Callable[[Value], str]
 
-_FAR_LARGER = 4
-
 
 def partition(
     graph: Graph,
@@ -106,7 +104,7 @@ def partition(
 
 def _fuses(fused_size: int | None, region: Machine, matmul: Op) -> bool:
     """Among several GPUs, a sum that is far smaller than its operands is cheaper to reduce than they are to gather."""
-    larger = sum(operand.value.size >= _FAR_LARGER * matmul.result.size for operand in matmul.operands)
+    larger = sum(operand.value.size >= tuning.FAR_LARGER * matmul.result.size for operand in matmul.operands)
     is_best_split = region.core.runs_kernels and region.cores > 1 and larger > 1
     return fused_size is not None and matmul.result.size >= fused_size and not is_best_split
 

@@ -134,9 +134,8 @@ class Estimates:
         across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / extents[0, at]
         drain[at] = moved * np.maximum(1 / rates.port, np.maximum(down, across))
         signal = rates.early_signal(latency := rates.latency_within(hops, extents))
-        signal[at] = np.minimum(signal[at], self.compute) * (
-            flows.count[at] == 1
-        )  # A store's is sent as its op starts.
+        # A store's signal is sent as its op starts.
+        signal[at] = np.minimum(signal[at], self.compute) * (flows.count[at] == 1)
         seconds = self._exposed(_EVERY, drain, latency, flows.share, signal)
         seconds[at] *= self.is_stored
         return seconds

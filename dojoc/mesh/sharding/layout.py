@@ -20,7 +20,6 @@ from dojort.mesh.split import Axis, Side, Split, window
 
 # Layers, the rounds of a search and the points of a sweep all ask for the same ones.
 _remembered = lru_cache(maxsize=2**16)
-_CROWDING = 8  # Padded by more than this factor, a tensor crowds into a strip of the mesh, and so onto few links.
 
 
 @_remembered
@@ -123,7 +122,8 @@ def _scattered(shape: Shape, block: list[int], axes: list[Axis], split: Split) -
         """Padding within the parts of a slower axis shifts them all, away from where the neighbours have theirs."""
         part = -(-block[dim] // new.count)
         is_inner = any(axis.factor == dim and axis.stride > new.stride for axis in axes)
-        most = 1 + tuning.SLIGHT_SHIFT if is_inner else _CROWDING if any(a.factor == dim for a in axes) else inf
+        is_cut = any(axis.factor == dim for axis in axes)
+        most = 1 + tuning.SLIGHT_SHIFT if is_inner else tuning.CROWDING if is_cut else inf
         return part * new.count > most * block[dim], part / block[dim], -block[dim]
 
     for axis in split.axes if shape else ():
