@@ -18,7 +18,7 @@ _UNITS = {
     r".*bandwidth": "B/s",
     r".*\.(sram|size|\w+_width|\w*packet)": "B",
     r".*clock": "Hz",
-    r".*(latency|reconfiguration)": "s",
+    r".*(latency|handshake|reconfiguration)": "s",
 }
 
 

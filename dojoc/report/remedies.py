@@ -24,6 +24,7 @@ _DELAYS = {
         (
             *("noc.hop_cycles", "noc.setup_cycles", "core.issue_cycles", "pcu.issue_cycles", "die.edge_latency"),
             *("tile.edge_latency", "socket.latency", "dram.latency", "hbm.latency", "ethernet.latency"),
+            *("core.kernel_cycles", "noc.relay_latency", "noc.handshake", "noc.chunk_latency", "pcu.sum_cycles"),
         ),
     ),
     "reconfiguration": ("half the time to reconfigure", ("socket.reconfiguration",)),

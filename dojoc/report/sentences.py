@@ -31,7 +31,7 @@ def target(machine: Machine | Rdu) -> list[str]:
     if isinstance(machine, Machine) and machine.is_network:
         sides = dimensions(machine.tile_sides[: 2 + (machine.tile.layers > 1)])
         tiles = f"{machine.system.columns:,} tiles of " * (machine.system.columns > 1)
-        lines.append(f"Every figure is for {machine.cores:,} of its dies: {tiles}{sides}.")
+        lines.append(f"Every figure is for {counted(machine.cores, 'device')}: {tiles}{sides}.")
     elif machine.system.slice:
         parts = "each socket's tiles" if isinstance(machine, Rdu) else "its dies"
         lines.append(f"Every figure is for a {dimensions(machine.system.slice)} slice of {parts}.")

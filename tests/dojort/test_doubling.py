@@ -50,6 +50,13 @@ def test_only_the_scarce_resource_helps(text, overrides, resource):
     assert list(gains.values()) == pytest.approx([1, 1], abs=0.05)
 
 
+@pytest.mark.parametrize("field", ["core.kernel_cycles", "core.launch_cycles"])
+def test_more_compute_does_not_shorten_launches(field):
+    text = "g (float[8] x) => (float[8] y) { y = Neg(x) }"
+    summary = dojoc.compile(parse(text), target="dgx-h100", devices=1, overrides={field: 10**6}).summary()
+    assert summary["seconds_if_doubled"]["compute"] == pytest.approx(summary["step_seconds"], rel=0.01)
+
+
 def test_no_traffic_is_counted_again(monkeypatch):
     program = dojort.load(PIPELINE)
     seconds = program.timing.seconds

@@ -27,6 +27,13 @@ def test_halved_latencies():
     assert "no traffic" in remedy(program, "SRAM").sentence
 
 
+def test_a_step_that_only_waits_on_a_gpus_latencies_is_halved_with_them():
+    program = dojoc.compile(chain("ab", 8, 64), target="dgx-h100", devices=4, strategy="tensor", replicas=1)
+    summary = program.summary()
+    assert summary["seconds_by_limit"]["latency"] > 0.98 * summary["step_seconds"]
+    assert remedy(program, "latency").seconds == pytest.approx(summary["step_seconds"] / 2, rel=0.03, abs=0)
+
+
 def test_halved_reconfiguration():
     model = residual_mlp(layers=1)[0]
     program = dojoc.compile(model, mapping="temporal", **small(socket__reconfiguration=2e-5))

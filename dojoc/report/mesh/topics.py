@@ -25,8 +25,8 @@ _LOOKED_UP = "are tables in DRAM, of which a step reads some rows"
 _FAR_FROM_BOUND = 4
 _REASONS = {
     "latency": "its ops are too short to hide the time that their data takes to arrive",
-    "matrix unit": "its matrix units also work on padding, or on what is recomputed",
-    "vector unit": "much of its work is for the vector units, which the bound does not count",
+    "matrix unit": "its tiles fill the matrix units badly, or work is repeated",
+    "vector unit": "its vector work is unevenly spread over the cores, or repeated",
     "SRAM ports": "its tiles do little work for each byte that they load",
     "DRAM": "it moves more through DRAM than the bound counts, or reaches only a part of the DRAM",
     "links": "its ops exchange more data than the links carry while they compute",

@@ -11,8 +11,8 @@ from dojort.mesh.code import Code
 from dojort.mesh.timing.step import Timer
 
 DOUBLED_FIELDS = {
-    # The network's latencies are counted in cycles, so they double too in order to last as long.
-    "compute": ("core.clock", "noc.hop_cycles", "noc.setup_cycles"),
+    # Launches and the network's latencies are counted in cycles, so they double too in order to last as long.
+    "compute": ("core.clock", "core.launch_cycles", "core.kernel_cycles", "noc.hop_cycles", "noc.setup_cycles"),
     "links": ("noc.bandwidth", "noc.port_bandwidth", "die.edge_bandwidth", "tile.edge_bandwidth", "ethernet.bandwidth"),
     "dram": ("dram.bandwidth", "dram.link_bandwidth"),
 }
