@@ -18,7 +18,7 @@ from dojoc.compiler import compile_graph
 from dojoc.frontend.fixed_inputs import with_fixed_inputs
 from dojoc.ir.graph import Graph
 from dojoc.ir.ops.capacity import assuming_load
-from dojoc.model_names import is_hugging_face
+from dojoc.model_names import is_hugging_face, refuse_unprefixed_repository
 from dojoc.options import OPTIMIZER_SETTINGS, Options
 from dojoc.plan.file import MeshPlanFile, read_plan
 from dojoc.progress import progress
@@ -65,8 +65,7 @@ def open_source(
     model: Any, options: Options, example_inputs: tuple[Any, ...] | None = None, args: Mapping[str, Any] | None = None
 ) -> Source:
     """`args` are the keywords of a FUNCTION, or changes to a Hugging Face config."""
-    options.machine()  # A mistyped target is refused before a slow model is loaded.
-    progress.info("reading the model")
+    begin_reading(model, options)
     is_path = isinstance(model, str | os.PathLike)
     if is_hugging_face(model):
         if example_inputs is not None:
@@ -87,6 +86,13 @@ def open_source(
     if example_inputs is not None:
         raise OptionError("an ONNX model takes no example inputs; bind its dimensions with dims= or shapes=")
     return Source(model, False)
+
+
+def begin_reading(model: Any, options: Options) -> None:
+    """Refuses a mistyped target or name before a slow model, or its framework, is loaded."""
+    options.machine()
+    refuse_unprefixed_repository(model)
+    progress.info("reading the model")
 
 
 def import_graph(source: Source, options: Options) -> Graph:

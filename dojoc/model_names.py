@@ -7,7 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dojort.errors import ModelError
+
 HUB_PREFIX = "hf:"
+_REPOSITORY = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+).*|(\w[\w.-]*/[\w.-]+)")  # In a page's address, or alone
 
 
 def is_hugging_face(model: Any) -> bool:
@@ -16,6 +19,15 @@ def is_hugging_face(model: Any) -> bool:
         return False
     name = os.fspath(model)
     return name.startswith(HUB_PREFIX) or name.lower().endswith(".json") or os.path.isdir(os.path.expanduser(name))
+
+
+def refuse_unprefixed_repository(model: Any) -> None:
+    """Without its prefix, a repository would be reported as a missing file."""
+    if not isinstance(model, str) or model.lower().endswith((".onnx", ".pt2", ".py", ".json")):
+        return
+    if (found := _REPOSITORY.fullmatch(model)) and not os.path.exists(model.partition("/")[0]):
+        repository = HUB_PREFIX + (found[1] or found[2])
+        raise ModelError(f"{model}: no such file. For a model on the Hugging Face Hub, write {repository}")
 
 
 def model_file(model: str) -> Path:

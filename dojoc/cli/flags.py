@@ -1,16 +1,14 @@
-"""The flags that commands share, and values as people type them."""
+"""The flags that commands share."""
 
 from __future__ import annotations
 
-import ast
-import re
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from dojoc.cli.parsers import length, python_value, rectangle, shape, target_value, two_numbers
 from dojoc.schedules import SCHEDULES
 from dojort.errors import OptionError
 
@@ -73,51 +71,6 @@ def checked_options(**keywords: Any) -> Options:
         return Options.from_keywords(**keywords)
     except OptionError as error:
         raise click.UsageError(str(error)) from None
-
-
-def target_value(text: str) -> Any:
-    """As in a target file, except that a string needs no quotes."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return python_value(text)
-
-
-def python_value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
-
-
-def length(text: str) -> int:
-    if not re.fullmatch(r"\s*\d+\s*", text):
-        raise ValueError(f"{text!r} is not a whole number, zero or more")
-    return int(text)
-
-
-def shape(text: str) -> tuple[int, ...]:
-    """`1x3x8`, `1,3,8`, `[1, 3, 8]` or `(8,)`; nothing for a scalar."""
-    inner = text.strip("[]() ").removesuffix(",")
-    return tuple(map(length, re.split(r"[xX,\N{MULTIPLICATION SIGN}]", inner))) if inner else ()
-
-
-def core(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"[\s(\[]*(-?\d+)\s*,\s*(-?\d+)[\s)\]]*", text)):
-        raise ValueError(f"write X,Y, such as 0,0, not {text!r}")
-    return int(match[1]), int(match[2])
-
-
-def rectangle(text: str) -> tuple[int, ...]:
-    if len(sides := shape(text)) not in (2, 3):
-        raise ValueError(f"write WxH, such as 2x1, or AxBxC on a torus of three axes, not {text!r}")
-    return sides
-
-
-def two_numbers(text: str) -> tuple[float, ...]:
-    if len(parts := text.strip("[]() ").split(",")) != 2:
-        raise ValueError(f"write A,B, such as 0.9,0.95, not {text!r}")
-    return tuple(map(float, parts))
 
 
 def _pairs(flag: str, name: str, metavar: str, parse: Callable[[str], Any], help: str, from_right: bool) -> Decorator:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import click
 
-from dojoc.cli import flags
+from dojoc.cli import parsers
 from dojoc.model_names import model_file
 from dojoc.options import Options
 from dojoc.sweep.points import Axis
+from dojort.messages import suggestion
 
 # By prefix: the keyword of the table that the key is in, and how its values are written
 _TABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "set": ("overrides", flags.target_value),
-    "dim": ("dims", flags.length),
-    "shape": ("shapes", flags.shape),
-    "constant": ("constants", flags.target_value),
-    "arg": ("args", flags.python_value),
+    "set": ("overrides", parsers.target_value),
+    "dim": ("dims", parsers.length),
+    "shape": ("shapes", parsers.shape),
+    "constant": ("constants", parsers.target_value),
+    "arg": ("args", parsers.python_value),
 }
 _NOT_VARIED = ("overrides", "dims", "shapes", "constants", "weights", "dump_ir")
 
@@ -45,14 +47,24 @@ def axes_of(given: Sequence[str], keywords: Mapping[str, Any], model: str) -> li
 def _meaning(key: str, keywords: Mapping[str, Any], model: str) -> tuple[str, str | None, Callable[[str], Any]]:
     option = key.lstrip("-").replace("-", "_")
     if option in keywords.get("request", ()):
-        return "request", option, flags.length
+        return "request", option, parsers.length
     if option in Options.model_fields and option not in _NOT_VARIED:
-        return option, None, {"slice": flags.rectangle, "betas": flags.two_numbers}.get(option, str)
+        return option, None, {"slice": parsers.rectangle, "betas": parsers.two_numbers}.get(option, str)
     if not (match := re.fullmatch(r"(set|dim|shape|constant|arg)s?[.:](.+)", key)):
         given = (prefix for prefix, (keyword, _) in _TABLES.items() if key in keywords.get(keyword, ()))
         usual = "set" if "." in key or key == "sockets" else "dim" if model_file(model).suffix != ".py" else "arg"
     prefix, entry = match.groups() if match else (next(given, usual), key)
-    return _TABLES[prefix][0], entry, _TABLES[prefix][1]
+    keyword, parse = _TABLES[prefix]
+    return keyword, entry, partial(_guessed_length, key) if prefix == "dim" and not match else parse
+
+
+def _guessed_length(key: str, text: str) -> int:
+    """A key that nothing else claims is taken for a dimension, and so is a mistyped option."""
+    try:
+        return parsers.length(text)
+    except ValueError as error:
+        near = suggestion(key, Options.model_fields.keys() - _NOT_VARIED)
+        raise ValueError(f"{key} is no option{near}, and as a dimension, {error}") from None
 
 
 def _split(values: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dojoc.api import require_transformers
+from dojoc.api import begin_reading, require_transformers
 from dojoc.generation.figures import Steps, compile_decode, compile_step, figures
 from dojoc.generation.request import Request, check_options
 from dojoc.options import Options
@@ -69,8 +69,7 @@ def check_request(options: Options, batch: int, prompt_tokens: int | None, promp
 
 
 def open_language_model(model: Any, options: Options, args: Mapping[str, Any]) -> LanguageModel:
-    options.machine()  # A mistyped target is refused before a slow model is loaded.
-    progress.info("reading the model")
+    begin_reading(model, options)
     require_transformers()
     from dojoc.generation.language_model import LanguageModel
 

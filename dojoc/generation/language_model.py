@@ -37,6 +37,10 @@ class LanguageModel:
                 f"{model if isinstance(model, str | os.PathLike) else f'a {type(model).__name__}'} is none: "
                 "give hf:ORG/NAME, a folder with a config.json, or such a file"
             )
+        if args and not self.repository:
+            raise OptionError(
+                "args= changes a config before its model is built: build the model so, or give its folder"
+            )
         self.config = (self.repository or model).config
 
     @cached_property

@@ -34,7 +34,7 @@ def generation_lines(result: Mapping[str, Any], machine: Machine | Rdu) -> list[
             f"{format_si(result['joules_per_token'], 'J')} a new token, and for a million "
             f"{dollars(result['dollars_per_million_tokens'])} (from assumed constants)."
         ],
-        "Notes": result["notes"],
+        "Notes": list(filter(None, [*result["notes"], machine.caveat])),
         "Text": (result.get("text") or "").splitlines(),
     }
     return sentences.topic_lines({title: lines for title, lines in topics.items() if lines})

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import dojort
-from dojoc.cli import flags
+from dojoc.cli import parsers
 from tests.cli.support import SMALL, dense, dojoc, fields, refusal, saved
 
 
@@ -41,12 +41,20 @@ def test_flags_reach_the_compiler():
     [("1.25MiB", "1.25MiB"), ("128 GB/s", "128 GB/s"), ("4", 4), ("[[1,2]]", [[1, 2]]), ("[]", []), ("'a'", "a")],
 )
 def test_target_values_as_typed(typed, value):
-    assert flags.target_value(typed) == value
+    assert parsers.target_value(typed) == value
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [("false", False), ("False", False), ("true", True), ("null", None), ("none", "none"), ("'false'", "false")],
+)
+def test_arguments_as_python_or_a_config_spells_them(typed, value):
+    assert repr(parsers.python_value(typed)) == repr(value)
 
 
 @pytest.mark.parametrize("typed", ["1x3x8", "1X3X8", "1,3,8", "[1, 3, 8]", "(1, 3, 8,)", "1 x 3 x 8"])
 def test_shapes_as_typed(typed):
-    assert flags.shape(typed) == (1, 3, 8)
+    assert parsers.shape(typed) == (1, 3, 8)
 
 
 @pytest.mark.parametrize(
@@ -112,3 +120,27 @@ def test_a_printed_target_is_accepted_back():
     model = saved(dense())
     ours, built_in = (fields("compile", model, *SMALL, "-t", target) for target in ("mine.toml", "dojo-d1"))
     assert ours["step_seconds"] == built_in["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    "command", [("compile",), ("check",), ("generate", "--prompt-tokens=4", "--new-tokens=2")], ids=lambda c: c[0]
+)
+@pytest.mark.parametrize("typed", ["org/Model-3.1-8B", "https://hub.example/org/Model-3.1-8B/tree/main"])
+def test_a_repository_without_its_prefix_is_told_it(command, typed):
+    assert "write hf:org/Model-3.1-8B" in refusal(*command, typed)
+
+
+@pytest.mark.parametrize("typed", ["nets/absent", "absent/model.onnx"])
+def test_a_missing_file_is_not_taken_for_a_repository(typed):
+    Path("nets").mkdir()
+    assert "hf:" not in refusal("compile", typed)
+
+
+def test_a_mistyped_option_in_a_sweep_is_told_its_spelling():
+    assert "did you mean 'precision'" in refusal("sweep", saved(dense()), "--vary", "precison=bf16,fp16", status=2)
+
+
+def test_it_names_every_file_that_it_wrote():
+    assert dojoc("compile", saved(dense()), *SMALL, "--save-plan", "p.json").stdout.endswith(
+        "Wrote model.dojo.\nWrote p.json.\n"
+    )

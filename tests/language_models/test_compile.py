@@ -56,7 +56,7 @@ def test_each_kind_of_model_gets_its_inputs(name, config, flags):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--dim", "seq=4"), "no dimension named 'seq'; it has batch, sequence"),
+        (("--dim", "seq=4"), "no dimension 'seq' (did you mean 'sequence'?). It has: batch, sequence"),
         (("--arg", "hidden_sise=4"), "did you mean 'hidden_size'"),
         (("--arg", "architectures=LlamaModel", "--train", "sgd", "--no-weights"), "no loss of its own"),
         (("--arg", "num_hidden_layers=3"), "has no weights of the right shape for model.layers.2"),

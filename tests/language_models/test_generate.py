@@ -55,7 +55,14 @@ def test_the_largest_batch_fits_and_no_more():
     flags = ("generate", "model", *SMALL, "--prompt-tokens", 8, "--new-tokens", 120, "--set", "dram.size=512KiB")
     flags += ("--set", "core.sram=16KiB")
     largest = int(re.search(r"does not fit: .* Use --batch (\d+) or less", refusal(*flags, "--batch", 1000))[1])
-    assert f"room for {largest} users" in command(*flags, "--batch", largest).stdout
+    printed = command(*flags, "--batch", largest).stdout
+    assert f"room for {largest} users" in printed
+    assert "not validated on silicon" in printed
+
+
+def test_changes_to_the_config_of_a_built_model_are_refused(llama):
+    with pytest.raises(dojoc.DojocError, match="before its model is built"):
+        dojoc.generate(llama, prompt_tokens=4, new_tokens=2, args={"num_hidden_layers": 1})
 
 
 @pytest.mark.parametrize(

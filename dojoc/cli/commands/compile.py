@@ -72,4 +72,5 @@ def command(
     if as_json:
         print_json({**summary, "program": str(output)})
     else:
-        print_lines([*summary_lines(program), "", f"Wrote {output}{' (timing only)' * (not options.weights)}."])
+        written = [f"{output}{' (timing only)' * (not options.weights)}", save_plan]
+        print_lines([*summary_lines(program), "", *(f"Wrote {file}." for file in written if file)])

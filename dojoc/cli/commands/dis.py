@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dojoc.cli import flags
+from dojoc.cli import flags, parsers
 from dojoc.cli.progress import working
 from dojoc.cli.streams import print_lines
 from dojoc.progress import progress
@@ -14,7 +14,7 @@ from dojoc.progress import progress
 
 @click.command("dis")
 @click.argument("path", metavar="PROGRAM.dojo", type=flags.PATH)
-@click.option("--core", type=flags.core, required=True, metavar="X,Y", help="Its physical column and row, from 0.")
+@click.option("--core", type=parsers.core, required=True, metavar="X,Y", help="Its physical column and row, from 0.")
 def command(path: Path, core: tuple[int, int]) -> None:
     """List one core's instructions, with its addresses, tiles and peers."""
     with working():

@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dojoc.frontend.hf.architectures import is_causal, notes_on
 from dojoc.frontend.hf.entry import Entry
+from dojoc.frontend.names import check_names
 from dojoc.options import Options
 from dojort.errors import ModelError
-from dojort.messages import suggestion
 
 _TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 224, 16_000  # Where neither the user nor the config gives a length
 _ONE_LABEL_EACH = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
@@ -62,13 +62,11 @@ class _Inputs:
         self._dims: dict[str, int] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         usual = [name for name in self._usual() if name in accepted]
-        if unknown := [name for name in options.shapes if name not in accepted and name not in usual]:
-            raise ModelError(f"the model has no input named {unknown[0]!r}{suggestion(unknown[0], accepted)}")
+        check_names(options.shapes, accepted, "input")
         labels = self._label_names(accepted) if options.train and not options.loss else []
         for name in dict.fromkeys([*usual, *(name for name in options.shapes if name not in labels), *labels]):
             self.tensors[name] = self._example(name, options.shapes.get(name) or self._shape(name))
-        if unknown := [name for name in options.dims if name not in self._dims]:
-            raise ModelError(f"the model has no dimension named {unknown[0]!r}; it has {', '.join(self._dims)}")
+        check_names(options.dims, self._dims, "dimension")
 
     def notes(self) -> list[str]:
         assumed = [f"--dim {name}={length}" for name, length in self._dims.items() if name not in self._options.dims]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import zipfile
 from collections.abc import Callable, Hashable, Mapping
@@ -20,6 +21,7 @@ from dojoc.model_folders import loading_model
 from dojoc.user_files import import_file
 from dojort.errors import ModelError
 from dojort.files import require_content
+from dojort.messages import suggestion
 
 _META_ADVICE = (
     "\nWithout weights, the function runs on the meta device, where large tensors have no values. "
@@ -41,9 +43,10 @@ def load_source(
         raise ModelError(f"{spec} does not name a function: write FILE.py:FUNCTION")
     path = _existing(file)
     with loading_model(path):
-        function = getattr(_run(f"importing {path}", lambda: import_file(path)), name, None)
-        if not callable(function):
-            raise ModelError(f"{path} has no function named {name!r}")
+        imported = _run(f"importing {path}", lambda: import_file(path))
+        if not callable(function := getattr(imported, name, None)):
+            functions = (key for key, value in vars(imported).items() if inspect.isfunction(value))
+            raise ModelError(f"{path} has no function named {name!r}{suggestion(name, functions)}")
         build = partial(function, **args)
         result = _run(spec, build if weights else partial(build_without_weights, build), on_meta=not weights)
     match result:
