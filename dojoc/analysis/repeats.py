@@ -33,7 +33,7 @@ class Periodic:
         return range(self.start + number * self.period, self.start + (number + 1) * self.period)
 
 
-def distinct(keys: Iterable[_Key]) -> tuple[list[_Key], Array]:
+def unique_and_inverse(keys: Iterable[_Key]) -> tuple[list[_Key], Array]:
     """The distinct keys in the order of their first appearance, and each key's place among them."""
     numbers: dict[_Key, int] = {}
     places = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
@@ -42,7 +42,7 @@ def distinct(keys: Iterable[_Key]) -> tuple[list[_Key], Array]:
 
 def numbered(keys: Iterable[Hashable]) -> Array:
     """Equal keys get equal numbers."""
-    return distinct(keys)[1]
+    return unique_and_inverse(keys)[1]
 
 
 def periodic_runs(items: Array, fewest_turns: int = 2) -> list[Periodic]:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from dojoc.analysis.op_classes import OpClass
-from dojoc.analysis.repeats import distinct
+from dojoc.analysis.repeats import unique_and_inverse
 from dojoc.mesh.sharding.layout import result_layout, split_of
 from dojoc.plan.mesh import Home, Tiling
 from dojoc.search import tuning
@@ -48,8 +48,10 @@ class OpOptions:
         # The result's homes are numbered through those in DRAM, and then those in SRAM.
         # At the edge, all homes in DRAM are alike.
         whole = Split.whole(result.shape)
-        self.dram_layouts, dram_numbers = distinct([homes[at] if machine.dram.is_local else whole for at in spilled])
-        self.layouts, numbers = distinct([homes[at] for at in staying])
+        self.dram_layouts, dram_numbers = unique_and_inverse(
+            [homes[at] if machine.dram.is_local else whole for at in spilled]
+        )
+        self.layouts, numbers = unique_and_inverse([homes[at] for at in staying])
         self.layout = np.concatenate([dram_numbers, len(self.dram_layouts) + numbers])
 
     def by_home(self, staying: Array, spilled: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dojoc.analysis.repeats import distinct
+from dojoc.analysis.repeats import unique_and_inverse
 from dojoc.report.cells import inert
 from dojoc.report.coarse import envelope, fewer_slices
 from dojoc.report.description import Curve, Description, Lane, Run, Scene, Slice
@@ -121,7 +121,7 @@ def _differences(numbers: Iterable[float]) -> list[int]:
 
 
 def _words(texts: Iterable[str]) -> dict[str, Any]:
-    words, codes = distinct(texts)
+    words, codes = unique_and_inverse(texts)
     return {"words": words, "codes": _differences(codes)}
 
 
