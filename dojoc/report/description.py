@@ -19,9 +19,7 @@ class Kind(IntEnum):
     CORE = 0
     PCU = 1
     PMU = 2
-    MEMORY_PORT = 3
-    ROUTER = 4
-    DEAD = 5
+    DEAD = 3
 
 
 @dataclass(frozen=True)

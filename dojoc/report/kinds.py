@@ -1,13 +1,15 @@
-"""An op's kind, from the kinds of the layers that it fuses and from what it computes."""
+"""What a report says of any op: its kind, by the layers that it fuses, and the work that its body does."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from math import prod
 
 from dojort.kernel.access import Access, operand_factors
-from dojort.kernel.body import Body, step_factors
+from dojort.kernel.body import Body, Step, step_factors
+from dojort.kernel.work import work_of
 
 _MATMULS = ("attention projection", "linear", "convolution", "matmul", "attention")
 # For what the ops alone do not show, and for programs of format 1, which store no kinds
@@ -16,6 +18,15 @@ _BY_NAME = {
     "norm": r"norm[^./]*(/[^/]*)?$|(^|[./_])(ln|bn)(\d|_|$)[^./]*$",
     "loss": r"(loss|cross_?entropy|log_?softmax)[^./]*$",
     "pooling": r"pool(?!er)[^./]*$",
+}
+# An op is named after the first of these functions that it has.
+_WORK = {
+    "call": "user-defined",
+    "dot": "product",
+    "argsort": "sort",
+    "cumsum": "scan",
+    "scatter": "scatter",
+    "reduce": "reduction",
 }
 
 
@@ -47,6 +58,17 @@ def kind_of(
         if rest and (not is_block or "reduce_add" in functions):
             return "norm" if "norm" in rest else "attention" if "attention" in rest else rest[0]
     return "user-defined" if "call" in functions else "other"
+
+
+def work_in_a_word(steps: Sequence[Step]) -> str:
+    functions = {step.fn.partition("_")[0] for step in steps}
+    plain = "copy" if functions == {"load"} else "elementwise"
+    return next((word for function, word in _WORK.items() if function in functions), plain)
+
+
+def flops_of(body: Body, accesses: Sequence[Access], sizes: Sequence[int]) -> int:
+    matmuls = work_of(body, operand_factors(accesses), sizes).matmuls
+    return sum(2 * prod(sizes[factor] for factor in (*m.batch, *m.rows, *m.columns, *m.depth)) for m in matmuls)
 
 
 @lru_cache(2**14)

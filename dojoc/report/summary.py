@@ -12,4 +12,5 @@ from dojort.rdu.program import RduProgram
 
 def summary_lines(program: Program) -> list[str]:
     assert isinstance(program, MeshProgram | RduProgram)
-    return topic_lines(mesh_topics(program) if isinstance(program, MeshProgram) else rdu_topics(program))
+    topics, _ = mesh_topics(program) if isinstance(program, MeshProgram) else rdu_topics(program)
+    return topic_lines(topics)

@@ -27,8 +27,10 @@ def test_the_report_says_what_faster_reconfiguration_would_gain():
     model = residual_mlp(layers=1)[0]
     slow, fast = (dojoc.compile(model, mapping="temporal", **small(socket__reconfiguration=s)) for s in (2e-5, 1e-5))
     gain = slow.timing.seconds / fast.timing.seconds
-    assert rdu_topics(slow)["What would help"][-1].endswith(f"{gain:.2f} times as fast.")
-    assert "reconfigure" not in str(rdu_topics(dojoc.compile(model, mapping="spatial", **small()))["What would help"])
+    assert rdu_topics(slow)[0]["What would help"][-1].endswith(f"{gain:.2f} times as fast.")
+    assert "reconfigure" not in str(
+        rdu_topics(dojoc.compile(model, mapping="spatial", **small()))[0]["What would help"]
+    )
 
 
 def test_a_long_pipeline_over_a_huge_image_gets_tiles_that_let_it_fit():

@@ -83,7 +83,7 @@ def checkerboard(layers=6, width=12, height=8, lanes=1, runs=1):
     """Made up, for a machine that is not a mesh. In each of two scenes, half of the layers take scattered nodes."""
     rng = np.random.default_rng(0)
     kinds = np.where(np.indices((height, width)).sum(axis=0) % 2, d.Kind.PMU, d.Kind.PCU)
-    kinds[:, 0], kinds[1, 1], kinds[2, 2] = d.Kind.MEMORY_PORT, d.Kind.DEAD, d.Kind.ROUTER
+    kinds[:, 0] = kinds[1, 1] = kinds[2, 2] = d.Kind.DEAD
     owners = np.where(kinds <= d.Kind.PMU, rng.integers(4, size=kinds.shape), -1)
     cells = [[d.Patch(owners == owner)] for owner in range(3)]
     seconds, scene = rng.uniform(1e-6, 1e-5, layers), np.arange(layers) * 2 // layers

@@ -4,6 +4,9 @@ from torch import nn
 
 import dojoc
 from dojoc.report.describe import describe
+from dojoc.report.kinds import work_in_a_word
+from dojort.dtypes import DType
+from dojort.kernel.body import Step
 from models.llama import prefill
 from tests.report.examples import described
 
@@ -47,3 +50,17 @@ def test_inference_is_all_forward_and_a_released_training_step_does_not_say():
     assert summary["seconds_by_phase"] == {"forward": summary["step_seconds"], "backward": 0, "update": 0}
     program, description = described("training")
     assert program.summary()["seconds_by_phase"] is None and {layer.phase for layer in description.layers} == {""}
+
+
+@pytest.mark.parametrize(
+    ("functions", "word"),
+    [
+        ("load", "copy"),
+        ("load exp", "elementwise"),
+        ("load reduce_max dot", "product"),
+        ("load scatter_add", "scatter"),
+        ("load call", "user-defined"),
+    ],
+)
+def test_an_op_is_named_after_its_work(functions, word):
+    assert work_in_a_word([Step(function, DType.F32) for function in functions.split()]) == word

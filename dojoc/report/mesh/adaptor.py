@@ -23,12 +23,12 @@ from dojoc.report.description import (
     Scene,
     Slice,
 )
-from dojoc.report.kinds import kind_of
+from dojoc.report.kinds import flops_of, kind_of, work_in_a_word
 from dojoc.report.layer_table import run_of_section
-from dojoc.report.layers import flops_of, split_in_words, work_in_a_word
 from dojoc.report.mesh.floor import Heat, grid_of, patches
 from dojoc.report.mesh.occupancy import Occupancy
-from dojoc.report.mesh.topics import topics_and_remedies
+from dojoc.report.mesh.topics import mesh_topics
+from dojoc.report.mesh.words import split_in_words
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.machine.region import Rectangle
@@ -72,8 +72,7 @@ def describe_mesh(program: MeshProgram) -> Description:
         own = view.layers(len(details))
         lanes.append(view.lane(events[number], own, len(layers), details, seconds))
         layers += own
-    all_topics, remedies = topics_and_remedies(program)
-    topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
+    topics, remedies = mesh_topics(program)
     scene = Scene("", regions, heat.maps())
     parts = grid, [scene], layers, lanes, details, _roofline(code)
     return Description(program.summary(), topics, *parts, slowest_lane=program.timing.stage, remedies=remedies)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import prod
 
 from dojoc.report import sentences
-from dojoc.report.layers import slowest_layers
+from dojoc.report.mesh.words import slowest_layers
 from dojoc.report.remedies import Remedy, more_sram, shorter_delays
 from dojoc.report.sentences import Summary, Topics
 from dojoc.report.text import counted, percent
@@ -35,11 +35,7 @@ _REASONS = {
 }
 
 
-def mesh_topics(program: MeshProgram) -> Topics:
-    return topics_and_remedies(program)[0]
-
-
-def topics_and_remedies(program: MeshProgram) -> tuple[Topics, list[Remedy]]:
+def mesh_topics(program: MeshProgram) -> tuple[Topics, list[Remedy]]:
     code, summary = program.code, program.summary()
     places, spilled = _places_of_weights(code), _spilled(code)
     in_dram = code.replicas * _bytes([*places[_STREAMED], *spilled])

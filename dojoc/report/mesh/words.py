@@ -1,15 +1,11 @@
-"""The layers that take the most time, and how each is split."""
+"""The ops of a mesh program that take the most time, and their splits, in words."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from math import prod
 
 from dojoc.report.text import counted, dimensions, layer_name, percent, table
-from dojort.kernel.access import Access, operand_factors
-from dojort.kernel.body import Body, Step
-from dojort.kernel.work import work_of
 from dojort.machine.units import format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.instructions import Compute, walk
@@ -17,15 +13,6 @@ from dojort.mesh.summary import working_cores
 from dojort.mesh.timing.step import Timing
 
 _SHOWN = 5
-# An op is named after the first of these functions that it has.
-_WORK = {
-    "call": "user-defined",
-    "dot": "product",
-    "argsort": "sort",
-    "cumsum": "scan",
-    "scatter": "scatter",
-    "reduce": "reduction",
-}
 
 
 def slowest_layers(code: Code, timing: Timing) -> list[str]:
@@ -58,14 +45,3 @@ def split_in_words(compute: Compute, replicas: int) -> str:
     words += f" in each of {replicas:,} replicas" * (replicas > 1)
     words += f", cutting {', '.join(cuts)}" if cuts else ""
     return words + (f"; {split.iterations():,} tiles in turn on each" if split.iterations() > 1 else "")
-
-
-def flops_of(body: Body, accesses: Sequence[Access], sizes: Sequence[int]) -> int:
-    matmuls = work_of(body, operand_factors(accesses), sizes).matmuls
-    return sum(2 * prod(sizes[factor] for factor in (*p.batch, *p.rows, *p.columns, *p.depth)) for p in matmuls)
-
-
-def work_in_a_word(steps: Sequence[Step]) -> str:
-    functions = {step.fn.partition("_")[0] for step in steps}
-    plain = "copy" if functions == {"load"} else "elementwise"
-    return next((word for function, word in _WORK.items() if function in functions), plain)

@@ -35,7 +35,7 @@ class Bins:
             "height": kinds.shape[0],
             "cell": [self.columns, self.rows],
             "kinds": _packed(kinds),
-            "kindNames": [kind.name if len(kind.name) == 3 else kind.name.lower().replace("_", " ") for kind in Kind],
+            "kindNames": [kind.name if len(kind.name) == 3 else kind.name.lower() for kind in Kind],
             "note": grid.note,
             "blocks": [vars(block) for block in grid.blocks],
             "devices": [vars(device) for device in grid.devices],

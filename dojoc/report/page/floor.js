@@ -1,6 +1,6 @@
 // The machine's grid: the placement, the heat maps and the selected layer's cores.
 
-const [CORE, PCU, PMU, MEMORY_PORT, ROUTER, DEAD] = [0, 1, 2, 3, 4, 5];
+const [CORE, PCU, PMU, DEAD] = [0, 1, 2, 3];
 const HEAT_STOPS = [[251, 243, 219], [248, 196, 110], [234, 122, 62], [186, 52, 84], [84, 22, 96]];
 const HEAT_LEVELS = 254;
 // A map's scale ends at one of these, so that a nearly idle resource does not look hot.
@@ -75,8 +75,8 @@ class Floor {
     const gap = this.cellWidth >= 12 ? 1 : this.cellWidth >= 5 ? 0.5 : 0;
     const ratio = devicePixelRatio;
     const snapped = (position) => Math.round(position * ratio) / ratio;
-    const plain = { [DEAD]: gap ? card : soft, [MEMORY_PORT]: this.model.colourOf("DRAM") };
-    const fillOf = (number) => colourOf(number) ?? plain[kinds[number]] ?? idle;
+    const dead = gap ? card : soft;
+    const fillOf = (number) => colourOf(number) ?? (kinds[number] === DEAD ? dead : idle);
     for (let number = 0, cells; number < kinds.length; number += cells) {
       const fill = (context.fillStyle = fillOf(number));
       // Cells too small to have gaps between them are drawn a stretch at a time.
@@ -118,9 +118,7 @@ class Floor {
 function drawNode(context, kind, x, y, w, h, ink) {
   context.beginPath();
   if (kind === PMU) context.roundRect(x, y, w, h, w / 2);
-  else if (kind === ROUTER) context.rect(x + w / 3, y + h / 3, w / 3, h / 3);
-  else if (kind !== MEMORY_PORT) context.rect(x, y, w, h);
-  else for (const [dx, dy] of [[0.5, 0], [1, 0.5], [0.5, 1], [0, 0.5]]) context.lineTo(x + dx * w, y + dy * h);
+  else context.rect(x, y, w, h);
   context.fill();
   if (kind !== DEAD) return;
   for (const [from, to] of [[0.2, 0.8], [0.8, 0.2]]) {
@@ -193,7 +191,7 @@ class Placement {
 
   key(listed) {
     const { kinds, kindNames, devices, cell, blocks, width, height, note } = this.model.grid;
-    const shapes = { [PCU]: "■", [PMU]: "●", [MEMORY_PORT]: "◆", [ROUTER]: "▪", [DEAD]: this.floor.cellWidth >= 5 ? "×" : "▪" };
+    const shapes = { [PCU]: "■", [PMU]: "●", [DEAD]: this.floor.cellWidth >= 5 ? "×" : "▪" };
     const drawn = blocks.filter((block) => block.columns < width * cell[0] || block.rows < height * cell[1]);
     const notes = [
       ...[...new Set(kinds)].filter((kind) => shapes[kind]).map((kind) => `${shapes[kind]} ${kindNames[kind]}`),

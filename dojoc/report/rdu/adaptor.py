@@ -9,10 +9,9 @@ from heapq import nlargest
 import numpy as np
 
 from dojoc.report import description as shown
-from dojoc.report.kinds import kind_of
+from dojoc.report.kinds import flops_of, kind_of, work_in_a_word
 from dojoc.report.layer_table import run_of_section
-from dojoc.report.layers import flops_of, work_in_a_word
-from dojoc.report.rdu.topics import topics_and_remedies
+from dojoc.report.rdu.topics import rdu_topics
 from dojoc.report.rdu.words import layout, seconds_by_kernel
 from dojort.dtypes import Array
 from dojort.rdu.clock import SectionTime
@@ -29,7 +28,7 @@ _CAPTIONS = shown.Captions(
     slowest="By their time on the critical path: in a full pipeline, nearly all of it goes to the slowest kernel. "
     "Select one, here or anywhere below, to see its units and the streams into it.",
     timeline="The top row is the sections, each after the reconfiguration that loads it. Below it, "
-    " height is the load on all PCUs, links or memories together, so "
+    "height is the load on all PCUs, links or memories together, so "
     "a pipeline's fill and drain are slopes. Colour is the limit of the kernel or transfer that adds most.",
     memory="The solid part is held throughout: weights, state and inputs. The PMUs hold buffers and the store.",
 )
@@ -63,8 +62,7 @@ def describe_rdu(program: RduProgram) -> shown.Description:
         details.append(view.detail(len(layers)))
         layers += own
         now += timing.start_seconds + time.seconds
-    all_topics, remedies = topics_and_remedies(program)
-    topics = {title: lines for title, lines in all_topics.items() if title != "Slowest"}
+    topics, remedies = rdu_topics(program)
     memories = " and ".join(space.upper() for space in code.machine.memories)
     grid = shown.Grid(
         _KINDS[floor.kinds],

@@ -19,11 +19,7 @@ from dojort.rdu.program import RduProgram
 _SHOWN = 5
 
 
-def rdu_topics(program: RduProgram) -> Topics:
-    return topics_and_remedies(program)[0]
-
-
-def topics_and_remedies(program: RduProgram) -> tuple[Topics, list[Remedy]]:
+def rdu_topics(program: RduProgram) -> tuple[Topics, list[Remedy]]:
     code, summary = program.code, program.summary()
     delays = shorter_delays(summary, code.machine, lambda machine: time_step(replace(code, machine=machine)).seconds)
     ports = {*code.input_homes.values(), *code.output_homes.values()}
