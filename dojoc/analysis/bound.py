@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import cache
-from itertools import chain
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def multiplied_types(graph: Graph) -> Counter[DType]:
 def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Collection[str] = ()) -> float:
     """No plan cuts the step into more micro-batches than `batch`.
 
-    `in_sram` names the inputs and outputs that a pinned plan keeps out of DRAM.
+    `in_sram` names the tensors that a pinned plan keeps out of DRAM.
     """
     executed = {value: profile.executed for value, profile in profiles_of(graph).items()}
     counts, traffic = Counter(executed.values()), _Traffic(graph, in_sram)
@@ -48,29 +48,63 @@ def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Col
         rate = machine.sockets * sum(memory.bandwidth * memory.efficiency for memory in machine.memories.values())
         return max(float(busy.max()) / machine.cores, traffic.least_bytes(machine.sram_total) / rate)
 
-    sram, least = machine.cores * machine.core.sram, {each: core_seconds(each, machine) for each in counts}
-    work = {value: least[profile] / machine.cores for value, profile in executed.items()}
-    seconds = max(traffic.least_bytes(sram) / machine.dram_rate, _ops_seconds(graph, machine, work, batch, traffic))
+    least = {each: core_seconds(each, machine) for each in counts}
+    costs = {value: _Cost(least[profile] / machine.cores) for value, profile in executed.items()}
     if machine.core.runs_kernels:
-        # A kernel reads its weights between its launch and its end, but for those that are pinned in SRAM.
-        reads = {op.result: {v: n for v, n in traffic.bytes_read(op).items() if v in traffic.held} for op in graph.ops}
-        work = {value: max(own, sum(reads[value].values()) / machine.dram_rate) for value, own in work.items()}
-        spared = sram * max(Counter(chain(*reads.values())).values(), default=0) / machine.dram_rate
-        seconds = max(seconds, _ops_seconds(graph, machine, work, batch, traffic) - spared)
-    return seconds + machine.launch_seconds
+        costs = {op.result: _as_kernel(costs[op.result], op, machine, traffic) for op in graph.ops}
+    in_dram = traffic.least_bytes(machine.cores * machine.core.sram) / machine.dram_rate
+    ops = max(_all_work(graph, machine, costs), _longest_chain(graph, machine, costs, batch, traffic))
+    return max(in_dram, ops) + machine.launch_seconds
 
 
-def _ops_seconds(graph: Graph, machine: Machine, work: Mapping[Value, float], batch: int, traffic: _Traffic) -> float:
-    """`work` is each op's time if all cores share it. The longer of all work, and of the longest chain of ops."""
+class _Cost(NamedTuple):
+    """Of one op, in seconds. All cores may share the first two, but each that has a part waits out the others."""
+
+    computing: float
+    streaming: float = 0.0
+    first_read: float = 0.0
+    last_write: float = 0.0
+
+    def seconds(self, work_share: float, wait_share: float) -> float:
+        """DRAM goes on streaming during one of the waits."""
+        computing = self.computing * work_share + (self.first_read + self.last_write) * wait_share
+        return max(computing, self.streaming * work_share + min(self.first_read, self.last_write) * wait_share)
+
+
+def _as_kernel(cost: _Cost, op: Op, machine: Machine, traffic: _Traffic) -> _Cost:
+    """It reads its operands from DRAM after its launch, and has written its result there before it ends."""
+    read, written = traffic.kernel_bytes(op)
+    wait = machine.dram.latency + machine.noc.setup_cycles / machine.core.clock
+    return _Cost(cost.computing, (read + written) / machine.dram_rate, wait * bool(read), wait * bool(written))
+
+
+def _all_work(graph: Graph, machine: Machine, costs: Mapping[Value, _Cost]) -> float:
+    """In any order of the ops, each layer has a launch, and so has each op that stands alone."""
     core, profiles = machine.core, profiles_of(graph)
-    cycles = {each: core.issue_cycles + core.kernel_cycles * stands_alone(each, core) for each in {*profiles.values()}}
-    starting = {value: cycles[profile] / core.clock for value, profile in profiles.items()}
-    ends: dict[Value, float] = dict.fromkeys(traffic.inputs, machine.dram.latency)
+    is_alone = cache(lambda profile: stands_alone(profile, core))
+    kernels = {op.result if is_alone(profiles[op.result]) else op.label for op in graph.ops}
+    starting = (len(kernels) * core.kernel_cycles + len(costs) * core.issue_cycles) / core.clock
+    return (
+        sum(cost.seconds(1, 1 / machine.cores) * count for cost, count in Counter(costs.values()).items())
+        + starting / machine.cores
+    )
+
+
+def _longest_chain(
+    graph: Graph, machine: Machine, costs: Mapping[Value, _Cost], batch: int, traffic: _Traffic
+) -> float:
+    """A launch lies between an op and its reader, unless they can share a kernel."""
+    core, profiles = machine.core, profiles_of(graph)
+    is_alone = cache(lambda profile: stands_alone(profile, core))
+    layers = {op.result: op.result if is_alone(profiles[op.result]) else op.label for op in graph.ops}
+    launch, at_ends = core.kernel_cycles / core.clock, 0.0 if core.runs_kernels else machine.dram.latency
+    ends: dict[Value, float] = dict.fromkeys(traffic.inputs, at_ends)
     for op in graph.ops:
-        ready = max((ends.get(value, 0.0) for value in traffic.bytes_read(op)), default=0.0)
-        ends[op.result] = ready + starting[op.result] + work[op.result] / batch
-    longest = max((ends[value] + machine.dram.latency * (value in traffic.outputs) for value in work), default=0.0)
-    return max(sum(work.values()) + sum(starting.values()) / machine.cores, longest)
+        layer = layers[op.result]
+        ready = (ends.get(value, 0.0) + launch * (layers.get(value) != layer) for value in traffic.bytes_read(op))
+        own = core.issue_cycles / core.clock + costs[op.result].seconds(1 / batch, 1)
+        ends[op.result] = max(ready, default=0.0) + own
+    return max((ends[value] + at_ends * (value in traffic.outputs) for value in costs), default=0.0)
 
 
 class _Traffic:
@@ -78,6 +112,7 @@ class _Traffic:
 
     def __init__(self, graph: Graph, in_sram: Collection[str]) -> None:
         self._profiles, self.held = profiles_of(graph), weights_of(graph) | {state.value for state in graph.state}
+        self._in_sram = in_sram
         self._shares_read = cache(lambda of: [_share_read(of.executed.op, at) for at in range(len(of.op.operands))])
         self._shares: dict[Value, float] = defaultdict(float)
         for op in graph.ops:
@@ -99,6 +134,11 @@ class _Traffic:
         read = sum(value.bytes * self._shares[value] for value in self.held)
         stored = max(read - sram_bytes, 0) + max(self._rewritten - sram_bytes, 0)
         return stored + sum(value.bytes for value in self.inputs | self.outputs)
+
+    def kernel_bytes(self, op: Op) -> tuple[float, float]:
+        """What it reads from DRAM and what it writes there, if nothing stays in SRAM but what is pinned."""
+        read = sum(size for value, size in self.bytes_read(op).items() if value.name not in self._in_sram)
+        return read, self._profiles[op.result].executed.op.result.bytes * (op.result.name not in self._in_sram)
 
     def bytes_read(self, op: Op) -> dict[Value, float]:
         """Of each operand that it surely waits for: a result of any op, or what it surely reads some of."""

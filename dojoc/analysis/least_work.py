@@ -30,7 +30,7 @@ def core_seconds(profile: Profile, machine: Machine) -> float:
     rest = np.array([0, issues / core.vector_lanes / core.vector_slots, read], float)
     ways = (_ways(each, op.sizes, machine) for each in work.matmuls[:_MOST_PRODUCTS])
     matrix, vector, loaded = np.array([sum(chosen, rest) for chosen in product(*ways)]).T
-    matrix, vector = matrix / machine.matrix.efficiency, vector / core.vector_efficiency
+    matrix, vector = matrix / machine.matrix.sustained, vector / core.vector_efficiency
     units = matrix + vector - core.overlap * np.minimum(matrix, vector)
     return float(max(np.maximum(units, loaded / core.load_width).min(), stored / core.store_width)) / core.clock
 

@@ -27,6 +27,7 @@ from dojort.machine.region import Rectangle, faults_of, floorplan_of
 from dojort.messages import abridged
 
 _WHOLE = "a plan of one stage, one replica and one micro-batch"
+_IN_SRAM = ("sram", "parked", "resident", "sharded")
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,15 @@ class Pins:
 
     @property
     def in_sram(self) -> set[str]:
-        """The names of the inputs and results whose home it is."""
-        plans = [plan for plan in self.plans if plan]
-        results = {name for plan in plans for name, decided in plan.ops.items() if decided.home == "sram"}
-        return results.union(*(plan.sram_inputs for plan in plans))
+        """The names of the inputs, weights and results that it keeps there."""
+        names = set[str]()
+        for graph, plan in zip(self.parts.stages, self.plans):
+            names.update(plan.sram_inputs if plan else ())
+            for op in graph.ops:
+                if decided := plan and plan.ops.get(op.result.name):
+                    places = zip((op.result, *(each.value for each in op.operands)), (decided.home, *decided.weights))
+                    names.update(value.name for value, place in places if place in _IN_SRAM)
+        return names
 
 
 def pins_of(file: MeshPlanFile, graph: Graph, machine: Machine, options: Options) -> Pins:

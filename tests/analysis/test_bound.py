@@ -56,3 +56,19 @@ def test_a_kernel_reads_its_weights_only_after_its_launch():
         for cycles in (1830, 3660)
     )
     assert slow - quick == pytest.approx(6e-6) and quick > 6e-6 + (6 * 2 * 2048**2 - 4e6) / 3350e9
+
+
+def test_a_kernel_takes_its_operands_from_dram_and_leaves_its_result_there():
+    text = (
+        "g (float[4096, 1024] x) => (float[4096, 1024] y) { a = Softmax(x) b = Softmax <axis = 0> (a) y = Softmax(b) }"
+    )
+    in_and_out = 2 * 4096 * 1024 * 2 / 3350e9
+    assert bound_of(parse(text), 1.3, **ONE_GPU) > 3 * in_and_out
+
+
+def test_what_whole_programs_lose_counts():
+    whole, half = (
+        bound_of(layers(4096, 2048, 2), 1.3, **ONE_GPU, overrides={"matrix.program_efficiency": share})
+        for share in (1, 0.5)
+    )
+    assert half == pytest.approx(2 * whole, rel=0.1)
