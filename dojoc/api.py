@@ -150,11 +150,11 @@ def _with_optimizer(model: Any, train: Any, **keywords: Any) -> Options:
 def _open_hugging_face(model: Any, options: Options, args: Mapping[str, Any]) -> Source:
     require_transformers()
     from dojoc.frontend.hf.architectures import load_model
-    from dojoc.frontend.hf.forward import Call
+    from dojoc.frontend.hf.forward import ForwardCall
     from dojoc.frontend.hf.repository import Repository
 
     repository = Repository.open(os.fspath(model), args)
-    call = Call(load_model(repository, options), options)
+    call = ForwardCall(load_model(repository, options), options)
     return Source(call, True, call.examples, is_hugging_face=True, has_weights=repository.has_weights)
 
 

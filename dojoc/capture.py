@@ -27,7 +27,7 @@ def capture() -> Iterator[list[Program]]:
         del _open[token]
 
 
-def record(program: Program) -> None:
+def add_to_captures(program: Program) -> None:
     for programs in list(_open.values()):
         if not any(program is known for known in programs):
             programs.append(program)

@@ -14,7 +14,7 @@ from dojort.errors import OptionError
 from dojort.machine.load import load_machine, using_devices
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
-from dojort.messages import describe, suggestion
+from dojort.messages import field_faults, suggestion
 
 Count = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0)]
@@ -79,7 +79,7 @@ class Options(BaseModel):
         try:
             return cls(**{name: value for name, value in keywords.items() if value is not None})
         except ValidationError as error:
-            raise OptionError(describe(error)) from None
+            raise OptionError(field_faults(error)) from None
 
     def machine(self) -> Machine | Rdu:
         overrides = self.overrides | ({"system.slice": self.slice} if self.slice else {})

@@ -14,11 +14,12 @@ from dojoc.check.compare import Comparison, Tolerance, compare, largest, worst_o
 from dojoc.check.reference import Arrays
 from dojoc.frontend.torch.eager import Eager
 from dojoc.frontend.torch.naming import named_outputs
-from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
+from dojoc.frontend.torch.tensors import from_numpy, to_numpy
 from dojoc.options import Options
 from dojoc.passes.losses import class_axis_of
 from dojort.dtypes import Array
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 
 class TorchReference(Eager):

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from dojoc.options import Options
 from dojort.errors import OptionError
 from dojort.files import read_text, replacing
-from dojort.messages import describe
+from dojort.messages import field_faults
 
 VERSION = 1
 
@@ -99,5 +99,5 @@ def _read(path: Path, role: str, parse: Callable[[str], Any], schema: type[F]) -
             raise OptionError(f"{path} has format {version}, but this dojoc reads {VERSION}. Upgrade dojoc.")
         return schema.model_validate(fields)
     except (ValueError, RecursionError) as error:
-        cause = describe(error) if isinstance(error, ValidationError) else error
+        cause = field_faults(error) if isinstance(error, ValidationError) else error
         raise OptionError(f"cannot read {role} in {path}: {cause}") from None

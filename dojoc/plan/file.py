@@ -17,7 +17,7 @@ from dojoc.plan.names import parts_of
 from dojoc.schedules import PLAINEST, SCHEDULES
 from dojort.errors import DoesNotFitError, OptionError
 from dojort.files import replacing, require_content
-from dojort.messages import describe
+from dojort.messages import field_faults
 from dojort.rdu.code import Space
 
 VERSION = 2
@@ -151,7 +151,7 @@ def read_plan(source: Path | dict[str, Any], model: type[P]) -> P:
             raise OptionError("plans for meshes and for PCU/PMU machines differ, and this one is for the other kind")
         return model.model_validate(_with_regions(_migrated(fields)))
     except ValidationError as error:
-        raise OptionError(describe(error)) from None
+        raise OptionError(field_faults(error)) from None
     except (OSError, ValueError, RecursionError) as error:
         raise OptionError(f"it cannot be read as JSON: {error}") from None
 

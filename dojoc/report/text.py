@@ -49,7 +49,7 @@ def dimensions(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def layer_name(names: Sequence[str]) -> str:
+def op_label(names: Sequence[str]) -> str:
     """An op may fuse many of the user's layers."""
     return ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} fused with it"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dojoc.report.coarse import envelope, fewer_slices, neighbours
 from dojoc.report.description import Description, Detail, Lane, Run, Slice
-from dojoc.report.text import layer_name, printable
+from dojoc.report.text import op_label, printable
 
 _MOST_EVENTS = 120_000
 
@@ -20,7 +20,7 @@ _Bar = tuple[float, float, str, dict[str, Any]]  # Start, seconds, name and argu
 
 def chrome_trace(description: Description) -> str:
     tracks = list(dict.fromkeys(track for detail in description.details for track in detail))
-    names = [printable(layer_name(layer.names)) for layer in description.layers]
+    names = [printable(op_label(layer.names)) for layer in description.layers]
     rows = sum(1 + len(tracks) + len(lane.memory) for lane in description.lanes)
     most = max(_MOST_EVENTS // max(rows, 1), 8)
     events: list[Event] = []

@@ -26,7 +26,7 @@ from dojoc.frontend.torch.threads import tracing_alone
 from dojort.errors import ModelError
 
 # Gives AOTAutograd's callable for a graph and its inputs, and whether that reads memory by its address.
-Trace = Callable[[fx.GraphModule, Sequence[Any]], tuple[Callable[..., Any], bool]]
+Tracer = Callable[[fx.GraphModule, Sequence[Any]], tuple[Callable[..., Any], bool]]
 
 
 class _WritesSharedMemory(Exception):
@@ -45,7 +45,7 @@ class _Observed:
 class AliasedGraph:
     """One of Dynamo's graphs, traced again for each way in which its inputs lie in memory, if that matters."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], trace: Trace) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], trace: Tracer) -> None:
         self._module, self._trace = module, trace
         self._observed, self._examples = _Observed(), examples
         self._offsets = _offsets(examples)

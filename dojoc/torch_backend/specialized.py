@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from dojoc.capture import record
+from dojoc.capture import add_to_captures
 from dojoc.compiler import compile_graph
 from dojoc.frontend.torch.lowering import lower, unpacked
 from dojoc.frontend.torch.registry import Context
@@ -73,7 +73,7 @@ class Specialized:
             feeds = {node.name: to_numpy(packed(x)) for node, x in known.items() if isinstance(x, torch.Tensor)}
             if self._is_random:
                 feeds[_SEED] = np.asarray(torch.empty((), dtype=torch.int64).random_().item(), np.int64)
-            record(self._program)
+            add_to_captures(self._program)
             arrays = self._program.run(feeds)
             for storage in self._storages:
                 known |= storage.tensors(arrays)

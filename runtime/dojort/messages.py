@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pydantic import ValidationError
 
 
-def describe(error: ValidationError) -> str:
+def field_faults(error: ValidationError) -> str:
     """Each fault with its dotted field."""
     faults: list[tuple[str, str]] = []
     for fault in error.errors():
@@ -18,6 +18,11 @@ def describe(error: ValidationError) -> str:
         if not any(earlier.startswith(f"{field}.") for earlier, _ in faults):  # A bad item also leaves a list short.
             faults.append((field, message))
     return "; ".join(f"{field}: {message}" if field else message for field, message in faults[:8])
+
+
+def cause(error: BaseException) -> str:
+    """An exception in one line. PyTorch follows the cause with pages of advice for its own developers."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dojoc.frontend.hf.architectures import is_causal, notes_on
-from dojoc.frontend.hf.entry import Entry
+from dojoc.frontend.hf.wrapper import Wrapper
 from dojoc.frontend.names import check_names
 from dojoc.options import Options
 from dojort.errors import ModelError
@@ -19,7 +19,7 @@ _TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 224, 16_000  # Where neither the user no
 _ONE_LABEL_EACH = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 
 
-class Call(Entry):
+class ForwardCall(Wrapper):
     """Takes the tensors of `examples` by position, under their names."""
 
     def __init__(self, model: Any, options: Options) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import AttentionInterface
 
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.threads import patching
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -47,7 +47,7 @@ def absorbing_latents(model: torch.nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         if kinds := {type(each) for each in model.modules() if hasattr(each, "expand_kv")}:
-            stack.enter_context(replacing(AttentionInterface, "get_interface", interface))
+            stack.enter_context(patching(AttentionInterface, "get_interface", interface))
         for kind in kinds:
-            stack.enter_context(replacing(kind, "expand_kv", partial(expand, kind.expand_kv)))
+            stack.enter_context(patching(kind, "expand_kv", partial(expand, kind.expand_kv)))
         yield

@@ -18,13 +18,12 @@ from huggingface_hub import errors
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from dojoc.frontend.torch.deferred import build_without_weights
-from dojoc.frontend.torch.tensors import cause
 from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.model_names import HUB_PREFIX
 from dojoc.progress import progress
 from dojort.errors import ModelError
 from dojort.files import read_text
-from dojort.messages import abridged, suggestion
+from dojort.messages import abridged, cause, suggestion
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _LOCAL_COPY = "or give a folder or a config.json of your own"

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
-from dojoc.frontend.hf.entry import Entry
 from dojoc.frontend.hf.latent import absorbing_latents
+from dojoc.frontend.hf.wrapper import Wrapper
 from dojoc.frontend.torch import import_torch
 from dojoc.frontend.torch.tensors import torch_dtype
 from dojoc.ir.graph import Graph, State, Value
@@ -24,7 +24,7 @@ NEXT_TOKEN = "next_token"
 _CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 
 
-class _Step(Entry):
+class _Step(Wrapper):
     def next_token(self, input_ids: torch.Tensor, cache: FixedCache, **further: torch.Tensor) -> torch.Tensor:
         if not (name := next((name for name in _CACHE_PARAMETERS if name in self.accepted), None)):
             raise _keeps_no_cache(self.model_itself)

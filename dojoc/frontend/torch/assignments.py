@@ -14,7 +14,7 @@ import torch.export._trace
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.sharing import overlapping
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.threads import patching
 from dojort.errors import ModelError
 
 
@@ -48,7 +48,7 @@ def writing_assignments(module: torch.nn.Module) -> Iterator[None]:
         return result
 
     with (
-        replacing(torch.export._trace, "register_buffer_assignment_hook", lambda *_: None),
+        patching(torch.export._trace, "register_buffer_assignment_hook", lambda *_: None),
         module.register_forward_pre_hook(enter),
         module.register_forward_hook(leave),
     ):

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from dojoc.frontend.torch.custom import is_custom
 from dojoc.frontend.torch.registry import named_arguments
-from dojoc.frontend.torch.tensors import cause
 from dojoc.frontend.torch.threads import tracing_alone
 from dojort.errors import ModelError
 from dojort.kernel.operators import HOW_TO_REGISTER
+from dojort.messages import cause
 
 
 class _Layout(NamedTuple):

@@ -30,21 +30,21 @@ _FILLS = (aten.uniform_.default, aten.normal_.default, aten.fill_.Scalar, aten.z
 
 def build_without_weights(build: Callable[[], T]) -> T:
     """`build()`, whose result is or holds modules."""
-    with torch.device("meta"), _KeepingData(), _Recorder() as recorder:
+    with torch.device("meta"), _KeepingData(), _Journal() as journal:
         result = build()
     for module in pytree.tree_leaves(result):
         if isinstance(module, torch.nn.Module):
-            _fill_small_tensors(module, recorder)
+            _fill_small_tensors(module, journal)
     return result
 
 
-def _fill_small_tensors(module: torch.nn.Module, recorder: _Recorder) -> None:
+def _fill_small_tensors(module: torch.nn.Module, journal: _Journal) -> None:
     variables = variables_of(module).values()
     held = [(each, x) for each in variables if _is_deferred(x := each.get())]
     storages = {}
     for key in {x.untyped_storage() for _, x in held if is_looked_at(x.numel(), x.requires_grad)}:
         with suppress(RuntimeError):
-            storages[key] = recorder.compute(key)
+            storages[key] = journal.compute(key)
     filled: dict[int, torch.Tensor] = {}  # Ties and views stay what they are.
     for variable, x in held:
         if x.untyped_storage() in storages:
@@ -77,7 +77,7 @@ class _Step(NamedTuple):
     results: list[_View]
 
 
-class _Recorder(TorchDispatchMode):
+class _Journal(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[_Step] = []

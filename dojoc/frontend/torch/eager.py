@@ -9,14 +9,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
+from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names, uncompiled
 from dojoc.frontend.torch.shapes import example_leaves
 from dojoc.frontend.torch.specialize import is_symbolic
 from dojoc.frontend.torch.storage import Layout, empty
-from dojoc.frontend.torch.tensors import cause, from_numpy, to_numpy
-from dojoc.frontend.torch.threads import replacing, tracing_alone
+from dojoc.frontend.torch.tensors import from_numpy, to_numpy
+from dojoc.frontend.torch.threads import patching, tracing_alone
 from dojort.dtypes import Array
 from dojort.errors import InputError, ModelError
+from dojort.messages import cause
 
 
 class Eager:
@@ -26,7 +27,7 @@ class Eager:
             traced = [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
             leaves = example_leaves(model, example_inputs) or traced
         else:
-            self.module, inputs = getattr(model, "_orig_mod", model), example_inputs or ()
+            self.module, inputs = uncompiled(model), example_inputs or ()
             names = input_names(parameter_names(self.module, inputs), inputs)
             leaves, self._structure = pytree.tree_flatten((inputs, {}))
         self._examples = dict(zip(names, leaves))
@@ -53,7 +54,7 @@ class Eager:
         before = {name: buffer.clone() for name, buffer in buffers.items()}
         try:
             # The fast path of `nn.TransformerEncoder` gives zeros for padding, unlike its training and its export.
-            with torch.no_grad(), replacing(torch.backends.mha, "get_fastpath_enabled", lambda: False):
+            with torch.no_grad(), patching(torch.backends.mha, "get_fastpath_enabled", lambda: False):
                 result = torch.func.functional_call(self.module, dict(buffers), args, kwargs)
         except Exception as error:
             raise ModelError(f"the model fails in PyTorch itself: {cause(error)}") from error

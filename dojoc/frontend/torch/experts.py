@@ -19,7 +19,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.registry import Call, Results, rule
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.threads import patching
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojoc.ir.ops import grouped, routing
@@ -74,7 +74,7 @@ def routing_in_pools(inputs: tuple[Any, ...]) -> Iterator[None]:
     samples = next((len(x) for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.dim()), 1)
     with ExitStack() as stack:
         if moe := sys.modules.get("transformers.integrations.moe"):
-            stack.enter_context(replacing(moe.ExpertsInterface, "get_interface", lambda *_: partial(_forward, samples)))
+            stack.enter_context(patching(moe.ExpertsInterface, "get_interface", lambda *_: partial(_forward, samples)))
         yield
 
 

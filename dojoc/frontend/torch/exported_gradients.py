@@ -39,8 +39,7 @@ def refuse_lost_gradients(program: ExportedProgram) -> None:
     signature = program.graph_signature.inputs_to_parameters
     placeholders = program.graph.find_nodes(op="placeholder")
     trained = {n for n in placeholders if n.name in signature and program.state_dict[signature[n.name]].requires_grad}
-    live = _live_functions()
-    _inspect(program.graph_module, trained, live)
+    _inspect(program.graph_module, trained, _live_functions())
 
 
 def _inspect(module: fx.GraphModule, trained: set[fx.Node], live: _Functions) -> None:

@@ -24,10 +24,12 @@ from dojoc.frontend.torch.decompose import decompose, mutates, written_arguments
 from dojoc.frontend.torch.fakes import CPU, Fakes
 from dojoc.frontend.torch.lowering import layer_name, op_name
 from dojoc.frontend.torch.specialize import is_symbolic
-from dojoc.frontend.torch.storage import Layout, contains, empty, read_view, write_view
-from dojoc.frontend.torch.tensors import cause, tensors_in
+from dojoc.frontend.torch.storage import Layout, contains, empty
+from dojoc.frontend.torch.tensors import tensors_in
 from dojoc.frontend.torch.trace import add_call
+from dojoc.frontend.torch.views import read_view, write_view
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 aten = torch.ops.aten
 _STALE = -1
@@ -176,11 +178,11 @@ class Functional:
             if not torch.is_autocast_enabled("cpu"):
                 return self._call(op, args, kwargs)
             if op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU):
-                with _Recorder(self._call), torch._C._AutoDispatchBelowAutograd():  # Which leaves composites whole
+                with _Intercepting(self._call), torch._C._AutoDispatchBelowAutograd():  # Which leaves composites whole
                     return op(*args, **kwargs)
             if not _casts_within(op, args, kwargs):
                 return self._call(op, args, kwargs)
-        with _Recorder(self._call):
+        with _Intercepting(self._call):
             return op(*args, **kwargs)
 
     def _call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -295,7 +297,7 @@ class Functional:
         return f"{op_name(self._source)} (at {layer_name(self._source)})"
 
 
-class _Recorder(TorchDispatchMode):
+class _Intercepting(TorchDispatchMode):
     def __init__(self, call: Callable[..., Any]) -> None:
         super().__init__()
         self._call = call
@@ -314,7 +316,7 @@ def _casts_within(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
         parts.append(part)
         return part(*args, **kwargs)
 
-    with _Recorder(note):
+    with _Intercepting(note):
         op(*args, **kwargs)
     return any(
         part.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU) for part in parts if part.namespace == "aten"

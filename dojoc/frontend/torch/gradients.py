@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.threads import patching
 from dojort.errors import ModelError
 
 USE_THE_BACKEND = 'or train with torch.compile(backend="dojoc")'
@@ -26,10 +26,10 @@ def tracing_gradients(module: torch.nn.Module) -> Iterator[None]:
     with (
         refusing_hooks(module),
         module.register_forward_hook(lambda _module, _args, result: _inspect_backward(result)),
-        replacing(CheckpointFunction, "apply", _without_checkpoint),
+        patching(CheckpointFunction, "apply", _without_checkpoint),
         inference_as_grad_mode(),
-        replacing(torch.autograd, "grad", partial(_gradient, torch.autograd.grad)),
-        replacing(torch.autograd, "backward", _refuse_backward),
+        patching(torch.autograd, "grad", partial(_gradient, torch.autograd.grad)),
+        patching(torch.autograd, "backward", _refuse_backward),
         _Watch(),
     ):
         yield
@@ -50,7 +50,7 @@ def refusing_hooks(module: torch.nn.Module) -> Iterator[None]:
             refuse_hook("forward sets a hook on the tensors that are saved for gradients (saved_tensors_hooks)")
         enter_hooks(hooks)
 
-    with replacing(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks):
+    with patching(saved_tensors_hooks, "__enter__", enter_only_pytorchs_hooks):
         yield
 
 
@@ -58,8 +58,8 @@ def refusing_hooks(module: torch.nn.Module) -> Iterator[None]:
 def inference_as_grad_mode() -> Iterator[None]:
     """A trace records a change of the grad mode, but none of the inference mode."""
     with (
-        replacing(torch.inference_mode, "__enter__", _enter_as_grad_mode),
-        replacing(torch.inference_mode, "__exit__", _exit_as_grad_mode),
+        patching(torch.inference_mode, "__enter__", _enter_as_grad_mode),
+        patching(torch.inference_mode, "__exit__", _exit_as_grad_mode),
     ):
         yield
 

@@ -12,12 +12,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from dojoc.frontend.torch.export import trace_module
 from dojoc.frontend.torch.exported_gradients import refuse_lost_gradients
 from dojoc.frontend.torch.fakes import Fakes
 from dojoc.frontend.torch.functional import Functional
 from dojoc.frontend.torch.lowering import lower, unpacked
-from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names
+from dojoc.frontend.torch.naming import input_names, named_outputs, parameter_names, program_input_names, uncompiled
 from dojoc.frontend.torch.registry import Context
 from dojoc.frontend.torch.rules.complex_numbers import Complex
 from dojoc.frontend.torch.shapes import concrete_inputs, example_leaves, resized
@@ -27,6 +26,7 @@ from dojoc.frontend.torch.storage import Layout
 from dojoc.frontend.torch.tensors import ir_dtype, packed, to_numpy
 from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.frontend.torch.trace import Trace
+from dojoc.frontend.torch.tracing import trace_module
 from dojoc.ir.builder import Builder, Tensor
 from dojoc.ir.graph import Graph
 from dojort.collecting import rare_collections
@@ -53,7 +53,7 @@ def import_torch(
         example_inputs = (example_inputs,)
     fakes = Fakes()
     if isinstance(model, torch.nn.Module):
-        model = getattr(model, "_orig_mod", model)  # What torch.compile wraps
+        model = uncompiled(model)
         if example_inputs is None:
             raise ModelError("a torch.nn.Module needs a tuple of example inputs")
         _refuse_scripts(model)

@@ -18,8 +18,9 @@ from dojoc.frontend.torch.decompose import decompose, mutates
 from dojoc.frontend.torch.registry import Call, Context, apply_rule, named_arguments
 from dojoc.frontend.torch.rules.complex_numbers import Complex, apply_complex_rule
 from dojoc.frontend.torch.specialize import is_symbolic
-from dojoc.frontend.torch.storage import Layout, read_storage, read_view, strided, write_view
+from dojoc.frontend.torch.storage import Layout, strided
 from dojoc.frontend.torch.tensors import ir_dtype, packed, tensors_in, to_numpy
+from dojoc.frontend.torch.views import read_storage, read_view, write_view
 from dojoc.ir import ops
 from dojoc.ir.builder import Tensor
 from dojort.errors import ModelError

@@ -15,6 +15,11 @@ from dojoc.analysis.roles import WRITTEN_SUFFIX
 from dojort.errors import ModelError
 
 
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` has wrapped, whose names lack the wrapper's prefix. Any other model is itself."""
+    return getattr(model, "_orig_mod", model)
+
+
 def parameter_names(module: torch.nn.Module, args: Sequence[Any]) -> list[str]:
     """The parameter of `forward` that takes each argument. Those that `*args` takes are `args_0`, `args_1`..."""
     try:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from dojoc.frontend.torch.naming import uncompiled
 from dojoc.frontend.torch.tensors import to_numpy
 from dojoc.recipes import Adam, Recipe, Rule, Sgd
 from dojort.errors import OptionError
@@ -27,7 +28,7 @@ def recipe_of(optimizer: Any, model: Any, max_grad_norm: float | None) -> Recipe
     """The input `lr` is the first group's rate, and the others keep their ratio to it, as under a scheduler."""
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise OptionError("an optimizer needs the nn.Module whose parameters it holds; for a file give train='adamw'")
-    module = getattr(model, "_orig_mod", model)
+    module = uncompiled(model)
     state = module.state_dict(keep_vars=True) if isinstance(module, torch.nn.Module) else module.state_dict
     keys = {id(tensor): key for key, tensor in state.items()}
     groups, kind = optimizer.param_groups, _RULES[type(optimizer)]

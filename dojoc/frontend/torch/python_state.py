@@ -35,7 +35,7 @@ _RESTLESS = set(map(id, (datetime, datetime.datetime, uuid, uuid.uuid4, time.tim
 
 
 @dataclass
-class _Call:
+class _Observation:
     """What one traced call of `forward` did."""
 
     program: Any = None
@@ -72,7 +72,7 @@ def trace_steadily(module: torch.nn.Module, trace: Callable[[], Trace], is_train
     )
 
 
-def _is_cached(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool, first: _Call) -> bool:
+def _is_cached(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool, first: _Observation) -> bool:
     """Whether the second call does the first one's work, less that of making constants, and settles."""
     second = _observe(module, trace, is_trained, [(first.changed[key], value) for key, value in first.left.items()])
     uses: list[str] = []
@@ -92,7 +92,7 @@ def _is_cached(module: torch.nn.Module, trace: Callable[[], Trace], is_trained: 
     return all(operation in earlier for operation in _operations(second.program))
 
 
-def _blinded(name: str, key: Hashable, first: _Call, second: _Call, uses: list[str]) -> Any:
+def _blinded(name: str, key: Hashable, first: _Observation, second: _Observation, uses: list[str]) -> Any:
     """A stand-in for the variable. A list that each call leaves equally long keeps its length."""
     old, new = first.left.get(key), second.left.get(key)
     if type(old) is list and type(new) is list and len(old) == len(new):
@@ -102,9 +102,9 @@ def _blinded(name: str, key: Hashable, first: _Call, second: _Call, uses: list[s
 
 def _observe(
     module: torch.nn.Module, trace: Callable[[], Trace], is_trained: bool, given: list[tuple[Variable, Any]]
-) -> _Call:
+) -> _Observation:
     """Traces with the `given` values. It looks from within the call, since export puts some things back after it."""
-    call = _Call()
+    call = _Observation()
     before: dict[Hashable, tuple[Variable, Any, Any]] = {}
     inputs: list[fx.Node] = []
     saved = variables_of(module)

@@ -28,10 +28,11 @@ from dojoc.frontend.torch.custom import is_custom
 from dojoc.frontend.torch.fakes import CPU, Fakes
 from dojoc.frontend.torch.gradients import inference_as_grad_mode
 from dojoc.frontend.torch.storage import Layout
-from dojoc.frontend.torch.tensors import cause, tensors_in
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.tensors import tensors_in
+from dojoc.frontend.torch.threads import patching
 from dojoc.frontend.torch.trace import Trace, add_call
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 _NUMBERS = (type(None), bool, int, float, str)
@@ -145,10 +146,10 @@ class _Recorder(TorchDispatchMode):
             mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
             # Dynamo must not start: it would leave every function that it met here uncompiled from then on.
             tracing(TracingContext(None)),
-            replacing(utils, "_set_compilation_env", lambda: self.give_up("an operator with subgraphs, such as cond")),
-            replacing(torch.nn.Module, "__call__", call_layer),
+            patching(utils, "_set_compilation_env", lambda: self.give_up("an operator with subgraphs, such as cond")),
+            patching(torch.nn.Module, "__call__", call_layer),
             # Every `autograd.Function.apply` calls it, even one that was looked up earlier.
-            replacing(torch._functorch.utils, "unwrap_dead_wrappers", lambda _: self.give_up("an autograd.Function")),
+            patching(torch._functorch.utils, "unwrap_dead_wrappers", lambda _: self.give_up("an autograd.Function")),
             inference_as_grad_mode(),
             torch.enable_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),

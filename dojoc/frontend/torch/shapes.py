@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.naming import program_input_names
-from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 
 def example_leaves(program: ExportedProgram, example_inputs: tuple[Any, ...] | None) -> list[Any] | None:

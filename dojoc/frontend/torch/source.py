@@ -14,14 +14,14 @@ import torch
 from torch.export import ExportedProgram
 
 from dojoc.frontend.torch.deferred import build_without_weights
-from dojoc.frontend.torch.tensors import cause, memory_key
+from dojoc.frontend.torch.tensors import memory_key
 from dojoc.frontend.torch.threads import tracing_alone
 from dojoc.ir.small import is_looked_at
 from dojoc.model_folders import loading_model
 from dojoc.user_files import import_file
 from dojort.errors import ModelError
 from dojort.files import require_content
-from dojort.messages import suggestion
+from dojort.messages import cause, suggestion
 
 _META_ADVICE = (
     "\nWithout weights, the function runs on the meta device, where large tensors have no values. "

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from dojoc.frontend.torch.storage import Layout, empty
-from dojoc.frontend.torch.tensors import cause
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -52,8 +52,6 @@ def trace_values(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node,
 
 
 def _trace_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-
     if isinstance(node.target, torch._ops.HigherOrderOperator) or any(
         is_symbolic(values[source]) for source in node.all_input_nodes
     ):

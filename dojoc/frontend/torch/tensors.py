@@ -61,8 +61,3 @@ def tensors_in(values: Iterable[Any], kinds: type | tuple[type, ...] = torch.Ten
 def memory_key(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights, even on the meta device or once loading has made them separate objects."""
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def cause(error: BaseException) -> str:
-    """An exception in one line. PyTorch follows the cause with pages of advice for its own developers."""
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

@@ -62,7 +62,7 @@ class _OnThisThread:
 
 
 @contextmanager
-def replacing(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+def patching(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Replaces a function or method for this thread. Use it within `tracing_alone`."""
     with _OnThisThread(replacement, getattr(owner, name)) as function:
 

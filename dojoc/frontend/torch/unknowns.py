@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from dojoc.frontend.torch.threads import replacing
+from dojoc.frontend.torch.threads import patching
 from dojort.errors import ModelError
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "sympy"}
@@ -111,10 +111,10 @@ def refusing_chance() -> Iterator[None]:
 
     with ExitStack() as stack:
         for owner, name in _sources_of_chance():
-            stack.enter_context(replacing(owner, name, partial(draw, owner, name, getattr(owner, name))))
-        stack.enter_context(replacing(random.Random, "seed", partial(seed_generator, random.Random.seed)))
+            stack.enter_context(patching(owner, name, partial(draw, owner, name, getattr(owner, name))))
+        stack.enter_context(patching(random.Random, "seed", partial(seed_generator, random.Random.seed)))
         for owner in (torch, torch.random):
-            stack.enter_context(replacing(owner, "manual_seed", partial(reseed, owner.manual_seed)))
+            stack.enter_context(patching(owner, "manual_seed", partial(reseed, owner.manual_seed)))
         try:
             yield
         except ModelError as error:

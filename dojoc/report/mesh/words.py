@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from math import prod
 
-from dojoc.report.text import counted, dimensions, layer_name, percent, table
+from dojoc.report.text import counted, dimensions, op_label, percent, table
 from dojort.machine.units import format_seconds
 from dojort.mesh.code import Code
 from dojort.mesh.instructions import Compute, walk
@@ -26,7 +26,7 @@ def slowest_layers(code: Code, timing: Timing) -> list[str]:
     computes = {compute.origin: compute for compute in walk(stage.instructions) if isinstance(compute, Compute)}
     rows = []
     for origin in sorted(totals, key=lambda origin: -totals[origin])[:_SHOWN]:
-        name, limit = layer_name(stage.layers[origin]), max(limits[origin], key=limits[origin].__getitem__)
+        name, limit = op_label(stage.layers[origin]), max(limits[origin], key=limits[origin].__getitem__)
         phase = code.facts.phase_of(timing.stage, origin) * code.facts.is_training
         name += f" ({', '.join(filter(None, [phase, limit]))})"
         rows.append((format_seconds(totals[origin]), percent(totals[origin] / timing.seconds), name))

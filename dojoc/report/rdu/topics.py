@@ -10,7 +10,7 @@ from dojoc.report import sentences
 from dojoc.report.rdu.words import SPACES, layout, seconds_by_kernel
 from dojoc.report.remedies import Remedy, more_sram, shorter_delays
 from dojoc.report.sentences import Summary, Topics
-from dojoc.report.text import counted, layer_name, percent, table
+from dojoc.report.text import counted, op_label, percent, table
 from dojort.machine.units import format_bytes, format_seconds
 from dojort.rdu.clock import time_step
 from dojort.rdu.code import Home, Load, RduCode, Store
@@ -148,7 +148,7 @@ def _slowest(program: RduProgram) -> list[str]:
         section = code.sections[number]
         kernel = code.configurations[section.configuration].kernels[node]
         phase = code.facts.phase_of(number, at) * code.facts.is_training
-        name = f"{layer_name(section.layers[at])} ({', '.join(filter(None, [phase, limit]))})"
+        name = f"{op_label(section.layers[at])} ({', '.join(filter(None, [phase, limit]))})"
         rows.append((format_seconds(seconds), percent(seconds / timing.seconds), name))
         rows.append(("", "", f"  section {number}: {layout(kernel, prod(kernel.nest.trips(code.ranks)), code.ranks)}"))
     return table(rows)

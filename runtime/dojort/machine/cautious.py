@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from dojort.machine.fields import Section
-from dojort.messages import describe, suggestion
+from dojort.messages import field_faults, suggestion
 
 # The fields that change a program's time but not whether it runs, by their name within any section
 _LESS_IS_WORSE = """
@@ -40,7 +40,7 @@ class Uncertain(Section):
             try:
                 end = getattr(section.model_validate({**vars(section), field: written}), field)
             except ValidationError as error:
-                raise ValueError(f"cautious.{name}.{describe(error)}") from None
+                raise ValueError(f"cautious.{name}.{field_faults(error)}") from None
             # A field that is left out is free, or follows another.
             worse = _WORSE[field](getattr(section, field), end, key=lambda value: inf if value is None else value)
             sections[name] = section.model_copy(update={field: worse})

@@ -19,7 +19,7 @@ from dojort.errors import TargetError
 from dojort.files import read_text
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
-from dojort.messages import describe, suggestion
+from dojort.messages import field_faults, suggestion
 
 M = TypeVar("M", Machine, Rdu)
 
@@ -68,7 +68,7 @@ def load_machine(target: str | Path, overrides: Mapping[str, Any] | None = None)
     except ValidationError as error:
         is_partial = any(fault["type"] == "missing" and len(fault["loc"]) < 3 for fault in error.errors())
         hint = '. A file that begins with extends = "dojo-d1" needs only the fields that differ.' * is_partial
-        raise TargetError(f"target {target}: {describe(error)}{hint}") from None
+        raise TargetError(f"target {target}: {field_faults(error)}{hint}") from None
     if follows_parts and machine.idle:
         energy = machine.energy.model_copy(update={"core_idle": machine.idle.total(machine.parts) / machine.cores})
         return machine.model_copy(update={"energy": energy})

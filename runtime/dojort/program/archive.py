@@ -26,7 +26,7 @@ from dojort.mesh.code import Code
 from dojort.mesh.consistency import check_consistency
 from dojort.mesh.instructions import Shards
 from dojort.mesh.migration import OlderCode
-from dojort.messages import describe
+from dojort.messages import field_faults
 from dojort.program.tensor_file import Entry, write_entries
 from dojort.rdu.code import Home, RduCode
 from dojort.rdu.consistency import check_rdu_consistency
@@ -121,7 +121,7 @@ def read_archive(path: str | Path) -> tuple[Code | RduCode, Mapping[str, Array] 
     except OSError as error:
         raise ProgramError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, zlib.error, ValueError, TypeError, OverflowError) as error:
-        cause = describe(error) if isinstance(error, ValidationError) else error
+        cause = field_faults(error) if isinstance(error, ValidationError) else error
         raise ProgramError(
             f"{path} is damaged or is not a .dojo program ({cause}). Make one with `dojoc compile`."
         ) from None

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dojort.errors import TraceError
-from dojort.messages import describe
+from dojort.messages import field_faults
 
 Node = tuple[int, int]
 Kind = Literal["read", "write", "atomic"]
@@ -144,7 +144,7 @@ def parse_trace(records: Any) -> Trace:
             parsed.append(record := _Record.model_validate(fields))
             engines[(record.sx, record.sy), record.proc].append(_event(record, states))
         except (TraceError, ValidationError) as error:
-            fault = describe(error) if isinstance(error, ValidationError) else error
+            fault = field_faults(error) if isinstance(error, ValidationError) else error
             raise TraceError(f"event {number}: {fault}") from None
     if not any(record.type for record in parsed):
         raise TraceError("it has no network events")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-class Entry(torch.nn.Module):
+class Wrapper(torch.nn.Module):
     """Shares the model's tables instead of holding it as a child, which would add a prefix to every name."""
 
     def __init__(self, model: Any, is_trained: bool = False) -> None:

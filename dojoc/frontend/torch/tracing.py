@@ -27,12 +27,12 @@ from dojoc.frontend.torch.naming import named_outputs
 from dojoc.frontend.torch.python_state import trace_steadily
 from dojoc.frontend.torch.recorder import UnfollowedError, record
 from dojoc.frontend.torch.storage import exact_copy
-from dojoc.frontend.torch.tensors import cause
-from dojoc.frontend.torch.threads import holding_stderr, replacing, tracing_alone
+from dojoc.frontend.torch.threads import holding_stderr, patching, tracing_alone
 from dojoc.frontend.torch.trace import Trace
 from dojoc.frontend.torch.unknowns import refusing_chance
 from dojoc.progress import progress
 from dojort.errors import ModelError
+from dojort.messages import cause
 
 _NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
@@ -44,9 +44,9 @@ def trace_module(module: torch.nn.Module, example_inputs: tuple[Any, ...], fakes
         module.register_forward_hook(lambda _module, _args, result: named_outputs(result, torch.Tensor)),
         writing_assignments(module),
         routing_in_pools(example_inputs),
-        replacing(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
-        replacing(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
-        replacing(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),
+        patching(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
+        patching(_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
+        patching(torch.nn.SyncBatchNorm, "forward", partial(_batch_norm, torch.nn.SyncBatchNorm.forward)),
         # Export cannot follow a read of `.data`, and ignores an assignment.
         mock.patch.object(FakeTensor, "data", property(lambda tensor: tensor.detach(), _refuse_assignment)),
     ):
