@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,11 @@ from dojoc.file_kinds import PLAN, PLOT, RESULTS, TARGET
 from dojoc.model_names import is_hugging_face, model_file, model_stem
 from dojoc.progress import progress
 from dojort.errors import DojocError, OptionError
+
+if TYPE_CHECKING:
+    from dojoc.sweep.goals import Goal
+    from dojoc.sweep.points import Axis
+    from dojoc.sweep.run import Row
 
 _UNFINISHED = "not finished; run the same command to resume"
 _VARY_HELP = """A target field (core.sram), a compile option (target, precision, slice...), dim.NAME, shape.INPUT or
@@ -70,7 +75,7 @@ def command(
         from dojoc.sweep.journal import Journal
         from dojoc.sweep.plot import check_plot, write_plot
         from dojoc.sweep.points import points_of
-        from dojoc.sweep.results import best_in_words, best_row, row_files, table_lines, write_csv, write_plans
+        from dojoc.sweep.results import best_in_words, best_row, table_lines, write_csv, write_plans
         from dojoc.sweep.run import Row, Sweep
         from dojoc.sweep.search import Search
         from dojoc.sweep.workers import started
@@ -105,13 +110,7 @@ def command(
         check_destination(plot, PLOT, {"the model": file, "the results": output})
         journal = Journal(Path(f"{output}.journal"))
         if save_plans:
-            save_plans.mkdir(parents=True, exist_ok=True)
-            targets = [keywords["target"], *(name for axis in axes if axis.keyword == "target" for name in axis.values)]
-            sources = {f"the target {name}": Path(name) for name in targets if name}
-            sources |= {"the results": output, "the plan": keywords["plan"]}
-            for number in range(1, min(most or grid_size, grid_size) + 1):
-                for path, kind in zip(row_files(save_plans, number), (PLAN, TARGET)):
-                    check_destination(path, kind, sources)
+            _check_plan_files(save_plans, min(most or grid_size, grid_size), output, keywords, axes)
 
         def save() -> None:
             if any(row and row.summary for row in sweep.rows):  # A mistyped model leaves earlier results alone.
@@ -136,13 +135,7 @@ def command(
     ending += [f"Resumed with {counted(sweep.reused, 'timing')} from {output}.journal."] * bool(sweep.reused)
     ending += [f"Wrote {', '.join(map(str, written))}{', in place of earlier results' * replaces}."] * bool(written)
     print_lines([*table_lines(rows, tested), "", *ending])
-    if not any(row.summary for row in rows):
-        raise DojocError(f"every point failed; the first because {next(row.error for row in rows if not row.breaks)}")
-    if goal and not best:
-        are_within = any(row.summary and not row.breaks for row in rows)
-        raise DojocError(
-            f"there is no best point: {f'{goal.key} is unknown' if are_within else 'none meets the limits'}"
-        )
+    _require_a_result(rows, goal, bool(best))
 
 
 def _request(
@@ -157,6 +150,27 @@ def _request(
     if prompt_tokens is None and "prompt_tokens" not in varied:
         raise click.UsageError("--new-tokens needs the length of the prompt; add --prompt-tokens N")
     return {"batch": 1 if batch is None else batch, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+
+
+def _check_plan_files(folder: Path, rows: int, output: Path, keywords: Mapping[str, Any], axes: Sequence[Axis]) -> None:
+    from dojoc.sweep.results import row_files
+
+    folder.mkdir(parents=True, exist_ok=True)
+    targets = [keywords["target"], *(name for axis in axes if axis.keyword == "target" for name in axis.values)]
+    sources = {f"the target {name}": Path(name) for name in targets if name}
+    sources |= {"the results": output, "the plan": keywords["plan"]}
+    for number in range(1, rows + 1):
+        for path, kind in zip(row_files(folder, number), (PLAN, TARGET)):
+            check_destination(path, kind, sources)
+
+
+def _require_a_result(rows: Sequence[Row], goal: Goal | None, has_best: bool) -> None:
+    if not any(row.summary for row in rows):
+        raise DojocError(f"every point failed; the first because {next(row.error for row in rows if not row.breaks)}")
+    if goal and not has_best:
+        are_within = any(row.summary and not row.breaks for row in rows)
+        why = f"{goal.key} is unknown" if are_within else "none meets the limits"
+        raise DojocError(f"there is no best point: {why}")
 
 
 def _processors() -> int:
