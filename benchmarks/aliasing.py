@@ -1,4 +1,4 @@
-"""Compares both PyTorch doors with eager PyTorch on random functions of views, in-place writes and graph breaks.
+"""Compares dojoc with eager PyTorch on random functions of views, in-place writes and graph breaks.
 
 python -m benchmarks.aliasing                  seeds 0 to 1,999
 python -m benchmarks.aliasing FIRST [LAST]     those seeds
@@ -14,7 +14,7 @@ import sys
 from tests.random_functions import check_backend, check_whole, random_case
 
 FUNCTIONS = 2000
-DOORS = {"dojoc.compile": check_whole, "torch.compile": check_backend}
+CHECKS = {"dojoc.compile": check_whole, "torch.compile": check_backend}
 
 
 def main() -> int:
@@ -26,12 +26,12 @@ def main() -> int:
     failed = set()
     for done, seed in enumerate(seeds, 1):
         case = random_case(seed)
-        for door, check in DOORS.items():
+        for call, check in CHECKS.items():
             try:
                 check(case)
             except Exception as error:
                 failed.add(seed)
-                print(f"seed {seed}, {door}: {type(error).__name__}: {error}\n{case.source}", flush=True)
+                print(f"seed {seed}, {call}: {type(error).__name__}: {error}\n{case.source}", flush=True)
         if done % 100 == 0 or done == len(seeds):
             print(f"{done - len(failed):,} of {done:,} agree", flush=True)
     return int(bool(failed))

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import pages
+from benchmarks.measure import ROOT
 from dojort.collecting import rare_collections
 from tests.random_cases import check_case
 
-_ROOT = Path(__file__).parents[1]
 _PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
 
 Result = dict[str, Any]
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument(
         "--seeds", nargs=2, type=int, default=(0, 5000), metavar=("FIRST", "END"), help="Default: 0 5000"
     )
-    parser.add_argument("--results", type=Path, default=_ROOT / "build" / "checked.jsonl", metavar="FILE.jsonl")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "checked.jsonl", metavar="FILE.jsonl")
     arguments = parser.parse_args()
     path = arguments.results
     path.parent.mkdir(parents=True, exist_ok=True)

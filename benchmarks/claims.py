@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 from benchmarks import batch_norm, pages
+from benchmarks.parts import chosen
 from benchmarks.steps import ONE_REGION, summary
 from dojoc.report.text import counted
 from dojort.machine.units import format_seconds
@@ -116,12 +116,7 @@ PARTS: dict[str, Callable[[], Iterator[Claim]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}. Default: all")
-    names = parser.parse_args().parts or list(PARTS)
-    if unknown := set(names) - PARTS.keys():
-        parser.error(f"there is no part {min(unknown)!r}")
-    for name in names:
+    for name in chosen(PARTS, __doc__):
         rows = (claim.cells() for claim in PARTS[name]())
         print(text := pages.table(("Case", "Claimed", "Modelled", "Agrees?", "From"), rows), flush=True)
         pages.replace_part("claims", name, text)

@@ -8,7 +8,6 @@ others' results.
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import subprocess
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import measure, pages, real_models
+from benchmarks.parts import chosen
 
 RELEASE = "fd887a1"
 RESULTS = Path(__file__).with_suffix(".json")
@@ -72,18 +72,18 @@ def further_point(tree: Path) -> float:
     return (every - one) / (len(_RATES) - 1)
 
 
-def measured(wanted: Callable[[str], bool], release: Path, results: dict[str, dict[str, Any]]) -> None:
+def measured(wanted: Sequence[str], release: Path, results: dict[str, dict[str, Any]]) -> None:
     provenance = measure.provenance()
     for name, (_, arguments) in AGAINST_RELEASE.items():
-        if wanted(name):
+        if name in wanted:
             before, now = (run(tree, "compile", arguments()) for tree in (release, measure.ROOT))
             results["release"][name] = [before.cpu_seconds, now.cpu_seconds, now.peak_bytes]
             results["measured"][name] = provenance
-    if wanted(SWEEP):
+    if SWEEP in wanted:
         results["release"][SWEEP] = [further_point(release), further_point(measure.ROOT), 0]
         results["measured"][SWEEP] = provenance
     for name, (arguments, key, depth) in BY_DEPTH.items():
-        if wanted(f"depth: {name}"):
+        if f"depth: {name}" in wanted:
             runs = (run(measure.ROOT, "compile", [*arguments, f"--arg={key}={n}"]) for n in (depth, 10 * depth))
             results["depth"][name] = [each.cpu_seconds for each in runs]
             results["measured"][f"depth: {name}"] = provenance
@@ -112,16 +112,14 @@ def write_tables(results: dict[str, dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="*")
-    patterns = parser.parse_args().patterns or [""]
+    wanted = chosen([*AGAINST_RELEASE, SWEEP, *(f"depth: {name}" for name in BY_DEPTH)], __doc__)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"release": {}, "depth": {}, "measured": {}}
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.run(["git", "archive", RELEASE], cwd=measure.ROOT, check=True, capture_output=True)
         subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
         for tree in (release, measure.ROOT):
             subprocess.run([sys.executable, "-m", "compileall", "-q", "dojoc", "runtime"], cwd=tree, check=True)
-        measured(lambda name: any(pattern in name for pattern in patterns), Path(release), results)
+        measured(wanted, Path(release), results)
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     write_tables(results)
 

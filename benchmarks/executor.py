@@ -7,7 +7,6 @@ With patterns it only prints the rows whose title contains one.
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +23,7 @@ from onnxruntime import quantization
 
 import dojoc
 from benchmarks import pages, real_models, recurrences
+from benchmarks.parts import chosen
 from dojoc.check.compare import compare
 from dojort import Program
 
@@ -36,7 +36,7 @@ Model = tuple[Path, dict[str, int], Feeds]  # An ONNX file, its dims and its inp
 Rivals = tuple[Callable[[], object], Callable[[], object], float | None]  # Ours, theirs, and the error between them
 
 
-def real(name: str, folder: Path) -> Model:
+def real(name: str, _folder: Path) -> Model:
     return real_models.onnx_file(name), real_models.dims(name), real_models.inputs(name)
 
 
@@ -152,13 +152,13 @@ def row(title: str) -> list[str]:
 
 
 def main() -> None:
-    patterns = sys.argv[1:]
+    titles = chosen(CASES, __doc__)
     torch.set_num_threads(1)
     with threadpoolctl.threadpool_limits(1), torch.no_grad():
-        rows = [row(title) for title in CASES if not patterns or any(each in title for each in patterns)]
+        rows = list(map(row, titles))
     kernels = {each["architecture"] for each in threadpoolctl.threadpool_info() if "architecture" in each}
     print(note := f"The BLAS kernels were those for {', '.join(sorted(kernels)) or 'an unknown processor'}.")
-    if not patterns:
+    if len(titles) == len(CASES):
         pages.write_results("executor", f"{note}\n\n{pages.table(HEADER, rows)}")
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import sys
 
 from benchmarks import measure, pages
+from benchmarks.parts import chosen
 from dojort.machine.units import format_seconds
 
 CONFIGS = measure.ROOT / "benchmarks" / "configs"
@@ -53,9 +54,9 @@ def row(model: str, machine: str, batch: int) -> list[str]:
 
 
 def main() -> None:
-    patterns = sys.argv[1:]
-    rows = [row(*case) for case in CASES if not patterns or any(each in " ".join(case[:2]) for each in patterns)]
-    if not patterns:
+    cases = {" ".join(case[:2]): case for case in CASES}
+    rows = [row(*cases[name]) for name in chosen(cases, __doc__)]
+    if len(rows) == len(CASES):
         pages.write_results("generation", pages.table(HEADER, rows))
 
 

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
@@ -45,8 +45,8 @@ def provenance() -> str:
     return f"{code}, on {os.cpu_count()} {platform.machine()} cores with Python {platform.python_version()}"
 
 
-def compile_command(model: str, output: Path, options: Mapping[str, Any]) -> Measured:
-    """`dojoc compile`, with the flags that stand for these Python keywords."""
+def compile_command(model: str, options: Mapping[str, Any], output: Path | None = None) -> Measured:
+    """`dojoc compile`, with the flags that stand for these Python keywords. Without `output` no program is kept."""
     repeated = {"overrides": "--set", "dims": "--dim", "args": "--arg"}
     flags = []
     for name, value in options.items():
@@ -55,7 +55,9 @@ def compile_command(model: str, output: Path, options: Mapping[str, Any]) -> Mea
             flags += [f"{repeated[name]}={key}={item}" for key, item in value.items()]
         else:
             flags.append(f"--no-{flag}" if value is False else f"--{flag}={value}")
-    return process(sys.executable, "-m", "dojoc", "compile", model, "-o", str(output), "--json", *flags)
+    with TemporaryDirectory() as folder:
+        output = output or Path(folder, "program.dojo")
+        return process(sys.executable, "-m", "dojoc", "compile", model, "-o", str(output), "--json", *flags)
 
 
 def in_process(job: Callable[..., Any], *args: Any) -> Measured:

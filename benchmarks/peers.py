@@ -62,7 +62,7 @@ def installed(peer: Peer, folder: Path, python: str) -> Path:
 def rows(folder: Path, python: str) -> Iterator[Sequence[str]]:
     model = str(installed(_ZIGZAG, folder, python) / "workload" / "resnet18.onnx")
     with tempfile.TemporaryDirectory() as work:
-        ours = measure.compile_command(model, Path(work, "resnet18.dojo"), {"weights": False})
+        ours = measure.compile_command(model, {"weights": False})
         step = f"{ours.result['step_seconds'] * 1e6:,.0f} µs"
         yield "dojoc", f"`dojo-d1`: {ours.result['cores']} cores", step, *_costs(ours)
         for peer in (_STREAM, _ZIGZAG):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks import comparison, measure, pages, real_models
+from benchmarks.parts import chosen
 from dojort.machine.units import format_bytes, format_seconds
 
 TARGETS = ("sn10", "sn30", "sn40l")
@@ -28,11 +26,6 @@ _LARGE: dict[str, tuple[str, dict[str, Any]]] = {
         {"args": {"size": "1T", "batch": 8, "loss": True}, "train": "sgd", "overrides": {"sockets": 8}},
     ),
 }
-
-
-def _compiled(model: str, options: Mapping[str, Any]) -> measure.Measured:
-    with tempfile.TemporaryDirectory() as folder:
-        return measure.compile_command(model, Path(folder, "program.dojo"), options)
 
 
 def values() -> Iterator[list[str]]:
@@ -57,7 +50,10 @@ def mappings() -> Iterator[list[str]]:
         path, dims = str(real_models.onnx_file(name, _BATCH)), real_models.dims(name, _BATCH)
         for target, precision in [*((target, "bf16") for target in TARGETS), ("sn10", "fp32")]:
             options = {"target": target, "precision": precision, "dims": dims, "weights": False}
-            runs = [_compiled(path, options | {"mapping": mapping}) for mapping in ("auto", "spatial", "temporal")]
+            runs = [
+                measure.compile_command(path, options | {"mapping": mapping})
+                for mapping in ("auto", "spatial", "temporal")
+            ]
             auto, *pure = summaries = [run.result for run in runs]
             assert auto["step_seconds"] <= min(each["step_seconds"] for each in pure), "a pure mapping beat auto"
             yield [
@@ -73,7 +69,7 @@ def mappings() -> Iterator[list[str]]:
 def large_models() -> Iterator[list[str]]:
     yield ["Case", "Sockets", "Modelled step", "Share of peak", "Limit", "Sections", "DRAM in use", "Compile, CPU s"]
     for title, (model, options) in _LARGE.items():
-        run = _compiled(f"models/{model}", {"target": "sn10", **_BF16, **options})
+        run = measure.compile_command(f"models/{model}", {"target": "sn10", **_BF16, **options})
         summary = run.result
         yield [
             title,
@@ -114,7 +110,7 @@ def goals() -> Iterator[list[str]]:
 
 def decoding() -> str:
     """Prabhakar et al., MICRO 2024."""
-    summary = _compiled("models/llama.py:decode", {**_BF16, **_DECODING}).result
+    summary = measure.compile_command("models/llama.py:decode", {**_BF16, **_DECODING}).result
     limits = list(summary["seconds_by_limit"].items())[:3]
     waits = ", ".join(f"{limit} {seconds / summary['step_seconds']:.0%}" for limit, seconds in limits)
     row = comparison.Row("Llama 3.1 8B, 16 sockets", 1042, 1 / summary["step_seconds"], {"The step waits on": waits})
@@ -148,7 +144,7 @@ def gpt() -> str:
         for layers, measured in by_layers.items():
             args = {"size": "xl", "layers": layers, "batch": 16, "loss": True}
             options = {"target": "sn30", "slice": "2x2", "train": "adamw", "mapping": mapping, "args": args}
-            summary = _compiled("models/gpt.py:gpt", {**_BF16, **options}).result
+            summary = measure.compile_command("models/gpt.py:gpt", {**_BF16, **options}).result
             case = f"{layers} layer{'s' * (layers > 1)}, `{mapping}`"
             rows.append(comparison.Row(case, measured, summary["step_seconds"] * 1e3))
     return comparison.table(rows, "ms")
@@ -163,10 +159,7 @@ TABLES: dict[str, Callable[[], Iterator[list[str]]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", metavar="WORD", help=f"Part of a title: {', '.join(TABLES)}")
-    words = parser.parse_args().words or [""]
-    for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
+    for title in chosen(TABLES, __doc__):
         header, *rows = TABLES[title]()
         print(f"{title}\n{(text := pages.table(header, rows))}", flush=True)
         pages.write_results("rdu", text, title)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from benchmarks import measure, pages
+from benchmarks.parts import chosen
 
 _DIES = {"dojo-d1": 1, "dojo-tile": 25, "dojo-tray": 150, "dojo-cabinet": 300, "dojo-exapod": 3000}
 _COLUMNS = (
@@ -57,12 +55,10 @@ TABLES = {
 }
 
 
-def run_case(case: Case, folder: Path) -> list[str]:
+def run_case(case: Case) -> list[str]:
     options = {"train": "adamw", "precision": "bf16", "weights": False, "args": {**case.args, "loss": True}}
     try:
-        compiled = measure.compile_command(
-            f"models/{case.model}.py:{case.model}", folder / "step.dojo", {**options, **case.options}
-        )
+        compiled = measure.compile_command(f"models/{case.model}.py:{case.model}", {**options, **case.options})
     except measure.FailedError as error:
         print(error, file=sys.stderr)
         return [case.title, "refused", *["-"] * (len(_COLUMNS) - 2)]
@@ -82,12 +78,8 @@ def run_case(case: Case, folder: Path) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", metavar="WORD", help=f"Part of a title: {', '.join(TABLES)}")
-    words = parser.parse_args().words or [""]
-    for title in (title for title in TABLES if any(word.lower() in title.lower() for word in words)):
-        with tempfile.TemporaryDirectory() as folder:
-            table = pages.table(_COLUMNS, [run_case(case, Path(folder)) for case in TABLES[title]])
+    for title in chosen(TABLES, __doc__):
+        table = pages.table(_COLUMNS, list(map(run_case, TABLES[title])))
         print(f"{title}\n{table}", flush=True)
         pages.write_results("scaling", table, title)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import csv
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 
 from benchmarks import pages, real_models
+from benchmarks.parts import chosen
 
 BATCH = 8
 LIMIT = 1.02
@@ -41,14 +41,11 @@ def worst_ratio(rows: list[dict[str, str]], column: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", nargs="*", metavar="SWEEP", help=f"Any of {', '.join(SWEEPS)}; default: all")
-    parser.add_argument("--model", type=Path, help="A local copy of MiniLM")
-    arguments = parser.parse_args()
-    model, worst = arguments.model or real_models.onnx_file("minilm"), 0.0
+    names = chosen(SWEEPS, __doc__)
+    model, worst = real_models.onnx_file("minilm"), 0.0
     header = ("Target", "`--vary`", "Modelled steps, us (b: borrowed)", "Worst ratio, own plans", "With borrowing")
     lines = []
-    for target, precision, vary in (SWEEPS[name] for name in arguments.sweeps or SWEEPS):
+    for target, precision, vary in (SWEEPS[name] for name in names):
         rows = swept(model, target, precision, vary)
         steps = ", ".join(
             f"{float(row['step_seconds'] or 'nan') * 1e6:.0f}{'b' * bool(row['borrowed'])}" for row in rows
@@ -57,7 +54,7 @@ def main() -> None:
         lines.append((f"`{target}`, {precision}", f"`{vary}`", steps, f"{own:.3f}", f"{final:.3f}"))
         worst = max(worst, final)
     print(text := pages.table(header, lines))
-    if not arguments.sweeps:
+    if len(names) == len(SWEEPS):
         pages.write_results("sweeps", text)
     sys.exit(worst > LIMIT)
 

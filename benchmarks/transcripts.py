@@ -24,17 +24,17 @@ import numpy as np
 from click.testing import CliRunner
 from scipy.optimize import linear_sum_assignment
 
+from benchmarks.measure import ROOT
 from dojoc.cli.main import main as dojoc
 from dojort.files import replacing
 
-_ROOT = Path(__file__).parents[1]
 _BLOCK = re.compile(r"(?ms)^```(console|toml)\n(.*?)^```$")
 _COMMAND = re.compile(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)")
 _LEAST_LIKENESS = 0.4  # Below it, a shown line has gone from the output, and the prose about it needs an editor.
 
 
 def pages_with_transcripts() -> list[Path]:
-    pages = [_ROOT / "README.md", *sorted(_ROOT.glob("docs/*.md"))]
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     return [page for page in pages if "```console" in page.read_text("utf-8")]
 
 
@@ -55,7 +55,7 @@ def refreshed(text: str) -> str:
 
     with TemporaryDirectory() as folder, chdir(folder):
         for name in ("examples", "models"):
-            Path(name).symlink_to(_ROOT / name)
+            Path(name).symlink_to(ROOT / name)
         return _BLOCK.sub(block, text)
 
 

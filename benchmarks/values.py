@@ -5,10 +5,10 @@ python -m benchmarks.values [TARGET...]
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from benchmarks import pages, real_models
+from benchmarks.parts import chosen
 
 # A pod's chips would nearly all idle, and each costs the executor time.
 MACHINES: dict[str, dict[str, Any]] = {
@@ -22,9 +22,10 @@ def main() -> None:
     """The rows of other targets stay as they are."""
     page = (pages.RESULTS / "values.md").read_text("utf-8").splitlines()
     rows = {cells[0]: cells for cells in (line.strip("| ").split(" | ") for line in page if line.startswith("| `"))}
-    for target in sys.argv[1:] or MACHINES:
+    for target in chosen(MACHINES, __doc__):
         errors = (real_models.checked_error(name, target=target, **MACHINES[target]) for name in real_models.TITLES)
-        rows[title] = [title := f"`{target}`", *(f"{error:.1e}" for error in errors)]
+        title = f"`{target}`"
+        rows[title] = [title, *(f"{error:.1e}" for error in errors)]
         print(*rows[title], flush=True)
         pages.write_results("values", pages.table(["Target", *real_models.TITLES.values()], sorted(rows.values())))
 

@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks import measure, pages
 from benchmarks.comparison import Row, table
 from benchmarks.generation import CONFIGS
+from benchmarks.parts import chosen
 from dojort.machine.load import load_machine
 
 _PROMPT, _NEW = 4096, 128
@@ -69,10 +70,10 @@ def products() -> str:
 
 
 def main() -> None:
-    for part in (llama, products):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            print(text := part(), flush=True)
-            pages.replace_part("without_dram", part.__name__, text)
+    parts = {"llama": llama, "products": products}
+    for name in chosen(parts, __doc__):
+        print(text := parts[name](), flush=True)
+        pages.replace_part("without_dram", name, text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The measurements in rows.csv. docs/accuracy.md gives their sources."""
+"""The measurements in rows.csv. results/measured.md gives their sources."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ import torch
 import dojoc
 from benchmarks.measured.experts import experts_config, experts_program, replicas_of_experts
 from benchmarks.measured.rows import Row
+from benchmarks.steps import ONE_REGION
 from dojoc.options import Options
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
@@ -24,8 +25,6 @@ from dojort.mesh.split import Axis, Split
 from dojort.mesh.timing.demand import demand_of
 from dojort.program.program import Program
 from models.gpt import GPT, Size
-
-_ONE_REGION = {"replicas": 1, "stages": 1, "microbatches": 1}
 
 
 def modelled_seconds(row: Row, is_pinned: bool = True) -> float:
@@ -90,11 +89,11 @@ def _gemm(row: Row) -> float:
     model = onnx.parser.parse_model(
         f'<ir_version: 9, opset_import: ["": 18]> g ({shapes}) => (y) {{ y = MatMul(x, w) }}'
     )
-    return _step_seconds(dojoc.compile(model, **_options(row), **_ONE_REGION))
+    return _step_seconds(dojoc.compile(model, **_options(row), **ONE_REGION))
 
 
 def _experts(row: Row) -> float:
-    return float(experts_program(row, _options(row) | _ONE_REGION).summary()["step_seconds"])
+    return float(experts_program(row, _options(row) | ONE_REGION).summary()["step_seconds"])
 
 
 def _collective(row: Row) -> float:

@@ -41,7 +41,7 @@ def run_case(case: Case) -> Row:
         if "/" not in model:
             model = measure.in_process(jobs.onnx_path, model, case.batch, folder).result
         if case.is_executed:
-            measured.append(compiled := measure.compile_command(model, program, case.options))
+            measured.append(compiled := measure.compile_command(model, case.options, program))
             measured.append(executed := measure.in_process(jobs.execute, case.model, str(program), model))
             row = {"summary": compiled.result, "compile": compiled.costs, "run_peak_bytes": executed.peak_bytes}
             row |= executed.result

@@ -112,7 +112,7 @@ def _table(columns: Mapping[str, Callable[[Row], str]], results: Results) -> str
 
 _COMPILED: dict[str, Callable[[Row], str]] = {
     "Modelled step, µs": lambda row: f"{row['step_seconds'] * 1e6:,.0f}",
-    "Cautious, µs": lambda row: f"{row['cautious_seconds'] * 1e6:,.0f}" if "cautious_seconds" in row else "-",
+    "Cautious, µs": lambda row: f"{row['cautious_seconds'] * 1e6:,.0f}",
     "Share of peak": lambda row: f"{row['utilization']:.1%}",
     "Over bound": lambda row: f"{row['step_seconds'] / row['bound_seconds']:.2f}",
     "Limit": lambda row: row["bottleneck"],

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks import accuracy, convergence, pages, tpu
+from benchmarks.parts import chosen
 
 
 @pytest.fixture
@@ -38,3 +39,18 @@ def test_a_benchmark_rewrites_its_results_and_keeps_its_method(results, monkeypa
     convergence.main()
     assert page.read_text("utf-8").startswith(method)
     assert page.read_text("utf-8").endswith("| cfp8 | 2.000 | 1.000 | 50.00% |\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"), [("", "a100 a100-40gb TPU"), ("tpu a100", "a100 TPU"), ("a1", "a100 a100-40gb")]
+)
+def test_parts_are_chosen_by_their_names_or_some_of_them(monkeypatch, words, expected):
+    monkeypatch.setattr("sys.argv", ["values", *words.split()])
+    assert chosen(["a100", "a100-40gb", "TPU"], None) == expected.split()
+
+
+def test_a_mistyped_part_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["values", "tup"])
+    with pytest.raises(SystemExit):
+        chosen(["TPU"], None)
+    assert "no part matches 'tup'" in capsys.readouterr().err
