@@ -84,7 +84,8 @@ class Between:
         for ends, hops, size in flows:
             for hop in hops:
                 for axis, lines, crossed in self._legs(hop):
-                    is_other = ~np.isin(_along(owners, axis)[crossed, lines], ends)
+                    owner = _along(owners, axis)[crossed, lines]
+                    is_other = (owner != ends[0]) & (owner != ends[1])
                     each = size / (lines.stop - lines.start) / self._rates[axis][crossed, None] * is_other
                     way = int(hop[0].middle[1 - axis] < hop[1].middle[1 - axis])
                     _along(seconds[way, axis], axis)[crossed, lines] += each

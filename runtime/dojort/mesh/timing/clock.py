@@ -7,10 +7,11 @@ slowest core) serves them all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise, product
-from math import isclose
+from itertools import chain, pairwise
+from math import isclose, prod
+from operator import mul
 
 from dojort.mesh.instructions import (
     LAUNCH,
@@ -21,16 +22,14 @@ from dojort.mesh.instructions import (
     Loop,
     Ready,
     Repeat,
-    Semaphore,
     Statement,
+    Store,
     Wait,
-    iteration_number,
-    semaphore,
 )
 from dojort.mesh.timing.compute import ComputeCost
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.demand import Demand
-from dojort.mesh.timing.network import Network
+from dojort.mesh.timing.network import Network, State
 from dojort.mesh.turns import turn_of
 
 # A loop that has not settled by now is extrapolated from its latest round.
@@ -52,15 +51,22 @@ class SectionTime:
 
 # Seconds by limit, and how often each cost was paid
 Tally = dict[str | ComputeCost | Demand, float]
+# Runs an instruction at those counters of the loops around it, and adds to the tally.
+Action = Callable[[tuple[int, ...], Tally], None]
 
 
-def _add(total: Tally, part: Tally, times: int = 1) -> None:
+def add(total: Tally, part: Tally, times: int = 1) -> None:
     for key, amount in part.items():
         total[key] = total.get(key, 0.0) + amount * times
 
 
 def seconds_of(tally: Tally) -> float:
-    return sum(amount for key, amount in tally.items() if isinstance(key, str))
+    return sum([amount for key, amount in tally.items() if isinstance(key, str)])
+
+
+def _place_values(loops: Sequence[int]) -> list[int]:
+    """For how many iterations of these nested loops a trip of each one counts."""
+    return [prod(loops[level + 1 :]) for level in range(len(loops))]
 
 
 def _alike_turns(repeat: Repeat) -> list[range]:
@@ -84,13 +90,16 @@ class Clock:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        self.network = Network[Semaphore]()
+        self.network = Network[int]()  # The semaphores of a tag are 2 x tag, and the next for odd iterations.
+        self._walked: dict[Hashable, tuple[Tally, State]] = {}
+        self._stalls: Collection[str] = ()
         self._elapsed, self._moments = 0.0, list[float]()
 
-    def time(self, section: Sequence[Statement]) -> SectionTime:
+    def time(self, section: Sequence[Statement], stalls: Collection[str] = ()) -> SectionTime:
+        """An exchange whose action is among the `stalls` lets every transfer end, in no time."""
         spent: dict[tuple[int, str], float] = defaultdict(float)
         paid: dict[ComputeCost | Demand, float] = defaultdict(float)
-        self._elapsed, self._moments = 0.0, []
+        self._elapsed, self._moments, self._stalls = 0.0, [], stalls
         for statement in section:
             for tally, origins in self._tallies(statement):
                 for key, amount in tally.items():
@@ -147,39 +156,94 @@ class Clock:
             self._moments += [self._elapsed + turn * seconds + offset for turn in range(turns) for offset in offsets]
         self._elapsed += turns * seconds
 
-    def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
+    def run(self, instruction: Instruction) -> Tally:
+        """Layers that are alike have loops that are alike. One that starts as another did is not walked again."""
+        if not isinstance(instruction, Loop):
+            return self._walk(instruction)
+        numbers: dict[int, int] = {}
+        key = self._form(instruction, numbers), self.network.state(numbers)
+        if known := self._walked.get(key):
+            self.network.restore(known[1], list(numbers))
+        else:
+            known = self._walked[key] = self._walk(instruction), self.network.state(numbers)
+        return known[0]
+
+    def _form(self, instruction: Instruction, numbers: dict[int, int]) -> Hashable:
+        """All that its time depends on. Its semaphores are given the next `numbers`."""
+        if isinstance(instruction, Loop):
+            return instruction.trips, *[self._form(each, numbers) for each in instruction.body]
+        if isinstance(instruction, Compute):
+            return self.costs.compute(instruction)
+        if isinstance(instruction, Exchange) or instruction.tag == LAUNCH:
+            return instruction.kind
+        number = numbers.setdefault(2 * instruction.tag, len(numbers))
+        numbers.setdefault(2 * instruction.tag + 1, len(numbers))
+        if isinstance(instruction, Wait):
+            return instruction.kind, number, instruction.trips
+        if isinstance(instruction, Ready):
+            return instruction.kind, number
+        is_ahead = isinstance(instruction, Fetch) and instruction.ahead
+        return self.costs.demand(instruction), number, instruction.queue, instruction.buffer.depth, is_ahead
+
+    def _walk(self, instruction: Instruction) -> Tally:
+        tally: Tally = {}
+        self._action(instruction)((), tally)
+        return tally
+
+    def _action(self, instruction: Instruction) -> Action:
+        """What is the same in every iteration is looked up once."""
+        network = self.network
         match instruction:
-            case Loop():
-                return self._loop(instruction, counters)
+            case Wait(tag=tag) if tag != LAUNCH:
+                return self._waiting(instruction)
+            case Fetch() | Store():
+                return self._starting(instruction)
             case Compute():
                 cost = self.costs.compute(instruction)
-                self.network.advance(cost.seconds)
-                return {cost.limit: cost.seconds, cost: 1}
-            case Exchange():  # The step's timeline plays these.
-                return {}
+                return self._spending(cost.seconds, {cost.limit: cost.seconds, cost: 1})
+            case Loop():
+                body = [self._action(each) for each in instruction.body]
+                return lambda counters, tally: add(tally, self._loop(instruction.trips, body, counters))
             case Ready():
-                self.network.signal(semaphore(instruction.tag, 0))
-                return {}
-            case Wait(tag=tag) if tag == LAUNCH:
-                core = self.costs.fabric.machine.core
-                self.network.advance(core.kernel_cycles / core.clock)
-                return {"latency": core.kernel_cycles / core.clock}
-            case Wait():
-                tally: Tally = {}
-                both = Wait(instruction.tag).semaphores(counters)
-                for limit, seconds in self.network.wait(instruction.semaphores(counters), both):
-                    tally[limit] = tally.get(limit, 0.0) + seconds
-                return tally
-        split, depth = instruction.split, instruction.buffer.depth
-        iteration = iteration_number(split, counters, depth) + (isinstance(instruction, Fetch) and instruction.ahead)
-        if iteration == split.iterations(depth):
-            return {}
-        demand = self.costs.demand(instruction)
-        self.network.start(demand, instruction.queue, semaphore(instruction.tag, iteration))
-        self.network.advance(demand.copying)
-        return {demand: 1, "links": demand.copying} if demand.copying else {demand: 1}
+                return lambda *_: network.signal(2 * instruction.tag)
+            case Exchange():  # The step's timeline plays these.
+                return self._spending(1e9 * (instruction.action in self._stalls), {})
+        core = self.costs.fabric.machine.core
+        return self._spending(core.kernel_cycles / core.clock, {"latency": core.kernel_cycles / core.clock})
 
-    def _loop(self, loop: Loop, counters: tuple[int, ...]) -> Tally:
+    def _spending(self, seconds: float, paid: Tally) -> Action:
+        def spend(_counters: tuple[int, ...], tally: Tally) -> None:
+            self.network.advance(seconds)
+            add(tally, paid)
+
+        return spend
+
+    def _waiting(self, wait: Wait) -> Action:
+        network, both, places = self.network, (2 * wait.tag, 2 * wait.tag + 1), _place_values(wait.trips)
+
+        def block(counters: tuple[int, ...], tally: Tally) -> None:
+            awaited = (both[sum(map(mul, places, counters)) % 2],) if places else both
+            for limit, seconds in network.wait(awaited, both):
+                tally[limit] = tally.get(limit, 0.0) + seconds
+
+        return block
+
+    def _starting(self, transfer: Fetch | Store) -> Action:
+        network, demand = self.network, self.costs.demand(transfer)
+        loops = [trips for _, trips in transfer.split.loops[: transfer.buffer.depth]]
+        places, iterations, ahead = _place_values(loops), prod(loops), isinstance(transfer, Fetch) and transfer.ahead
+
+        def start(counters: tuple[int, ...], tally: Tally) -> None:
+            if (iteration := sum(map(mul, places, counters)) + ahead) != iterations:
+                network.start(demand, transfer.queue, 2 * transfer.tag + iteration % 2)
+                tally[demand] = tally.get(demand, 0.0) + 1
+                if demand.copying:
+                    network.advance(demand.copying)
+                    tally["links"] = tally.get("links", 0.0) + demand.copying
+
+        return start
+
+    def _loop(self, count: int, body: Sequence[Action], counters: tuple[int, ...]) -> Tally:
         """Runs rounds until two in a row are alike, counts the second for the rest, and runs the final iteration.
 
         A round is an iteration in each slot, but for the first. Transfers from before the loop go on meanwhile, and the
@@ -188,19 +252,19 @@ class Clock:
         total: Tally = {}
         counter, walked, before = 0, 0, (-1.0, -1.0)
         older = self.network.backlog()
-        while counter < loop.trips:
-            trips = range(counter, min(counter + 2, loop.trips) if counter else 1)
-            tally = self._round(loop, counters, trips)
+        while counter < count:
+            trips = range(counter, min(counter + 2, count) if counter else 1)
+            tally = self._round(body, counters, trips)
             seconds, left = seconds_of(tally) / len(trips), self.network.backlog()
             progress = {job: had - left[job] for job, had in older.items() if job in left}
-            backlog = sum(amount for job, amount in left.items() if job not in older)
+            backlog = sum([amount for job, amount in left.items() if job not in older])
             steady = isclose(seconds, before[0], rel_tol=1e-4) and abs(backlog - before[1]) <= 1e-4 * seconds
             times, walked = 1, walked + 1
             if len(progress) < len(older):
                 walked = 0
             elif steady or walked > _MOST_ROUNDS:
                 lasts = (left[job] / step for job, step in progress.items() if step > 0)
-                times = max(int(min([(loop.trips - 1 - counter) // 2, *lasts])), 1)
+                times = max(int(min([(count - 1 - counter) // 2, *lasts])), 1)
             self._repeat(total, tally, times)
             for job, step in progress.items():
                 job.remaining -= (times - 1) * step
@@ -208,12 +272,14 @@ class Clock:
             counter, before = counter + times * len(trips), (seconds, backlog)
         return total
 
-    def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
+    def _round(self, body: Sequence[Action], counters: tuple[int, ...], trips: range) -> Tally:
         tally: Tally = {}
-        for counter, instruction in product(trips, loop.body):
-            _add(tally, self.run(instruction, (*counters, counter)))
+        for counter in trips:
+            inner = (*counters, counter)
+            for action in body:
+                action(inner, tally)
         return tally
 
     def _repeat(self, total: Tally, tally: Tally, times: int) -> None:
         """The round that has just run stands for so many."""
-        _add(total, tally, times)
+        add(total, tally, times)

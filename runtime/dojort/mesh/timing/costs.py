@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from dojort.machine.mesh import Fabric
 from dojort.mesh.instructions import Compute, Fetch, Instruction, Repeat, Store, wire_type
 from dojort.mesh.timing.compute import ComputeCost, compute_cost
-from dojort.mesh.timing.demand import Demand, demand_of, load_of
+from dojort.mesh.timing.demand import Demand, Load, demand_of, load_of
 from dojort.mesh.turns import turn_of
 
 
@@ -28,24 +28,25 @@ def _shared(basis: Hashable) -> _Table:
 class Costs:
     def __init__(self, fabric: Fabric) -> None:
         self.fabric = fabric
-        # By id, since hashing an instruction is slow. Holding the instruction keeps its id from being reused.
-        self._computes: dict[int, tuple[Compute, ComputeCost]] = {}
-        self._transfers: dict[int, tuple[Fetch | Store, Demand]] = {}
         self._bodies: dict[tuple[int, int], tuple[Repeat, tuple[Instruction, ...]]] = {}
         machine = fabric.machine
+        # Also by id, since hashing an instruction is slow. Holding the instruction keeps its id from being reused.
         self._costs = _shared((machine.core, machine.matrix, machine.energy))
         self._loads = _shared(fabric.geometry)
-        self._demands: dict[Hashable, Demand] = {}
+        self._demands: dict[Load, Demand] = {}
 
     def compute(self, compute: Compute) -> ComputeCost:
-        if id(compute) not in self._computes:
-            self._computes[id(compute)] = compute, self._compute(compute)
-        return self._computes[id(compute)][1]
+        if id(compute) not in self._costs:
+            self._costs[id(compute)] = compute, self._compute(compute)
+        cost: ComputeCost = self._costs[id(compute)][1]
+        return cost
 
     def demand(self, transfer: Fetch | Store) -> Demand:
-        if id(transfer) not in self._transfers:
-            self._transfers[id(transfer)] = transfer, self._demand(transfer)
-        return self._transfers[id(transfer)][1]
+        if id(transfer) not in self._loads:
+            self._loads[id(transfer)] = transfer, self._load(transfer)
+        if (load := self._loads[id(transfer)][1]) not in self._demands:
+            self._demands[load] = demand_of(transfer, self.fabric, load)
+        return self._demands[load]
 
     def body(self, repeat: Repeat, turn: int) -> tuple[Instruction, ...]:
         """The first turn's instructions, reading the rows of `turn`."""
@@ -63,7 +64,7 @@ class Costs:
         cost: ComputeCost = self._costs[key]
         return cost
 
-    def _demand(self, transfer: Fetch | Store) -> Demand:
+    def _load(self, transfer: Fetch | Store) -> Load:
         """Identical layers differ only in addresses, so they share one."""
         if isinstance(transfer, Fetch):
             home, detail = (
@@ -73,8 +74,7 @@ class Costs:
         else:
             home, detail = transfer.target, (transfer.combine, transfer.indices and transfer.access)  # type: ignore[assignment]
         key = (home.layout, home.buffer.space, home.buffer.dtype, wire_type(transfer), transfer.split, detail)
-        if key not in self._demands:
-            if key not in self._loads:
-                self._loads[key] = load_of(transfer, self.fabric)
-            self._demands[key] = demand_of(transfer, self.fabric, self._loads[key])
-        return self._demands[key]
+        if key not in self._loads:
+            self._loads[key] = load_of(transfer, self.fabric)
+        load: Load = self._loads[key]
+        return load

@@ -22,12 +22,20 @@ class Use(NamedTuple):
     kind: str
     amounts: Array
     scale: float
-    costs: Array | float  # The same for all transfers
+    costs: Array | None  # The same for all transfers
     longest: float
+    busiest: int
 
     @staticmethod
-    def of(kind: str, amounts: Array, scale: float = 1.0, costs: Array | float = 1.0) -> Use:
-        return Use(kind, amounts, scale, costs, float((amounts * costs).max()) * scale)
+    def of(kind: str, amounts: Array, scale: float = 1.0, costs: Array | None = None) -> Use:
+        seconds = amounts if costs is None else amounts * costs
+        busiest = int(seconds.argmax())
+        return Use(kind, amounts, scale, costs, float(seconds[busiest]) * scale, busiest)
+
+    def seconds(self, at: Array | slice) -> Array:
+        """Of those resources."""
+        seconds = self.amounts[at].astype(float) * self.scale
+        return seconds if self.costs is None else seconds * self.costs[at]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +58,11 @@ class Demand:
         """For how long each resource is busy, by kind."""
         by_kind: dict[str, list[Array]] = {}
         for use in self.uses:
-            by_kind.setdefault(use.kind, []).append(use.amounts.astype(float) * use.costs * use.scale)
+            by_kind.setdefault(use.kind, []).append(use.seconds(slice(None)))
         return {kind: np.concatenate(parts) for kind, parts in by_kind.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Load:
     """A transfer's traffic on the physical machine. It is dear to count, and no rate or latency changes it."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import iadd
+from operator import iadd, mul
 
 import numpy as np
 
@@ -12,34 +12,42 @@ from dojort.dtypes import Array
 from dojort.mesh.timing.demand import Demand, Use
 
 _NOISE = 1e-6  # Smaller shares are left by rounding.
+_FULL = 1 + 50 * _NOISE
 _WATCHED = 256  # Of the overfull resources of one kind, so many are taken up at a time.
 
 
 def shared_speeds(demands: Sequence[Demand]) -> list[float]:
-    """A machine has very many resources, and few hold anything back. Only those found overfull are solved for."""
-    alone = np.array([1 / demand.seconds if demand.seconds else 0 for demand in demands])
-    speeds, watched = np.ones(len(demands)), list[Array]()
-    groups = list(zip(*(demand.uses for demand in demands)))
-    while overfull := [each for uses in groups if (each := _overfull(uses, speeds * alone)) is not None]:
-        watched += [seconds * alone[:, None] for seconds in overfull]
-        speeds = fair_speeds(np.hstack(watched))
-    return list(map(float, speeds))
+    """A machine has very many resources, and few hold anything back.
+
+    Only each transfer's busiest ones are solved for, and then those that are still found overfull.
+    """
+    alone = [1 / demand.seconds if demand.seconds else 0 for demand in demands]
+    speeds, watched = [1.0] * len(demands), list[Array]()
+    groups = [uses for uses in zip(*(demand.uses for demand in demands)) if _may_overfill(uses, alone)]
+    found = [(uses, np.array([use.busiest for use in uses])) for uses in groups]
+    while found:
+        watched += [np.array([use.seconds(at) for use in uses]) for uses, at in found]
+        speeds = fair_speeds(np.hstack(watched) * np.array(alone)[:, None]).tolist()
+        rates = list(map(mul, speeds, alone))
+        found = [(uses, at) for uses in groups if (at := _overfull(uses, rates)) is not None]
+    return speeds
 
 
-def _overfull(uses: Sequence[Use], rates: Array) -> Array | None:
-    """(transfer, resource): the seconds of a few resources that cannot serve transfers at those rates."""
-    busy = [(use, rate) for use, rate in zip(uses, rates.tolist()) if use.longest]
-    if sum(use.longest * rate for use, rate in busy) <= 1 + 50 * _NOISE:
+def _may_overfill(uses: Sequence[Use], rates: Sequence[float]) -> bool:
+    return sum([use.longest * rate for use, rate in zip(uses, rates)]) > _FULL
+
+
+def _overfull(uses: Sequence[Use], rates: Sequence[float]) -> Array | None:
+    """A few of the resources that cannot serve transfers at those rates."""
+    if not _may_overfill(uses, rates):
         return None
-    costs = uses[0].costs
-    total = reduce(iadd, (use.amounts * (use.scale * rate) for use, rate in busy))
-    total *= costs
-    if total[fullest := total.argmax()] <= 1 + 50 * _NOISE:
+    total = reduce(iadd, (use.amounts * (use.scale * rate) for use, rate in zip(uses, rates) if use.longest))
+    if uses[0].costs is not None:
+        total *= uses[0].costs
+    if total[fullest := total.argmax()] <= _FULL:
         return None
     over = np.flatnonzero(total > 1)
-    at = np.append(over[:: 1 + len(over) // _WATCHED], fullest)
-    seconds = np.array([use.amounts[at] * use.scale for use in uses], float)
-    return seconds * costs[at] if isinstance(costs, np.ndarray) else seconds * costs
+    return np.append(over[:: 1 + len(over) // _WATCHED], fullest)
 
 
 def fair_speeds(usage: Array) -> Array:

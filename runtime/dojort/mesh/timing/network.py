@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-import numpy as np
+from math import inf
+from typing import Generic, NamedTuple, TypeVar
 
 from dojort.mesh.timing.demand import Demand
 from dojort.mesh.timing.fairness import shared_speeds
@@ -17,12 +16,20 @@ Tag = TypeVar("Tag", bound=Hashable)
 _REMEMBERED = 2**16  # Sets of transfers whose speeds are kept
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job(Generic[Tag]):
     demand: Demand
     tag: Tag
     remaining: float
     latency: float
+
+
+class State(NamedTuple):
+    """All that is under way, with numbers for tags."""
+
+    jobs: tuple[tuple[Hashable, Demand, int, float, float], ...]  # Each with its queue first
+    landing: tuple[tuple[int, float], ...]
+    signalled: tuple[tuple[int, float], ...]
 
 
 class Network(Generic[Tag]):
@@ -36,6 +43,7 @@ class Network(Generic[Tag]):
         self._landing: dict[Tag, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._signalled: dict[Tag, float] = {}  # Per tag: for how long its ready signal has been under way
         self._speeds: dict[tuple[Demand, ...], list[float]] = {}
+        self._heads: list[tuple[deque[Job[Tag]], Job[Tag], float]] | None = None  # With their speeds, if known
         # If set, it is told of each stretch of time: its length, and the tag, demand and speed of what moves in it.
         self.watch: Callable[[float, list[tuple[Tag, Demand, float]]], None] | None = None
 
@@ -44,8 +52,30 @@ class Network(Generic[Tag]):
         self._signalled[tag] = 0.0
 
     def start(self, demand: Demand, queue: Hashable, tag: Tag) -> None:
-        latency = demand.latency - min(self._signalled.pop(tag, 0.0), demand.signal)
-        self._queues[queue].append(Job(demand, tag, demand.seconds, latency))
+        latency = demand.latency
+        if tag in self._signalled:
+            latency -= min(self._signalled.pop(tag), demand.signal)
+        if not (jobs := self._queues[queue]):
+            self._heads = None
+        jobs.append(Job(demand, tag, demand.seconds, latency))
+
+    def state(self, numbers: dict[Tag, int]) -> State:
+        """Tags that have none of the `numbers` are given the next ones."""
+
+        def number(tag: Tag) -> int:
+            return numbers.setdefault(tag, len(numbers))
+
+        jobs = [(q, j.demand, number(j.tag), j.remaining, j.latency) for q, own in self._queues.items() for j in own]
+        landing, signalled = ([(number(t), s) for t, s in each.items()] for each in (self._landing, self._signalled))
+        return State(tuple(jobs), tuple(landing), tuple(signalled))
+
+    def restore(self, state: State, tags: Sequence[Tag]) -> None:
+        for jobs in self._queues.values():
+            jobs.clear()
+        for queue, demand, number, remaining, latency in state.jobs:
+            self._queues[queue].append(Job(demand, tags[number], remaining, latency))
+        self._landing, self._signalled = ({tags[number]: s for number, s in each} for each in state[1:])
+        self._heads = None
 
     def backlog(self) -> dict[Job[Tag], float]:
         """What each transfer has left."""
@@ -54,7 +84,8 @@ class Network(Generic[Tag]):
     def advance(self, seconds: float) -> None:
         while seconds > 0 and (self._landing or self.watch or any(self._queues.values())):
             seconds -= self.progress(seconds)[0]
-        self._age_signals(seconds)
+        if self._signalled:
+            self._age_signals(seconds)
 
     def _age_signals(self, seconds: float) -> None:
         for tag in self._signalled:
@@ -67,13 +98,18 @@ class Network(Generic[Tag]):
         """
         spent = []
         while queue := self._holding(tags):
-            spent.append((queue[0].demand.limit, self.progress(np.inf)[0]))
-        latency = max(self._landing.pop(tag, 0.0) for tag in tags)
+            spent.append((queue[0].demand.limit, self.progress(inf)[0]))
+        latency = 0.0
+        for tag in tags:
+            if tag in self._landing:
+                latency = max(latency, self._landing.pop(tag))
         while latency > 0 and (queue := self._holding(following)):
             spent.append((queue[0].demand.limit, self.progress(latency)[0]))
             latency -= spent[-1][1]
-        self.advance(latency)
-        return [*spent, ("latency", latency)]
+        if latency:
+            self.advance(latency)
+        spent.append(("latency", latency))
+        return spent
 
     def _holding(self, tags: Collection[Tag]) -> deque[Job[Tag]] | None:
         for queue in self._queues.values():
@@ -84,28 +120,32 @@ class Network(Generic[Tag]):
 
     def progress(self, most: float) -> tuple[float, list[Tag]]:
         """Advances to the next transfer's end, or by `most` if sooner. Gives the time, and the tags that ended."""
-        active = [queue for queue in self._queues.values() if queue]
-        speeds = self._share(tuple(queue[0].demand for queue in active))
-        ends = [queue[0].remaining / speed for queue, speed in zip(active, speeds)]
-        elapsed = min([most, *ends])
+        heads, elapsed, ended = self._heads or self._shared(), most, []
+        for _, job, speed in heads:
+            if job.remaining / speed < elapsed:
+                elapsed = job.remaining / speed
         if self.watch:
-            self.watch(elapsed, [(queue[0].tag, queue[0].demand, speed) for queue, speed in zip(active, speeds)])
-        self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
-        self._age_signals(elapsed)
-        ended = []
-        for queue, speed, end in zip(active, speeds, ends):
-            queue[0].remaining -= elapsed * speed
-            if end <= elapsed:
-                job = queue.popleft()
-                ended.append(job.tag)
-                self._landing[job.tag] = max(job.latency, self._landing.get(job.tag, 0.0))
+            self.watch(elapsed, [(job.tag, job.demand, speed) for _, job, speed in heads])
+        if self._landing:
+            self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
+        if self._signalled:
+            self._age_signals(elapsed)
+        for queue, job, speed in heads:
+            if job.remaining / speed > elapsed:
+                job.remaining -= elapsed * speed
+            else:
+                ended.append(queue.popleft().tag)
+                self._landing[job.tag], self._heads = max(job.latency, self._landing.get(job.tag, 0.0)), None
         return elapsed, ended
 
-    def _share(self, demands: tuple[Demand, ...]) -> list[float]:
-        if len(demands) < 2:
-            return [1.0] * len(demands)
-        if demands not in self._speeds:
-            if len(self._speeds) == _REMEMBERED:
-                self._speeds.clear()
-            self._speeds[demands] = shared_speeds(demands)
-        return self._speeds[demands]
+    def _shared(self) -> list[tuple[deque[Job[Tag]], Job[Tag], float]]:
+        heads = [(queue, queue[0], 1.0) for queue in self._queues.values() if queue]
+        if len(heads) > 1:
+            demands = tuple([job.demand for _, job, _ in heads])
+            if not (speeds := self._speeds.get(demands)):
+                if len(self._speeds) == _REMEMBERED:
+                    self._speeds.clear()
+                speeds = self._speeds[demands] = shared_speeds(demands)
+            heads = [(queue, job, speed) for (queue, job, _), speed in zip(heads, speeds)]
+        self._heads = heads
+        return heads

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dojort.dtypes import Array
-from dojort.mesh.instructions import Compute, Fetch, Instruction, Loop, Semaphore, Statement, Store
-from dojort.mesh.timing.clock import Clock, Tally, as_timed, seconds_of
+from dojort.mesh.instructions import Compute, Fetch, Instruction, Statement, Store
+from dojort.mesh.timing.clock import Action, Clock, Tally, add, as_timed, seconds_of
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.demand import Demand
 
@@ -81,16 +81,24 @@ class _Recorder(Clock):
         self._rounds: list[tuple[float, dict[str, int]]] = []  # Where each open one began, in time and in spans
         self._closed = dict.fromkeys(self.spans, 0)  # Spans before these belong to what came before the round.
 
-    def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
-        start = self._now
-        if isinstance(instruction, Fetch | Store):  # The turns of a repeat share their tags.
-            self._transfers[instruction.tag] = instruction
-        tally = super().run(instruction, counters)
-        seconds = seconds_of(tally)
-        if isinstance(instruction, Compute):
-            self.add("compute", Span(start, seconds, instruction.origin, self.costs.compute(instruction).limit, 1))
-        self._now = start + seconds
-        return tally
+    def run(self, instruction: Instruction) -> Tally:
+        return self._walk(instruction)
+
+    def _action(self, instruction: Instruction) -> Action:
+        action = super()._action(instruction)
+
+        def recorded(counters: tuple[int, ...], total: Tally) -> None:
+            start, tally = self._now, Tally()
+            if isinstance(instruction, Fetch | Store):  # The turns of a repeat share their tags.
+                self._transfers[instruction.tag] = instruction
+            action(counters, tally)
+            seconds = seconds_of(tally)
+            if isinstance(instruction, Compute):
+                self.add("compute", Span(start, seconds, instruction.origin, self.costs.compute(instruction).limit, 1))
+            self._now = start + seconds
+            add(total, tally)
+
+        return recorded
 
     def add(self, track: str, span: Span) -> None:
         """Lengthens the last span instead, if this one only continues it."""
@@ -110,10 +118,10 @@ class _Recorder(Clock):
             total = {kind: total.get(kind, 0) + times * each for kind, each in demand.busy_seconds().items()}
         return total
 
-    def _round(self, loop: Loop, counters: tuple[int, ...], trips: range) -> Tally:
+    def _round(self, body: Sequence[Action], counters: tuple[int, ...], trips: range) -> Tally:
         self._closed = {track: len(spans) for track, spans in self.spans.items()}
         self._rounds.append((self._now, self._closed))
-        return super()._round(loop, counters, trips)
+        return super()._round(body, counters, trips)
 
     def _repeat(self, total: Tally, tally: Tally, times: int) -> None:
         """Iterations that the clock skips become one span on each track, at their mean load."""
@@ -130,17 +138,17 @@ class _Recorder(Clock):
                 spans[firsts[track] :] = [Span(start, seconds * times, origin, limit, sum(work.values()) / seconds)]
         self._closed = self._rounds[-1][1] if self._rounds else dict.fromkeys(self.spans, 0)
 
-    def _moved(self, seconds: float, moving: list[tuple[Semaphore, Demand, float]]) -> None:
+    def _moved(self, seconds: float, moving: list[tuple[int, Demand, float]]) -> None:
         if moving:
             demands = tuple(demand for _, demand, _ in moving)
             if demands not in self._loads:
                 self._loads[demands] = self._loads_of(moving)
             for track, (load, heaviest) in self._loads[demands].items():
-                (tag, _), demand, _ = moving[heaviest]
-                self.add(track, Span(self._now, seconds, self._transfers[tag].origin, demand.limit, load))
+                semaphore, demand, _ = moving[heaviest]
+                self.add(track, Span(self._now, seconds, self._transfers[semaphore // 2].origin, demand.limit, load))
         self._now += seconds
 
-    def _loads_of(self, moving: list[tuple[Semaphore, Demand, float]]) -> dict[str, tuple[float, int]]:
+    def _loads_of(self, moving: list[tuple[int, Demand, float]]) -> dict[str, tuple[float, int]]:
         """For each track in use, the load of its busiest resource and which transfer puts most of it there."""
         shares = [
             {kind: each * speed / (demand.seconds or 1) for kind, each in demand.busy_seconds().items()}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dojort.mesh.instructions import Exchange, Instruction, Statement
-from dojort.mesh.timing.clock import Clock, SectionTime, Tally
+from dojort.mesh.instructions import Statement
+from dojort.mesh.timing.clock import Clock, SectionTime
 from dojort.mesh.turns import exchanges_in
 
 _BLOCKING = ("receive", "await")
@@ -20,20 +20,13 @@ class StallableTime(SectionTime):
     head_starts: list[float]
 
 
-class _StallingClock(Clock):
-    def run(self, instruction: Instruction, counters: tuple[int, ...] = ()) -> Tally:
-        if isinstance(instruction, Exchange) and instruction.action in _BLOCKING:
-            self.network.advance(1e9)
-        return super().run(instruction, counters)
-
-
 def stallable_time(clock: Clock, section: Sequence[Statement]) -> StallableTime:
     time = clock.time(section)
     head_starts = [0.0] * len(time.moments)
     blocks = [each.action in _BLOCKING for each in exchanges_in(section)] if head_starts else []
     latency = sum(seconds for (_, limit), seconds in time.spent.items() if limit == "latency") if any(blocks) else 0
     if latency > _LATENCY_SHARE * time.seconds:
-        stalled = _StallingClock(clock.costs).time(section)
+        stalled = clock.time(section, stalls=_BLOCKING)
         gained_by_next = time.seconds - stalled.seconds
         for at in reversed(range(len(blocks))):
             gained = time.moments[at] - stalled.moments[at]
