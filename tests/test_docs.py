@@ -1,14 +1,13 @@
 """The manual's links lead somewhere, it lists every option, and results say where they come from."""
 
 import re
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from dojoc.cli.main import main
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 RESULTS = sorted(ROOT.glob("benchmarks/results/*.md"))
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "models/README.md", *RESULTS]

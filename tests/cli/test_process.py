@@ -16,8 +16,9 @@ import pytest
 from dojoc.cli import progress
 from dojoc.cli.main import main
 from tests.cli.support import SMALL, dense, dojoc, saved
+from tests.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def imported_by(statements):

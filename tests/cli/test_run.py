@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests.cli.support import SMALL, dense, dojoc, embedding, fields, model, refusal, saved
+from tests.paths import ROOT
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)
 
@@ -94,7 +95,7 @@ def test_checked_gives_its_own_values_and_time():
 
 
 def test_checked_runs_the_example_on_a_whole_die():
-    examples = Path(__file__).parents[2] / "examples"
+    examples = ROOT / "examples"
     dojoc("compile", examples / "tiny_cnn.onnx", "--strategy", "greedy")
     checked = fields("run", "tiny_cnn.dojo", "--checked", "--inputs", examples / "tiny_cnn_inputs.npz")["checked"]
     assert checked["cores"] > 300

@@ -18,10 +18,10 @@ from dojoc.check.ort import Session
 from dojoc.frontend.onnx.files import open_model
 from tests.cli.support import SMALL, dense, dojoc, fields, model, refusal, saved
 from tests.frontend.onnx.models import run
+from tests.paths import VERSION_1
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)
 TRAIN = ("--train", "sgd", "--loss", "mse", *SMALL)
-RELEASED = Path(__file__).parents[1] / "formats/version_1"
 SWEEP = "sweep model.onnx --vary precision=bf16"
 
 
@@ -110,7 +110,7 @@ def test_the_default_name_keeps_a_trained_program():
 
 
 def test_the_default_name_keeps_a_released_training_program():
-    steps = [path for path in RELEASED.rglob("*.dojo") if dojort.load(path).code.facts.is_training]
+    steps = [path for path in VERSION_1.rglob("*.dojo") if dojort.load(path).code.facts.is_training]
     assert steps
     for path in steps:
         shutil.copy(path, "model.dojo")

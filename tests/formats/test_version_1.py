@@ -12,9 +12,10 @@ import dojort
 from benchmarks import real_models
 from dojort.mesh.instructions import Compute, walk
 from models import MODELS
+from tests.paths import ROOT
 
 FILES = Path(__file__).parent / "version_1"
-CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+CNN = ROOT / "examples" / "tiny_cnn.onnx"
 # Between them they meet most rules of the frontends and the passes, which decide the ops that a plan names.
 PLANNED = {
     "minilm": (None, {"dims": real_models.dims("minilm")}),

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from dojoc.ir.parse import parse
 from dojoc.ir.text import to_text
 from dojoc.ir.verify import verify
 from dojort.errors import ModelError
+from tests.paths import ROOT
 from tests.random_graphs import assert_same_outputs, random_graph
 
 EVERY_KIND_OF_LINE = """\
@@ -60,6 +60,6 @@ def test_a_bad_line_is_named(line, cause):
 
 
 def test_the_example_in_the_manual_is_valid():
-    example = re.search(r"```text\n(.*?)```", (Path(__file__).parents[2] / "docs/ir.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```text\n(.*?)```", (ROOT / "docs/ir.md").read_text(), re.DOTALL)[1]
     verify(parse(example))
     assert to_text(parse(example)) == example

@@ -2,13 +2,13 @@
 
 import tracemalloc
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from dojoc import compile
 from dojort.errors import DoesNotFitError
 from tests.frontend.onnx.models import parse
+from tests.paths import ROOT
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def test_the_largest_tensor_is_refused_without_a_run_for_each_row(target):
 
 @pytest.mark.parametrize("side", [256, pytest.param(1024, marks=pytest.mark.slow)])
 def test_memory_grows_no_faster_than_the_die(side):
-    model = Path(__file__).parents[2] / "examples/tiny_cnn.onnx"
+    model = ROOT / "examples/tiny_cnn.onnx"
     with allocating_at_most(3.5e9 * (side / 1024) ** 2):
         summary = compile(model, overrides={"die.columns": side, "die.rows": side}).summary()
     assert summary["cores"] > 0.99 * side**2

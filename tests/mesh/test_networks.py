@@ -1,7 +1,5 @@
 """Switches, tori of three axes and machines without DRAM."""
 
-from pathlib import Path
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -18,11 +16,12 @@ from dojort.mesh.timing.doubling import seconds_if_doubled
 from dojort.mesh.timing.network_ways import NetworkWays
 from models.gpt import GPT, Size
 from tests.machines import EAGER
+from tests.paths import ROOT
 from tests.slow import slow
 from tests.training import workloads
 from tests.training.eager import ADAMW, SGD, assert_follows_eager, feeds, train_eagerly
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 QUICK = EAGER | {"core.kernel_cycles": 0, "die.edge_latency": 0, "tile.edge_latency": 0, "noc.packet": 4}
 CLUSTER = {"target": "dgx-a100", "devices": 8, "overrides": QUICK | {"tile.rows": 4}}
 CUBE = {"target": "tpu-v4", "slice": (2, 2, 2), "overrides": QUICK | {"tile.block": 2}}

@@ -1,6 +1,5 @@
 import copy
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +7,9 @@ import pytest
 import dojoc
 from dojoc.plan.file import write_plan
 from tests.machines import small
+from tests.paths import ROOT
 
-CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+CNN = ROOT / "examples" / "tiny_cnn.onnx"
 
 
 @pytest.fixture(scope="module")

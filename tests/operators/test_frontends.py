@@ -14,8 +14,9 @@ from dojort.kernel import operators
 from tests.cli.support import SMALL, dojoc, fields, model, refusal, saved
 from tests.machines import small
 from tests.operators import definitions
+from tests.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 SCAN = ("--ops", EXAMPLES / "scan_operator.py")
 SIZES = {"batch": 4, "steps": 5, "width": 7}
 

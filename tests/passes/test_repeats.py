@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +25,7 @@ from dojoc.passes.unroll import unroll
 from dojort.dtypes import DType
 from tests.machines import small
 from tests.passes.graphs import checked, graph_of, normal, two_runs
+from tests.paths import ROOT
 from tests.random_graphs import assert_same_outputs
 from tests.random_stacks import random_stack
 from tests.slow import slow_among
@@ -164,7 +164,7 @@ def test_the_steps_of_a_scan_are_a_repeat_that_reads_slices():
 
 
 def test_the_example_in_the_docs():
-    text = re.findall(r"```text\n(.*?)```", (Path(__file__).parents[2] / "docs/ir.md").read_text(), re.DOTALL)[1]
+    text = re.findall(r"```text\n(.*?)```", (ROOT / "docs/ir.md").read_text(), re.DOTALL)[1]
     weights, x = normal(3, 4), normal(4)
     graph = parse(text, {"{w0}": weights})
     verify(graph)

@@ -1,7 +1,6 @@
 """Programs and descriptions that the report's tests share."""
 
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from dojoc.report.describe import describe
 from dojort.program.figures import energy_figures, speed_figures
 from tests.dojort.programs import EXAMPLES, compiled
 from tests.frontend.onnx.models import normal, parse
+from tests.paths import VERSION_1
 from tests.rdu.support import residual_mlp, small
 
 HOSTILE_NAMES = [
@@ -20,7 +20,7 @@ HOSTILE_NAMES = [
     '=HYPERLINK("a","b");{{ 7 * 7 }}',
     "\u5377\u79ef\x1b[2J\n__proto__",
 ]
-TRAINING = Path(__file__).parents[1] / "formats" / "version_1" / "step.dojo"
+TRAINING = VERSION_1 / "step.dojo"
 
 
 def chain(names, batch=8, width=24):

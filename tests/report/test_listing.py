@@ -1,7 +1,6 @@
 import re
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +13,10 @@ from dojort.mesh.code import Region
 from dojort.mesh.execute import blocks
 from dojort.mesh.instructions import Compute, Fetch, walk
 from tests.cli.support import embedding
+from tests.paths import ROOT
 from tests.report.examples import chain
 
-CNN = Path(__file__).parents[2] / "examples" / "tiny_cnn.onnx"
+CNN = ROOT / "examples" / "tiny_cnn.onnx"
 MACHINE = {"die.columns": 4, "die.rows": 3, "die.dead": [[1, 1]], "core.sram": "16KiB"}
 
 

@@ -4,7 +4,6 @@ import re
 import runpy
 import tomllib
 from importlib.metadata import packages_distributions, version
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +12,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tests.frontend.onnx.models import parse, run
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
 
 

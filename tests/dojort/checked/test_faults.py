@@ -16,8 +16,8 @@ from dojort.kernel.access import Access
 from dojort.kernel.body import Step
 from dojort.mesh.instructions import Compute, Fetch, Loop, Store, Wait, walk
 from dojort.mesh.program import MeshProgram
+from tests.dojort.mesh.execute.test_mutations import expected, moving, swapping, with_buffers
 from tests.dojort.programs import EXAMPLES, compiled, edited, instructions
-from tests.dojort.test_mutations import expected, moving, swapping, with_buffers
 from tests.exchanges import without
 from tests.machines import small
 from tests.random_graphs import random_network

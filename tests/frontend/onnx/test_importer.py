@@ -17,6 +17,7 @@ from dojoc.frontend.onnx.static import ValuesNeededError
 from dojoc.ir.interpret import interpret
 from dojort.errors import DojocError, InputError, ModelError, OptionError
 from tests.frontend.onnx.models import assert_matches_onnxruntime, normal, parse, run, single
+from tests.paths import ROOT
 
 SYMBOLIC = "g (float[batch, length] x, float[batch, ?] z) => (y) { y = Concat <axis = 1> (x, z) }"
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
@@ -211,4 +212,4 @@ def test_torch_is_not_imported():
 
 
 def test_the_operators_page_is_current():
-    assert (Path(__file__).parents[3] / "docs/operators.md").read_text() == operators_page()
+    assert (ROOT / "docs/operators.md").read_text() == operators_page()

@@ -1,7 +1,6 @@
 """What is too large is refused before it is built, and real use is far below that."""
 
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +15,7 @@ from dojort.errors import DojocError, ModelError
 from dojort.machine.fields import MAX_DIE_SIDE
 from dojort.machine.model import MAX_CORES
 from tests.frontend.onnx.models import parse
+from tests.paths import ROOT
 
 HEADER = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
@@ -107,7 +107,7 @@ def test_real_sizes_are_accepted():
 
 
 def test_the_manual_gives_each_limit():
-    page = (Path(__file__).parents[3] / "docs/limits.md").read_text()
+    page = (ROOT / "docs/limits.md").read_text()
     sizes = [limits.MAX_OPERATIONS, limits.MAX_RANK, limits.MAX_ELEMENTS, limits.MAX_EVALUATED_ELEMENTS]
     for limit in [*sizes, static.MAX_STEPS, expansion.MAX_NESTING, MAX_CORES, MAX_DIE_SIDE]:
         assert f"| {limit:,} |" in page

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,9 @@ from dojort.mesh.timing import costs
 from dojort.mesh.timing.doubling import DOUBLED_FIELDS
 from tests.dojort.programs import EXAMPLES, compiled
 from tests.frontend.onnx.models import parse
+from tests.paths import VERSION_1
 
-PIPELINE = Path(__file__).parents[1] / "formats" / "version_1" / "step.dojo"
+PIPELINE = VERSION_1 / "step.dojo"
 MATMUL = "g (float[512, 512] x, float[512, 512] w) => (float[512, 512] y) { y = MatMul(x, w) }"
 NEGATION = "g (float[67108864] x) => (float[67108864] y) { y = Neg(x) }"
 PROGRAMS = {name: lambda name=name: compiled(name)[0] for name in EXAMPLES} | {

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -9,6 +8,7 @@ from dojort.machine.load import _field_names, load_machine, target_names, target
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
 from dojort.machine.units import parse_quantity
+from tests.paths import ROOT
 
 
 @pytest.mark.parametrize("name", target_names())
@@ -97,7 +97,7 @@ def test_a_bad_file_says_why(tmp_path, text, words):
 
 
 def test_the_manual_has_every_field_and_target():
-    manual = (Path(__file__).parents[2] / "docs" / "targets.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "targets.md").read_text("utf-8")
     assert {*_field_names(Machine), *_field_names(Rdu), *target_names()} - set(
         re.findall(r"`([\w.-]+)`", manual)
     ) == set()

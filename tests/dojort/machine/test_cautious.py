@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,9 +22,9 @@ from dojort.mesh.timing import costs
 from dojort.rdu.program import RduProgram
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled
 from tests.frontend.onnx.models import parse
+from tests.paths import VERSION_1
 from tests.rdu.support import small
 
-RELEASED = Path(__file__).parents[1] / "formats" / "version_1"
 FOUR = {"die.columns": 2, "die.rows": 2, "die.dead": []}
 MATMUL = "g (float[512, 512] x, float[512, 512] w) => (y) { a = MatMul(x, w)  y = Tanh(a) }"
 LOOKUP = "g (int64[512] i) => (y) { y = Gather(table, i) }"
@@ -184,7 +183,7 @@ def test_the_report_shows_it():
 
 
 def test_a_released_program_has_no_cautious_ends_and_says_so():
-    program = dojort.load(RELEASED / "step.dojo")
+    program = dojort.load(VERSION_1 / "step.dojo")
     assert program.summary()["cautious_seconds"] == program.summary()["step_seconds"]
     assert "no cautious ends" in "\n".join(summary_lines(program))
 

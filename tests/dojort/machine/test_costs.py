@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 import dojoc
@@ -8,10 +6,10 @@ from dojoc.report.summary import summary_lines
 from dojort.errors import TargetError
 from dojort.machine.load import load_machine, target_names
 from dojort.program.figures import hardware_figures
+from tests.paths import VERSION_1
 from tests.rdu.support import small
 from tests.report.examples import chain
 
-FORMATS = Path(__file__).parents[1] / "formats" / "version_1"
 TINY = {"die.columns": 2, "die.rows": 2}
 
 
@@ -54,8 +52,8 @@ def test_sram_draws_power_on_every_target(target):
 def test_a_stated_idle_power_holds_whatever_the_hardware(tmp_path):
     (tmp_path / "mine.toml").write_text('extends = "dojo-d1"\n[energy]\ncore_idle = "0.1W"\n')
     assert figures(tmp_path / "mine.toml", core__sram="80MiB")["idle"] == pytest.approx(35.4)
-    released = figures(FORMATS / "target.toml", core__sram="80MiB")
-    assert released == {"area_mm2": None, "price_dollars": None, "idle": figures(FORMATS / "target.toml")["idle"]}
+    released = figures(VERSION_1 / "target.toml", core__sram="80MiB")
+    assert released == {"area_mm2": None, "price_dollars": None, "idle": figures(VERSION_1 / "target.toml")["idle"]}
 
 
 def test_a_price_by_area_needs_an_area():

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import pytest
 
@@ -18,9 +17,10 @@ from dojort.rdu.program import RduProgram
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, edited, instructions
 from tests.frontend.onnx.models import parse
 from tests.mesh.codegen.test_repeats import stack
+from tests.paths import VERSION_1
 from tests.rdu.support import residual_mlp, small
 
-PIPELINE = Path(__file__).parents[1] / "formats" / "version_1" / "step.dojo"
+PIPELINE = VERSION_1 / "step.dojo"
 
 
 def without(program, is_deleted):
