@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from dojort.dtypes import Array, DType, Scalar, convert
-from dojort.kernel.body import Body, Step, identity, prune
+from dojort.dtypes import Array, Scalar, convert
+from dojort.kernel.body import Body, Step, identity
 from dojort.kernel.invoke import invoke
 from dojort.kernel.product import dot
+from dojort.kernel.rewrite import with_fewer_passes
 from dojort.kernel.scalar import FUNCTIONS
 from dojort.kernel.views import broadcast
 
@@ -32,9 +35,14 @@ _IN_PLACE |= {name: function.apply for name, function in FUNCTIONS.items() if is
 # These never give a view of an argument.
 _FRESH = {*_IN_PLACE, "dot", "erf", "sigmoid", "where"}
 _FEW = 2**12  # Elements
+# BLAS sums a row five times as fast as NumPy, whose pairwise sums round less in rows longer than this.
+_ONES = np.ones(2**12, np.float32)
 
 # NumPy reduces a short axis (a pooling window) far more slowly than it combines that many slices.
 _SHORT_AXIS = 8
+
+# A step's position, its function, what picks its arguments from the steps' values, and the steps that it reads last
+_Call = tuple[int, Callable[..., Array], Callable[[list[Any]], Sequence[Array]], list[int]]
 
 
 @dataclass(frozen=True)
@@ -71,11 +79,14 @@ class Frame:
         """`array` spread along `factors`, with `neutral` in their padding."""
         array = self.spread(array, factors)
         for factor in factors:
-            if factor not in self._paddings:
-                self._paddings[factor] = _Padding.of(self.positions[factor] >= self.sizes[factor])
-            if padding := self._paddings[factor]:
+            if padding := self.padding(factor):
                 array = padding.filled(array, neutral)
         return array
+
+    def padding(self, factor: int) -> _Padding | None:
+        if factor not in self._paddings:
+            self._paddings[factor] = _Padding.of(self.positions[factor] >= self.sizes[factor])
+        return self._paddings[factor]
 
 
 class _Padding(NamedTuple):
@@ -98,90 +109,106 @@ class _Padding(NamedTuple):
         return filled
 
 
+@np.errstate(all="ignore")  # Padding lanes hold anything.
 def evaluate(body: Body, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
     """The last step's value, not yet rounded to the type that stores it. That step also reduces the axes `across`."""
-    return Evaluator(body)(operands, frame, across)
+    return Evaluator(body, frame, across)(operands)
 
 
 class Evaluator:
-    """`evaluate`, with all that follows from the body worked out once."""
+    """`evaluate`, for operands that keep their shapes. The caller silences NumPy's warnings.
 
-    def __init__(self, body: Body) -> None:
-        self._body = body = _with_fewer_passes(body)
-        self._loads = [(at, step.number, step.dtype.carrier) for at, step in enumerate(body) if step.fn == "load"]
-        self._constants: dict[int, list[Any]] = {}  # By the frame's count of axes: where the steps' values start
+    The first evaluation chooses the NumPy calls, and later ones repeat them.
+    """
+
+    def __init__(self, body: Body, frame: Frame, across: Sequence[int] = ()) -> None:
+        self._body, self._frame, self._across = with_fewer_passes(body), frame, across
+        self._loads = [(at, step.number, step.dtype.carrier) for at, step in enumerate(self._body) if step.fn == "load"]
+        self._constants: list[Any] = [
+            np.asarray(step.value).astype(step.dtype.carrier) if step.fn == "const" else None for step in self._body
+        ]
+        self._calls: list[_Call] | None = None
+
+    def __call__(self, operands: Sequence[Array]) -> Array:
+        values = self._constants.copy()
+        for position, number, carrier in self._loads:
+            values[position] = np.asarray(operands[number], carrier)
+        if self._calls is None:
+            self._calls = self._first_calls(values)
+        else:
+            for position, function, arguments, spent in self._calls:
+                values[position] = function(*arguments(values))
+                for arg in spent:
+                    values[arg] = None
+        return self._in_frame(values[-1])
+
+    def _in_frame(self, array: Array) -> Array:
+        """Constants have no axes, with which NumPy starts sooner."""
+        return array if array.ndim else array.reshape((1,) * len(self._frame.shape))
+
+    def _first_calls(self, values: list[Any]) -> list[_Call]:
+        body, calls = self._body, []
         last_use = {arg: position for position, step in enumerate(body) for arg in step.args}
         private: set[int] = set()  # Steps whose arrays nothing else shares
-        self._steps = []
         for position, step in enumerate(body):
             if step.fn in ("load", "const"):
                 continue
             spent = [arg for arg in step.args if last_use[arg] == position]
-            can_overwrite = step.fn in _IN_PLACE and (step.dtype.is_float or step.fn in ("add", "sub", "mul"))
-            spare = [arg for arg in spent if arg in private] if can_overwrite else []
-            self._steps.append((position, step, _APPLIED.get(step.fn), spare, spent))
+            function, args = _APPLIED.get(step.fn) or self._function(position, values), step.args
+            if step.fn in _IN_PLACE and (step.dtype.is_float or step.fn in ("add", "sub", "mul")):
+                spare = [arg for arg in spent if arg in private and _can_hold(values[arg], step, values)]
+                function, args = _IN_PLACE[step.fn], (*args, *spare[:1])
+            value = function(*[values[arg] for arg in args])
+            values[position] = np.asarray(value, step.dtype.carrier)
+            if values[position] is not value:
+                function = partial(_as_array, step.dtype.carrier, function)
+            calls.append((position, function, _getter(args), spent))
             if step.fn in _FRESH or (step.fn == "cast" and step.dtype.carrier != body[step.args[0]].dtype.carrier):
                 private.add(position)
             else:  # Its result may be a view of an argument.
                 private.difference_update(step.args)
-
-    @np.errstate(all="ignore")  # Padding lanes hold anything.
-    def __call__(self, operands: Sequence[Array], frame: Frame, across: Sequence[int] = ()) -> Array:
-        body, axes = self._body, len(frame.shape)
-        if axes not in self._constants:
-            ones = (1,) * axes
-            self._constants[axes] = [np.full(ones, s.value, s.dtype.carrier) if s.fn == "const" else None for s in body]
-        values = self._constants[axes].copy()
-        for position, number, carrier in self._loads:
-            values[position] = np.asarray(operands[number], carrier)
-        for position, step, function, spare, spent in self._steps:
-            args = [values[arg] for arg in step.args]
-            if spare and (out := _suited([values[arg] for arg in spare], args, step)) is not None:
-                value = _IN_PLACE[step.fn](*args, out=out)
-            elif function:
-                value = function(*args)
-            else:
-                if step.fn == "dot":
-                    args = [_as_multiplied(array, body[arg]) for array, arg in zip(args, step.args)]
-                value = _evaluate_step(step, args, frame, across if position == len(body) - 1 else ())
-            values[position] = np.asarray(value, step.dtype.carrier)
             for arg in spent:
                 values[arg] = None
-        result: Array = values[-1]
-        return result
+        return calls
+
+    def _function(self, position: int, values: Sequence[Array]) -> Callable[..., Array]:
+        """Of a step that is not just a scalar function."""
+        step, frame, sources = self._body[position], self._frame, [self._body[a] for a in self._body[position].args]
+        across = self._across if position == len(self._body) - 1 else ()
+        if step.fn == "cast":
+            is_plain = step.dtype.numpy == step.dtype.carrier
+            return partial(np.asarray, dtype=step.dtype.numpy) if is_plain else partial(convert, dtype=step.dtype)
+        if step.fn != "dot":
+            return lambda *args: _evaluate_step(step, list(map(self._in_frame, args)), frame, across)
+        summed, largest = (*(frame.axes[factor] for factor in step.factors), *across), step.number if step.value else 0
+        product = partial(dot, summed=summed, dtype=step.dtype.carrier, largest=largest)
+
+        def factor(array: Array, source: Step) -> Array:
+            return frame.mask(frame.spread_axes(self._in_frame(as_multiplied(array, source)), across), step.factors, 0)
+
+        is_padded = any(frame.padding(each) for each in step.factors)
+        if not is_padded and all(factor(values[arg], self._body[arg]) is values[arg] for arg in step.args):
+            return product
+        return lambda *args: product(*map(factor, args, sources))
 
 
-def _with_fewer_passes(body: Body) -> Body:
-    """The same values. A product takes bytes as they are, and two constant bounds are one step that only NumPy has."""
-
-    def bytes_behind(at: int) -> int:
-        step = body[at]
-        is_exact = step.fn == "cast" and step.dtype == DType.I32 and body[step.args[0]].dtype in (DType.I8, DType.U8)
-        return step.args[0] if is_exact else at
-
-    def is_bound(step: Step, fn: str) -> bool:
-        return step.fn == fn and step.dtype.is_float and body[step.args[1]].fn == "const"
-
-    def rewritten(step: Step) -> Step:
-        if step.fn == "dot" and step.dtype == DType.I32:
-            return replace(step, args=tuple(map(bytes_behind, step.args)))
-        if is_bound(step, "min") and is_bound(lower := body[step.args[0]], "max"):
-            return Step("clip", step.dtype, (*lower.args, step.args[1]))
-        return step
-
-    steps = tuple(map(rewritten, body))
-    return body if steps == body else prune(steps, len(steps) - 1)
+def _getter(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Array]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _suited(spare: list[Array], args: list[Array], step: Step) -> Array | None:
-    """One that can take the step's value. Fresh memory costs more than the sums, unless it is very little."""
-    for array in spare:
-        if array.size > _FEW and array.dtype == step.dtype.carrier and array.shape == np.broadcast(*args).shape:
-            return array
-    return None
+def _as_array(dtype: np.dtype[Any], function: Callable[..., Array], *args: Array) -> Array:
+    return np.asarray(function(*args), dtype)
 
 
-def _as_multiplied(array: Array, source: Step) -> Array:
+def _can_hold(array: Array, step: Step, values: Sequence[Array]) -> bool:
+    """The step's value. Fresh memory costs more than the sums."""
+    is_alike = array.size > 1 and array.dtype == step.dtype.carrier
+    return is_alike and array.shape == np.broadcast(*(values[arg] for arg in step.args)).shape
+
+
+def as_multiplied(array: Array, source: Step) -> Array:
     return array if source.fn in ("load", "cast") or source.fn.startswith("decode") else convert(array, source.dtype)
 
 
@@ -193,8 +220,6 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
             return np.full((1,) * len(frame.shape), frame.microbatch)
         case "replica":
             return np.full((1,) * len(frame.shape), frame.replica)
-        case "cast":
-            return convert(args[0], step.dtype)
         case "cumsum":
             return np.cumsum(frame.spread(args[0], step.factors), frame.axes[step.factors[0]], step.dtype.carrier)
         case "argsort":
@@ -203,9 +228,6 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
         return invoke(call, step.dtype, args, frame, across)
     reduced = [*(frame.axes[factor] for factor in step.factors), *across]
     args = [frame.spread_axes(arg, across) for arg in args] if across else args
-    if step.fn == "dot":
-        left, right = (frame.mask(arg, step.factors, 0) for arg in args)
-        return dot(left, right, tuple(reduced), step.dtype.carrier)
     assert step.combine
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
     if step.fn.startswith("scatter"):
@@ -216,15 +238,35 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
 def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     ufunc = UFUNCS[combine]
     if any(array.shape[axis] > _SHORT_AXIS for axis in axes):
-        if combine == "max" and len(axes) == 1 and array.strides[axes[0]] == array.itemsize and array.size > _FEW:
-            # Along rows, as in a softmax, NumPy finds where the largest lies (or a NaN) three times as fast.
-            return np.take_along_axis(array, array.argmax(axes[0], keepdims=True), axes[0])
+        if len(axes) == 1 and array.strides[axes[0]] == array.itemsize and array.size > _FEW:
+            (axis,), length = axes, array.shape[axes[0]]
+            if combine == "max":  # As in a softmax. NumPy finds where the largest lies (or a NaN) three times as fast.
+                return np.take_along_axis(array, array.argmax(axis, keepdims=True), axis)
+            if combine == "add" and array.dtype == _ONES.dtype and length <= _ONES.size:
+                return np.vecdot(array.swapaxes(axis, -1), _ONES[:length])[..., None].swapaxes(axis, -1)
         return ufunc.reduce(array, tuple(axes), array.dtype, keepdims=True)
+    if len(axes) == 2 and array.size > _FEW:
+        array = _reduced_down(array, ufunc, *sorted(axes, key=array.strides.__getitem__))
     # The innermost goes first, or it would be NumPy's inner loop.
     for axis in sorted(axes, key=lambda axis: abs(array.strides[axis])):
         if array.shape[axis] != 1:
             array = reduce(ufunc, np.split(array, array.shape[axis], axis))
     return array
+
+
+def _reduced_down(windows: Array, ufunc: np.ufunc, across: int, down: int) -> Array:
+    """Where pooling windows lie side by side in an image, its whole rows are combined. Others stay as they are."""
+    shape, strides, size = list(windows.shape), list(windows.strides), windows.itemsize
+    kept = [axis for axis, length in enumerate(shape) if length > 1 and axis not in (across, down)]
+    beside = [axis for axis in kept if strides[axis] in range(size, size * shape[across] + 1, size)]
+    if strides[across] != size or len(beside) != 1 or shape[down] == 1:
+        return windows
+    axis, step = beside[0], strides[beside[0]] // size
+    shape[axis], shape[across] = 1, (shape[axis] - 1) * step + shape[across]
+    rows = reduce(ufunc, np.split(as_strided(windows, shape, strides), shape[down], down))
+    shape, strides = list(windows.shape), list(rows.strides)
+    shape[down], strides[axis] = 1, step * strides[across]
+    return as_strided(rows, shape, strides)
 
 
 def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame, summed: list[int]) -> Array:

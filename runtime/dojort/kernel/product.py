@@ -7,28 +7,31 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from dojort.dtypes import Array
-from dojort.kernel.views import inverse
-
-Axes = tuple[int, ...]
+from dojort.kernel.convolution import Axes, convolved
+from dojort.kernel.views import inverse, packed
 
 # A copy's cost, in elements of a contiguous one: to start an inner loop, and at most for an element that lies apart
 _LOOP_COST = 32
 _FAR_COST = 16
 # So many elements stay in the host's cache between their copy and their product.
 _CACHED = 2**17
-# With so few rows, BLAS spends most of its time repacking the other matrix.
-_FEW_ROWS = 32
+# With so few rows, BLAS would spend most of its time repacking the other matrix, unless that has few columns too.
+_FEW_ROWS, _FEW_COLUMNS = 32, 16
 
 
-def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any]) -> Array:
-    """Both have the same lengths along `summed`, and broadcast along the other axes. Sums are taken in `dtype`."""
+def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any], largest: int = 0) -> Array:
+    """Both have the same lengths along `summed`, and broadcast along the other axes. Sums are taken in `dtype`.
+
+    Integers may come as floats, with a bound on their `largest` term.
+    """
     if dtype.kind in "iu":
-        largest = _magnitude(left) * _magnitude(right)
+        largest = largest or _magnitude(left) * _magnitude(right)
         return _integer_dot(left, right, summed, largest).astype(dtype, copy=False)  # One that overflows wraps.
-    return _stacked_dot(np.asarray(left, dtype), np.asarray(right, dtype), summed)
+    left, right = np.asarray(left, dtype), np.asarray(right, dtype)
+    sums = convolved(left, right, summed) if len(summed) > 1 else None
+    return _stacked_dot(left, right, summed) if sums is None else sums
 
 
 def _magnitude(array: Array) -> int:
@@ -58,8 +61,6 @@ def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
     plan = _plan(left.shape, left.strides, right.shape, right.strides, left.itemsize, summed)
     if plan.swaps:
         left, right = right, left
-    if plan.image:
-        return _depthwise_dot(left, right, summed, *plan.image)
     first, second = plan.first.by_batch(left), plan.second.by_batch(right)
     if plan.at_once >= len(first):
         stack = _multiplied(plan.first.of(first), plan.second.of(second))
@@ -71,29 +72,17 @@ def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
     return stack.reshape(plan.shape).transpose(plan.order)
 
 
-def _depthwise_dot(filters: Array, windows: Array, summed: Axes, down: int, across: int) -> Array:
-    """Unfolding takes longer than the sums, least so if an image's rows are run together, with what lies between."""
-    height, width, pitch = windows.shape[down], windows.shape[across], windows.strides[down] // windows.itemsize
-    shape = list(windows.shape)
-    shape[down], shape[across] = 1, (height - 1) * pitch + width
-    sums = np.ascontiguousarray(_stacked_dot(filters, as_strided(windows, shape, windows.strides), summed))
-    shape, strides = list(sums.shape), list(sums.strides)
-    shape[down], shape[across], strides[down] = height, width, pitch * sums.itemsize
-    return _packed(as_strided(sums, shape, strides).squeeze()).reshape(shape)
-
-
 def _multiplied(first: Array, second: Array) -> Array:
-    """A large matrix that is stored along the sum is repacked twice as fast when it comes first."""
-    if 1 < first.shape[1] <= _FEW_ROWS and second.size > _CACHED and second.strides[1] == second.itemsize:
-        return np.ascontiguousarray(np.matmul(second.mT, first.mT).mT)
-    return np.matmul(first, second)
-
-
-def _packed(array: Array) -> Array:
-    """A contiguous copy. With each short row as one element, NumPy makes it twice as fast."""
-    if array.strides[-1] != array.itemsize or not array.size:
-        return array
-    return array.view(f"V{array.shape[-1] * array.itemsize}").copy().view(array.dtype)
+    """A matrix that is stored along the sum is taken a few columns at a time, if the other has few rows."""
+    (count, rows, depth), columns = first.shape, second.shape[2]
+    if not (1 < rows <= _FEW_ROWS < min(columns, depth) and second.strides[1] == second.itemsize):
+        return np.matmul(first, second)
+    stack, most = np.empty((count, rows, columns), first.dtype), columns - columns % _FEW_COLUMNS
+    blocks = second[..., :most].reshape(count, depth, -1, _FEW_COLUMNS).swapaxes(1, 2)
+    np.matmul(first[:, None], blocks, out=stack[..., :most].reshape(count, rows, -1, _FEW_COLUMNS).swapaxes(1, 2))
+    if most < columns:
+        np.matmul(first, second[..., most:], out=stack[..., most:])
+    return stack
 
 
 class _Matrices(NamedTuple):
@@ -101,7 +90,6 @@ class _Matrices(NamedTuple):
 
     order: Axes
     stacked: tuple[int, ...]  # The length of the stack, and then of each axis within a matrix
-    summed: Axes  # Among those
     rows: int
     columns: int
     is_transposed: bool
@@ -112,7 +100,7 @@ class _Matrices(NamedTuple):
 
     def of(self, part: Array) -> Array:
         shape = (self.columns, self.rows) if self.is_transposed else (self.rows, self.columns)
-        stack = (_packed(part) if self.is_copied else part).reshape(len(part), *shape)
+        stack = (packed(part) if self.is_copied else part).reshape(len(part), *shape)
         if stack.strides[2] != stack.itemsize or stack.strides[1] < stack.shape[2] * stack.itemsize:
             stack = np.ascontiguousarray(stack)
         return stack.mT if self.is_transposed else stack
@@ -123,7 +111,6 @@ class _Plan(NamedTuple):
     first: _Matrices
     second: _Matrices
     at_once: int  # How many of the stack to copy and multiply together
-    image: Axes  # Of a depthwise convolution: the axes down and across its image, if the rows lie close together
     shape: tuple[int, ...]
     order: Axes
 
@@ -146,29 +133,20 @@ def _plan(left: Axes, left_strides: Axes, right: Axes, right_strides: Axes, item
         )
     order = _completed([*batch, *rows, *columns], len(left))
     depth = sorted(summed)
-    first = _matrices(left, [stride // itemsize for stride in left_strides], batch, rows, depth, summed)
-    second = _matrices(right, [stride // itemsize for stride in right_strides], batch, depth, columns, summed)
+    first = _matrices(left, [stride // itemsize for stride in left_strides], batch, rows, depth)
+    second = _matrices(right, [stride // itemsize for stride in right_strides], batch, depth, columns)
     copied = sum(each.rows * each.columns for each in (first, second) if each.is_copied)
-    is_depthwise = batch and not rows and second.is_copied and len(columns) > 1 and batch[-1] < columns[-2]
     return _Plan(
         swaps,
         first,
         second,
         max(_CACHED // copied, 1) if copied else first.stacked[0],
-        tuple(columns[-2:]) if is_depthwise and _has_close_rows(right, right_strides, columns, itemsize) else (),
         tuple(1 if axis in summed else right[axis] if axis in columns else left[axis] for axis in order),
         inverse(order),
     )
 
 
-def _has_close_rows(shape: Axes, strides: Axes, columns: list[int], itemsize: int) -> bool:
-    down, across = columns[-2:]
-    return strides[across] == itemsize and shape[across] < strides[down] // itemsize <= 2 * shape[across]
-
-
-def _matrices(
-    shape: Axes, strides: list[int], batch: list[int], rows: list[int], columns: list[int], summed: Axes
-) -> _Matrices:
+def _matrices(shape: Axes, strides: list[int], batch: list[int], rows: list[int], columns: list[int]) -> _Matrices:
     """By rows or by columns, whichever is cheaper to copy. A convolution's taps make very short inner loops."""
 
     def count(axes: list[int]) -> int:
@@ -185,7 +163,6 @@ def _matrices(
     return _Matrices(
         _completed([*batch, *within], len(shape)),
         (count(batch), *(shape[axis] for axis in within)),
-        tuple(at for at, axis in enumerate(within, 1) if axis in summed),
         count(rows),
         count(columns),
         by_columns < by_rows,

@@ -22,6 +22,9 @@ class ScalarFunction:
     result: DType | None = None
 
 
+_ONE = np.ones((), np.float32)  # A Python number would be converted at every call.
+
+
 def _divide(a: Array, b: Array) -> Array:
     """Integers divide toward zero."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
@@ -48,9 +51,8 @@ def _is_bound(a: Array, b: Array) -> bool:
 
 def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), with fewer fresh arrays."""
-    total = np.asarray(np.exp(-x))
-    total += 1
-    return np.divide(1, total, out=total)
+    total = np.asarray(np.negative(x))
+    return np.reciprocal(np.add(np.exp(total, total), _ONE, total), total)
 
 
 # erf(x) = tanh(x * P(x^2)) on [-4, 4]: a minimax fit, highest power first, with a relative error of 2e-7 in float32
@@ -64,7 +66,7 @@ _ERF = (
     0.102769864,
     1.12837925,
 )
-_ERF_CHUNK = 2**15  # Elements. Its many passes then stay in the host's cache.
+_ERF_CHUNK = 2**16  # Elements. Its many passes then stay in the host's cache.
 
 
 def _erf(x: Array) -> Array:
@@ -78,7 +80,7 @@ def _erf(x: Array) -> Array:
     with np.nditer([x, result], flags, access, buffersize=_ERF_CHUNK) as chunks:  # type: ignore[arg-type]
         for chunk, total in chunks:
             clipped = chunk.clip(-4, 4)
-            square = clipped * clipped
+            square = np.square(clipped)
             np.multiply(square, _ERF[0], out=total)
             for coefficient in _ERF[1:-1]:
                 total += coefficient

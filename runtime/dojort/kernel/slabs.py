@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 from typing import Any
 
@@ -14,63 +14,95 @@ from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, needed_whole, step_factors
 from dojort.kernel.evaluate import Evaluator, Frame
+from dojort.kernel.rewrite import between_seams, seams
 from dojort.kernel.views import broadcast, reading
+from dojort.kernel.winograd import Winograd
 
 # Elements of an intermediate. Slabs small enough for the host's cache were measured to be slower.
 _ELEMENTS = 2**22
+_MOST_SEAMS = 8
 
 Factors = frozenset[int]
+Operands = Sequence[tuple[tuple[int, ...], Access]]  # Each one's shape, and how it is read
 
 
 class Slabs:
-    """A function from the operands' tensors, each in its own type or its carrier, to the result in its carrier."""
+    """A function from the operands' tensors, each in its own type or its carrier, to the result in its carrier.
 
-    def __init__(
-        self, body: Body, operands: Sequence[tuple[tuple[int, ...], Access]], frame: Frame, rank: int, dtype: DType
-    ) -> None:
-        self._evaluate, self._frame, self._dtype, self._shape = Evaluator(body), frame, dtype, frame.sizes[:rank]
-        accesses = [access for _, access in operands]
-        # An operand is widened slab by slab, unless its windows overlap or are filled, which is done once for all.
-        is_early = [_unfolds(access) or access.overhangs(shape, frame.sizes) for shape, access in operands]
-        carriers = {step.number: step.dtype.carrier for step in body if step.fn == "load" and is_early[step.number]}
-        self._readings = [
-            (reading(access.indexes, frame.sizes, shape).view, access.fill, carriers.get(number))
-            for number, (shape, access) in enumerate(operands)
+    A tensor that comes again, as the same object, must hold the same values. The caller silences NumPy's warnings.
+    """
+
+    def __init__(self, body: Body, operands: Operands, frame: Frame, rank: int, dtype: DType) -> None:
+        self._dtype, self._shape, lengths = dtype, frame.sizes[:rank], list(frame.sizes)
+        self.are_small = prod(lengths) <= _ELEMENTS or _shorten(lengths, body, [each for _, each in operands], rank)
+        # Cut where it changes branch, a concatenation only copies.
+        turns = seams(body) if all(step.fn == "index" or not (step.factors or step.call) for step in body) else set()
+        if len(turns) > _MOST_SEAMS or any(factor >= rank for factor, _ in turns):
+            turns = set()
+        cuts = [
+            _cuts(size, length, [at for each, at in turns if each == factor and 0 < at < size])
+            for factor, (size, length) in enumerate(zip(frame.sizes, lengths))
         ]
-        lengths = list(frame.sizes)
-        self.are_small = prod(lengths) <= _ELEMENTS or _shorten(lengths, body, accesses, rank)
-        cuts = [_cuts(size, length) for size, length in zip(frame.sizes, lengths)]
-        self._slabs = [self._slab(box, accesses) for box in product(*cuts)] if tuple(lengths) != frame.sizes else []
-
-    def _slab(self, box: tuple[slice, ...], accesses: Sequence[Access]) -> tuple[Any, list[Any], Frame]:
-        def part(factors: Factors) -> tuple[slice, ...]:
-            return tuple(cut if factor in factors else slice(None) for factor, cut in enumerate(box))
-
-        positions = tuple(at[part(frozenset([factor]))] for factor, at in enumerate(self._frame.positions))
-        frame = replace(self._frame, shape=tuple(at.size for at in positions), positions=positions)
-        return box[: len(self._shape)], [part(access.factors) for access in accesses], frame
+        self._slabs = [
+            _Slab(between_seams(body, [cut.start for cut in box]) if turns else body, operands, frame, box, rank, dtype)
+            for box in product(*cuts)
+        ]
 
     def __call__(self, *tensors: Array) -> Array:
-        operands = [view(tensor, fill, dtype) for (view, fill, dtype), tensor in zip(self._readings, tensors)]
-        if not self._slabs:
-            return broadcast(self._result(operands, self._frame), self._shape)
+        if len(self._slabs) == 1:
+            return broadcast(self._slabs[0](tensors), self._shape)
         result = np.empty(self._shape, self._dtype.carrier)
-        for place, parts, frame in self._slabs:
-            result[place] = self._result([operand[part] for operand, part in zip(operands, parts)], frame)
+        for slab in self._slabs:
+            result[slab.place] = slab(tensors)
         return result
 
-    def _result(self, operands: Sequence[Array], frame: Frame) -> Array:
-        result = convert(self._evaluate(operands, frame), self._dtype)
-        return result.reshape(result.shape[: len(self._shape)])
+
+class _Slab:
+    def __init__(
+        self, body: Body, operands: Operands, frame: Frame, box: tuple[slice, ...], rank: int, dtype: DType
+    ) -> None:
+        shape = tuple(cut.stop - cut.start for cut in box)
+        if shape != frame.shape:
+            positions = tuple(at + cut.start for at, cut in zip(np.indices(shape, sparse=True), box))
+            frame = replace(frame, shape=shape, positions=positions)
+            operands = [(stored, _moved(access, box)) for stored, access in operands]
+        self.place, self._dtype = box[:rank], dtype
+        self._whole = _prepared(body, operands, frame)
+        self._winograd = Winograd.of(body, [access for _, access in operands], shape)
+        self._epilogue = _prepared(self._winograd.epilogue, operands, frame) if self._winograd else self._whole
+
+    def __call__(self, tensors: Sequence[Array]) -> Array:
+        sums = self._winograd(tensors) if self._winograd else None
+        evaluate, readings = self._whole if sums is None else self._epilogue
+        operands = [*tensors] if sums is None else [*tensors, sums]
+        for number, view, fill, carrier in readings:
+            operands[number] = view(tensors[number], fill, carrier)
+        result = convert(evaluate(operands), self._dtype)
+        return result.reshape(result.shape[: len(self.place)])
+
+
+def _prepared(body: Body, operands: Operands, frame: Frame) -> tuple[Evaluator, list[Any]]:
+    """With how to read each operand that it loads."""
+    carriers = {step.number: step.dtype.carrier for step in body if step.fn == "load"}
+    return Evaluator(body, frame), [
+        (number, reading(access.indexes, frame.shape, stored).view, access.fill, carriers[number])
+        for number, (stored, access) in enumerate(operands)
+        if number in carriers
+    ]
+
+
+def _moved(access: Access, box: Sequence[slice]) -> Access:
+    indexes = (replace(i, offset=i.offset + sum(c * box[f].start for f, c in i.terms)) for i in access.indexes)
+    return Access(tuple(indexes), access.fill)
 
 
 def _unfolds(access: Access) -> bool:
     return any(len(index.terms) > 1 for index in access.indexes)
 
 
-def _cuts(size: int, longest: int) -> list[slice]:
+def _cuts(size: int, longest: int, turns: Sequence[int]) -> list[slice]:
     length = -(-size // -(-size // longest))
-    return [slice(start, start + length) for start in range(0, size, length)]
+    return [slice(*ends) for ends in pairwise(sorted({*range(0, size, length), *turns, size}))]
 
 
 def _shorten(lengths: list[int], body: Body, accesses: Sequence[Access], rank: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -48,31 +48,33 @@ class Reading:
         self._inside: Any = (*(slice(max(first, 0), max(min(last + 1, n), 0)) for (first, last), n in spans), ...)
         self._corner = tuple(max(-first, 0) for first, _ in bounds)
         self._origin: Any = (*(slice(index.offset - at, None) for index, (at, _) in zip(indexes, bounds)), ...)
-        # Where the terms only cut each dimension evenly, a reshape does it, at a tenth of as_strided's cost.
-        cuts = [sorted((t for t in i.terms if lengths[t[0]] > 1), key=lambda term: -abs(term[1])) for i in indexes]
-        is_even = all(outer == inner * lengths[axis] for cut in cuts for (_, outer), (axis, inner) in pairwise(cut))
-        self._steps: Any = None
-        if is_even and len(set(moving)) == len(moving) and all(self.shape) and all(c for _, _, c in self._terms):
-            axes = [axis for cut in cuts for axis, _ in cut]
-            axes += [axis for axis in range(len(lengths)) if axis not in axes]
-            self._steps = (*(slice(None, None, cut[-1][1] if cut else 1) for cut in cuts), ...)
-            self._cut_shape, self._axes = tuple(self.shape[axis] for axis in axes), inverse(tuple(axes))
+        self._places: dict[tuple[int, ...], tuple[int, list[int]]] = {}  # By an array's strides: the view's, in bytes
+        self._offsets = [index.offset for index in indexes]
+        self._is_inside = all(self.shape) and not any(index.overhangs(shape, lengths) for index in indexes)
 
     def view(self, array: Array, fill: Scalar, dtype: DTypeLike | None = None) -> Array:
         """With a `dtype`, just the part that is read is converted to it."""
-        held = (array if self._is_as_stored else array.transpose(self._order).reshape(self._merged))[self._inside]
+        held = array if self._is_as_stored else array.transpose(self._order).reshape(self._merged)
+        if self._is_inside and held.flags.forc and (dtype is None or dtype == held.dtype):
+            # A tenth of as_strided's cost
+            view = np.ndarray(
+                self.shape, held.dtype, held, *(self._places.get(steps := held.strides) or self._place(steps))
+            )
+            view.setflags(write=False)
+            return view
+        held = held[self._inside]
         if held.shape != self._hull:
             held = _embed(held, self._hull, self._corner, fill, dtype)
         elif dtype is not None:
             held = held.astype(dtype, copy=False)
-        if self._steps is not None:
-            view = held[self._steps].reshape(self._cut_shape).transpose(self._axes)
-            view.setflags(write=False)
-            return view
-        strides, steps = [0] * len(self.shape), held.strides
+        return as_strided(held[self._origin], self.shape, self._place(held.strides)[1], writeable=False)
+
+    def _place(self, steps: tuple[int, ...]) -> tuple[int, list[int]]:
+        strides = [0] * len(self.shape)
         for dim, axis, coefficient in self._terms:
             strides[axis] += coefficient * steps[dim]
-        return as_strided(held[self._origin], self.shape, strides, writeable=False)
+        place = self._places[steps] = sum(map(mul, self._offsets, steps)), strides
+        return place
 
 
 reading = lru_cache(maxsize=8192)(Reading)
@@ -89,16 +91,33 @@ def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
+def is_finite(array: Array) -> bool:
+    """Of a contiguous array of floats, in half of `isfinite`'s time. Values whose squares overflow count as not."""
+    return bool(np.isfinite(np.vdot(array, array)))
+
+
+def packed(array: Array) -> Array:
+    """A contiguous copy."""
+    return _rows(array).copy().view(array.dtype) if _has_rows(array) else array.copy()
+
+
+def _has_rows(array: Array) -> bool:
+    return array.strides[-1] == array.itemsize and array.size > 0
+
+
+def _rows(array: Array) -> Array:
+    """With each short row as one element, NumPy copies twice as fast."""
+    return array.view(f"V{array.shape[-1] * array.itemsize}")
+
+
 def _embed(array: Array, shape: tuple[int, ...], corner: Sequence[int], fill: Scalar, dtype: DTypeLike | None) -> Array:
     # Keeping the memory order spares a transposing copy.
     padded = np.empty_like(array, dtype, shape=shape)
-    inner = [slice(start, start + length) for start, length in zip(corner, array.shape)]
-    for axis, part in enumerate(inner):
-        if part.start:
-            padded[(*inner[:axis], slice(0, part.start))] = fill
-        if part.stop < shape[axis]:
-            padded[(*inner[:axis], slice(part.stop, None))] = fill
-    padded[tuple(inner)] = array
+    padded.fill(fill)  # All of it at once is quicker than its edges.
+    inner = padded[tuple(slice(start, start + length) for start, length in zip(corner, array.shape))]
+    if inner.dtype == array.dtype and _has_rows(inner) and _has_rows(array):
+        inner, array = _rows(inner), _rows(array)
+    inner[...] = array
     return padded
 
 
@@ -137,5 +156,9 @@ def look_up(
         if (wrong := at[(at < 0) | (at >= length)]).size:
             raise index_error(wrong[0], length)
         chosen.append(at)
+    *others, last = chosen
+    is_rows = others and last.shape[-1:] == (last.size,) and np.array_equal(last.ravel(), np.arange(merged.shape[-1]))
+    if is_rows and all(at.shape[-1:] in ((), (1,)) for at in others):  # Whole rows are copied far faster than elements.
+        chosen = [np.broadcast_arrays(at, last[..., :1])[0][..., 0] for at in others]
     values = np.asarray(merged[tuple(chosen)], dtype)
     return np.where(outside, np.asarray(fill, values.dtype), values) if outside.any() else values

@@ -63,9 +63,10 @@ def test_depthwise_products(channels, side, order, batch, stride, tap):
         np.testing.assert_array_equal(dot(*operands, (4, 5), windows.dtype), expected, strict=True)
 
 
-def test_a_few_rows_by_a_large_matrix():
+@pytest.mark.parametrize("columns", [33, 64, 500])
+def test_a_few_rows_by_a_large_matrix(columns):
     rng = np.random.default_rng(0)
-    rows, matrix = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(3, 300), (500, 300)])
+    rows, matrix = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(3, 300), (columns, 300)])
     np.testing.assert_array_equal(dot(rows[:, None], matrix[None], (2,), rows.dtype)[..., 0], rows @ matrix.T)
 
 
@@ -93,6 +94,13 @@ def test_maxima_keep_nans(axes):
     x[0, 1, 70], x[1, 2] = np.nan, -np.inf
     body = Step("load", DType.F32, value=0), Step("reduce_max", DType.F32, (0,), factors=axes)
     np.testing.assert_array_equal(evaluate(body, [x], Frame.whole(x.shape)), x.max(axes, keepdims=True), strict=True)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
+def test_sums_along_rows(order):
+    x = np.random.default_rng(0).integers(-9, 9, (5, 7, 130)).astype(np.float32).transpose(order)
+    body = Step("load", DType.F32, value=0), Step("reduce_add", DType.F32, (0,), factors=(axis := order.index(2),))
+    np.testing.assert_array_equal(evaluate(body, [x], Frame.whole(x.shape)), x.sum(axis, keepdims=True), strict=True)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3), (150, 7, 31)])

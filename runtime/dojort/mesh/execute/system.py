@@ -18,6 +18,9 @@ from dojort.mesh.order import Wiring, run_order
 from dojort.mesh.sharded import Cut
 from dojort.program.facts import Port
 
+# Elements. Where an argument is broadcast, NumPy copies rows that are shorter, which takes longer than the sums.
+_BUFFER = 2**10
+
 
 class System:
     """The memories of the whole machine."""
@@ -27,6 +30,7 @@ class System:
 
     @staticmethod
     @rare_collections()
+    @np.errstate(all="ignore")
     def loaded(code: Code, array: Callable[[str], Array], feeds: Mapping[str, Array]) -> System:
         """A system with its weights in place. Some of them may be among the `feeds`."""
         executors = [
@@ -55,9 +59,11 @@ class System:
             system._run(wiring, *run)
         return system
 
+    @np.errstate(all="ignore")
     def _run(self, wiring: Wiring, number: int, section: int, microbatch: int) -> None:
         """The replicas go from one exchange to the next together."""
         code, stage = self._code, self._code.stages[number]
+        np.setbufsize(_BUFFER)  # Until errstate is left
         plays = [
             each.running(stage.unrolled[section], microbatch, stage.runs[section]) for each in self._executors[number]
         ]
@@ -88,7 +94,8 @@ class System:
 
     def _feed(self, feeds: Mapping[str, Array]) -> None:
         for name, array in feeds.items():
-            parts = self._parts(self._code.inputs[name], array)
+            # A new object, since the caller may have changed the array, and what was made from the old one is kept.
+            parts = self._parts(self._code.inputs[name], array.view())
             for stage, replicas in zip(self._code.stages, self._executors):
                 for executor, microbatches in zip(replicas, parts) if name in stage.inputs else ():
                     for microbatch, part in enumerate(microbatches):
