@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -104,11 +104,9 @@ def import_graph(source: Source, options: Options) -> Graph:
         return import_onnx(
             source.model, **sizes, constants=options.constants, training=training, weights=options.weights
         )
+    trace = partial(_torch_frontend().import_torch, source.model, source.example_inputs, for_training=training)
     with assuming_load(load, cache(partial(_pinned_parts, options))) as notes:
-        if source.is_hugging_face:
-            sizes = {}
-            notes += source.model.notes
-        graph = _torch_frontend().import_torch(source.model, source.example_inputs, **sizes, for_training=training)
+        graph = _traced_hugging_face(source.model, trace) if source.is_hugging_face else trace(**sizes)
     return with_fixed_inputs(replace(graph, notes=(*graph.notes, *notes)), options.constants)
 
 
@@ -156,6 +154,14 @@ def _open_hugging_face(model: Any, options: Options, args: Mapping[str, Any]) ->
     repository = Repository.open(os.fspath(model), args)
     call = ForwardCall(load_model(repository, options), options)
     return Source(call, True, call.examples, is_hugging_face=True, has_weights=repository.has_weights)
+
+
+def _traced_hugging_face(call: Any, trace: Callable[[], Graph]) -> Graph:
+    from dojoc.frontend.hf.architectures import checking_length
+
+    with checking_length(call.model_itself.config, call.tokens) as notes:
+        graph = trace()
+    return replace(graph, notes=(*graph.notes, *call.notes, *notes))
 
 
 def _torch_frontend() -> Any:

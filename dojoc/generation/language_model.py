@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from dojoc.frontend.hf.architectures import check_generates, load_model, notes_on
+from dojoc.frontend.hf.architectures import check_generates, checking_length, load_model, notes_on
 from dojoc.frontend.hf.cache import ROW_AXIS, FixedCache
 from dojoc.frontend.hf.repository import Repository
 from dojoc.frontend.hf.steps import CACHE, decode_graph, prefill_graph, resumed_decode_graph
@@ -56,13 +56,15 @@ class LanguageModel:
         return self.repository.tokenizer()
 
     def steps(self, request: Request) -> Steps:
-        prefill = self.prefill(request.batch, request)
+        model = self.model
+        with checking_length(self.config, request.length - 1) as length_notes:  # The last token is never read.
+            prefill = self.prefill(request.batch, request)
         mean, last = (self._cache(prefill, request, rows) for rows in (request.mean_rows, _last_rows(request)))
         progress.info("tracing the decode step")
         with assuming_load(self._options.timed_load) as notes:
-            decode = decode_graph(self.model, request.batch, mean)
+            decode = decode_graph(model, request.batch, mean)
         growth = sum(value.bytes for value in last.values()) / sum(value.bytes for value in mean.values())
-        return Steps(request, prefill, decode, growth, (*notes, *notes_on(self.model), *self._length_notes(request)))
+        return Steps(request, prefill, decode, growth, (*notes, *notes_on(model), *length_notes))
 
     def prefill(self, batch: int, request: Request) -> Graph:
         model = self.model
@@ -84,12 +86,6 @@ class LanguageModel:
                     shape[ROW_AXIS] = rows(most)
                 found[name] = replace(value, shape=tuple(shape))
         return found
-
-    def _length_notes(self, request: Request) -> list[str]:
-        longest = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        if not longest or not 0 < longest < request.length - 1:
-            return []
-        return [f"The request has {request.length:,} tokens, but the model was made for at most {longest:,}."]
 
 
 def _last_rows(request: Request) -> Callable[[float], int]:

@@ -35,6 +35,8 @@ def target(machine: Machine | Rdu) -> list[str]:
     elif machine.system.slice:
         parts = "each socket's tiles" if isinstance(machine, Rdu) else "its dies"
         lines.append(f"Every figure is for a {dimensions(machine.system.slice)} slice of {parts}.")
+    if isinstance(machine, Rdu) and machine.sockets > 1:
+        lines.append(f"Every figure is for {machine.sockets:,} sockets.")
     return lines
 
 

@@ -65,3 +65,22 @@ def test_each_kind_of_model_gets_its_inputs(name, config, flags):
 def test_refusals(folder, flags, words):
     assert words in refusal("compile", folder, *flags)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("compile", "--dim=sequence=12"), ("generate", "--prompt-tokens=12", "--new-tokens=1")],
+    ids=lambda c: c[0],
+)
+def test_more_tokens_than_a_table_of_positions_has(command):
+    transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, n_positions=8).save_pretrained("model")
+    remedy = "--arg max_position_embeddings=12 --no-weights"
+    assert f"at most 8 tokens, and fails on 12. Give fewer, or time a longer one with {remedy}" in refusal(
+        *command, "model"
+    )
+    assert not any("at most" in note for note in fields(*command, "model", *SMALL, *remedy.split())["notes"])
+
+
+def test_more_tokens_than_rotary_positions_were_made_for(folder):
+    flags = ("--arg=max_position_embeddings=4", "--arg=num_hidden_layers=1", "--dim=sequence=6", "--no-weights")
+    assert "It is given 6 tokens, but was made for at most 4." in fields("compile", folder, *SMALL, *flags)["notes"]

@@ -63,6 +63,10 @@ def test_a_slice_is_not_passed_off_as_the_whole_target(target, parts):
     assert lines[1].strip() == f"Every figure is for a 2x1 slice of {parts}."
 
 
+def test_several_sockets_are_not_passed_off_as_one():
+    assert summary_lines(dojoc.compile(dense(), **small(sockets=2)))[1].strip() == "Every figure is for 2 sockets."
+
+
 @pytest.mark.parametrize(
     ("strategy", "latency", "divided", "words"),
     [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +43,34 @@ def notes_on(model: Any) -> list[str]:
         f"Its config says that it is quantised by {method}, which is ignored: its weights count as {dtype}, "
         "unless --weight-format gives their format."
     ]
+
+
+def most_positions(config: Any) -> int | None:
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest if longest and longest > 0 else None
+
+
+@contextmanager
+def checking_length(config: Any, tokens: int) -> Iterator[list[str]]:
+    """Gives a note if there are more tokens than the model was made for.
+
+    Rotary positions allow that. A table of positions does not, and tracing then fails far from the cause.
+    """
+    longest = most_positions(config)
+    notes = (
+        [f"It is given {tokens:,} tokens, but was made for at most {longest:,}."]
+        if longest and tokens > longest
+        else []
+    )
+    try:
+        yield notes
+    except ModelError as error:
+        if not notes:
+            raise
+        raise ModelError(
+            f"the model was made for at most {longest:,} tokens, and fails on {tokens:,}. Give fewer, or time a longer "
+            f"one with --arg max_position_embeddings={tokens} --no-weights.\n{error}"
+        ) from error
 
 
 def _saved_architecture(repository: Repository) -> Any:

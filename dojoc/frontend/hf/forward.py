@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dojoc.frontend.hf.architectures import is_causal, notes_on
+from dojoc.frontend.hf.architectures import is_causal, most_positions, notes_on
 from dojoc.frontend.hf.wrapper import Wrapper
 from dojoc.frontend.names import check_names
 from dojoc.options import Options
@@ -28,6 +28,7 @@ class ForwardCall(Wrapper):
         super().__init__(model, bool(options.train))
         inputs = _Inputs(model, self.accepted, options)
         self.examples, self.notes = tuple(inputs.tensors.values()), (*notes_on(model), *inputs.notes())
+        self.tokens = max((x.shape[-1] for name, x in inputs.tensors.items() if name.endswith("input_ids")), default=0)
         names, gives_loss = list(inputs.tensors), bool(options.train and not options.loss)
 
         def forward(*tensors: torch.Tensor) -> Any:
@@ -101,8 +102,7 @@ class _Inputs:
         batch = next(iter(earlier.values()))[0] if earlier else self._dim("batch", 1)
         match name:
             case "input_ids":
-                longest = getattr(config.get_text_config(), "max_position_embeddings", None) or _TOKENS
-                return batch, self._dim("sequence", min(_TOKENS, longest) if longest > 0 else _TOKENS)
+                return batch, self._dim("sequence", min(_TOKENS, most_positions(config) or _TOKENS))
             case "attention_mask" | "token_type_ids":
                 return earlier["input_ids"]
             case "decoder_input_ids":
