@@ -11,7 +11,8 @@ from dojort.dtypes import Array
 from dojort.rdu.pipeline import Schedule
 
 _UNUSED = 1e-15
-_HEAVY = 0.05  # Of the section's time
+_LONG, _PHASE = 0.05, 1 / 64  # Of the section's time: a long stream's, and the shortest phase
+_SLIGHT = 1e-3  # Of a stream's time. Lesser losses are spread evenly.
 
 
 class Sending(NamedTuple):
@@ -48,28 +49,46 @@ class Contention:
     def among(self, schedule: Schedule, shares: Sequence[Array]) -> Sending:
         """`shares` are those of each node's traffic in its firings. A queued load also waits for those before it.
 
-        A heavy stream is followed firing by firing, since one that fills its buffer early and then waits competes only
-        for those tiles. Other nodes are taken to work evenly.
+        Nodes are taken to work evenly, but for streams that would then take long. Those are followed firing by firing,
+        and phase by phase, since one that fills its buffer early and then waits competes only for those tiles.
         """
         starts, ends = schedule.spans()
         moments, count = np.append(starts, ends), len(starts)
         done = ((moments - starts[:, None]) / (ends - starts)[:, None]).clip(0, 1)  # (node, moment)
-        heavy = [n for n in np.flatnonzero(self._own > _HEAVY * schedule.seconds).tolist() if len(shares[n]) > 1]
-        sums = {node: np.append(0, shares[node].cumsum()) for node in heavy}
-        for node in heavy:
+        is_long = self._times(done, ends, moments)[0].max(axis=0) > _LONG * schedule.seconds
+        sums = {node: np.append(0, shares[node].cumsum()) for node in np.flatnonzero(is_long) if len(shares[node]) > 1}
+        for node, own in sums.items():
             edges = np.stack([schedule.starts(node), schedule.ends(node)], axis=1).ravel()
-            done[node] = np.interp(moments, edges, sums[node].repeat(2)[1:-1])
-        theirs = (done[:, count:] - done[:, :count] * ~self._is_queued).T  # Done by each other while it is active
-        done[self._is_queued] = np.minimum(moments / ends[self._is_queued, None], 1)
-        first, last = done[:, :count], done[:, count:]
-        losses = np.minimum(self._work[..., None] * (last - first), self._rivals * theirs)
-        times = self._work + losses.sum(axis=-1)
-        by_firing = {}
-        for node in heavy:
+            done[node] = np.interp(moments, edges, own.repeat(2)[1:-1])
+        times, losses = self._times(done, ends, moments)
+        # A phase ends where a long stream does.
+        lasts = {ends[node] // (_PHASE * schedule.seconds): count + node for node in sorted(sums, key=ends.__getitem__)}
+        by_phase, by_firing = np.c_[np.zeros(count), done[:, list(lasts.values())], np.ones(count)], {}
+        for node, own in sums.items():
+            rivals = np.flatnonzero(losses[:, node].max(axis=0) > _SLIGHT * times[:, node].max())
+            # (rival, end of a phase): the shares of both that are done, as far as they are active together
+            mine = by_phase[node].clip(done[node, rivals, None], done[node, count + rivals, None])
+            theirs = by_phase[rivals].clip(done[rivals, node, None], done[rivals, count + node, None])
+            lost = np.minimum(
+                self._work[:, node, None, None] * np.diff(mine), self._rivals[:, node, rivals, None] * np.diff(theirs)
+            )
+            evenly = times[:, node] - losses[:, node, rivals].sum(axis=1)
+            times[:, node] = evenly + lost.sum(axis=(1, 2))
             which = int(times[1, node] > times[0, node])
-            lost = _accrued(sums[node], first[node], last[node], losses[which, node])
-            by_firing[node] = self._work[which, node] * shares[node] + np.diff(lost)
+            by_firing[node] = evenly[which] * shares[node]
+            if (is_lost := lost[which] > 0).any():
+                by_firing[node] += np.diff(
+                    _accrued(own, mine[:, :-1][is_lost], mine[:, 1:][is_lost], lost[which, is_lost])
+                )
         return self._sending(times, by_firing)
+
+    def _times(self, done: Array, ends: Array, moments: Array) -> tuple[Array, Array]:
+        """On each node's two resources, with what it loses there to each other node. `done` is by node and moment."""
+        count = len(done)
+        theirs = (done[:, count:] - done[:, :count] * ~self._is_queued).T  # Done by each other while it is active
+        mine = np.where(self._is_queued[:, None], np.minimum(moments / ends[:, None], 1), done)
+        losses = np.minimum(self._work[..., None] * (mine[:, count:] - mine[:, :count]), self._rivals * theirs)
+        return self._work + losses.sum(axis=-1), losses
 
     def _sending(self, times: Array, by_firing: dict[int, Array]) -> Sending:
         longest, resources = times.max(axis=0), np.where(times[0] >= times[1], *self._resources)

@@ -161,3 +161,13 @@ def test_a_stream_that_fills_its_buffer_and_waits_competes_only_for_those_tiles(
         dojoc.compile(model, mapping="spatial", strategy="greedy", **small(core__sram=512, dram__bandwidth=1e9)).code
     )
     assert executor == pytest.approx(checked, rel=0.04)
+
+
+@pytest.mark.parametrize(("layers", "width"), [(8, 24), (14, 16)])
+def test_layers_that_run_in_turn_do_not_compete_for_the_memory(layers, width):
+    steps = " ".join(f"a{n} = MatMul(x{n}, w{n}) x{n + 1} = Tanh(a{n})" for n in range(layers))
+    weights = {f"w{n}": normal(width, width) for n in range(layers)}
+    model = parse(f"g (float[2, {width}] x0) => (x{layers}) {{ {steps} }}", **weights)
+    code = dojoc.compile(model, mapping="spatial", strategy="greedy", **small(core__sram=512, dram__bandwidth=1e9)).code
+    executor, checked = both_times(code)
+    assert executor == pytest.approx(checked, rel=0.02)
