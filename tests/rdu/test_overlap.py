@@ -158,3 +158,18 @@ def test_reports_show_prefetches_and_stages(prefetching, tmp_path):
         page = path.with_suffix(".html")
         assert CliRunner().invoke(main, ["report", str(path), "-o", str(page)], catch_exceptions=False).exit_code == 0
     assert "a pipeline over 2 sockets" in page.read_text("utf-8")
+
+
+def test_a_prefetch_waits_until_the_section_leaves_the_memory_idle():
+    steps = " ".join(f"a{n} = MatMul(x{n}, w{n}) x{n + 1} = Tanh(a{n})" for n in range(6))
+    model = parse(f"g (float[8, 64] x0) => (x6) {{ {steps} }}", **{f"w{n}": normal(64, 64) / 8 for n in range(6)})
+    program = dojoc.compile(model, train="sgd", lr=0.1, loss="mse", **small(core__sram=4096, dram__bandwidth=2e9))
+    at, number, load = next(
+        (at, number, node)
+        for at, each in enumerate(program.code.configurations)
+        for number, node in enumerate(each.nodes)
+        if node.kind == "load" and node.after
+    )
+    eager = with_node(program, at, number, replace(load, after=()))
+    assert program.timing.seconds < eager.timing.seconds
+    assert run_checked(program.code).summary["step_seconds"] < run_checked(eager.code).summary["step_seconds"]

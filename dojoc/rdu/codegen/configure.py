@@ -33,6 +33,8 @@ class Timed:
     seconds: float
     link_seconds: float  # Of the busiest
     memory_seconds: dict[Space, float]  # For which each DRAM works
+    heaviest: int  # The node that moves most to or from DRAM
+    seconds_after_heaviest: float
 
 
 class Clock:
@@ -45,7 +47,9 @@ class Clock:
         busy: dict[Space, float] = {
             s: time.memory_bytes[s] / floor.memory_rate(s) / floor.stages for s in floor.spaces[1:]
         }
-        return Timed(configuration, time.seconds, float((time.link_bytes / floor.link_rates).max()), busy)
+        link_seconds, heaviest = float((time.link_bytes / floor.link_rates).max()), int(time.by_node[0].argmax())
+        left = time.seconds - float(time.schedule.ends(heaviest)[-1])
+        return Timed(configuration, time.seconds, link_seconds, busy, heaviest, left)
 
     def with_routes(self, timed: Timed) -> Timed:
         if timed.link_seconds < tuning.MATTERS * timed.seconds:
@@ -89,6 +93,8 @@ class Configurer:
             return best is not before
 
         if is_solved and problem.makespan(picks) >= tuning.MATTERS * best.seconds:
+            least = fitted.netlist.memory_seconds(tensors, self._floor)
+            problem = replace(problem, seconds=list(map(np.maximum, problem.seconds, least)))
             better, bound = solved(problem, picks, int(effort))
             picks = better if gains(self._patches(fitted, better)) else picks
         if is_solved and best.link_seconds >= tuning.MATTERS * best.seconds:

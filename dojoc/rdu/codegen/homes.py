@@ -67,17 +67,20 @@ class Homes:
         stages[read], stages[: live.ops] = stage_of[live.reader[firsts]], stage_of
         return stages
 
-    def spaces(self, lifetimes: Lifetimes, stages: Array, store_bytes: int, weights_only: bool = False) -> Array:
-        """Each memory, nearest first, takes what saves most traffic for its bytes and its lifetime.
+    def spaces(
+        self, lifetimes: Lifetimes, stages: Array, store_bytes: int, weights_only: bool = False, by_bytes: bool = False
+    ) -> Array:
+        """Each memory, nearest first, takes what saves most traffic for its bytes and lifetime, or `by_bytes` alone.
 
         Inputs start and outputs end in DRAM. What stays within a section has no traffic, and gets what room is left.
         """
-        live, floor, sizes = self._liveness, self._floor, self.sizes
-        firsts, stops = lifetimes.first.clip(0), lifetimes.last + 1
-        # Large weights are taken from all over the graph, so that those left in DRAM can be fetched beside the others.
+        live, floor, sizes, passes = self._liveness, self._floor, self.sizes, self.passes(lifetimes)
+        firsts, stops, spans = lifetimes.first.clip(0), lifetimes.last + 1, lifetimes.last + 1 - lifetimes.first
+        # Every eighth large weight comes first, then every fourth, and so on. Each one left in DRAM can then be fetched
+        # while its neighbour computes.
         is_large = live.is_lasting & (sizes > tuning.OP_SHARE * floor.capacity("pmu", floor.machine.core.sram))
-        spread = is_large.cumsum() * is_large * (5**0.5 - 1) / 2 % 1
-        order = np.lexsort((spread, -self.passes(lifetimes) / (stops - lifetimes.first)))
+        spread = is_large / ((counts := is_large.cumsum().clip(1)) & -counts)
+        order = np.lexsort((spread, spans, ~is_large, -passes) if by_bytes else (spread, -passes / spans))
         order = order[(live.place[order] == order) & (sizes[order] > 0)]
         is_barred = self.is_port | (weights_only & ~(live.is_lasting & (np.bincount(live.place, None, len(sizes)) < 2)))
         found = np.full(len(sizes), ddr := len(floor.spaces) - 1)
@@ -87,9 +90,8 @@ class Homes:
             if sizes[left].sum() <= capacity:
                 found[left] = number
                 continue
-            for value, stage, first, stop, size in np.c_[
-                left, stages[left], firsts[left], stops[left], sizes[left]
-            ].tolist():
+            rows = np.c_[left, stages[left], firsts[left], stops[left], sizes[left]]
+            for value, stage, first, stop, size in rows.tolist():
                 if size <= room[stage, first] and size <= (during := room[stage, first:stop]).min():
                     during -= size
                     found[value] = number

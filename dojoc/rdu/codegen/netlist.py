@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -64,6 +64,17 @@ class Netlist:
         for number, patch in zip(self._numbers, patches):
             nodes[number] = replace(nodes[number], **vars(patch))
         return Configuration(tensors, tuple(nodes))
+
+    def memory_seconds(self, tensors: Sequence[Tensor], floor: Floor) -> Iterator[float]:
+        """Per op, of the tiles that it streams from and to DRAM. More sites make it no faster than that."""
+        for tiled, sources, stored in zip(self.tilings, self._subgraph.sources, self._subgraph.stored):
+            operands = zip(sources, tiled.loadings, tiled.form.tables)
+            loads = [(~source, each.dependence) for source, each, is_table in operands if source < 0 and not is_table]
+            yield sum(
+                stream.elements * tensors[at].dtype.bytes / floor.memory_rate(tensors[at].space)
+                for at, stream in [*loads, (stored, tiled.storing)]
+                if at is not None and not stream.is_one_tile
+            )
 
     @cached_property
     def flows(self) -> Array:

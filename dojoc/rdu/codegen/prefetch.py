@@ -88,9 +88,12 @@ def _staging(
 def _paired(clock: Clock, earlier: Timed, later: Timed, staging: Sequence[tuple[int, Tensor]]) -> list[Timed]:
     """The two sections with those loads staged, or nothing if they are no faster so."""
     first, second = earlier.configuration, later.configuration
+    # Where the memory is idle mostly at the end, as behind a barrier, an earlier start would only delay the section.
+    busy = max(earlier.memory_seconds.values())
+    after = (earlier.heaviest,) if earlier.seconds - busy < 2 * min(earlier.seconds_after_heaviest, busy) else ()
     for number, rows in staging:
         load, at = _load(second, number), len(first.tensors)
-        prefetch = replace(load, tensor=at, staging=at + 1, prefetch=True)
+        prefetch = replace(load, tensor=at, staging=at + 1, prefetch=True, after=after)
         first = Configuration((*first.tensors, second.tensors[load.tensor], rows), (*first.nodes, prefetch))
         nodes = (*second.nodes[:number], replace(load, staging=len(second.tensors)), *second.nodes[number + 1 :])
         second = Configuration((*second.tensors, rows), nodes)

@@ -21,7 +21,7 @@ class Dependence:
         tiles = len(needs.elements)
         self._filled = np.append(0, needs.elements.cumsum()) * element_bytes
         self._begun = np.arange(1, tiles + 1) / tiles - 1 / source_firings
-        self.bytes, self.is_one_tile = int(self._filled[-1]), tiles == 1
+        self.elements, self.bytes, self.is_one_tile = int(needs.elements.sum()), int(self._filled[-1]), tiles == 1
         # The share of the source's work before the reader can start and then keep going, and of the reader's after it
         self.lead = max(float(((needs.last + 1) / tiles - np.arange(reader_firings) / reader_firings).max()), 0.0)
         self.tail = 1 - int(np.searchsorted(needs.last, needs.last[-1])) / reader_firings

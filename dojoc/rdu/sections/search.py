@@ -18,6 +18,7 @@ from dojoc.rdu.codegen.kernels import Segment
 from dojoc.rdu.codegen.prefetch import Launch, launches_of
 from dojoc.rdu.sections.table import Cuts, Division, Proposal, Table
 from dojoc.search import tuning
+from dojort.dtypes import Array
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 
@@ -41,7 +42,7 @@ def search(divisions: Sequence[Division], mapping: str, effort: float, is_greedy
     if not divisions[0].count:
         return Mapped(divisions[0], (), (), _memory(Proposal(divisions[0], mapping, 0), (0,), []), 0.0, 0.0)
     plans, refusals = list[Mapped](), []
-    proposers = [truer_homes] if is_greedy else [truer_homes, other_stores, finer_tiles]
+    proposers = [truer_homes] if is_greedy else [truer_homes, homes_by_bytes, other_stores, finer_tiles]
     for name in ("auto", "spatial", "temporal") if mapping == "auto" else (mapping,):
         if plans and name == "spatial" and divisions[0].count > tuning.LONG_SECTION:
             continue
@@ -74,12 +75,28 @@ def finer_tiles(table: Table) -> Iterator[Proposal]:
 
 def truer_homes(table: Table) -> Iterator[Proposal]:
     """Those that its own cuts lead to, if they change the memories' traffic."""
-    division, proposal = table.proposal.division, replace(table.proposal, cuts=table.cuts)
-    floor, homes = division.prepared.floor, division.homes
-    prices = 1 / np.array([floor.memory_rate(space) for space in floor.spaces])
-    traffic = homes.passes(division.catalog.liveness.lifetimes(table.cuts)) * homes.sizes
-    if traffic @ abs(prices[proposal.spaces] - prices[table.proposal.spaces]) > tuning.WORTH_A_ROUND * table.seconds:
+    proposal = replace(table.proposal, cuts=table.cuts)
+    if abs(_traffic_seconds(proposal, table) - _traffic_seconds(table.proposal, table)).sum() > _notable(table):
         yield proposal
+
+
+def homes_by_bytes(table: Table) -> Iterator[Proposal]:
+    """If they save traffic. Where all is live at once, as between forward and backward, a short life saves no room."""
+    proposal = replace(table.proposal, by_bytes=True)
+    if (_traffic_seconds(table.proposal, table) - _traffic_seconds(proposal, table)).sum() > _notable(table):
+        yield proposal
+
+
+def _traffic_seconds(proposal: Proposal, table: Table) -> Array:
+    """Per value, in the proposal's homes and with the table's cuts."""
+    division, floor = proposal.division, proposal.division.prepared.floor
+    rates = np.array([floor.memory_rate(space) for space in floor.spaces])
+    passes = division.homes.passes(division.catalog.liveness.lifetimes(table.cuts))
+    return passes * division.homes.sizes / rates[proposal.spaces]
+
+
+def _notable(table: Table) -> float:
+    return tuning.WORTH_A_ROUND * table.seconds
 
 
 def _proposed(tables: list[Table], proposers: Sequence[Proposer]) -> list[Table]:
@@ -153,8 +170,7 @@ def _measured(table: Table) -> Mapped:
 def _memory(proposal: Proposal, cuts: Cuts, stage_of: Sequence[int]) -> MemoryMap:
     homes, lifetimes = proposal.division.homes, proposal.division.catalog.liveness.lifetimes(cuts)
     stages = homes.stages(np.array(stage_of, int))
-    spaces = homes.spaces(lifetimes, stages, proposal.store_bytes, proposal.mapping == "temporal")
-    return homes.placed(lifetimes, stages, spaces, proposal.store_bytes)
+    return homes.placed(lifetimes, stages, proposal.spaces_for(lifetimes, stages), proposal.store_bytes)
 
 
 def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, float, Fitted]]:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
+from dojoc.analysis.liveness import Lifetimes
 from dojoc.rdu.codegen.configure import Configurer, Fitted
 from dojoc.rdu.codegen.homes import Homes
 from dojoc.rdu.codegen.kernels import Catalog
@@ -52,6 +53,7 @@ class Proposal:
     store_share: float
     is_fine: bool = False  # With more sizes of tile
     cuts: Cuts | None = None  # That the tensors' homes are guessed from. By default each op is a section.
+    by_bytes: bool = False  # Whether the homes are chosen without regard to lifetimes
 
     @property
     def store_bytes(self) -> int:
@@ -63,7 +65,12 @@ class Proposal:
         division, stages = self.division, self.division.prepared.floor.stages
         lifetimes = division.catalog.liveness.lifetimes(self.cuts)
         evenly = division.homes.stages(np.arange(division.count) * stages // division.count)
-        return division.homes.spaces(lifetimes, evenly, self.store_bytes, self.mapping == "temporal")
+        return self.spaces_for(lifetimes, evenly)
+
+    def spaces_for(self, lifetimes: Lifetimes, stages: Array) -> Array:
+        return self.division.homes.spaces(
+            lifetimes, stages, self.store_bytes, self.mapping == "temporal", self.by_bytes
+        )
 
 
 class Table:

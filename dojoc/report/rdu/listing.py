@@ -103,14 +103,16 @@ class _Lister:
                     staged = f"{counted(rows, 'tile')} {'to' if node.prefetch else 'from'} {self._tensor(node.staging)}"
                     source += f", {staged}" + "," * (not node.prefetch)
                 kind, target = ("prefetch", "") if node.prefetch else ("load", f" to buffer {readers}")
-                yield f"{kind:9} {number}: {source}{target}; {when}"
+                yield f"{kind:9} {number}: {source}{target}; {when}{self._after(node)}"
             elif isinstance(node, Store):
-                after = f", after {', '.join(map(self._node, node.after))}" * bool(node.after)
                 where = f", at the positions in input 0 along dimension {node.dim}" * (node.dim is not None)
-                yield f"store     {number}: buffer {number}.0 to {self._tensor(node.tensor)}{where}{after}"
+                yield f"store     {number}: buffer {number}.0 to {self._tensor(node.tensor)}{where}{self._after(node)}"
             else:
                 tables = (each.feed.tensor for each in node.inputs if isinstance(each.feed, Table))
                 yield from (f"look up   rows of {self._tensor(table)} for kernel {number}" for table in tables)
+
+    def _after(self, node: Load | Store) -> str:
+        return f", after {', '.join(map(self._node, node.after))}" * bool(node.after)
 
     def _at(self, site: int) -> list[tuple[int, Kernel]]:
         return [item for item in self._configuration.kernels.items() if 0 <= site - item[1].first_site < item[1].sites]

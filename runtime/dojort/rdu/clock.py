@@ -110,7 +110,7 @@ def _waits(wiring: Wiring, traffic: Traffic) -> list[list[Wait]]:
         waits[stream.reader].append(data)
         waits[stream.source].append(room)
     for number, node in enumerate(wiring.configuration.nodes):
-        for earlier in node.after if isinstance(node, Store) else ():
+        for earlier in () if isinstance(node, Kernel) else node.after:
             waits[number].append(Wait(earlier, np.full(wiring.firings[number], wiring.firings[earlier])))
     return waits
 

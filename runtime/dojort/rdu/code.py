@@ -101,7 +101,7 @@ class Load:
 
     The tensor `staging` has a row for each of some tiles. They are spread evenly: of n tiles and r rows, the tile t is
     in the row t * r // n if t * r % n < r. A load takes those from there. A `prefetch`, in an earlier section, brings
-    only those, and puts them there instead of in buffers.
+    only those, and puts them there instead of in buffers. It starts once the nodes `after` have finished.
     """
 
     tensor: int
@@ -111,6 +111,7 @@ class Load:
     once: bool = False
     staging: int | None = None
     prefetch: bool = False
+    after: tuple[int, ...] = ()
     kind: Literal["load"] = "load"
 
 

@@ -71,9 +71,11 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
             source = nodes[buffer.source]
             is_sound = not source.prefetch if isinstance(source, Load) else buffer.dtype is None
             require(is_sound, "the node {} reads a prefetch, or a kernel in another type", number)
+        after = () if isinstance(node, Kernel) else node.after
+        require(all(each in range(number) for each in after), "the node {} follows one that is not before it", number)
         if isinstance(node, Store):
             made, whole = ([n for d, n in enumerate(shape(at)) if d != node.dim] for at in (node.buffer.source, number))
-            is_sound = made == whole and all(0 <= each < number for each in node.after)
+            is_sound = made == whole
             if node.dim is not None:
                 maker = configuration.kernels[node.buffer.source]
                 is_plain = maker.inputs and not maker.shares and prod(maker.nest.sizes[maker.rank :]) == 1
@@ -86,6 +88,7 @@ def _check_configuration(configuration: Configuration, ranks: int) -> None:
         if isinstance(node, Load):
             reads.append((node.access, shape(number)))
             is_sound = not node.prefetch
+            require(node.prefetch or not node.after, "the load {} follows a node, as only a prefetch can", number)
             if node.staging is not None:
                 rows = tensor(node.staging)
                 is_sound = (rows.space, rows.dtype, rows.shard, len(rows.shape)) == ("pmu", node.dtype, None, 2)

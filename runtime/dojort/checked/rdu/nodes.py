@@ -62,6 +62,16 @@ class Running(ABC):
         yield from launch.until(self._who, partial(ring.has_data, firing), ring.signal, why)
         learn(self._known, ring.known(firing))
 
+    def _await_ends(self, nodes: Sequence[int]) -> Iterator[Signal]:
+        launch = self._launch
+        for node in nodes:
+            has_ended = partial(launch.ended.__contains__, (node, self._rank))
+            yield from launch.until(self._who, has_ended, launch.progress, partial(self._not_ended, node))
+            learn(self._known, launch.ended[node, self._rank])
+
+    def _not_ended(self, node: int) -> tuple[str, tuple[int, int]]:
+        return f"the end of {self._launch.name(node)}", (node, self._rank)
+
     def _await_room(self, rank: int, tile: int, ways: Sequence[tuple[Ring, Path]], further: float = 0.0) -> Process:
         """A reader's credit comes back along the tile's way to each buffer, and then so many seconds `further`."""
         for (reader, at, _), (ring, path) in zip(self._launch.outputs[self._number], ways):
@@ -158,6 +168,7 @@ class Prefetching(Running):
             return [(memory, count * tensor.dtype.bytes), (path, count * load.dtype.bytes)], 0
 
         launch.require_alone(self._number)
+        yield from self._await_ends(load.after)
         for tile, box in enumerate(tiles):
             if box is not None and (row := staging_row(launch, load, tile, len(tiles), count := volume(box))):
                 data = launch.read(rank, load.tensor, box)
@@ -196,10 +207,7 @@ class Storing(Running):
             return [(path, count * kernel.dtype.bytes), (memory, count * home.tensor.dtype.bytes)], 0
 
         launch.require_alone(self._number)
-        for node in store.after:
-            has_ended = partial(launch.ended.__contains__, (node, rank))
-            yield from launch.until(self._who, has_ended, launch.progress, partial(self._not_ended, node))
-            learn(self._known, launch.ended[node, rank])
+        yield from self._await_ends(store.after)
         for tile, boxes in enumerate(ring.stream.tiles):
             yield from self._await_data(0, store.buffer.source, tile)
             for number, box in enumerate(boxes):
@@ -214,6 +222,3 @@ class Storing(Running):
             yield self._job(count, partial(work, count))
             self._consume(0)
             self._send(path.latency + memory.latency, lambda: None)
-
-    def _not_ended(self, node: int) -> tuple[str, tuple[int, int]]:
-        return f"the end of {self._launch.name(node)}", (node, self._rank)
