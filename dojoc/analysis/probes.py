@@ -16,7 +16,7 @@ POINTS = SPREAD + _CORNERS
 
 
 @cache
-def _unit_points(dimensions: int) -> Array:
+def unit_points(dimensions: int) -> Array:
     """(dimension, point) in [0, 1). Steps of square roots keep in step with no regular cut, nor with each other."""
     primes = [n for n in range(2, 8 * dimensions + 3) if all(n % d for d in range(2, n))][:dimensions]
     spread = (0.5 + np.sqrt(primes)[:, None] * np.arange(SPREAD)) % 1
@@ -36,7 +36,7 @@ class Probes:
     @staticmethod
     def of(op: Op, operand: int) -> Probes:
         shape, indexes = op.operands[operand].value.shape, op.operands[operand].access.indexes
-        points = _unit_points(len(op.sizes) + len(indexes))
+        points = unit_points(len(op.sizes) + len(indexes))
         factors = (points[: len(op.sizes)] * np.array(op.sizes)[:, None]).astype(np.int64)
         element = np.zeros((len(shape), points.shape[1]), np.int64)
         major, covered = np.full(len(shape), -1), np.ones(len(shape))

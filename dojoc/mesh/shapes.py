@@ -81,7 +81,7 @@ class ShapeSearch(Generic[P]):
         if not (planned := list(self._planned)):
             return int(is_left.argmax()) if is_left.any() else None
         untimed = [at for at in planned if at not in self._timed]
-        if np.isinf(self._closed[0]):
+        if np.isinf(self._closed[0]) or len(self._shapes) == 1:
             return untimed[0] if untimed else None
         planning = sum(each.work for each in self._planned.values())
         timing = tuning.FINALIST_WORK * sum(self._planned[at].work for at in self._timed)

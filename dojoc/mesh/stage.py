@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 
-from dojoc.mesh.codegen.emit import SramOverflowError, emit
+from dojoc.mesh.codegen.emit import Planned, SramOverflowError, emit, planned_tasks
+from dojoc.mesh.estimate.exchanges import ExchangeCosts
+from dojoc.mesh.estimate.sections import milestones_of
+from dojoc.mesh.estimate.step import Outline, step_seconds
 from dojoc.mesh.handover import as_emitted, handed_over
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.mesh.trials import Effort, Trials
-from dojoc.mesh.twins import renamed, twins_of
+from dojoc.mesh.twins import names_in, renamed, twins_of
 from dojoc.plan.mesh import Plan, Solved
 from dojort.machine.mesh import Mesh
 from dojort.machine.model import Machine
@@ -45,6 +48,8 @@ class StageMapper:
         keys = [(at,) if at in self._pinned else (twin, sizes[at]) for at, twin in enumerate(self._twins)]
         self._twins = list(map(keys.index, keys))
         self._trials: dict[int, Trials] = {}
+        self._planned: dict[int, list[tuple[Plan, Planned]]] = defaultdict(list)  # By stage
+        self._outlines: dict[int, Outline] = {}  # By the identity of one of those
 
     def trials(self, number: int) -> Trials:
         """Stages that differ only in their names share one search."""
@@ -65,6 +70,38 @@ class StageMapper:
         """How long each stage is busy in a step, by the estimate of its first plan."""
         return [self.trials(number).first.seconds if graph.ops else 0.0 for number, graph in enumerate(self._graphs)]
 
+    def estimate(self, areas: Sequence[Sequence[Rectangle]], plans: Sequence[Plan] = ()) -> float:
+        """Of a step on those regions, with the stages' `plans` or else their first ones."""
+        machine, outlines = self._floorplan.machine, list[Outline]()
+        for number, (first, graph) in enumerate(zip(self._twins, self._graphs)):
+            if not graph.ops:
+                outlines.append(Outline([], {}))
+            elif first == number:
+                plan = plans[number] if plans else self._handed_over(number, self.trials(number).first.plan)
+                outlines.append(self._outline(number, plan))
+            else:
+                old, (sections, linked) = names_in(self._graphs[first], graph), outlines[first]
+                outlines.append(Outline(sections, {name: linked[was] for name, was in old.items() if was in linked}))
+        return machine.launch_seconds + step_seconds(
+            self._parts, outlines, ExchangeCosts(machine, areas, self.machines)
+        )
+
+    def _outline(self, number: int, plan: Plan) -> Outline:
+        if id(planned := self._tasks(number, plan)) not in self._outlines:
+            linked = {c.value.name: planned.storage.homes[c.value] for c in self._parts.crossings.get(number, ())}
+            self._outlines[id(planned)] = Outline(milestones_of(self.trials(number).facts, planned.tasks), linked)
+        return self._outlines[id(planned)]
+
+    def _tasks(self, number: int, plan: Plan) -> Planned:
+        """A plan's estimate and its program start from the same."""
+        for other, planned in self._planned[number]:
+            if other.ops == plan.ops and {*other.sram_inputs} == {*plan.sram_inputs}:
+                return planned
+        runs, crossings = self._parts.schedule[number], self._parts.crossings.get(number, ())
+        planned = planned_tasks(self._graphs[number], plan, self.machines[number], runs, crossings)
+        self._planned[number].append((plan, planned))
+        return planned
+
     @property
     def work(self) -> float:
         """What the partition and the first plans took, in op classes."""
@@ -73,10 +110,10 @@ class StageMapper:
 
     def solve(self, number: int) -> tuple[Solved, Stage]:
         if (pins := self._pinned.get(number)) and len(pins.ops) == len(self._graphs[number].ops):
-            return Solved(pins, "pinned", None, None), self.emit(number, pins)
+            return Solved(pins, "pinned", None), self.emit(number, pins)
         if not self._graphs[number].ops:
             plan = Plan((1, 1), {})
-            return Solved(plan, "optimal", 0.0, 0.0), self.emit(number, plan)
+            return Solved(plan, "optimal", 0.0), self.emit(number, plan)
         trials = self.trials(number)
         trial = trials.fastest
         solved, stage = trial.solved(self._effort.options.strategy), trial.stage
@@ -88,21 +125,23 @@ class StageMapper:
         return replace(solved, plan=as_emitted(graph, plan, stage)), stage
 
     def emit(self, number: int, plan: Plan) -> Stage:
-        """The planner knows nothing of inputs that start in SRAM."""
-        if pins := self._pinned.get(number):
-            return self._emit(number, replace(plan, sram_inputs=pins.sram_inputs))
-        crossings, core = self._parts.crossings.get(number, ()), self.machines[number].core
-        sram = 0 if core.runs_kernels else core.sram
-        if (near := handed_over(self._graphs[number], plan, crossings, sram)) is not plan:
+        if (near := self._handed_over(number, plan)) is not plan and number not in self._pinned:
             with suppress(SramOverflowError):
                 return self._emit(number, near)
-        return self._emit(number, plan)
+            near = plan
+        return self._emit(number, near)
+
+    def _handed_over(self, number: int, plan: Plan) -> Plan:
+        """The planner knows nothing of inputs that start in SRAM."""
+        if pins := self._pinned.get(number):
+            return replace(plan, sram_inputs=pins.sram_inputs)
+        crossings, core = self._parts.crossings.get(number, ()), self.machines[number].core
+        return handed_over(self._graphs[number], plan, crossings, 0 if core.runs_kernels else core.sram)
 
     def _emit(self, number: int, plan: Plan) -> Stage:
         parts, own, dram_size = self._parts, self.machines[number], self._floorplan.machine.dram.size
-        stage = emit(
-            self._graphs[number], plan, own, parts.schedule[number], parts.crossings.get(number, ()), dram_size
-        )
+        runs, crossings = parts.schedule[number], parts.crossings.get(number, ())
+        stage = emit(self._graphs[number], self._tasks(number, plan), own, runs, crossings, dram_size)
         return replace(stage, regions=regions_of(self._floorplan, plan, [self._areas[number]]))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from math import inf, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -111,6 +112,18 @@ def _noted(code: Code, notes: Sequence[str]) -> Code:
     return replace(code, facts=replace(code.facts, notes=(*code.facts.notes, *notes)))
 
 
+class _Mapped(NamedTuple):
+    code: Code
+    mapper: StageMapper
+    solved: Sequence[Solved]
+
+    def estimated(self) -> Code:
+        """With the estimate of its plans, made just as those of first plans are."""
+        areas = [[Rectangle(r.x, r.y, r.columns, r.rows) for r in stage.regions] for stage in self.code.stages]
+        seconds = self.mapper.estimate(areas, [each.plan for each in self.solved])
+        return replace(self.code, facts=replace(self.code.facts, predicted_seconds=seconds))
+
+
 class _Shaped:
     """The job in one shape, with a first plan for each stage."""
 
@@ -129,41 +142,51 @@ class _Shaped:
         self.tactics = Tactics(*(parts.decisions[key] for key in ("interleave", "schedule", "shard_state")))
         self._parts, self._areas = parts, areas
         self._mapper = StageMapper(parts, machine, _by_stage(areas, shape.replicas), job.effort)
-        self.estimate, self.work = self._estimate(self._mapper), self._mapper.work
+        self._stage_seconds, self.work = self._mapper.first_seconds(), self._mapper.work
 
-    def _estimate(self, mapper: StageMapper) -> float:
-        seconds = _pipeline_seconds(mapper.first_seconds(), self._parts, self._job.machine)
-        return seconds + self.shape.outside_seconds
+    @cached_property
+    def estimate(self) -> float:
+        return self._mapper.estimate(_by_stage(_chained(self._areas), self.shape.replicas))
 
     @cached_property
     def seconds(self) -> float:
-        return self._job.effort.timer.step(self.code).seconds
+        return self._job.effort.timer.step(self._mapped.code).seconds
+
+    @property
+    def code(self) -> Code:
+        return self._mapped.estimated()
 
     @cached_property
-    def code(self) -> Code:
+    def _mapped(self) -> _Mapped:
         """On unequal regions, if the stages are so unequal that their first plans on those gain."""
         job, parts = self._job, self._parts
-        if areas := proportioned(job.machine, self.shape.size, self._mapper.first_seconds(), parts.replicas):
+        if areas := proportioned(job.machine, self.shape.size, self._stage_seconds, parts.replicas):
             with suppress(DoesNotFitError):
-                mapper = StageMapper(parts, job.machine, _by_stage(areas, parts.replicas), job.effort)
-                if self._estimate(mapper) < (1 - tuning.SURPRISE) * self.estimate:
+                mapper = StageMapper(parts, job.machine, by_stage := _by_stage(areas, parts.replicas), job.effort)
+                if mapper.estimate(by_stage) < (1 - tuning.SURPRISE) * self.estimate:
                     return self._placed(mapper, areas)
         return self._placed(self._mapper, self._areas)
 
-    def _placed(self, mapper: StageMapper, areas: list[Rectangle]) -> Code:
+    def _placed(self, mapper: StageMapper, areas: list[Rectangle]) -> _Mapped:
         job, parts = self._job, self._parts
         solved, stages = zip(*map(mapper.solve, range(len(parts.stages))))
         progress.info("placing and timing the stages")
         placements = _placements(job, parts, mapper, stages, areas)
         codes = [_code(job, parts, solved, stages, _by_stage(each, parts.replicas)) for each in placements]
-        return min(codes, key=lambda code: job.effort.timer.step(code).seconds) if codes[1:] else codes[0]
+        code = min(codes, key=lambda code: job.effort.timer.step(code).seconds) if codes[1:] else codes[0]
+        return _Mapped(code, mapper, solved)
 
 
 def map_pinned(job: Job, pins: Pins) -> Code:
     with blaming(job.effort.options.plan):
         mapper = StageMapper(pins.parts, job.machine, pins.areas, job.effort, pins.plans)
         solved, stages = zip(*(mapper.solve(number) for number in range(len(pins.plans))))
-        return _noted(_code(job, pins.parts, solved, stages, pins.areas), pins.notes)
+        code = _noted(_code(job, pins.parts, solved, stages, pins.areas), pins.notes)
+        return code if any(each.status == "pinned" for each in solved) else _Mapped(code, mapper, solved).estimated()
+
+
+def _chained(areas: Sequence[Rectangle]) -> list[Rectangle]:
+    return [areas[at] for at in chained(areas)]
 
 
 def _by_stage(areas: Sequence[Rectangle], replicas: int) -> list[Sequence[Rectangle]]:
@@ -195,7 +218,7 @@ def _placements(
     problem = Placement.around(machine, areas, list(flows.items()), np.repeat(dram_bytes, replicas).tolist())
     found = [areas]
     if len({(area.columns, area.rows) for area in areas}) == 1:
-        found = [along := [areas[at] for at in chained(areas)]]
+        found = [along := _chained(areas)]
         found += [[area for number in range(len(stages)) for area in along[number :: len(stages)]]] * (replicas > 1)
     start = min(found, key=problem.cost)
     if len(areas) <= tuning.REGIONS_PLACED:
@@ -234,7 +257,6 @@ def _code(
         solver_gap=worst.gap,
         solver_options=worst.options,
         phases=phases_by_part(job.graph, (graph.ops for graph in parts.stages)),
-        predicted_seconds=_predicted_seconds(solved, parts, job.machine),
         notes=tuple(dict.fromkeys([*job.facts.notes, *parts.notes, *(note for each in solved for note in each.notes)])),
     )
     return Code(
@@ -251,14 +273,3 @@ def _code(
         plan=plan_file(job.names, job.fusion, parts, job.machine, areas, plans),
         sharded=dict(parts.sharded),
     )
-
-
-def _predicted_seconds(solved: Sequence[Solved], parts: Partition, machine: Machine) -> float | None:
-    """The stages' own estimates, with the time to fill the pipeline. Transfers between regions are left out."""
-    stages = [each.predicted_seconds for each in solved if each.predicted_seconds is not None]
-    return _pipeline_seconds(stages, parts, machine) if len(stages) == len(solved) else None
-
-
-def _pipeline_seconds(stages: Sequence[float], parts: Partition, machine: Machine) -> float:
-    path = max(parts.critical_share * sum(stages), *stages)
-    return machine.launch_seconds + (path + (parts.microbatches - 1) * max(stages)) / parts.microbatches

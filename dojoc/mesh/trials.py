@@ -48,7 +48,7 @@ class Trial:
         elif asked != "greedy" and not solution.relaxed:
             notes.append("The solver reached --time-limit, so a heuristic chose the sharding.")
         options = self.answer.formulation.described
-        return Solved(self.answer.plan, solution.status, solution.gap, solution.seconds, tuple(notes), options)
+        return Solved(self.answer.plan, solution.status, solution.gap, tuple(notes), options)
 
 
 class Trials:

@@ -41,6 +41,11 @@ def _numbered(crossings: Sequence[Crossing], values: Sequence[Value]) -> Hashabl
     return frozenset((c.action, numbers[c.value], c.when, numbers.get(c.result), c.combine, c.dim) for c in crossings)
 
 
+def names_in(first: Graph, twin: Graph) -> dict[str, str]:
+    """By the name of each of the `twin`'s values, that of its like in `first`."""
+    return {new.name: value.name for new, value in zip(_values(twin), _values(first))}
+
+
 def renamed(stage: Stage, first: Graph, twin: Graph, schedule: Sequence[tuple[int, int]]) -> Stage | None:
     """The program of `first` for its `twin`. None if their ops differ in a number, such as a seed or a row."""
     for ours, theirs in zip(first.ops, twin.ops):
@@ -48,7 +53,7 @@ def renamed(stage: Stage, first: Graph, twin: Graph, schedule: Sequence[tuple[in
             one.access != other.access for one, other in zip(ours.operands, theirs.operands)
         ):
             return None
-    old = {new.name: value.name for new, value in zip(_values(twin), _values(first))}
+    old = names_in(first, twin)
     outputs = {first.outputs[name].name: home for name, home in stage.outputs.items()}
 
     def own(homes: Mapping[str, Shards]) -> dict[str, Shards]:

@@ -61,6 +61,5 @@ class Solved:
     plan: Plan
     status: str
     gap: float | None
-    predicted_seconds: float | None
     notes: tuple[str, ...] = ()
     options: str = ""  # Those among which the status and the gap hold, in words

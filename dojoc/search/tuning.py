@@ -33,6 +33,7 @@ CROWDING = 8  # Padded by more than this factor, a tensor crowds into a strip of
 
 CONTENTION = 0.25  # Of an early transfer's time, what still shows: it slows others, and may find no room to start.
 ROOM_TO_LEAD = 0.15  # A buffer of more than this share of SRAM is unlikely to find room before its op.
+TASKS_OVERLAPPED = 48  # The most that a transfer is taken to run beside, which keeps a plan's estimate quick
 TYPICAL_TRIPS = 6  # Of loops that are yet to be chosen
 ROOFLINE_EFFICIENCY = 0.7  # The share of the roofline that large tiles reach
 

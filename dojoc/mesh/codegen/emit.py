@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from dojoc.analysis.allocation import Lifetime, allocate
 from dojoc.analysis.op_classes import lasting_results
@@ -13,7 +14,7 @@ from dojoc.mesh.codegen.exchanges import with_exchanges
 from dojoc.mesh.codegen.listing import Listing
 from dojoc.mesh.codegen.schedule import schedule
 from dojoc.mesh.codegen.storage import Storage
-from dojoc.mesh.codegen.tasks import tasks_of
+from dojoc.mesh.codegen.tasks import Task, tasks_of
 from dojoc.mesh.sharding.dram import dram_layouts
 from dojoc.plan.crossing import Crossing
 from dojoc.plan.mesh import Plan
@@ -33,9 +34,27 @@ class SramOverflowError(DoesNotFitError):
         self.excess = excess
 
 
+class Planned(NamedTuple):
+    """What a plan asks for, in order, before anything has instructions or addresses."""
+
+    tasks: list[Task]
+    storage: Storage
+
+
+def planned_tasks(
+    graph: Graph, plan: Plan, machine: Machine, runs: Sequence[tuple[int, int]], crossings: Sequence[Crossing]
+) -> Planned:
+    storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
+    stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
+    storage.images = {value: storage.in_dram(value) for value in stored}
+    storage.homes = storage.images | {value: storage.in_dram(value) for value in graph.inputs}
+    tasks = tasks_of(graph, plan, machine, storage)
+    return Planned(with_exchanges(tasks, crossings, storage.homes, graph.sections, runs), storage)
+
+
 def emit(
     graph: Graph,
-    plan: Plan,
+    planned: Planned,
     machine: Machine,
     runs: Sequence[tuple[int, int]],
     crossings: Sequence[Crossing],
@@ -45,13 +64,8 @@ def emit(
 
     `runs` is its schedule. `dram_size` is the target's own `dram.size`, of which a region may have only a share.
     """
-    storage = Storage(graph.copies, dram_layouts(graph, plan, machine))
-    stored = [constant.value for constant in (*graph.constants, *(state.initial for state in graph.state))]
-    images = {value: storage.in_dram(value) for value in stored}
-    storage.homes = images | {value: storage.in_dram(value) for value in graph.inputs}
-    tasks, homes = tasks_of(graph, plan, machine, storage), storage.homes
-    tasks = with_exchanges(tasks, crossings, homes, graph.sections, runs)
-
+    tasks, storage = planned.tasks, planned.storage.copy()
+    homes, images = storage.homes, storage.images
     brief = {value for each in crossings if each.is_brief for value in _passing(each, graph)}
     kept = lasting_results(graph).union(each.value for each in crossings)
     given = (*graph.inputs, *graph.outputs.values(), *(value for value in graph.producers if value in kept))

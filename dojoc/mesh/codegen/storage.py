@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 
 from dojoc.ir.graph import Value
 from dojort.dtypes import DType
@@ -20,8 +21,15 @@ class Storage:
         self.buffers: list[Buffer] = []  # By serial number
         self.names: list[str] = []  # Likewise, for messages
         self.homes: dict[Value, Shards] = {}
+        self.images: dict[Value, Shards] = {}  # Where the host puts weights and state
         self.setup: list[Instruction] = []
         self._preloaded: dict[tuple[int, Split, Access, Space], Buffer] = {}
+
+    def copy(self) -> Storage:
+        """One that hands out further buffers without changing this one."""
+        other = copy(self)
+        other.buffers, other.names = list(self.buffers), list(self.names)
+        return other
 
     def buffer(
         self,

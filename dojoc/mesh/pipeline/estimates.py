@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from dojoc.mesh.pipeline.placement import Size, packed, room_for
 from dojoc.search import tuning
+from dojort.dtypes import Array
 from dojort.errors import OptionError
 from dojort.machine.model import Machine
 from dojort.machine.region import floorplan_of
@@ -52,3 +55,17 @@ def weakest_region(machine: Machine, count: int) -> Machine:
     if (areas := packed(machine, [largest_size(machine, count)] * count)) is None:
         raise too_many(machine, count)
     return floorplan_of(machine, frozenset(areas)).weakest(areas)
+
+
+def gathering_rate(machine: Machine, count: Array, columns: Array, rows: Array) -> Array:
+    """Of an all-gather among regions of a network. It uses all the axes that a region leaves open.
+
+    The link between tiles comes first, and so carries only one region's part of what the tile gets.
+    """
+    (down,), (tiles, deep, across) = machine.setting.axes or ((), ())
+    dies, per_tile, within = columns * rows, down.count * deep.count * across.count, np.zeros(len(count))
+    for axis, length in ((down, rows), (across, columns), (deep, -(-columns // across.count))):
+        sharing = 1 if axis.kind == "switch" else length  # A device's like is so many hops away.
+        within += (length < axis.count) * (1 + (axis.kind == "ring")) * machine.link_of(axis)[0] * dies / sharing
+    between = np.where(count * dies > per_tile, np.maximum(dies, per_tile) * machine.link_of(tiles)[0], np.inf)
+    return np.asarray(np.minimum(np.where(within > 0, within, machine.link_of(down)[0] * dies), between))

@@ -97,9 +97,8 @@ def partition(
         shard_state=shard_state,
         side_by_side=flow.side_by_side,
     )
-    critical = chain_of(flow, region, pipeline).critical_share(cuts) if flow.side_by_side else 1.0
     ordered = tuple(with_late_updates(stage, result.crossings.get(at, ())) for at, stage in enumerate(result.stages))
-    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes, critical_share=critical)
+    return replace(result, stages=ordered, decisions=decisions.model_dump(), notes=notes)
 
 
 def _fuses(fused_size: int | None, region: Machine, matmul: Op) -> bool:

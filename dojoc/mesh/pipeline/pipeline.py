@@ -32,4 +32,3 @@ class Partition:
     output_batch_dims: Mapping[str, int] = field(default_factory=dict)
     decisions: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON, which `partition` takes back as `pinned`
     notes: tuple[str, ...] = ()  # Fallbacks to report
-    critical_share: float = 1.0  # Of the stages' work on a micro-batch. It is less where they run side by side.

@@ -16,7 +16,7 @@ from dojoc.analysis.roofline import Roofline, multiplied_type, touched_bytes
 from dojoc.ir.graph import Graph
 from dojoc.mesh.pipeline.batch import SplitGraph, batch_size, split_batch
 from dojoc.mesh.pipeline.cuts import cuts_at_branches, slowest_shares
-from dojoc.mesh.pipeline.estimates import region_sizes, too_many
+from dojoc.mesh.pipeline.estimates import gathering_rate, region_sizes, too_many
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.partition import Recompute, chain_of
 from dojoc.mesh.pipeline.phases import phases_of
@@ -38,10 +38,6 @@ class Shape(NamedTuple):
     seconds: float  # By the closed forms; infinite if it does not seem to fit in DRAM
     shares: tuple[float, ...]  # Of that: exchanges, and within the regions latency, links and DRAM. They may overlap.
     handicap: float  # By which it must promise to be faster than the plainest shape that the pins allow
-
-    @property
-    def outside_seconds(self) -> float:
-        return self.shares[0] and self.shares[0] * self.seconds
 
 
 def ranked(
@@ -175,21 +171,7 @@ class _Regions:
         self.between = ways * np.where(spans_tiles, tile.edge_bandwidth, die.edge_bandwidth)
         self.summing = self.between
         if machine.is_network:  # Parts and totals take the same links.
-            self.summing = _gathering_rate(machine, count, columns, rows) / 2
-
-
-def _gathering_rate(machine: Machine, count: Array, columns: Array, rows: Array) -> Array:
-    """Of an all-gather among regions of a network. It uses all the axes that a region leaves open.
-
-    The link between tiles comes first, and so carries only one region's part of what the tile gets.
-    """
-    (down,), (tiles, deep, across) = machine.setting.axes or ((), ())
-    dies, per_tile, within = columns * rows, down.count * deep.count * across.count, np.zeros(len(count))
-    for axis, length in ((down, rows), (across, columns), (deep, -(-columns // across.count))):
-        sharing = 1 if axis.kind == "switch" else length  # A device's like is so many hops away.
-        within += (length < axis.count) * (1 + (axis.kind == "ring")) * machine.link_of(axis)[0] * dies / sharing
-    between = np.where(count * dies > per_tile, np.maximum(dies, per_tile) * machine.link_of(tiles)[0], np.inf)
-    return np.asarray(np.minimum(np.where(within > 0, within, machine.link_of(down)[0] * dies), between))
+            self.summing = gathering_rate(machine, count, columns, rows) / 2
 
 
 class _Losses(NamedTuple):

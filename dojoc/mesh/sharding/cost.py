@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,19 @@ from dojort.mesh.split import Split
 # The share of a line's bytes that cross its middle when every core sends to every other
 _ALL_TO_ALL = 0.25
 _EVERY: Any = slice(None)
+
+
+class Transit(NamedTuple):
+    """The seconds of one transfer of each of some flows, with the machine to itself."""
+
+    at_ends: Array  # Ports and DRAM
+    on_links: Array
+    latency: Array
+    signal: Array | float = 0.0  # The part of the latency that an early ready signal saves
+
+    @property
+    def drain(self) -> Array:
+        return np.asarray(np.maximum(self.at_ends, self.on_links))
 
 
 class Estimates:
@@ -126,13 +139,7 @@ class Estimates:
         hops = np.maximum(flows.reach, readers.inner_hops[:, flows.row] * ~flows.is_result)
 
         at = flows.results
-        moved = np.maximum(
-            flows.tile_bytes[at] * flows.narrowing[at], np.minimum(self.parts, self.results) * rates.machine.noc.packet
-        )
-        # The tiles that one link carries: more than one where the parts of different sums are interleaved
-        down = flows.multicast[0, at] * flows.groups[0, at] / flows.down_rate[at]
-        across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / extents[0, at]
-        drain[at] = moved * np.maximum(1 / rates.port, np.maximum(down, across))
+        drain[at] = np.maximum(*self.reducing)
         signal = rates.early_signal(latency := rates.latency_within(hops, extents))
         # A store's signal is sent as its op starts.
         signal[at] = np.minimum(signal[at], self.compute) * (flows.count[at] == 1)
@@ -141,23 +148,42 @@ class Estimates:
         return seconds
 
     @cached_property
+    def reducing(self) -> tuple[Array, Array]:
+        """Seconds to sum the parts of one tile of the result: at the cores, and on the links."""
+        flows, rates, at = self.flows, self.rates, self.flows.results
+        moved = np.maximum(
+            flows.tile_bytes[at] * flows.narrowing[at], np.minimum(self.parts, self.results) * rates.machine.noc.packet
+        )
+        # The tiles that one link carries: more than one where the parts of different sums are interleaved
+        down = flows.multicast[0, at] * flows.groups[0, at] / flows.down_rate[at]
+        across = flows.multicast[1, at] * flows.groups[1, at] / rates.x * flows.groups[0, at] / flows.extents[0, at]
+        return moved / rates.port, moved * np.maximum(down, across)
+
+    @cached_property
     def dram_seconds(self) -> Array:
         """Per flow: what moving it from or to DRAM adds to the op."""
         flows, rates, machine = self.flows, self.rates, self.rates.machine
-        distinct, (rows, columns) = flows.distinct_bytes, flows.extents
         if machine.dram.is_local:  # One copy lies among the cores that use it.
             drains = self._drains(_EVERY, flows.extents, [*flows.multicast], in_dram=True)
             latency = rates.latency(*np.where(flows.multicast > 0, flows.extents, 1))
-            return self._carried(_EVERY, *drains, machine.dram.latency + latency, flows.dram_share)
+            return self._carried(_EVERY, Transit(*drains, machine.dram.latency + latency), flows.dram_share)
+        # Other operands may well be on chip, so this one is never given less than half of the overlap.
+        moved = flows.distinct_bytes * flows.count
+        return self._carried(_EVERY, self.from_edge, np.maximum(0.5, moved / self.total(moved)[flows.row]))
+
+    @cached_property
+    def from_edge(self) -> Transit:
+        """Every flow, from or to DRAM at the edge."""
+        flows, rates, machine = self.flows, self.rates, self.rates.machine
+        distinct, (rows, columns) = flows.distinct_bytes, flows.extents
         # It enters on all rows, and each column's part climbs to the rows in use.
         climbs = np.minimum(np.maximum(1 - rows / rates.rows, _ALL_TO_ALL) + flows.multicast[0], 1)
         entering = 1 / rates.rows / machine.dram_sides / rates.x
-        per_byte = np.maximum(max(entering, 1 / machine.dram_rate), climbs / flows.groups[1] / rates.y)
-        drain = np.maximum(distinct * per_byte, flows.tile_bytes / rates.port)
-        latency = machine.dram.latency + rates.latency(np.array(rates.rows), columns)
-        # Other operands may well be on chip, so this one is never given less than half of the overlap.
-        share = np.maximum(0.5, distinct * flows.count / self.total(distinct * flows.count)[flows.row])
-        return self._exposed(_EVERY, drain, latency, share)
+        return Transit(
+            np.maximum(distinct / machine.dram_rate, flows.tile_bytes / rates.port),
+            distinct * np.maximum(entering, climbs / flows.groups[1] / rates.y),
+            machine.dram.latency + rates.latency(np.array(rates.rows), columns),
+        )
 
     @cached_property
     def replica_seconds(self) -> Array:
@@ -169,9 +195,11 @@ class Estimates:
 
     def paired_seconds(self, flows: Array, layouts: Sequence[Split], which: Array, in_dram: Array | bool) -> Array:
         """What fetching each of the `flows` adds, from the layout that `which` names for it."""
-        owners, pairs = Owners(layouts, which, self.table.probes, self.flows.stream[flows]), np.arange(len(flows))
-        way = travel(owners, self.readers, self.flows, flows, self.rates.arrivals)
-        return self._fetch_seconds(flows, owners, pairs, way, in_dram)
+        return self._fetch_seconds(flows, *self.paired(flows, layouts, which), in_dram)
+
+    def paired(self, flows: Array, layouts: Sequence[Split], which: Array) -> tuple[Owners, Travel]:
+        owners = Owners(layouts, which, self.table.probes, self.flows.stream[flows])
+        return owners, travel(owners, self.readers, self.flows, flows, self.rates.arrivals)
 
     def crossed_seconds(self, edges: Sequence[tuple[OpClass, int, Sequence[Split], int]]) -> list[tuple[Array, Array]]:
         """For each class, operand and layouts, of which so many lie in DRAM: (layout, tiling), the seconds that its
@@ -187,12 +215,19 @@ class Estimates:
         owners, readers = Owners(layouts, np.arange(len(layouts)), self.table.probes, streams), np.concatenate(flows)
         way = travel(owners, self.readers, self.flows, readers, self.rates.arrivals, shapes)
         in_dram = np.concatenate([np.arange(len(each)) < count for _, _, each, count in edges])
-        seconds = self._fetch_seconds(readers[way.reader], owners, way.owner, way, in_dram[way.owner])
+        seconds = self._fetch_seconds(readers[way.reader], owners, way, in_dram[way.owner])
         moves, bounds = np.asarray(way.hops.any(0)), pairwise(accumulate((heights * widths).tolist(), initial=0))
         return [(seconds[a:b].reshape(shape), moves[a:b].reshape(shape)) for (a, b), shape in zip(bounds, shapes)]
 
-    def _fetch_seconds(self, at: Array, owners: Owners, owner: Array, way: Travel, in_dram: Array | bool) -> Array:
-        flows, rates, probes = self.flows, self.rates, self.table.probes
+    def _fetch_seconds(self, at: Array, owners: Owners, way: Travel, in_dram: Array | bool) -> Array:
+        share = np.where(in_dram, self.flows.dram_share[at], self.flows.share[at])
+        seconds = self._carried(at, self.transit(at, owners, way, in_dram), share)
+        # With loops, the caller knows exactly what is read where it lies.
+        return seconds * (way.hops.any(0) | in_dram) if self._will_loop else seconds
+
+    def transit(self, at: Array, owners: Owners, way: Travel, in_dram: Array | bool) -> Transit:
+        """Those flows, between their owners and their ops' cores."""
+        flows, rates, probes, owner = self.flows, self.rates, self.table.probes, way.owner
         stream, row = flows.stream[at], flows.row[at]
         # Every position that is looked up is a message of its own, from each owner of a part of its row.
         parts = np.vstack([self.spread * self.trips, np.ones(len(self.owners))])[probes.major[:, stream], row]
@@ -206,11 +241,7 @@ class Estimates:
             each * padding for each in self._drains(at, owners.read_extents[:, owner], crossing, in_dram)
         )
         latency = rates.latency_of(way, self.readers.must_cross(rates.shape)[:, row])
-        share = np.where(in_dram, flows.dram_share[at], flows.share[at])
-        signal, latency = rates.early_signal(latency), latency + in_dram * rates.machine.dram.latency
-        seconds = self._carried(at, at_ends, on_links, latency, share, signal)
-        # With loops, the caller knows exactly what is read where it lies.
-        return seconds * (way.hops.any(0) | in_dram) if self._will_loop else seconds
+        return Transit(at_ends, on_links, latency + in_dram * rates.machine.dram.latency, rates.early_signal(latency))
 
     def _drains(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> tuple[Array, Array]:
         """Seconds for one transfer from owners of that extent: at its two ends, and on the links between."""
@@ -224,13 +255,11 @@ class Estimates:
         across = distinct / rows * np.minimum(crossing[1], 1) / rates.x
         return ports, np.maximum(down, across) + rates.shared_wires * np.minimum(down, across)
 
-    def _carried(
-        self, at: Array, at_ends: Array, on_links: Array, latency: Array, share: Array, signal: Array | float = 0.0
-    ) -> Array:
+    def _carried(self, at: Array, transit: Transit, share: Array) -> Array:
         """What a flow adds to its op. Where kernels run, its time on the links overlaps nothing."""
-        flows, machine = self.flows, self.rates.machine
+        flows, machine, (at_ends, on_links, latency, signal) = self.flows, self.rates.machine, transit
         if not machine.core.runs_kernels:
-            return self._exposed(at, np.maximum(at_ends, on_links), latency, share, signal)
+            return self._exposed(at, transit.drain, latency, share, signal)
         tile_bytes = flows.tile_bytes[at] * flows.narrowing[at]
         is_remote = (
             on_links * machine.die.edge_bandwidth * machine.noc.efficiency >= tuning.WORTH_GATHERING * tile_bytes

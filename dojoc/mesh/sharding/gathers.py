@@ -11,6 +11,7 @@ from math import prod
 
 from dojoc.analysis.caching import per_graph
 from dojoc.ir.graph import Graph, Op, Operand, Value
+from dojoc.mesh.sharding.layout import is_in_place
 from dojoc.search import tuning
 from dojort.dtypes import DType
 from dojort.kernel.access import Access
@@ -29,6 +30,8 @@ def may_gather(operand: Operand) -> bool:
 
 def is_worth_gathering(layout: Split, split: Split, access: Access, fabric: Fabric) -> bool:
     """Whether much of what the cores of an unlooped `split` read lies with others."""
+    if is_in_place(layout, split, access):
+        return False
     source = Shards(Buffer("dram", 0, layout.tile, DType.F32), layout)
     copy = Buffer("dram", 0, window(access, split.tile).shape, DType.F32)
     crossing = traffic_of(Fetch(source, split, access, copy, "load", 0), fabric).links.max()

@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 
 from dojoc.analysis.op_classes import OpClass
-from dojoc.analysis.probes import POINTS
+from dojoc.analysis.probes import POINTS, unit_points
 from dojoc.mesh.sharding.gathers import may_gather
 from dojoc.plan.mesh import ROWS
 from dojort.dtypes import Array
@@ -64,6 +64,7 @@ class OpTable:
         ops = [profile.op for profile in profiles]
         self.width = width = max([1, *(len(op.sizes) for op in ops)])
         self.sizes = self._padded([op.sizes for op in ops], 1).astype(float)
+        self.whole_sizes = self._padded([each.profile.op.sizes for each in classes], 1)  # Larger only for an update
         self.is_kept = masks((range(op.rank) for op in ops), width)
         self.is_loopable = masks((np.flatnonzero(each.loopable).tolist() for each in profiles), width)
         self.mesh_order, loop_order = (
@@ -155,7 +156,7 @@ class ProbeTable:
 
     def __init__(self, table: OpTable) -> None:
         operands = [(op, at) for op in table.classes for at in range(len(op.profile.op.operands))]
-        self.rank = max([1, *(len(op.profile.op.operands[at].value.shape) for op, at in operands)])
+        self.rank = max([table.width, *(len(op.profile.op.operands[at].value.shape) for op, at in operands)])
         streams = len(table.owner)
         self.factors, self.element = (np.zeros((streams, count, POINTS)) for count in (table.width, self.rank))
         self.major, self.covered = np.full((self.rank, streams), -1), np.ones((self.rank, streams))
@@ -168,3 +169,9 @@ class ProbeTable:
             self.major[:rank, stream], self.covered[:rank, stream] = probes.major, probes.covered
             self.is_direct[[d for i in operand.access.indexes if i.lookup is None for d in i.dims], stream] = True
             self.looked_up[list(op.profile.op.operand_factors[at] - operand.access.factors), stream] = True
+        # A result's dimensions are its op's first factors.
+        results, own, points = table.results, slice(table.width), unit_points(table.width)
+        self.factors[results] = np.floor(table.sizes.T[..., None] * points)
+        self.element[results, own] = np.floor(table.whole_sizes.T[..., None] * points)
+        self.major[own, results] = np.where(table.is_kept, np.arange(table.width)[:, None], -1)
+        self.is_direct[own, results] = table.is_kept & (table.sizes == table.whole_sizes)

@@ -1,0 +1,132 @@
+"""What each task of a plan computes and moves, by the closed forms that the ILP's costs come from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dojoc.ir.update import BASE
+from dojoc.mesh.codegen.tasks import Task
+from dojoc.mesh.sharding.cost import Estimates
+from dojoc.mesh.sharding.layout import is_in_place, split_of
+from dojoc.mesh.sharding.stage_facts import StageFacts
+from dojort.dtypes import Array
+from dojort.mesh.instructions import Shards
+from dojort.mesh.split import Split
+
+
+class Stream(NamedTuple):
+    """The tiles of an operand or of the result. Seconds are those of one tile, with the machine to itself."""
+
+    home: int  # Its place among the task's homes
+    in_dram: bool
+    is_lookup: bool
+    tiles: float
+    buffer_bytes: float
+    drain: float
+    on_links: float
+    latency: float
+    signal: float
+
+
+class Work(NamedTuple):
+    fetches: list[Stream]  # Whose first tiles it waits for
+    seconds: float  # From then until its last store starts
+    store: Stream | None
+    buffer_bytes: float
+
+
+class _Move(NamedTuple):
+    task: int
+    home: int
+    far_end: Shards
+    flow: int
+    is_store: bool = False
+    is_whole: bool = False  # All its tiles go as one.
+    is_own: bool = False  # Each core has its part in its own DRAM.
+    is_lookup: bool = False
+
+
+def work_of(facts: StageFacts, tasks: Sequence[Task]) -> list[Work]:
+    """Tasks that are alike are priced once."""
+    firsts: dict[Hashable, int] = {}
+    alike = [firsts.setdefault(_key(facts, task), at) for at, task in enumerate(tasks)]
+    tilings = {facts.class_of[tasks[at].op.result]: tasks[at].decided.tiling for at in firsts.values()}
+    estimates = Estimates.of(facts.table, facts.rates, {each: tilings[each].counts[None] for each in facts.classes})
+    rows = {at: facts.table.number[facts.class_of[tasks[at].op.result]] for at in firsts.values()}
+    moves = [move for at, row in rows.items() for move in _moves(at, tasks[at], int(estimates.flows.firsts[row]))]
+    fetches: dict[int, list[Stream]] = {at: [] for at in rows}
+    stores: dict[int, Stream] = {}
+    for move, figures in zip(moves, _figures(estimates, moves).T.tolist() if moves else ()):
+        stream = Stream(move.home, move.far_end.buffer.space == "dram", move.is_lookup, *figures)
+        if move.is_store:
+            stores[move.task] = stream
+        else:
+            fetches[move.task].append(stream)
+    compute, core = estimates.compute.tolist(), facts.machine.core
+    works = {
+        at: _work(compute[row] * (tasks[at].kind == "op"), fetches[at], stores.get(at), core.runs_kernels)
+        for at, row in rows.items()
+    }
+    return [works[at] for at in alike]
+
+
+def _work(compute: float, fetches: list[Stream], store: Stream | None, runs_kernels: bool) -> Work:
+    """A stream has two buffers, so a tile starts when the one two before it has been used. Nothing hides a lookup."""
+    ahead = [each for each in fetches if not each.is_lookup]
+    seconds = compute + sum(each.tiles * (each.drain + each.latency) for each in fetches if each.is_lookup)
+    looped = sorted((each for each in (*ahead, store) if each and each.tiles > 1), key=lambda each: -each.tiles)
+    seconds += runs_kernels * sum((each.tiles - 1) * each.on_links for each in looped)
+    for each in looped:
+        pairs, odd = divmod(each.tiles - 1, 2)
+        trip = seconds / each.tiles
+        seconds = max(seconds, pairs * (trip + each.drain + each.latency) + (1 + odd) * trip)
+    for in_dram in (False, True) if looped else ():
+        draining = sum((each.tiles - 1) * each.drain for each in looped if each.in_dram == in_dram)
+        seconds = max(seconds, draining + compute / looped[0].tiles)
+    return Work(ahead, seconds, store, sum(each.buffer_bytes for each in (*fetches, store) if each))
+
+
+def _key(facts: StageFacts, task: Task) -> Hashable:
+    homes = ((home.layout, home.buffer.space) for home in task.homes)
+    return facts.class_of[task.op.result], task.kind, task.decided.weights, task.replicated, *homes
+
+
+def _moves(at: int, task: Task, first_flow: int) -> Iterator[_Move]:
+    op, homes, split = task.op, task.homes, split_of(task.profile.executed, task.decided.tiling)
+    if task.kind == "gather":
+        yield _Move(at, 0, homes[0], first_flow + task.replicated[0], is_whole=True)
+    elif task.kind != "op":
+        is_out, result = task.kind == "offload", first_flow + len(task.profile.op.operands)
+        yield from [_Move(at, int(is_out), homes[is_out], result, is_out, is_whole=True)] * (not task.exchange)
+    else:
+        for number, (operand, home) in enumerate(zip(op.operands[: None if task.updated_dim is None else BASE], homes)):
+            is_resident = task.decided.weights[number] == "resident"
+            if home.buffer.space == "dram" or not (is_resident or is_in_place(home.layout, split, operand.access)):
+                is_own, is_lookup = number in task.replicated, bool(operand.access.lookups)
+                yield _Move(at, number, home, first_flow + number, is_own=is_own, is_lookup=is_lookup)
+        is_partial = any(axis.factor >= op.rank for axis in split.axes)
+        if is_partial or homes[-1].buffer.space == "dram" or task.updated_dim is not None:
+            yield _Move(at, len(homes) - 1, homes[-1], first_flow + len(op.operands), is_store=True)
+
+
+def _figures(estimates: Estimates, moves: Sequence[_Move]) -> Array:
+    flows, rates, machine = estimates.flows, estimates.rates, estimates.rates.machine
+    at, is_whole, is_own = map(np.array, zip(*((move.flow, move.is_whole, move.is_own) for move in moves)))
+    in_dram = np.array([move.far_end.buffer.space == "dram" for move in moves])
+    layouts = [Split.whole(()) if move.is_own else move.far_end.layout for move in moves]
+    owners, way = estimates.paired(at, layouts, np.arange(len(moves)))
+    at_ends, on_links, latency, signal = estimates.transit(at, owners, way, in_dram)
+    if not machine.dram.is_local:
+        edge = estimates.from_edge
+        at_ends, on_links, latency = (np.where(in_dram, a[at], b) for a, b in zip(edge, (at_ends, on_links, latency)))
+        signal = np.where(in_dram, rates.early_signal(latency - machine.dram.latency), signal)
+    on_links = on_links * ~is_own
+    latency = np.where(is_own, machine.dram.latency + rates.latency(np.array(1), np.array(1)), latency)
+    at_ends = np.where(is_own, flows.tile_bytes[at] / min(rates.own_dram, rates.port), at_ends)
+    joined = np.where(is_whole, flows.count[at], 1)
+    latency = latency + (on_links > 0) * machine.software_seconds(flows.tile_bytes[at] * flows.narrowing[at] * joined)
+    drain = np.maximum(at_ends, on_links) * joined
+    return np.array([flows.count[at] / joined, flows.buffer_bytes[at], drain, on_links * joined, latency, signal])
