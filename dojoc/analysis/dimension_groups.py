@@ -6,11 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-
 from dojoc.analysis.op_classes import OpClass, data_inputs, profiles_of
+from dojoc.analysis.repeats import numbered
 from dojoc.ir.graph import Graph, Value
 
 K = TypeVar("K", bound=Hashable)
@@ -46,7 +43,15 @@ def dimension_groups(graph: Graph) -> dict[Value, tuple[int, ...]]:
 def _grouped(counts: Mapping[K, int], links: Iterable[tuple[K, int, K, int]]) -> dict[K, tuple[int, ...]]:
     *firsts, count = accumulate(counts.values(), initial=0)
     first = dict(zip(counts, firsts))
-    pairs = np.array([(first[a] + factor, first[b] + dim) for a, factor, b, dim in links], int).reshape(-1, 2)
-    graph = sparse.coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count))
-    groups = connected_components(graph, directed=False)[1].tolist()
+    lower = list(range(count))  # Union-find, as importing SciPy's would take a twentieth of a small compile
+
+    def lowest(node: int) -> int:
+        while lower[node] != node:
+            lower[node] = node = lower[lower[node]]
+        return node
+
+    for a, factor, b, dim in links:
+        ends = lowest(first[a] + factor), lowest(first[b] + dim)
+        lower[max(ends)] = min(ends)
+    groups = numbered(map(lowest, range(count))).tolist()
     return {key: tuple(groups[at : at + counts[key]]) for key, at in first.items()}

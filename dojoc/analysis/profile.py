@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -119,19 +118,13 @@ class Profile:
 @per_graph
 def profiles_of(graph: Graph) -> dict[Value, Profile]:
     """Each op's profile, by its result. Ops that cost the same share one, also across graphs."""
-    bodies: dict[int, Body] = {}
-    known: dict[Hashable, Profile] = {}
-    found = {}
-    for op in graph.ops:
-        operands = [(o.value.shape, o.value.dtype, o.access) for o in op.operands]
-        if (key := (id(op.body), op.sizes, op.rank, op.result.dtype, *operands)) not in known:
-            body = bodies.get(id(op.body)) or bodies.setdefault(id(op.body), _without_numbers(op.body))
-            nameless = tuple(
-                Operand(replace(o.value, name=f"${at}"), _at_first_row(o)) for at, o in enumerate(op.operands)
-            )
-            known[key] = _profile(Op(replace(op.result, name=""), op.sizes, nameless, body))
-        found[op.result] = known[key]
-    return found
+    by_form = {form: _profile_of(op) for form, op in {op.form: op for op in graph.ops}.items()}
+    return {op.result: by_form[op.form] for op in graph.ops}
+
+
+def _profile_of(op: Op) -> Profile:
+    nameless = tuple(Operand(replace(o.value, name=f"${at}"), _at_first_row(o)) for at, o in enumerate(op.operands))
+    return _profile(Op(replace(op.result, name=""), op.sizes, nameless, _without_numbers(op.body)))
 
 
 _profile = lru_cache(maxsize=4096)(Profile)

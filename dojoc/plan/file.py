@@ -29,7 +29,7 @@ P = TypeVar("P", bound="PlanFile")
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # Few are ever read on their own.
 
 
 class Fusion(_Table):

@@ -30,7 +30,7 @@ from dojort.mesh.instructions import When
 def reading(op: Op, instead: Mapping[Value, Value]) -> Op:
     if not any(operand.value in instead for operand in op.operands):
         return op
-    return replace(op, operands=tuple(Operand(instead.get(o.value, o.value), o.access) for o in op.operands))
+    return op.alike(op.result, [instead.get(o.value, o.value) for o in op.operands], op.layers)
 
 
 def assemble(

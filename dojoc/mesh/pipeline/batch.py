@@ -8,10 +8,11 @@ would wait for the whole batch.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import prod
+from typing import Any, TypeVar
 
 from dojoc.analysis.op_classes import data_inputs
 from dojoc.ir.graph import Graph, Op, Operand, Shape, Value
@@ -24,6 +25,8 @@ from dojort.dtypes import DType
 from dojort.errors import OptionError
 from dojort.kernel.access import Access, Index
 from dojort.kernel.body import Step, identity
+
+T = TypeVar("T")
 
 _REMEDY = "Use one replica and one microbatch (--microbatches 1); --stages still works"
 
@@ -70,6 +73,7 @@ class _Splitter:
         self._totals: dict[Value, str] = {}
         self._scales: set[Value] = set()  # And the largest magnitudes that they follow from
         self._reread: set[Value] = set()  # By ops that are made again, part by part, later than their originals
+        self._known: dict[Hashable, Any] = {}
 
     def run(self) -> SplitGraph:
         graph = self._graph
@@ -94,13 +98,20 @@ class _Splitter:
         dims = {part: dim for (_, dim), part in self._cut.items()} | dict.fromkeys(self._scales, 0)
         return SplitGraph(split, dims, totals)
 
+    def _once(self, find: Callable[..., T], op: Op, *args: Hashable) -> T:
+        """For all ops that are alike."""
+        if (key := (find.__name__, op.form, *args)) not in self._known:
+            self._known[key] = find(op, *args)
+        found: T = self._known[key]
+        return found
+
     def _mark(self, value: Value, dim: int) -> Value:
         self._batched[value] = dim
-        self._cut[value, dim] = replace(value, shape=self._shrunk(value.shape, dim))
+        self._cut[value, dim] = Value(value.name, self._shrunk(value.shape, dim), value.dtype)
         return self._cut[value, dim]
 
     def _shrunk(self, shape: Shape, dim: int) -> Shape:
-        return (*shape[:dim], int(shape[dim] * self._share), *shape[dim + 1 :])
+        return (*shape[:dim], shape[dim] * self._share.numerator // self._share.denominator, *shape[dim + 1 :])
 
     def _add(self, op: Op) -> None:
         factors = self._batch_factors(op)
@@ -125,7 +136,7 @@ class _Splitter:
                 self._scales.add(op.result)
             return
         factor = min(factors)
-        if len(factors) > 1 or (dims := self._dims_along(op, factor)) is None:
+        if len(factors) > 1 or (dims := self._once(self._dims_along, op, factor)) is None:
             raise _mixes(op)
         if factor < op.rank:
             result = self._mark(op.result, factor)
@@ -136,9 +147,12 @@ class _Splitter:
         self._emit_part(op, factor, dims, result)
 
     def _batch_factors(self, op: Op) -> set[int]:
+        return self._once(self._factors_along, op, *[self._batched.get(operand.value) for operand in op.operands])
+
+    def _factors_along(self, op: Op, *dims: int | None) -> set[int]:
         factors = set()
-        for operand in op.operands:
-            if (dim := self._batched.get(operand.value)) is not None:
+        for operand, dim in zip(op.operands, dims):
+            if dim is not None:
                 index = next(index for index in normalize(operand, op.sizes).access.indexes if dim in index.dims)
                 factor = max(index.terms, key=lambda term: term[1], default=(None,))[0]
                 if factor is None or self._dim_along(operand, op.sizes, factor) != dim:
@@ -169,12 +183,18 @@ class _Splitter:
         return None if factor in pinned_factors(op) else dims
 
     def _emit_part(self, op: Op, factor: int, dims: Mapping[int, int], result: Value) -> None:
+        values = [operand.value for operand in op.operands]
+        for number, dim in dims.items():
+            values[number] = self._part_of(values[number], dim, op.layers)
+        self._ops.append(self._once(self._part, op, factor).alike(result, values, op.layers))
+
+    def _part(self, op: Op, factor: int) -> Op:
         sizes = self._shrunk(op.sizes, factor)
         operands = list(op.operands)
-        for number, dim in dims.items():
+        for number, dim in (self._dims_along(op, factor) or {}).items():
             whole = normalize(operands[number], op.sizes)
             indexes = (replace(i, terms=tuple(t for t in i.terms if sizes[t[0]] > 1)) for i in whole.access.indexes)
-            part = self._part_of(whole.value, dim, op.layers)
+            part = replace(whole.value, shape=self._shrunk(whole.value.shape, dim))
             operands[number] = normalize(Operand(part, Access(tuple(indexes), whole.access.fill)), sizes)
         body: list[Step] = []
         moved: list[int] = []
@@ -185,7 +205,8 @@ class _Splitter:
             moved.append(len(body) - 1)
         if self._is_padded and factor >= op.rank:
             self._mask_padding(body, op, factor, sizes[factor])
-        self._ops.append(replace(op, result=result, sizes=sizes, operands=tuple(operands), body=tuple(body)))
+        result = replace(op.result, shape=sizes[: op.rank])
+        return replace(op, result=result, sizes=sizes, operands=tuple(operands), body=tuple(body))
 
     def _mask_padding(self, body: list[Step], op: Op, factor: int, length: int) -> None:
         """The last step reduces the batch. Of a matmul's operands, it is enough to mask the smaller."""
@@ -232,7 +253,7 @@ class _Splitter:
         part = self._namer.value(f"{value.name}.part", self._shrunk(value.shape, dim), value.dtype)
         self._cut[value, dim] = part
         maker = self._whole.get(value)
-        if maker is not None and (dims := self._dims_along(maker, dim)) is not None:
+        if maker is not None and (dims := self._once(self._dims_along, maker, dim)) is not None:
             self._reread.update(operand.value for operand in maker.operands)
             self._emit_part(maker, dim, dims, part)
             return part

@@ -78,8 +78,8 @@ def best_cuts(chain: Chain, stages: int, allowed: Array) -> list[int]:
 
     held = np.concatenate([[0], chain.held.cumsum()])[bounds]
     sizes = np.where(times < inf, held[None, :] - held[:, None], inf)
-    times[sizes > max(chain.room, _least_maxima(sizes, stages)[-1])] = inf
-    limits = np.unique(times[(times >= _least_maxima(times, stages)[-1]) & (times < inf)])
+    times[sizes > max(chain.room, _least_maximum(sizes, stages))] = inf
+    limits = np.unique(times[(times >= _least_maximum(times, stages)) & (times < inf)])
 
     best, best_path = inf, []
     ranges = [(0, len(limits) - 1, 0.0), (0, 0, 0.0)]  # With a floor under the sums that these limits allow
@@ -104,19 +104,25 @@ def slowest_shares(work: Array, most: int, repeats: Sequence[Array]) -> Array:
 
     def least(allowed: Array) -> Array:
         at = before[[0, *allowed, len(work)]]
-        return _least_maxima(np.where(np.tri(len(at), k=-1), inf, at - at[:, None]), most)
+        slowest, found = at, [at[-1]]  # Of so many stages, up to each boundary
+        for _ in range(min(most, len(at)) - 1):
+            # The last stage is best cut where it is about as slow as the slowest before it.
+            cuts = (slowest + at).searchsorted(at) - [[0], [1]]
+            slowest = np.maximum(slowest[cuts.clip(0)], at - at[cuts.clip(0)]).min(axis=0)
+            found.append(slowest[-1])
+        return np.pad(found, (0, most - len(found)), "edge")
 
     free = least(np.arange(1, len(work), len(work) // tuning.MOST_BOUNDARIES + 1))
     alike = np.min([np.full(most, inf), *map(least, repeats[:: len(repeats) // 4 + 1])], axis=0)
     return np.where((np.arange(most) >= 3) & (alike <= tuning.ALIKE_ALLOWANCE * free), alike, free)
 
 
-def _least_maxima(costs: Array, steps: int) -> Array:
-    """Over all paths of one step, of two and so on, the least that the dearest step can cost."""
-    dearest = [costs[0]]
+def _least_maximum(costs: Array, steps: int) -> float:
+    """Over all paths of so many steps, the least that the dearest step can cost."""
+    dearest = costs[0]
     for _ in range(steps - 1):
-        dearest.append(np.maximum(dearest[-1][:, None], costs).min(axis=0))
-    return np.array(dearest)[:, -1]
+        dearest = np.maximum(dearest[:, None], costs).min(axis=0)
+    return float(dearest[-1])
 
 
 def _shortest_path(times: Array, steps: int) -> list[int]:

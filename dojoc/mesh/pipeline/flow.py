@@ -19,7 +19,7 @@ from dojort.dtypes import Array
 
 
 def sources(op: Op) -> list[Value]:
-    return list(dict.fromkeys(operand.value for operand in op.operands))
+    return [*{operand.value: None for operand in op.operands}]
 
 
 def signature(op: Op) -> Hashable:

@@ -30,7 +30,7 @@ _BYTES, _FP8 = (DType.I8, DType.U8), (DType.F8_E4M3, DType.F8_E5M2)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # Few are ever read on their own.
 
 
 class Multiplier(Section):

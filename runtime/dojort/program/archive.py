@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
 from dojort.collecting import rare_collections
@@ -49,10 +50,10 @@ def write_archive(
     if isinstance(code, Code):
         stages = (s if twins[at] == at else replace(s, setup=(), sections=()) for at, s in enumerate(code.stages))
         code = replace(code, stages=tuple(stages))
-    # pydantic's own writer turns an infinity or a NaN within a nested union into null.
-    text = json.dumps(_schema(is_rdu).dump_python(code, mode="json"), separators=(",", ":"))
+    # The schema's own writer turns an infinity or a NaN within a nested union into null.
+    text = to_json(_schema(is_rdu).dump_python(code, mode="json"), inf_nan_mode="constants")
     entries = {} if arrays is None else _array_entries(code, arrays)
-    entries["rdu" if is_rdu else "code"] = Entry.of(np.frombuffer(zlib.compress(text.encode()), np.uint8))
+    entries["rdu" if is_rdu else "code"] = Entry.of(np.frombuffer(zlib.compress(text), np.uint8))
     entries |= {_TWINS: Entry.of(np.array(twins, np.uint32))} if twins != list(range(len(twins))) else {}
     entries |= {_UNTRAINED: Entry.of(np.zeros(0, np.uint8))} if is_untrained and arrays is not None else {}
     with replacing(path) as draft:
