@@ -41,8 +41,8 @@ def _matmuls(of: Estimates) -> list[Array]:
     """Their cycles on the matrix unit, on the vector unit, in transposes and in ramps, and the bytes that they read."""
     table, machine = of.table, of.rates.machine
     unit, (dot, row) = machine.matrix, table.dots.of(of.owners)
-    tile = of.tile[:, row]
-    batch, (m, n, k) = product(tile, table.dots.masks[:, dot]), product(tile, table.dot_sides[:, :, dot])
+    tile = of.tile.take(row, -1)
+    batch, (m, n, k) = product(tile, table.dots.masks.take(dot, -1)), product(tile, table.dot_sides.take(dot, -1))
     lanes = batch * m * n * k / np.array([machine.lanes(dtype) for dtype in table.dot_types])[dot]
     width = machine.core.transpose_width
     turns, turns_swapped = (each.total(dot, tile) / width for each in table.transposes[1:]) if width else (0.0, 0.0)

@@ -63,8 +63,8 @@ class Estimates:
         rows = np.ascontiguousarray(counts.transpose(1, 2, 0), float)
         self.cuts, self.trips, self._is_outer = rows[:2], rows[2], rows[3] == FIRST
         self.spread = rows[0] * rows[1]
-        self.tile = np.ceil(table.sizes[:, owners] / (self.spread * self.trips))
-        is_kept = table.is_kept[:, owners]
+        self.tile = np.ceil(table.sizes.take(owners, -1) / (self.spread * self.trips))
+        is_kept = table.is_kept.take(owners, -1)
         self.parts, self.steps = product(self.spread, ~is_kept), product(self.trips, ~is_kept)
         self.results = product(self.tile, is_kept)
         self.is_stored = (self.parts > 1) | table.is_update[owners]  # Even if its home is in SRAM
@@ -87,7 +87,7 @@ class Estimates:
     def scratch_bytes(self) -> Array:
         term, row = self.table.scratch.of(self.owners)
         largest = np.zeros(len(self.owners))
-        np.maximum.at(largest, row, product(self.tile[:, row], self.table.scratch.masks[:, term]))
+        np.maximum.at(largest, row, product(self.tile.take(row, -1), self.table.scratch.masks.take(term, -1)))
         return aligned(4 * largest)
 
     @cached_property
@@ -101,7 +101,7 @@ class Estimates:
 
     @cached_property
     def readers(self) -> Readers:
-        orders = self.table.mesh_order[:, self.owners], self.table.mesh_place[:, self.owners]
+        orders = self.table.mesh_order.take(self.owners, -1), self.table.mesh_place.take(self.owners, -1)
         return Readers(self.cuts, self._is_outer, self.tile * self.trips, *orders)
 
     @cached_property
@@ -131,12 +131,12 @@ class Estimates:
     def typical_seconds(self) -> Array:
         """Per flow: what fetching an operand from an unknown layout adds to the op, or reducing the result."""
         flows, rates, readers = self.flows, self.rates, self.readers
-        inner, extents = readers.inner_extents[:, flows.row], flows.extents
-        is_cut = (readers.is_cut_within[:, :, flows.row] & flows.varies).any(1)
+        inner, extents = readers.inner_extents.take(flows.row, -1), flows.extents
+        is_cut = (readers.is_cut_within.take(flows.row, -1) & flows.varies).any(1)
         shuffled = _ALL_TO_ALL * is_cut * inner / extents
         crossing = [flows.multicast[side] + shuffled[side] * rates.relief(side, inner[side]) for side in (0, 1)]
         drain = np.maximum(*self._drains(_EVERY, extents, crossing))
-        hops = np.maximum(flows.reach, readers.inner_hops[:, flows.row] * ~flows.is_result)
+        hops = np.maximum(flows.reach, readers.inner_hops.take(flows.row, -1) * ~flows.is_result)
 
         at = flows.results
         drain[at] = np.maximum(*self.reducing)
@@ -230,17 +230,17 @@ class Estimates:
         flows, rates, probes, owner = self.flows, self.rates, self.table.probes, way.owner
         stream, row = flows.stream[at], flows.row[at]
         # Every position that is looked up is a message of its own, from each owner of a part of its row.
-        parts = np.vstack([self.spread * self.trips, np.ones(len(self.owners))])[probes.major[:, stream], row]
+        parts = np.vstack([self.spread * self.trips, np.ones(len(self.owners))])[probes.major.take(stream, -1), row]
         messages = flows.looked_up[at] * product(
-            np.ceil(owners.read_parts[:, owner] / parts), probes.is_direct[:, stream]
+            np.ceil(owners.read_parts.take(owner, -1) / parts), probes.is_direct.take(stream, -1)
         )
         per_byte = np.minimum(messages / flows.tile_bytes[at], 1 / self.table.element_bytes[stream])
         crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
         padding = np.maximum(per_byte * rates.machine.noc.packet, 1)
         at_ends, on_links = (
-            each * padding for each in self._drains(at, owners.read_extents[:, owner], crossing, in_dram)
+            each * padding for each in self._drains(at, owners.read_extents.take(owner, -1), crossing, in_dram)
         )
-        latency = rates.latency_of(way, self.readers.must_cross(rates.shape)[:, row])
+        latency = rates.latency_of(way, self.readers.must_cross(rates.shape).take(row, -1))
         return Transit(at_ends, on_links, latency + in_dram * rates.machine.dram.latency, rates.early_signal(latency))
 
     def _drains(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> tuple[Array, Array]:
@@ -265,7 +265,7 @@ class Estimates:
             on_links * machine.die.edge_bandwidth * machine.noc.efficiency >= tuning.WORTH_GATHERING * tile_bytes
         )
         gathered = self._gather_shares[flows.stream[at]] * is_remote
-        tiles = np.where(gathered, product(self.trips[:, flows.row[at]], flows.varies[:, at]), flows.count[at])
+        tiles = np.where(gathered, product(self.trips.take(flows.row[at], -1), flows.varies[:, at]), flows.count[at])
         starting = latency + machine.software_seconds(tile_bytes * np.where(gathered, tiles, 1))
         # Tiles that are read where they lie each wait, two at a time, for what the compute does not hide.
         starting += (
@@ -305,15 +305,15 @@ class Flows:
         self.results = table.streams.counts[owners].cumsum() - 1
         self.firsts = self.results + 1 - table.streams.counts[owners]
         self.is_result = stream == table.results[owners][row]
-        self.varies = table.streams.masks[:, stream]
+        self.varies = table.streams.masks.take(stream, -1)
 
-        self._tile = tile = estimates.tile[:, row]
+        self._tile = tile = estimates.tile.take(row, -1)
         self.tile_bytes = product(tile, self.varies) * table.element_bytes[stream]
         self.tile_bytes[self.results] = estimates.results * estimates.result_element_bytes
         index, flow = table.windows.of(stream)
-        lengths, steps = tile[:, flow], table.window_steps[:, index]
+        lengths, steps = tile.take(flow, -1), table.window_steps.take(index, -1)
         held = np.minimum(product(lengths, steps > 0), 1 + (steps * (lengths - 1)).sum(0))
-        np.multiply.at(self.tile_bytes, flow, held / product(lengths, table.windows.masks[:, index]))
+        np.multiply.at(self.tile_bytes, flow, held / product(lengths, table.windows.masks.take(index, -1)))
         self.tile_bytes = self.tile_bytes.round()
         self.narrowing = np.ones(len(row))  # Its bytes on the way, over those in its buffer
         if estimates.rates.machine.noc.narrow_sums:
@@ -321,18 +321,18 @@ class Flows:
 
         self.count = np.ones(len(row))  # Transfers in the whole op
         if (estimates.trips > 1).any():
-            trips, place = estimates.trips[:, row], table.loop_place[:, owners[row]]
+            trips, place = estimates.trips.take(row, -1), table.loop_place.take(owners[row], -1)
             self.count = product(trips, place < ((place + 1) * (self.varies & (trips > 1))).max(0))
         self.buffer_bytes = aligned(self.tile_bytes) * np.minimum(self.count, 2)
 
         rates, readers = estimates.rates, estimates.readers
-        self.extents = readers.extents[:, row]
-        self.groups = product(estimates.cuts[:, :, row], self.varies)  # The different tiles along a line at once
+        self.extents = readers.extents.take(row, -1)
+        self.groups = product(estimates.cuts.take(row, -1), self.varies)  # The different tiles along a line at once
         self.distinct_bytes = self.tile_bytes * self.groups[0] * self.groups[1]
         # From the first to the last of the cores that have the same tile
-        self.reach = (readers.spans[:, :, row] * ~self.varies).sum(1, dtype=np.int32)
+        self.reach = (readers.spans.take(row, -1) * ~self.varies).sum(1, dtype=np.int32)
         # The share of a line's tiles that replication puts on one link. Faster groups are interleaved, and share it.
-        widest = (readers.widths[:, :, row] * ~self.varies).max(1)
+        widest = (readers.widths.take(row, -1) * ~self.varies).max(1)
         self.multicast = np.array([widest[s] / self.extents[s] * rates.relief(s, widest[s]) for s in (0, 1)])
         self.down_rate = np.full(len(row), rates.y)  # What a column gets of the links down the mesh
         if rates.columns_per_link > 1:  # Neighbours that read the same tile have their shared link to themselves.
@@ -348,4 +348,4 @@ class Flows:
     @cached_property
     def looked_up(self) -> Array:
         """The positions that one tile looks up, or 1."""
-        return product(self._tile, self._estimates.table.probes.looked_up[:, self.stream])
+        return product(self._tile, self._estimates.table.probes.looked_up.take(self.stream, -1))

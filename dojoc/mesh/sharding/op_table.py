@@ -1,7 +1,8 @@
 """The facts about a stage's op classes that costs follow from, as arrays, so that one NumPy call can price them all.
 
 Factors are padded to one width with factors of size 1, and come first in every array. A *stream* is an operand of a
-class or, after those, its result.
+class or, after those, its result. Columns are picked by `take`: indexing would leave the factors next to each other in
+memory, and reducing over them several times as slow.
 """
 
 from __future__ import annotations
@@ -32,7 +33,8 @@ def masks(sets: Iterable[Iterable[int]], width: int) -> Array:
 
 def product(table: Array, mask: Array) -> Array:
     """Over the factors in `mask`. In both, factors are the last axis but one."""
-    return np.asarray(np.where(mask, table, 1).prod(axis=-2))
+    wide = table if table.shape[-mask.ndim :] == mask.shape else np.broadcast_arrays(table, mask)[0]
+    return np.asarray(wide.prod(axis=-2, where=mask))
 
 
 class Terms:
@@ -52,7 +54,7 @@ class Terms:
     def total(self, owners: Array, tile: Array, unit: int = 1) -> Array:
         """Each owner's sum, with each term counted in whole `unit`s."""
         term, row = self.of(owners)
-        points = product(tile[:, row], self.masks[:, term])
+        points = product(tile.take(row, -1), self.masks.take(term, -1))
         return np.bincount(row, self.weights[term] * np.ceil(points / unit), len(owners)).astype(float)
 
 

@@ -43,13 +43,13 @@ class Owners:
         sides = np.array([[numbers.setdefault(side, len(numbers)) for side in _axes(each)] for each in layouts])
         depth = max([1, *map(len, numbers)])
         table = np.array([(*side, *(_NO_AXIS,) * (depth - len(side))) for side in numbers], float)
-        dim, step, count, stride, filled = table[sides[which]].T  # Each (axis, side, owner)
+        dim, step, count, stride, filled = table.T.take(sides[which].T, -1)  # Each (axis, side, owner)
         dim, self.probes, self.streams = dim.astype(np.int64), probes, streams
         self.extents = count.prod(0)
         self.slowest_down = dim[0, 0], count[0, 0]
         # (side, dimension, owner), less the parts that hold only padding, and then less those that are not read
         self.cuts = np.where(dim[:, :, None] == np.arange(probes.rank)[:, None], filled[:, :, None], 1).prod(0)
-        read = np.ceil(self.cuts * probes.covered[:, streams])
+        read = np.ceil(self.cuts * probes.covered.take(streams, -1))
         self.read_extents, self.read_parts = read.prod(1), read.prod(0)
 
         positions = np.zeros((2, len(which), POINTS))
@@ -69,13 +69,13 @@ class Readers:
         self.cuts, self._block = cuts, block
         self.extents = self.inner_extents = cuts.prod(1)
         self.is_cut_within = (cuts > 1) & ~is_outer
-        tilings = np.arange(cuts.shape[2])
+        order, place = (each * cuts.shape[2] + np.arange(cuts.shape[2]) for each in (order, place))
 
         def strides(counts: Array) -> Array:
-            before = counts[:, order, tilings]
+            before = counts.reshape(2, -1).take(order, 1)
             for factor in range(1, len(order)):
                 before[:, factor] *= before[:, factor - 1]
-            return np.asarray(before[:, -1:] / before[:, place, tilings])
+            return np.asarray(before[:, -1:] / before.reshape(2, -1).take(place, 1))
 
         if is_outer.any():
             inner = np.where(is_outer, 1, cuts)
@@ -91,7 +91,7 @@ class Readers:
     def positions(self, tilings: Array, varies: Array, points: Array) -> Array:
         """(point, side, tiling): the first core that reads each of the `points`, which are (tiling, factor, point)."""
         positions = np.zeros((2, len(tilings), POINTS))
-        for factor, is_cut in enumerate(varies & (self.cuts[:, :, tilings] > 1).any(0)):
+        for factor, is_cut in enumerate(varies & (self.cuts.take(tilings, -1) > 1).any(0)):
             if (cut := np.flatnonzero(is_cut)).size:
                 at = tilings[cut]
                 parts = np.floor(points[cut, factor] / self._block[factor, at, None])
@@ -133,8 +133,8 @@ def travel(
     `arrivals` is (side, position).
     """
     tilings, sides = flows.row[reading], np.arange(2)[:, None] * arrivals.shape[1]
-    firsts = readers.positions(tilings, flows.varies[:, reading], owners.probes.factors[flows.stream[reading]])
-    places = [owners.positions, firsts, firsts + flows.reach[:, reading].astype(np.int16)]
+    firsts = readers.positions(tilings, flows.varies.take(reading, -1), owners.probes.factors[flows.stream[reading]])
+    places = [owners.positions, firsts, firsts + flows.reach.take(reading, -1).astype(np.int16)]
     places += [arrivals.take(each + sides) for each in places]
     if blocks is None:
         owner = reader = np.arange(len(reading))
@@ -151,7 +151,7 @@ def travel(
         figures = np.concatenate(found, axis=-1)
     total, hops, seconds = figures
     # Whether data is gathered, shuffled or squeezed, the busiest link has about twice the mean.
-    shares = 2 / SPREAD * total / np.maximum(owners.extents[:, owner], readers.extents[:, tilings[reader]])
+    shares = 2 / SPREAD * total / np.maximum(owners.extents.take(owner, -1), readers.extents.take(tilings[reader], -1))
     shares = np.maximum(shares, _funnelled(owners, owner, readers, tilings[reader]))
     return Travel(owner, reader, np.minimum(shares, 1), hops.astype(np.int32), seconds)
 
@@ -174,7 +174,7 @@ def _funnelled(owners: Owners, owner: Array, readers: Readers, tilings: Array) -
     down, across = readers.cuts[:, factor, tilings]
     sources = np.where((factor >= 0) & (down == 1), np.minimum(count, across), 1)
     factor = readers.slowest_across[tilings]
-    is_major = major[:, streams] == factor
+    is_major = major.take(streams, -1) == factor
     down, across = readers.cuts[:, factor, tilings]
     targets = np.where(is_major.any(0), np.clip(owners.cuts[0][is_major.argmax(0), owner] / down, 1, across), 1)
     return np.asarray(1 - 1 / np.array([sources, targets]))

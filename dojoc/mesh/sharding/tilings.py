@@ -40,7 +40,8 @@ def cheapest(profile: Profile, rates: Rates, splits: Array, free: Collection[int
 def rough_seconds(profile: Profile, rates: Rates, splits: Array, free: Collection[int] = ()) -> Array:
     """A tile's work at peak, half of its bytes on one link, and a latency. Far cheaper than an estimate."""
     op, core, work = profile.op, rates.machine.core, profile.work
-    spread = (splits[:, 0] * splits[:, 1]).T
+    cuts = np.ascontiguousarray(splits[:, :2].transpose(1, 2, 0), float)
+    spread = cuts[0] * cuts[1]
     points = np.exp(_term_masks(profile) @ np.log(np.ceil(np.array(op.sizes)[:, None] / spread)))
     per_byte = 0.5 / min(rates.port, rates.y, rates.x)
     weights = [
@@ -49,7 +50,7 @@ def rough_seconds(profile: Profile, rates: Rates, splits: Array, free: Collectio
         *(per_byte * operand.value.dtype.bytes * (at not in free) for at, operand in enumerate(op.operands)),
     ]
     sums = (spread[op.rank :] > 1).any(axis=0) * per_byte * profile.partial_dtype.bytes
-    latency = rates.latency(*np.einsum("nsf->fsn", splits[:, :2]).prod(axis=0))
+    latency = rates.latency(*cuts.prod(axis=1))
     return np.asarray(np.array(weights) @ points[:-1] + sums * points[-1] + latency * (sums > 0) + latency / 2)
 
 
