@@ -1,6 +1,13 @@
-"""Gives splits their loops, which overlap transfers with compute and make tiles fit."""
+"""Gives splits their loops, which overlap transfers with compute and make tiles fit.
+
+A greedy path to ever smaller tiles finds loops for each share of SRAM. Where much time is at stake, a local search then
+trades trips between factors, since one early step of the path can leave a tile too thin or padded.
+"""
 
 from __future__ import annotations
+
+from functools import cache
+from itertools import permutations
 
 import numpy as np
 
@@ -8,7 +15,7 @@ from dojoc.analysis.op_classes import OpClass
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.op_table import Tilings
 from dojoc.mesh.sharding.surroundings import Surroundings
-from dojoc.mesh.sharding.tilings import distinct, fewest, joined, unlooped
+from dojoc.mesh.sharding.tilings import distinct, fewest
 from dojoc.plan.mesh import TRIPS
 from dojoc.search import tuning
 from dojort.dtypes import Array
@@ -16,43 +23,46 @@ from dojort.dtypes import Array
 
 def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     """Each split with the loops that make it fastest within each of a few shares of SRAM."""
-    machine = around.rates.machine
-    # Halving a tile first frees nothing, since it then has two buffers, and a third pads.
-    thirds, quarters = np.array([2, 3]), np.array([2, 3, 4])
-    looped = _down_paths(splits, around, quarters if machine.core.runs_kernels else thirds)
-    if machine.dram.is_local and not machine.core.runs_kernels:
-        # Padding shifts a block off the DRAM that holds it. Neither path is always the better, so both are offered.
-        shifted = {each: unlooped(rows) for each in looped if len(rows := _shifted(each, looped[each]))}
-        others = _down_paths(shifted, around, quarters) if shifted else {}
-        looped |= {each: joined(looped[each], others[each]) for each in others}
-    return looped
+    core, first = around.rates.machine.core, Estimates.of(around.table, around.rates, splits)
+    stops, times, sizes = _paths(first, around)
+    shares = tuning.KERNEL_SRAM_SHARES if core.runs_kernels else tuning.SRAM_SHARES
+    limits = np.maximum(np.array(shares)[:, None] * core.sram, sizes[-1])
+    fitting = np.where(sizes <= limits[:, None], times, np.inf)
+    picks = (fitting <= (1 + tuning.SLIGHT) * fitting.min(axis=1, keepdims=True)).argmax(axis=1)
+    split = np.arange(len(first.owners))
+    found, seconds = stops[picks, split], times[picks, split]  # Each (share, split)
+
+    # A later share often has the same loops. They are then improved within the smallest.
+    is_searched = _are_worth_improving(first, seconds) & (np.diff(picks, axis=0, append=-1) != 0)
+    limits = np.minimum(limits, np.maximum(sizes[picks, split], core.sram))
+    improved = found.copy()
+    owners = np.broadcast_to(first.owners, picks.shape)
+    improved[is_searched] = _improved(around, *(each[is_searched] for each in (owners, found, seconds, limits)))
+    # Operands read in place need no loop, however large.
+    in_place = [] if core.runs_kernels else [stops[np.where(sizes[0] <= 2 * core.sram, 0, -1), split]]
+    offered = np.array([*in_place, *found, *improved])
+    return {c: distinct(np.concatenate(offered[:, at, :, : splits[c].shape[2]])) for c, at in first.ranges.items()}
 
 
-def _shifted(of: OpClass, tilings: Array) -> Array:
-    """Those whose loops pad a factor that is cut among cores."""
-    spread = tilings[:, 0] * tilings[:, 1]
-    block = -(-np.array(of.profile.op.sizes, np.int64) // spread)
-    return np.asarray(tilings[((block % tilings[:, TRIPS] > 0) & (spread > 1)).any(axis=1)])
+def _paths(first: Estimates, around: Surroundings) -> tuple[Array, Array, Array]:
+    """Each split takes ever smaller tiles, by the steps that cost the least time for the memory that they free.
 
-
-def _down_paths(splits: Tilings, around: Surroundings, steps: Array) -> dict[OpClass, Array]:
-    """Each split takes ever smaller tiles, by the `steps` that cost the least time for the memory that they free."""
-    table, sram = around.table, around.rates.machine.core.sram
-    runs_kernels, is_local = around.rates.machine.core.runs_kernels, around.rates.machine.dram.is_local
-    shares = tuning.SRAM_SHARES[1:3] if runs_kernels else tuning.SRAM_SHARES  # A kernel has the SRAM to itself.
-    first = Estimates.of(table, around.rates, splits)
-    owners, path = first.owners, [first.counts]
+    Gives (stop, split): the tiling, its seconds and its bytes.
+    """
+    table, machine, owners, path = around.table, around.rates.machine, first.owners, [first.counts]
+    sram, is_local, steps = machine.core.sram, machine.dram.is_local, np.array(tuning.LOOP_STEPS)[:, None, None]
+    smallest = (tuning.KERNEL_SRAM_SHARES if machine.core.runs_kernels else tuning.SRAM_SHARES)[-1] * sram
     seconds, memory = ([figure] for figure in _figures(first, around))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
-    toll = tuning.SLIGHT * (0.5 if around.rates.machine.matrix.weight_load_cycles else 2)
+    toll = tuning.SLIGHT * (0.5 if machine.matrix.weight_load_cycles else 2)
     active = np.arange(len(owners))
     while active.size:
         counts = path[-1][active]
-        block = -(-table.sizes[:, owners[active]].T.astype(np.int64) // (counts[:, 0] * counts[:, 1]))
+        block = _blocks(around, owners[active], counts)
         # Tiles that are far too large take long steps.
         length = np.maximum(np.sqrt(memory[-1][active] / sram / 2), 1).astype(np.int64)[:, None]
         length = 2 ** np.log2(length).astype(np.int64) if is_local else length
-        trips = fewest(block, counts[:, TRIPS] * length * steps[:, None, None])
+        trips = fewest(block, counts[:, TRIPS] * length * steps)
         way, row, factor = np.nonzero((trips > counts[:, TRIPS]) & table.is_loopable[:, owners[active]].T)
         trials, split = counts[row], active[row]
         trials[np.arange(len(row)), TRIPS, factor] = trips[way, row, factor]
@@ -63,25 +73,63 @@ def _down_paths(splits: Tilings, around: Surroundings, steps: Array) -> dict[OpC
         cut, pads = trips[way, row, factor], block[row, factor] % trips[way, row, factor] > 0
         balancing = (pads / 4 - 1) * freed / np.log(cut / counts[row, TRIPS, factor])
         price = np.where(is_local & (memory[-1][split] > tuning.FAR_TOO_LARGE * sram), balancing, price)
-        price = np.where(freed > 0, price, np.inf)
-        order = np.lexsort((price, split))
-        best = order[(np.diff(split[order], prepend=-1) > 0) & np.isfinite(price[order])]
+        best = _least_of_each(split, np.where(freed > 0, price, np.inf))
         for history, new in ((path, trials), (seconds, trial_seconds), (memory, trial_memory)):
             history.append(history[-1].copy())
             history[-1][split[best]] = new[best]
         active = split[best]
-        active = active[(memory[-1][active] > shares[-1] * sram) | (seconds[-1] < seconds[-2])[active]]
+        active = active[(memory[-1][active] > smallest) | (seconds[-1] < seconds[-2])[active]]
+    return np.array(path), np.array(seconds), np.array(memory)
 
-    stops, times, sizes = np.array(path), np.array(seconds), np.array(memory)
-    # Operands read in place need no loop, however large.
-    picks = [] if runs_kernels else [np.where(sizes[0] <= 2 * sram, 0, len(path) - 1)]
-    for share in shares:
-        fitting = np.where(sizes <= np.maximum(share * sram, sizes[-1]), times, np.inf)
-        picks.append((fitting <= (1 + tuning.SLIGHT) * fitting.min(axis=0)).argmax(axis=0))
-    chosen = stops[np.array(picks), np.arange(len(owners))]
-    return {
-        each: distinct(np.concatenate(chosen[:, at, :, : splits[each].shape[2]])) for each, at in first.ranges.items()
-    }
+
+def _are_worth_improving(first: Estimates, seconds: Array) -> Array:
+    """(share, split): whether it would gain much on its class's best, if its loops hid every transfer."""
+    ranges = first.ranges
+    runs = np.concatenate([np.full(at.stop - at.start, c.runs * len(c.members)) for c, at in ranges.items()])
+    starts, lengths = [at.start for at in ranges.values()], [at.stop - at.start for at in ranges.values()]
+    best = np.minimum.reduceat(runs * seconds, starts, axis=1)
+    gains = np.repeat(best, lengths, axis=1) - runs * first.compute
+    return np.asarray(gains > tuning.WORTH_REFINING * best[0].sum())
+
+
+def _improved(around: Surroundings, owners: Array, counts: Array, seconds: Array, limits: Array) -> Array:
+    """Each tiling makes the best of the moves that keep it within its limit of bytes, until none gains."""
+    table, moves, active = around.table, _moves(counts.shape[2]), np.arange(len(owners))
+    block, is_loopable = _blocks(around, owners, counts), table.is_loopable[:, owners].T
+    for _ in range(tuning.LOOP_MOVES):
+        before = counts[active, TRIPS]
+        trips = fewest(block[active], np.maximum(before * moves, 1).round().astype(np.int64))
+        is_moved = (trips != before) & is_loopable[active]
+        move, row = np.nonzero((is_moved == (moves != 1)).all(axis=2))
+        if not row.size:
+            break
+        trials, tiling = counts[active[row]], active[row]
+        trials[:, TRIPS] = trips[move, row]
+        trial_seconds, memory = _figures(Estimates(table, around.rates, owners[tiling], trials), around)
+        gains = (memory <= limits[tiling]) & (trial_seconds < (1 - tuning.WORTH_REFINING) * seconds[tiling])
+        best = _least_of_each(tiling, np.where(gains, trial_seconds, np.inf))
+        active = tiling[best]
+        counts[active], seconds[active] = trials[best], trial_seconds[best]
+    return counts
+
+
+@cache
+def _moves(factors: int) -> Array:
+    """(move, 1, factor): ratios of trips. One factor gets more or fewer, or one gets what another gives up."""
+    units = np.eye(factors)
+    ways = [*units, *-units, *(more - fewer for more, fewer in permutations(units, 2))]
+    return np.array([ratio**way for ratio in tuning.LOOP_RATIOS for way in ways]).reshape(-1, 1, factors)
+
+
+def _blocks(around: Surroundings, owners: Array, counts: Array) -> Array:
+    """(tiling, factor): what one core covers."""
+    return np.asarray(-(-around.table.sizes[:, owners].T.astype(np.int64) // (counts[:, 0] * counts[:, 1])))
+
+
+def _least_of_each(groups: Array, scores: Array) -> Array:
+    """The position of each group's lowest score, where that is finite."""
+    order = np.lexsort((scores, groups))
+    return np.asarray(order[(np.diff(groups[order], prepend=-1) > 0) & np.isfinite(scores[order])])
 
 
 def _figures(estimates: Estimates, around: Surroundings) -> tuple[Array, Array]:
