@@ -100,8 +100,9 @@ class Trials:
             except SramOverflowError as overflow:
                 if answer.capacity <= answer.formulation.frugal[1]:
                     raise
-                less = max(2 * overflow.excess, answer.capacity * tuning.SLIGHT * 2**attempt)
-                answer = self._within(answer, min(answer.capacity, answer.sram_bytes) - less)
+                sram = self.facts.machine.core.sram
+                share = min((sram / (sram + overflow.excess)) ** 2, 1 - tuning.SLIGHT * 2**attempt)
+                answer = self._within(answer, share * min(answer.capacity, answer.sram_bytes))
         return self._measured[solved]
 
     def corrected(self, measured: Trial) -> Answer | None:

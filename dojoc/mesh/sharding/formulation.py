@@ -169,10 +169,10 @@ class Formulation:
         transfer = np.maximum(held / own_rate, (held > 0) * results[0].bytes / machine.dram_rate)
         users = (facts.class_of[facts.graph.ops[visit.last].result] for visit in facts.liveness.visits[results[0]])
         seconds = counts * tuning.OFFLOAD_SHOWING * transfer * sum(user.runs for user in users) / of.runs
-        staying = len(results) - counts
-        passing = held * (counts > 0 if of.copies else staying / len(results))
+        staying, waiting = len(results) - counts, facts.liveness.waiting[:, node]
+        # Of as many as wait at once, all may be among those that stay.
+        passing = held * (counts > 0 if of.copies else np.minimum(staying / max(waiting.max(), 1), 1))
         own, options = self._new_node(len(counts))
-        waiting = facts.liveness.waiting[:, node]
         self._add(of, (own, node), (options, keys), waiting, seconds, passing, staying * held * of.copies)
         self._offloading[of] = (own, counts.ravel().astype(int).tolist())
 
