@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dojort.dtypes import Array
-from dojort.kernel.views import inverse, is_finite, packed
+from dojort.kernel.views import grouped, is_finite, packed, ungrouped
 
 Axes = tuple[int, ...]
 
@@ -26,18 +26,18 @@ def convolved(left: Array, right: Array, summed: Axes) -> Array | None:
             break
     else:
         return None
-    windows, filters = _merged(windows, roles.of_windows), _merged(filters, roles.of_filters)
+    windows, filters = grouped(windows, roles.of_windows), grouped(filters, roles.of_filters)
     sums = _by_rows(windows, filters)
     # A band's zeros would spread a NaN or an infinity beyond the windows that hold it.
     is_banded = filters.shape[1:3] == (1, 1)
-    return None if is_banded and not is_finite(sums) else sums.reshape(roles.shape).transpose(roles.order)
+    return None if is_banded and not is_finite(sums) else ungrouped(sums, roles.shape, roles.made)
 
 
 class _Roles(NamedTuple):
     of_windows: tuple[Axes, ...]  # Images, groups, channels, down, across, and the taps down and across
     of_filters: tuple[Axes, ...]  # Groups, features, channels, and the taps
-    shape: tuple[int, ...]  # Of the result: images, groups, features, down and across, each as its own axes
-    order: Axes
+    made: Axes  # Images, groups, features, down and across
+    shape: tuple[int, ...]
 
 
 @lru_cache(maxsize=4096)
@@ -55,21 +55,12 @@ def _roles(windows: Axes, strides: Axes, filters: Axes, summed: Axes) -> _Roles 
     features = tuple(axis for axis in kept if filters[axis] > 1 == windows[axis])
     if prod(filters[axis] for axis in (*features, *depth)) > _SMALL_FILTERS or not (groups or windows[across] >= _WIDE):
         return None
-    made = (*images, *groups, *features, down, across)
-    rest = tuple(axis for axis in range(len(windows)) if axis not in made)
     return _Roles(
         (images, groups, channels, (down,), (across,), (tap,), (next_tap,)),
         (groups, features, channels, (tap,), (next_tap,)),
-        (*(max(windows[axis], filters[axis]) for axis in made), *(1 for _ in rest)),
-        inverse(made + rest),
+        (*images, *groups, *features, down, across),
+        tuple(map(max, windows, filters)),
     )
-
-
-def _merged(array: Array, roles: tuple[Axes, ...]) -> Array:
-    """With one axis for each role."""
-    order = [axis for axes in roles for axis in axes]
-    order += [axis for axis in range(array.ndim) if axis not in order]
-    return array.transpose(order).reshape([prod(array.shape[axis] for axis in axes) for axes in roles])
 
 
 def _by_rows(windows: Array, filters: Array) -> Array:

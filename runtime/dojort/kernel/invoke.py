@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +12,7 @@ from dojort.dtypes import Array, DType
 from dojort.errors import ProgramError
 from dojort.kernel.call import Call
 from dojort.kernel.operators import kernel_of
-from dojort.kernel.views import inverse
+from dojort.kernel.views import grouped, ungrouped
 
 if TYPE_CHECKING:
     from dojort.kernel.evaluate import Frame
@@ -34,7 +33,7 @@ def invoke(call: Call, dtype: DType, args: Sequence[Array], frame: Frame, across
 
     def plain(array: Array, indices: str) -> Array:
         groups = [axes[index] for index in indices]
-        array = _flatten_axes(frame.spread_axes(array, [axis for group in groups for axis in group]), *groups)
+        array = grouped(frame.spread_axes(array, [axis for group in groups for axis in group]), groups)
         for axis, index in enumerate(indices):
             array = array if real[index].all() else array.compress(real[index], axis)
         return array
@@ -44,17 +43,4 @@ def invoke(call: Call, dtype: DType, args: Sequence[Array], frame: Frame, across
         results = kernel.run(list(map(plain, args, call.inputs)), json.loads(call.attributes))
         result = kernel.checked(results, call.output, [int(real[index].sum()) for index in call.result])
         padded[... if result.shape == padded.shape else np.ix_(*(real[index] for index in call.result))] = result
-    return _unflatten_axes(padded, frame.shape, [axis for index in call.result for axis in axes[index]])
-
-
-def _flatten_axes(array: Array, *groups: Sequence[int]) -> Array:
-    """`array` with each group of axes flattened into one. Axes in no group must have length 1."""
-    order = [axis for group in groups for axis in group]
-    rest = [axis for axis in range(array.ndim) if axis not in order]
-    return array.transpose(order + rest).reshape([prod(array.shape[axis] for axis in group) for group in groups])
-
-
-def _unflatten_axes(array: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
-    """The inverse of `_flatten_axes`: `array` holds the axes `order` of `shape`, and the others have length 1."""
-    rest = [axis for axis in range(len(shape)) if axis not in order]
-    return array.reshape([shape[axis] for axis in order] + [1] * len(rest)).transpose(inverse((*order, *rest)))
+    return ungrouped(padded, frame.shape, [axis for index in call.result for axis in axes[index]])

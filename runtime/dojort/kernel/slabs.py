@@ -14,7 +14,7 @@ from dojort.dtypes import Array, DType, convert
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, needed_whole, step_factors
 from dojort.kernel.evaluate import Evaluator, Frame
-from dojort.kernel.rewrite import between_seams, seams
+from dojort.kernel.rewrite import between_seams, prologue, seams, with_fewer_passes
 from dojort.kernel.views import broadcast, reading
 from dojort.kernel.winograd import Winograd
 
@@ -34,21 +34,29 @@ class Slabs:
 
     def __init__(self, body: Body, operands: Operands, frame: Frame, rank: int, dtype: DType) -> None:
         self._dtype, self._shape, lengths = dtype, frame.sizes[:rank], list(frame.sizes)
+        body, self._prologue = with_fewer_passes(body), None
+        if first := prologue(body, [access for _, access in operands], frame.sizes):
+            image = Frame.whole(first.sizes, frame.microbatch, frame.replica)
+            self._prologue = Slabs(first.body, operands, image, len(first.sizes), first.dtype)
+            body, operands = first.rest, [*operands, (first.sizes, first.access)]
         self.are_small = prod(lengths) <= _ELEMENTS or _shorten(lengths, body, [each for _, each in operands], rank)
         # Cut where it changes branch, a concatenation only copies.
-        turns = seams(body) if all(step.fn == "index" or not (step.factors or step.call) for step in body) else set()
-        if len(turns) > _MOST_SEAMS or any(factor >= rank for factor, _ in turns):
-            turns = set()
+        is_elementwise = all(step.fn == "index" or not (step.factors or step.call) for step in body)
+        turns = {at: seam for at, seam in seams(body, frame.sizes).items() if is_elementwise and seam.factor < rank}
+        if len({seam[:2] for seam in turns.values()}) > _MOST_SEAMS:
+            turns = {}
         cuts = [
-            _cuts(size, length, [at for each, at in turns if each == factor and 0 < at < size])
+            _cuts(size, length, [at for each, at, _ in turns.values() if each == factor and 0 < at < size])
             for factor, (size, length) in enumerate(zip(frame.sizes, lengths))
         ]
         self._slabs = [
-            _Slab(between_seams(body, [cut.start for cut in box]) if turns else body, operands, frame, box, rank, dtype)
+            _Slab(between_seams(body, turns, [cut.start for cut in box]), operands, frame, box, rank, dtype)
             for box in product(*cuts)
         ]
 
     def __call__(self, *tensors: Array) -> Array:
+        if self._prologue:
+            tensors = *tensors, self._prologue(*tensors)
         if len(self._slabs) == 1:
             return broadcast(self._slabs[0](tensors), self._shape)
         result = np.empty(self._shape, self._dtype.carrier)

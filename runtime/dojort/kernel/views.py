@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from operator import mul
 from typing import Any
 
@@ -89,6 +90,19 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     """NumPy's is slow even when there is nothing to do."""
     return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
+def grouped(array: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """`array` with each group of axes flattened into one. Axes in no group must have length 1."""
+    order = [axis for group in groups for axis in group]
+    rest = [axis for axis in range(array.ndim) if axis not in order]
+    return array.transpose(order + rest).reshape([prod(array.shape[axis] for axis in group) for group in groups])
+
+
+def ungrouped(array: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
+    """The inverse of `grouped`: `array` holds the axes `order` of `shape`, and the others have length 1."""
+    rest = [axis for axis in range(len(shape)) if axis not in order]
+    return array.reshape([shape[axis] for axis in order] + [1] * len(rest)).transpose(inverse((*order, *rest)))
 
 
 def is_finite(array: Array) -> bool:

@@ -16,7 +16,7 @@ from dojort.dtypes import Array, DType
 from dojort.kernel.access import Access
 from dojort.kernel.body import Body, Step, prune, step_factors
 from dojort.kernel.evaluate import Frame, as_multiplied, evaluate
-from dojort.kernel.views import affine_view, inverse, is_finite, packed
+from dojort.kernel.views import affine_view, grouped, is_finite, packed, ungrouped
 
 # By the side of a tile of results. Those for 4 round several times less than the usual 0, 1 and 2.
 _POINTS = {4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 2: (0, 1, -1)}
@@ -30,11 +30,11 @@ _KEPT: dict[Hashable, Array] = {}
 
 
 class _Factors(NamedTuple):
-    images: list[int]
+    images: tuple[int, ...]
     down: int
     across: int
-    feature: int
-    channel: int
+    features: tuple[int, ...]
+    channels: tuple[int, ...]
     taps: tuple[int, int]
 
 
@@ -45,7 +45,7 @@ class Winograd:
     def of(body: Body, accesses: Sequence[Access], shape: tuple[int, ...]) -> Winograd | None:
         """If the product is such a convolution, and large enough to gain."""
         dots = [at for at, step in enumerate(body) if step.fn == "dot"]
-        if len(dots) != 1 or len((dot := body[dots[0]]).factors) != 3 or dot.dtype.wide != DType.F32:
+        if len(dots) != 1 or len((dot := body[dots[0]]).factors) < 3 or dot.dtype.wide != DType.F32:
             return None
         varies = step_factors(body, [access.factors for access in accesses])
         for image, filters in (dot.args, dot.args[::-1]):
@@ -54,7 +54,9 @@ class Winograd:
                 continue
             if not (factors := _factors(accesses[body[image].number], varies[filters], dot.factors, shape)):
                 continue
-            images, pair = prod(shape[f] for f in factors.images), (shape[factors.feature], shape[factors.channel])
+            images, *pair = (
+                prod(shape[f] for f in each) for each in (factors.images, factors.features, factors.channels)
+            )
             for side in _POINTS:
                 elements = prod(pair) * (side + 2) ** 2
                 tiles = images * -(-shape[factors.down] // side) * -(-shape[factors.across] // side)
@@ -77,7 +79,7 @@ class Winograd:
     ) -> None:
         self.epilogue, self._image, self._filters, self._factors, self._side = epilogue, image, filters, factors, side
         self._shape, self._loads = shape, {s.number: accesses[s.number] for s in filters if s.fn == "load"}
-        pair = [(factor, shape[factor]) for factor in (factors.feature, factors.channel)]
+        pair = [(factor, shape[factor]) for factor in (*factors.features, *factors.channels)]
         self._how = repr(filters), *self._loads.values(), *pair, factors.taps, side
         # The image is read without taps, and as far as whole tiles reach.
         self._indexes = [
@@ -89,16 +91,13 @@ class Winograd:
     def __call__(self, tensors: Sequence[Array]) -> Array | None:
         """None if there is a NaN or an infinity, which a tile would spread beyond the windows that hold it."""
         factors, shape = self._factors, self._shape
-        places = [*factors.images, factors.down, factors.across]
-        image = _ordered(affine_view(tensors[self._image], self._indexes, self._lengths, 0), [*places, factors.channel])
-        image = np.ascontiguousarray(image, np.float32).reshape(-1, *image.shape[-3:])
-        sums = _convolved(image, self._kept_filters(tensors), self._side)
+        image = affine_view(tensors[self._image], self._indexes, self._lengths, 0)
+        image = grouped(image, [factors.images, (factors.down,), (factors.across,), factors.channels])
+        sums = _convolved(np.ascontiguousarray(image, np.float32), self._kept_filters(tensors), self._side)
         if not is_finite(sums):
             return None
-        made = [*places, factors.feature]
-        rest = [factor for factor in range(len(shape)) if factor not in made]
-        sums = sums[:, : shape[factors.down], : shape[factors.across]]
-        return sums.reshape([shape[f] for f in made] + [1] * len(rest)).transpose(inverse((*made, *rest)))
+        made = [*factors.images, factors.down, factors.across, *factors.features]
+        return ungrouped(sums[:, : shape[factors.down], : shape[factors.across]], shape, made)
 
     def _kept_filters(self, tensors: Sequence[Array]) -> Array:
         """Kept for as long as the tensors that they are made from, so runs, replicas and micro-batches share them."""
@@ -109,7 +108,7 @@ class Winograd:
         for number, access in self._loads.items():
             operands[number] = affine_view(tensors[number], access.indexes, self._shape, access.fill)
         filters = as_multiplied(evaluate(self._filters, operands, Frame.whole(self._shape)), self._filters[-1])
-        made = _transformed(_ordered(filters, [*factors.taps, factors.feature, factors.channel]), self._side)
+        made = _transformed(grouped(filters, [factors.features, factors.channels, factors.taps]), self._side)
         if made.size <= _KEPT_ELEMENTS:
             _KEPT[key] = made
             for number in self._loads:
@@ -127,17 +126,13 @@ def _factors(image: Access, filters: frozenset[int], summed: Sequence[int], shap
     ]
     is_each_once = sum(len(index.terms) for index in image.indexes) == len(image.factors)
     features = filters - image.factors
-    if len(sliding) != 2 or image.fill or not is_each_once or len(features) != 1 or filters - features != set(summed):
+    if len(sliding) != 2 or image.fill or not is_each_once or not features or filters - features != set(summed):
         return None
-    ((down, tap), (across, next_tap)), (feature,) = sliding, features
-    (channel,) = set(summed) - {tap, next_tap}
-    return _Factors(sorted(image.factors - filters - {down, across}), down, across, feature, channel, (tap, next_tap))
-
-
-def _ordered(array: Array, axes: Sequence[int]) -> Array:
-    """With only these axes, in this order. The others have length 1."""
-    rest = [axis for axis in range(array.ndim) if axis not in axes]
-    return array.transpose([*rest, *axes])[(0,) * len(rest)]
+    (down, tap), (across, next_tap) = sliding
+    images, channels = image.factors - filters - {down, across}, set(summed) - {tap, next_tap}
+    return _Factors(
+        tuple(sorted(images)), down, across, tuple(sorted(features)), tuple(sorted(channels)), (tap, next_tap)
+    )
 
 
 @cache
@@ -153,9 +148,9 @@ def _matrices(side: int) -> tuple[Array, Array, Array]:
 
 def _transformed(filters: Array, side: int) -> Array:
     """By the place in a tile, the block of features, the channel, and the feature within its block."""
-    features, channels = filters.shape[2:]
+    features, channels = filters.shape[:2]
     block = common if (common := gcd(features, _BLOCK)) >= _CHANNELS else features
-    blocks = packed(filters.reshape(9, -1, block, channels).transpose(1, 3, 2, 0)).reshape(-1, 9)
+    blocks = packed(filters.reshape(-1, block, channels, 9).swapaxes(1, 2)).reshape(-1, 9)
     size = len(blocks) * (side + 2) ** 2
     spare = np.empty(size + 16, np.float32)  # BLAS reads a tenth faster from the start of a cache line.
     aligned = spare[-spare.ctypes.data % 64 // 4 :][:size].reshape(-1, len(blocks))

@@ -155,6 +155,79 @@ def test_branches_by_position(fn, order, bound):
         np.testing.assert_array_equal(op(*tensors), evaluate(body, views, frame))
 
 
+def test_branches_by_sums_of_positions():
+    rng, frame = np.random.default_rng(0), Frame.whole((4, 3, 1))
+    tensors, access = normal(2, 4, 3), Access.plain([0, 1])
+    for _ in range(300):
+        body = (
+            *LOADS,
+            *(Step("index", I64, factors=(factor,)) for factor in rng.permutation(3)[:2].tolist()),
+            *(Step("const", I64, value=int(rng.integers(-most, most))) for most in (5, 10)),
+            Step("mul", I64, (2, 4)[:: rng.choice([1, -1])]),
+            Step(str(rng.choice(["add", "sub"])), I64, (6, 3)),
+            Step(str(rng.choice(["lt", "le"])), BOOL, (7, 5)[:: rng.choice([1, -1])]),
+            Step("where", F32, (8, 0, 1)),
+        )
+        got = slabs.Slabs(body, [((4, 3), access)] * 2, frame, 2, F32)(*tensors)
+        np.testing.assert_array_equal(got, evaluate(body, list(tensors[..., None]), frame)[..., 0])
+
+
+@pytest.mark.parametrize("mask", [(1, 1), (2, 1), (1, 2), (1, 0)], ids=str)
+@pytest.mark.parametrize("reader", ["dot", "reduce_max"])
+@pytest.mark.parametrize("dtype", [F32, DType.BF16])
+def test_work_on_overlapping_windows(mask, reader, dtype):
+    """It may be done on the image only if the mask, too, depends on just the position there."""
+    body = (
+        *(Step("load", dtype, value=number) for number in range(2)),
+        *(Step("index", I64, factors=(factor,)) for factor in (1, 2)),
+        *(Step("const", I64, value=value) for value in (*mask, 5)),
+        *(Step("mul", I64, args) for args in [(2, 4), (3, 5)]),
+        Step("add", I64, (7, 8)),
+        Step("lt", BOOL, (9, 6)),
+        Step("exp", dtype, (0,)),
+        Step("where", dtype, (10, 11, 0)),
+        Step(reader, F32, (12, 1) if reader == "dot" else (12,), factors=(2,)),
+    )
+    tensors, frame = [convert(normal(*shape), dtype) for shape in [(2, 11), (3,)]], Frame.whole((2, 7, 3))
+    for stride, dilation in [(1, 1), (2, 1), (1, 2), (2, 2), (1, -1)]:
+        accesses = Access((Index((0,), ((0, 1),)), Index((1,), ((1, stride), (2, dilation)), -1)), 2), Access.plain([2])
+        views = [affine_view(tensor, each.indexes, frame.sizes, each.fill) for tensor, each in zip(tensors, accesses)]
+        op = slabs.Slabs(body, [(tensor.shape, each) for tensor, each in zip(tensors, accesses)], frame, 2, F32)
+        np.testing.assert_allclose(op(*tensors), evaluate(body, views, frame)[..., 0], 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize(("groups", "stride", "dilation"), [(1, 1, 1), (1, 2, 1), (2, 1, 2), (70, 1, 1), (70, 2, 1)])
+def test_convolutions_of_bytes_are_exact(groups, stride, dilation):
+    rng, ways = np.random.default_rng(0), ((stride, 1), (1, dilation), (1, 2))
+    x, w = rng.integers(200, 256, (1, 70, 9, 12), np.uint8), rng.integers(100, 128, (70, 70 // groups, 3, 3), np.int8)
+    expected = plain(x.reshape(1, groups, -1, 9, 12) - 3.0, w.reshape(groups, -1, *w.shape[1:]), *ways)
+    height, width = expected.shape[3:]
+    text = f"""g (uint8[1,70,9,12] x) => (int32[1,70,{height},{width}] y) {{
+        y = ConvInteger<group={groups}, strides=[{stride},1], dilations=[1,{dilation}], pads=[1,2,1,2]>(x, w, zero) }}"""
+    program = dojoc.compile(
+        parse(text, w=w, zero=np.array(3, np.uint8)), overrides=small(2, 2), strategy="greedy", **ONE_STAGE
+    )
+    np.testing.assert_array_equal(program.run({"x": x})["y"], expected.reshape(1, 70, height, width))
+
+
+def test_a_large_convolution_whose_channels_and_features_are_two_factors_each():
+    x, w, body = (
+        normal(1, 1, 32, 15, 17),
+        normal(1, 40, 32, 3, 3),
+        (*LOADS, Step("dot", F32, (0, 1), factors=(4, 5, 6, 7))),
+    )
+    channel, sliding = (
+        Index((2,), ((4, 1), (7, 8))),
+        [Index((3 + at,), ((2 + at, 1), (5 + at, 1)), -1) for at in range(2)],
+    )
+    image = Access((Index((0,)), Index((1,)), channel, *sliding))
+    filters = Access(
+        (Index((0,)), Index((1,), ((0, 8), (1, 1))), channel, Index((3,), ((5, 1),)), Index((4,), ((6, 1),)))
+    )
+    op = slabs.Slabs(body, [(x.shape, image), (w.shape, filters)], Frame.whole((5, 8, 15, 17, 8, 3, 3, 4)), 4, F32)
+    np.testing.assert_allclose(op(x, w), plain(x, w).reshape(5, 8, 15, 17), atol=2e-4)
+
+
 @pytest.mark.parametrize("depth", [5, 700, 40_000])
 @pytest.mark.parametrize(("dtype", "zero"), [(DType.U8, 0), (DType.U8, 255), (DType.I8, 127), (DType.I8, -128)])
 def test_products_of_bytes_less_zero_points_are_exact(dtype, zero, depth):
