@@ -28,7 +28,7 @@ from dojoc.check.compare import compare
 from dojort import Program
 
 HEADER = ("Model", "Ours, ms", "Theirs, ms", "Ratio", "Goal", "Matmuls alone", "Error")
-_TURNS = 15
+_TURNS, _SECONDS = 15, 8  # At the least: on a shared host, few turns go undisturbed.
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Feeds = dict[str, np.ndarray]
@@ -142,7 +142,10 @@ def row(title: str) -> list[str]:
     torch.manual_seed(0)
     make, goal = CASES[title]
     ours, theirs, error = make()
-    turns = [(seconds(ours), seconds(theirs), matmul_seconds(ours)) for _ in range(_TURNS)]
+    turns: list[tuple[float, float, float]] = []
+    until = time.process_time() + _SECONDS
+    while len(turns) < _TURNS or time.process_time() < until:
+        turns.append((seconds(ours), seconds(theirs), matmul_seconds(ours)))
     own, other, matmuls = np.min(turns, axis=0)
     cells = [title, f"{own * 1e3:.0f}", f"{other * 1e3:.1f}", f"{own / other:.2f}"]
     cells += [f"{goal}" + ", **missed**" * int(own / other > goal), f"{matmuls / other:.2f}"]

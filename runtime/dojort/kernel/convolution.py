@@ -17,6 +17,7 @@ Axes = tuple[int, ...]
 _CACHED = 2**16  # So many elements stay in the host's cache between their copy and their product.
 _SMALL_FILTERS = 2**14  # Elements of a group's. BLAS can read them again for every row of the image.
 _WIDE = 32  # Narrower rows make too small products, unless groups make them small anyway.
+_FEW_TAPS = 9
 
 
 def convolved(left: Array, right: Array, summed: Axes) -> Array | None:
@@ -27,10 +28,12 @@ def convolved(left: Array, right: Array, summed: Axes) -> Array | None:
     else:
         return None
     windows, filters = grouped(windows, roles.of_windows), grouped(filters, roles.of_filters)
+    is_depthwise = filters.shape[1:3] == (1, 1)
+    if is_depthwise and filters[0].size <= _FEW_TAPS and _has_short_rows(windows):
+        return ungrouped(_as_one_row(windows, filters), roles.shape, roles.made)
     sums = _by_rows(windows, filters)
     # A band's zeros would spread a NaN or an infinity beyond the windows that hold it.
-    is_banded = filters.shape[1:3] == (1, 1)
-    return None if is_banded and not is_finite(sums) else ungrouped(sums, roles.shape, roles.made)
+    return None if is_depthwise and not is_finite(sums) else ungrouped(sums, roles.shape, roles.made)
 
 
 class _Roles(NamedTuple):
@@ -61,6 +64,21 @@ def _roles(windows: Axes, strides: Axes, filters: Axes, summed: Axes) -> _Roles 
         (*images, *groups, *features, down, across),
         tuple(map(max, windows, filters)),
     )
+
+
+def _has_short_rows(windows: Array) -> bool:
+    """And little between them."""
+    width, (pitch, step) = windows.shape[4], windows.strides[3:5]
+    return width < _WIDE and step == windows.itemsize and pitch in range(width * step, 2 * width * step + 1, step)
+
+
+def _as_one_row(windows: Array, filters: Array) -> Array:
+    """A depthwise image's rows are run together, with what lies between. Its taps down then count as channels."""
+    (images, groups, _, height, width, taps, across), strides = windows.shape, windows.strides
+    shape = (images, groups, taps, 1, (height - 1) * strides[3] // strides[4] + width, 1, across)
+    row = as_strided(windows, shape, (*strides[:2], strides[5], *strides[3:]))
+    sums = _by_rows(row, filters.swapaxes(2, 3))
+    return packed(as_strided(sums, (images, groups, height, width), (*sums.strides[:2], *strides[3:5])))
 
 
 def _by_rows(windows: Array, filters: Array) -> Array:

@@ -122,7 +122,7 @@ class Evaluator:
     """
 
     def __init__(self, body: Body, frame: Frame, across: Sequence[int] = ()) -> None:
-        self._body, self._frame, self._across = with_fewer_passes(body), frame, across
+        self._body, self._frame, self._across = with_fewer_passes(body, frame.sizes), frame, across
         self._loads = [(at, step.number, step.dtype.carrier) for at, step in enumerate(self._body) if step.fn == "load"]
         self._constants: list[Any] = [
             np.asarray(step.value).astype(step.dtype.carrier) if step.fn == "const" else None for step in self._body
@@ -178,18 +178,22 @@ class Evaluator:
         if step.fn == "cast":
             is_plain = step.dtype.numpy == step.dtype.carrier
             return partial(np.asarray, dtype=step.dtype.numpy) if is_plain else partial(convert, dtype=step.dtype)
-        if step.fn != "dot":
+        if step.fn != "dot" and not step.fn.startswith("reduce"):
             return lambda *args: _evaluate_step(step, list(map(self._in_frame, args)), frame, across)
-        summed, largest = (*(frame.axes[factor] for factor in step.factors), *across), step.number if step.value else 0
-        product = partial(dot, summed=summed, dtype=step.dtype.carrier, largest=largest)
+        assert step.combine
+        axes, neutral = (*(frame.axes[factor] for factor in step.factors), *across), identity(step.combine, step.dtype)
+        combined = partial(_reduce, combine=step.combine, axes=axes)
+        if step.fn == "dot":
+            combined = partial(dot, summed=axes, dtype=step.dtype.carrier, largest=step.number if step.value else 0)
 
-        def factor(array: Array, source: Step) -> Array:
-            return frame.mask(frame.spread_axes(self._in_frame(as_multiplied(array, source)), across), step.factors, 0)
+        def terms(array: Array, source: Step) -> Array:
+            array = self._in_frame(as_multiplied(array, source) if step.fn == "dot" else array)
+            return frame.mask(frame.spread_axes(array, across), step.factors, neutral)
 
-        is_padded = any(frame.padding(each) for each in step.factors)
-        if not is_padded and all(factor(values[arg], self._body[arg]) is values[arg] for arg in step.args):
-            return product
-        return lambda *args: product(*map(factor, args, sources))
+        is_padded = any(frame.padding(factor) for factor in step.factors)
+        if not is_padded and all(terms(values[arg], self._body[arg]) is values[arg] for arg in step.args):
+            return combined
+        return lambda *args: combined(*map(terms, args, sources))
 
 
 def _getter(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Array]]:
@@ -230,9 +234,7 @@ def _evaluate_step(step: Step, args: list[Array], frame: Frame, across: Sequence
     args = [frame.spread_axes(arg, across) for arg in args] if across else args
     assert step.combine
     masked = frame.mask(args[-1], step.factors, identity(step.combine, step.dtype))
-    if step.fn.startswith("scatter"):
-        return _scatter(step, step.combine, args[0], masked, frame, reduced)
-    return _reduce(masked, step.combine, reduced)
+    return _scatter(step, step.combine, args[0], masked, frame, reduced)
 
 
 def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
@@ -246,7 +248,7 @@ def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
                 return np.vecdot(array.swapaxes(axis, -1), _ONES[:length])[..., None].swapaxes(axis, -1)
         return ufunc.reduce(array, tuple(axes), array.dtype, keepdims=True)
     if len(axes) == 2 and array.size > _FEW:
-        array = _reduced_down(array, ufunc, *sorted(axes, key=array.strides.__getitem__))
+        array = _pooled(array, ufunc, *sorted(axes, key=array.strides.__getitem__))
     # The innermost goes first, or it would be NumPy's inner loop.
     for axis in sorted(axes, key=lambda axis: abs(array.strides[axis])):
         if array.shape[axis] != 1:
@@ -254,19 +256,21 @@ def _reduce(array: Array, combine: str, axes: Sequence[int]) -> Array:
     return array
 
 
-def _reduced_down(windows: Array, ufunc: np.ufunc, across: int, down: int) -> Array:
-    """Where pooling windows lie side by side in an image, its whole rows are combined. Others stay as they are."""
+def _pooled(windows: Array, ufunc: np.ufunc, across: int, down: int) -> Array:
+    """Windows that lie side by side in an image are combined by its whole rows, at every place. Others stay as is."""
     shape, strides, size = list(windows.shape), list(windows.strides), windows.itemsize
     kept = [axis for axis, length in enumerate(shape) if length > 1 and axis not in (across, down)]
     beside = [axis for axis in kept if strides[axis] in range(size, size * shape[across] + 1, size)]
-    if strides[across] != size or len(beside) != 1 or shape[down] == 1:
+    if strides[across] != size or len(beside) != 1 or 1 in (shape[down], shape[across]):
         return windows
     axis, step = beside[0], strides[beside[0]] // size
     shape[axis], shape[across] = 1, (shape[axis] - 1) * step + shape[across]
     rows = reduce(ufunc, np.split(as_strided(windows, shape, strides), shape[down], down))
+    flat, starts = rows.ravel("K"), [tap * rows.strides[across] // size for tap in range(windows.shape[across])]
+    totals = reduce(ufunc, (flat[start:][: flat.size - starts[-1]] for start in starts))
     shape, strides = list(windows.shape), list(rows.strides)
-    shape[down], strides[axis] = 1, step * strides[across]
-    return as_strided(rows, shape, strides)
+    shape[down], shape[across], strides[axis] = 1, 1, step * strides[across]
+    return as_strided(totals, shape, strides).copy("K")
 
 
 def _scatter(step: Step, combine: str, targets: Array, updates: Array, frame: Frame, summed: list[int]) -> Array:

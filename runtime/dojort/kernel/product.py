@@ -18,7 +18,7 @@ _FAR_COST = 16
 # So many elements stay in the host's cache between their copy and their product.
 _CACHED = 2**17
 # With so few rows, BLAS would spend most of its time repacking the other matrix, unless that has few columns too.
-_FEW_ROWS, _FEW_COLUMNS = 32, 16
+_FEW_ROWS = 32
 
 
 def dot(left: Array, right: Array, summed: Axes, dtype: np.dtype[Any], largest: int = 0) -> Array:
@@ -75,11 +75,12 @@ def _stacked_dot(left: Array, right: Array, summed: Axes) -> Array:
 def _multiplied(first: Array, second: Array) -> Array:
     """A matrix that is stored along the sum is taken a few columns at a time, if the other has few rows."""
     (count, rows, depth), columns = first.shape, second.shape[2]
-    if not (1 < rows <= _FEW_ROWS < min(columns, depth) and second.strides[1] == second.itemsize):
+    few = 64 if rows <= 16 and depth <= 512 else 16  # OpenBLAS's limits on products that it does not repack
+    if not (1 < rows <= _FEW_ROWS < depth and columns > few and second.strides[1] == second.itemsize):
         return np.matmul(first, second)
-    stack, most = np.empty((count, rows, columns), first.dtype), columns - columns % _FEW_COLUMNS
-    blocks = second[..., :most].reshape(count, depth, -1, _FEW_COLUMNS).swapaxes(1, 2)
-    np.matmul(first[:, None], blocks, out=stack[..., :most].reshape(count, rows, -1, _FEW_COLUMNS).swapaxes(1, 2))
+    stack, most = np.empty((count, rows, columns), first.dtype), columns - columns % few
+    blocks = second[..., :most].reshape(count, depth, -1, few).swapaxes(1, 2)
+    np.matmul(first[:, None], blocks, out=stack[..., :most].reshape(count, rows, -1, few).swapaxes(1, 2))
     if most < columns:
         np.matmul(first, second[..., most:], out=stack[..., most:])
     return stack

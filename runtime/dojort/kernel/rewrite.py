@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 from dojort.dtypes import DType
@@ -17,7 +18,7 @@ Rule = Callable[[int, Step, list[Step]], Step | int]
 Affine = Counter[int | None]  # The coefficient of each factor's position, and under None the constant
 
 
-def with_fewer_passes(body: Body) -> Body:
+def with_fewer_passes(body: Body, sizes: Sequence[int]) -> Body:
     """Two constant bounds become a `clip`. A product of bytes takes floats, and its largest term as its `value`."""
 
     def is_bound(step: Step, fn: str, steps: list[Step]) -> bool:
@@ -28,6 +29,9 @@ def with_fewer_passes(body: Body) -> Body:
             left, right = (_byte_range(steps, arg) for arg in step.args)
             if left and right and (largest := max(map(abs, left)) * max(map(abs, right))) <= 2**16:
                 return replace(step, args=tuple(_as_float(steps, arg) for arg in step.args), value=largest)
+        if step.fn == "cast" and step.dtype == DType.F32 and (sums := steps[step.args[0]]).fn == "dot" and sums.value:
+            is_exact = sums.number * prod(sizes[factor] for factor in sums.factors) <= 2**24
+            return replace(sums, dtype=DType.F32) if is_exact else step
         if is_bound(step, "min", steps) and is_bound(lower := steps[step.args[0]], "max", steps):
             return Step("clip", step.dtype, (*lower.args, step.args[1]))
         return step

@@ -34,7 +34,7 @@ class Slabs:
 
     def __init__(self, body: Body, operands: Operands, frame: Frame, rank: int, dtype: DType) -> None:
         self._dtype, self._shape, lengths = dtype, frame.sizes[:rank], list(frame.sizes)
-        body, self._prologue = with_fewer_passes(body), None
+        body, self._prologue = with_fewer_passes(body, frame.sizes), None
         if first := prologue(body, [access for _, access in operands], frame.sizes):
             image = Frame.whole(first.sizes, frame.microbatch, frame.replica)
             self._prologue = Slabs(first.body, operands, image, len(first.sizes), first.dtype)

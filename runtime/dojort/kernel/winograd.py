@@ -26,7 +26,7 @@ _KEPT_ELEMENTS, _KEPT_TILES = 2**22, 16
 _MOST_ELEMENTS, _TILES = 2**25, 48
 _BLOCK = 64  # Features. BLAS reads a matrix of so few columns as it lies.
 
-_KEPT: dict[Hashable, Array] = {}
+_KEPT: dict[Hashable, Array | None] = {}
 
 
 class _Factors(NamedTuple):
@@ -46,6 +46,8 @@ class Winograd:
         """If the product is such a convolution, and large enough to gain."""
         dots = [at for at, step in enumerate(body) if step.fn == "dot"]
         if len(dots) != 1 or len((dot := body[dots[0]]).factors) < 3 or dot.dtype.wide != DType.F32:
+            return None
+        if dot.value:  # Of integers, whose sums must be exact
             return None
         varies = step_factors(body, [access.factors for access in accesses])
         for image, filters in (dot.args, dot.args[::-1]):
@@ -97,10 +99,11 @@ class Winograd:
         if not is_finite(sums):
             return None
         made = [*factors.images, factors.down, factors.across, *factors.features]
-        return ungrouped(sums[:, : shape[factors.down], : shape[factors.across]], shape, made)
+        # Copied into the usual order: with the features innermost, later ops would lose more than that takes.
+        return ungrouped(sums[:, : shape[factors.down], : shape[factors.across]], shape, made).copy()
 
     def _kept_filters(self, tensors: Sequence[Array]) -> Array:
-        """Kept for as long as the tensors that they are made from, so runs, replicas and micro-batches share them."""
+        """Kept from their second use, while their tensors live. Runs, replicas and micro-batches share them."""
         key = self._how, *(id(tensors[number]) for number in self._loads)
         if (kept := _KEPT.get(key)) is not None:
             return kept
@@ -109,8 +112,10 @@ class Winograd:
             operands[number] = affine_view(tensors[number], access.indexes, self._shape, access.fill)
         filters = as_multiplied(evaluate(self._filters, operands, Frame.whole(self._shape)), self._filters[-1])
         made = _transformed(grouped(filters, [factors.features, factors.channels, factors.taps]), self._side)
-        if made.size <= _KEPT_ELEMENTS:
+        if key in _KEPT:
             _KEPT[key] = made
+        elif made.size <= _KEPT_ELEMENTS:
+            _KEPT[key] = None
             for number in self._loads:
                 weakref.finalize(tensors[number], _KEPT.pop, key, None)
         return made

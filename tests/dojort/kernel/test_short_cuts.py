@@ -63,10 +63,11 @@ def test_depthwise_products(channels, side, order, batch, stride, tap):
         np.testing.assert_array_equal(dot(*operands, (4, 5), windows.dtype), expected, strict=True)
 
 
-@pytest.mark.parametrize("columns", [33, 64, 500])
-def test_a_few_rows_by_a_large_matrix(columns):
+@pytest.mark.parametrize("columns", [33, 128, 500])
+@pytest.mark.parametrize("count", [3, 20])
+def test_a_few_rows_by_a_large_matrix(count, columns):
     rng = np.random.default_rng(0)
-    rows, matrix = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(3, 300), (columns, 300)])
+    rows, matrix = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(count, 300), (columns, 300)])
     np.testing.assert_array_equal(dot(rows[:, None], matrix[None], (2,), rows.dtype)[..., 0], rows @ matrix.T)
 
 

@@ -98,11 +98,21 @@ def test_large_convolutions_with_strides_and_dilations(ways):
 def test_a_large_convolution_multiplies_half_as_much_unless_a_value_is_not_finite(monkeypatch):
     x, w = normal(1, 1, 128, 16, 16), normal(1, 128, 128, 3, 3)
     op = convolution(x, w)
-    op(x, w)
+    op(x, w), op(x, w)
     assert 0 < multiplications(lambda: op(x, w), monkeypatch) < w.size * 16 * 16 / 2
     for odd in (np.nan, np.inf):
         x[0, 0, 5, 6, 7] = odd
         np.testing.assert_allclose(op(x, w), plain(x, w), atol=1e-3)
+
+
+def test_a_large_convolution_of_bytes_is_exact_as_a_float_too():
+    x, w = (np.random.default_rng(0).integers(-128, 128, s, np.int8) for s in [(1, 1, 32, 16, 16), (1, 32, 32, 3, 3)])
+    loads = (
+        *(Step("load", DType.I8, value=number) for number in range(2)),
+        *(Step("cast", I32, (at,)) for at in range(2)),
+    )
+    body = (*loads, Step("dot", I32, (2, 3), factors=(5, 6, 7)), Step("cast", F32, (4,)))
+    np.testing.assert_array_equal(convolution(x, w, body=body)(x, w), plain(x, w))
 
 
 def test_a_convolution_rounds_its_filters_and_has_an_epilogue():
@@ -120,7 +130,8 @@ def test_transformed_filters_go_with_their_weights():
     op = convolution(x, w := normal(1, 64, 64, 3, 3))
     tracemalloc.start()
     for step in range(10):
-        op(x, w + step)
+        op(x, changed := w + step), op(x, changed)
+    del changed
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < w.nbytes
@@ -203,7 +214,8 @@ def test_convolutions_of_bytes_are_exact(groups, stride, dilation):
     expected = plain(x.reshape(1, groups, -1, 9, 12) - 3.0, w.reshape(groups, -1, *w.shape[1:]), *ways)
     height, width = expected.shape[3:]
     text = f"""g (uint8[1,70,9,12] x) => (int32[1,70,{height},{width}] y) {{
-        y = ConvInteger<group={groups}, strides=[{stride},1], dilations=[1,{dilation}], pads=[1,2,1,2]>(x, w, zero) }}"""
+        y = ConvInteger<group={groups}, strides=[{stride},1], dilations=[1,{dilation}], pads=[1,2,1,2]>(x, w, zero)
+    }}"""
     program = dojoc.compile(
         parse(text, w=w, zero=np.array(3, np.uint8)), overrides=small(2, 2), strategy="greedy", **ONE_STAGE
     )
@@ -244,6 +256,8 @@ def test_products_of_bytes_less_zero_points_are_exact(dtype, zero, depth):
     operands = [array.astype(dtype.numpy) for array in (left, right, np.full((1, 1, 1), zero))]
     expected = ((left - zero) * (right - zero)).sum(2, keepdims=True).astype(np.int32)
     np.testing.assert_array_equal(evaluate(body, operands, Frame.whole((3, 4, depth))), expected, strict=True)
+    got = evaluate((*body, Step("cast", F32, (9,))), operands, Frame.whole((3, 4, depth)))
+    np.testing.assert_array_equal(got, expected.astype(np.float32), strict=True)
 
 
 @pytest.mark.parametrize(("combine", "plainly"), [("max", np.max), ("add", np.sum)])
@@ -255,6 +269,7 @@ def test_pooling(combine, plainly):
     ):
         x = rng.integers(-9, 9, (17, 30, 33)).astype(np.float32).transpose(order)
         x[1, 2, 2] = np.nan
+        x = x if stride > 1 else np.broadcast_to(x[:1], x.shape)[::-1]
         windows = sliding_window_view(x, taps, (1, 2))[:, ::stride, ::stride, ::tap, ::tap]
         got = evaluate(body, [windows], Frame.whole(windows.shape))
         np.testing.assert_array_equal(got, plainly(windows, (3, 4), keepdims=True), strict=True)
