@@ -19,11 +19,17 @@ from dojoc.analysis.dimension_groups import class_dimension_groups
 from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.profile import Profile
 from dojoc.mesh.sharding.cost import Estimates
+from dojoc.mesh.sharding.op_table import Tilings
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.mesh.sharding.tilings import fewest, rough_seconds
 from dojoc.plan.mesh import FIRST
 from dojoc.search import tuning
 from dojort.dtypes import Array
+
+_ESTIMATED_AT_ONCE = 4000  # Splits. The arrays of more outgrow the processor's cache.
+
+# Splits with their sharding's number, their seconds and their compute, by that number and then best first
+_Ranked = dict[OpClass, tuple[Array, Array, Array, Array]]
 
 
 class _Prefix(NamedTuple):
@@ -46,16 +52,19 @@ def globally_sharded(facts: StageFacts) -> dict[OpClass, list[Array]]:
         weights[like[each]] += each.runs * len(each.members)
     sides = cache(lambda each: [_side(each.profile, groups[each], *side) for side in zip(prefixes, rates.sides)])
 
-    def ranked(
-        classes: Sequence[OpClass], wanted: Array, most: int
-    ) -> dict[OpClass, tuple[Array, Array, Array, Array]]:
-        """Splits with their sharding's number, their seconds and their compute, by that number and then best first."""
-        splits, numbers = {}, {}
+    def ranked(classes: Sequence[OpClass], wanted: Array, most: int) -> _Ranked:
+        splits, numbers, found = {}, {}, _Ranked()
         for each in classes:
             along_y, along_x = sides(each)
             counts, number = _splits(each.profile, along_y, along_x, wanted.reshape(len(prefixes[0]), -1))
             kept = _best(number, rough_seconds(each.profile, rates, counts, each.weights), most)
             splits[each], numbers[each] = counts[kept], number[kept]
+            if each is classes[-1] or sum(map(len, splits.values())) > _ESTIMATED_AT_ONCE:
+                found |= best_of(splits, numbers)
+                splits = {}
+        return found
+
+    def best_of(splits: Tilings, numbers: Mapping[OpClass, Array]) -> _Ranked:
         estimates = Estimates.of(facts.table, rates, splits, will_loop=True, with_leads=True)
         waits = estimates.typical_seconds * facts.share_gathered(estimates)
         seconds, found = estimates.compute + estimates.total(waits), {}
@@ -118,18 +127,18 @@ def _splits(profile: Profile, along_y: Sequence[Array], along_x: Sequence[Array]
     """Every way to follow each pair of prefixes that is `wanted`, and the number of each one's pair."""
     (y, y_outer, y_prefix), (x, x_outer, x_prefix) = along_y, along_x
     down, across = np.nonzero(wanted[y_prefix][:, x_prefix])
-    y, y_outer, x, x_outer = y[down], y_outer[down], x[across], x_outer[across]
-    outer, sizes = y_outer * x_outer, np.array(profile.op.sizes, np.int64)
+    y, y_outer, x, x_outer = (a.take(at, 1) for a, at in ((y, down), (y_outer, down), (x, across), (x_outer, across)))
+    outer, parts, sizes = y_outer * x_outer, y * x, np.array(profile.op.sizes, float)[:, None]
     # An outer factor may be cut further, where that leaves its parts in their places.
-    is_shifted = -(-sizes // (y * x)) * y * x > (1 + tuning.SURPRISE) * -(-sizes // outer) * outer
+    is_shifted = np.ceil(sizes / parts) * parts > (1 + tuning.SURPRISE) * np.ceil(sizes / outer) * outer
     is_interleaved = (y > y_outer) & (x > 1) | (x > 1) & (x_outer == 1) | (y > 1) & (y_outer == 1)
-    kept = ~((outer > 1) & (is_shifted | is_interleaved)).any(axis=1)
-    counts = np.stack([y, x, np.ones_like(y), np.where(outer > 1, FIRST, 1)], axis=1)
-    return counts[kept], (y_prefix[down] * wanted.shape[1] + x_prefix[across])[kept]
+    kept = np.flatnonzero(~((outer > 1) & (is_shifted | is_interleaved)).any(axis=0))
+    counts = np.stack([y, x, np.ones_like(y), np.where(outer > 1, FIRST, 1)]).take(kept, -1).transpose(2, 0, 1)
+    return counts, (y_prefix[down] * wanted.shape[1] + x_prefix[across])[kept]
 
 
 def _side(profile: Profile, groups: Sequence[int], prefixes: Sequence[_Prefix], length: int) -> tuple[Array, ...]:
-    """The cuts along one side, the outer ones among them, and the number of the prefix that each follows."""
+    """The cuts along one side and the outer ones among them, as (factor, cut), and the number of each one's prefix."""
     sizes, rows = profile.op.sizes, []
     free = sorted((f for f, can in enumerate(profile.splittable) if can), key=lambda f: -sizes[f])
     factor_of = {groups[f]: f for f in sorted(free, reverse=True)}
@@ -154,4 +163,4 @@ def _side(profile: Profile, groups: Sequence[int], prefixes: Sequence[_Prefix], 
         rows += [
             (*([each.get(f, 1) for f in range(len(sizes))] for each in (outer | cut, outer)), number) for cut in cuts
         ]
-    return tuple(np.array(column, np.int64) for column in zip(*rows))
+    return tuple(np.array(column, np.int64).T for column in zip(*rows))

@@ -63,7 +63,9 @@ def _term_masks(profile: Profile) -> Array:
 
 def best_of_each_pattern(counts: Array, scores: Array, most: int) -> Array:
     """The positions of the lowest scores, of which no two cut the same factors along the same sides."""
-    order = np.argsort(scores, kind="stable")[: 4 * tuning.SPLITS_WEIGHED]
+    weighed = min(4 * tuning.SPLITS_WEIGHED, len(scores))
+    low = np.flatnonzero(scores <= np.partition(scores, weighed - 1)[weighed - 1])
+    order = low[scores[low].argsort(kind="stable")[:weighed]]
     pattern = (counts[order, :2] > 1).reshape(len(order), -1) @ 2.0 ** np.arange(2 * counts.shape[2])
     _, firsts = np.unique(pattern, return_index=True)
     return order[np.sort(firsts)[:most]]
