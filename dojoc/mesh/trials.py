@@ -73,12 +73,17 @@ class Trials:
     @cached_property
     def fastest(self) -> Trial:
         """The fastest plan. `auto` also times baselines whose estimates come close; a large stage only `data`."""
-        best = search(self, self.first)
+        first = self.first
+        with self._planning():
+            start = first.finished
+        best = search(self, start)
         is_small = len(self.facts.classes) <= self._effort.options.time_limit / 2
         for strategy in BASELINES[: None if is_small else 1] if self._planner.strategy == "auto" else ():
             rival = Trials(self.facts, strategy, self._emit, self._floorplan, self._effort, self._title)
             with suppress(DoesNotFitError):
-                if rival._planner.compute_floor() < best.seconds and (is_small or rival.first.seconds < best.seconds):
+                if rival._planner.compute_floor() < best.seconds and (
+                    is_small or rival.first.finished.seconds < best.seconds
+                ):
                     best = min(best, rival.fastest, key=lambda trial: trial.seconds)
         return best
 

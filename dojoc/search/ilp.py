@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,12 +34,18 @@ class Solution:
 
 def solve(problem: Problem, start: Picks, effort: float, good_gap: float = tuning.SLIGHT) -> Solution:
     """`start` must fit, and take nothing that is forbidden. `effort` is roughly in seconds."""
+    return [*solutions(problem, start, effort, good_gap)][-1]
+
+
+def solutions(problem: Problem, start: Picks, effort: float, good_gap: float = tuning.SLIGHT) -> Iterator[Solution]:
+    """The best so far before each widening, which is dearer than all before it, and then that of `solve`."""
     flat, best = problem.flat, greedy(problem, start, foresight=True)
     unit, firsts = problem.seconds(best) / 1000 or 1.0, flat.first_option[:-1]
     node = np.repeat(np.arange(len(firsts)), problem.options)
     relaxation = _model(problem, node >= 0, unit, integral=False).relax(int(effort * tuning.PIVOTS_PER_EFFORT))
     if relaxation.values is None or relaxation.reduced_costs is None:
-        return Solution(best, separable_bound(problem), problem.seconds(best), relaxed=False)
+        yield Solution(best, separable_bound(problem), problem.seconds(best), relaxed=False)
+        return
 
     def ranks(shares: Array) -> Array:
         """The rank of each option within its node."""
@@ -55,6 +62,8 @@ def solve(problem: Problem, start: Picks, effort: float, good_gap: float = tunin
     for extra in tuning.WIDENINGS:
         if (before := problem.seconds(best)) <= bound * (1 + (good_gap if extra else good_gap / 10)):
             break
+        if extra:
+            yield Solution(best, bound, before, relaxed=True)
         kept = ranks(shares) < support + extra
         kept[firsts + best] = True
         answer = _model(problem, kept, unit, integral=True).solve(1 + int(effort), good_gap / 4)
@@ -62,7 +71,7 @@ def solve(problem: Problem, start: Picks, effort: float, good_gap: float = tunin
             best = better(np.bincount(np.flatnonzero(kept), answer.values[: kept.sum()], len(kept)))
         if extra and problem.seconds(best) > before * (1 - good_gap / 2):
             break
-    return Solution(best, bound, problem.seconds(best), relaxed=True)
+    yield Solution(best, bound, problem.seconds(best), relaxed=True)
 
 
 def separable_bound(problem: Problem) -> float:

@@ -10,6 +10,8 @@ ROUNDS = 3  # After the first
 SURPRISE = 0.03  # By which a measured time may exceed its estimate before the estimates are corrected
 CORRECTIONS = 2
 WIDENINGS = (0, 2)  # Beyond the relaxation's support, each integer solve admits so many more options for each node.
+FIRST_GAP = 0.05  # A first plan this near its bound is widened only once its shape is to be timed,
+DEAR_OPTIONS = 1000  # if it was chosen among more options than these.
 PIVOTS_PER_EFFORT = 20_000  # Of the simplex method, for each second of --time-limit
 SWEEPS = 12  # Of message passing, which shortlists the options
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,10 +26,15 @@ class Answer:
     formulation: Formulation
     capacity: float
     solution: ilp.Solution
+    later: Iterable[ilp.Solution] = ()  # That the solver has yet to look for
 
     @property
     def seconds(self) -> float:
         return self.solution.seconds
+
+    @cached_property
+    def finished(self) -> Answer:
+        return Answer(self.formulation, self.capacity, later[-1]) if (later := [*self.later]) else self
 
     @cached_property
     def plan(self) -> Plan:
@@ -48,7 +54,7 @@ class Planner:
     def first(self) -> Answer:
         facts = self._facts
         tilings = with_loops(first_proposals(facts, self.strategy), Surroundings.typical(facts.table, facts.rates))
-        return self._best_among(tilings, tuning.SRAM_PLANNED * facts.machine.core.sram)
+        return self._best_among(tilings, tuning.SRAM_PLANNED * facts.machine.core.sram, tuning.FIRST_GAP)
 
     def further(self, answer: Answer) -> Answer | None:
         """Among the answer's own tilings, and others that suit it. None if nothing is worth proposing."""
@@ -64,14 +70,17 @@ class Planner:
         looped = with_loops(new, Surroundings(facts.table, facts.rates, around.in_dram))
         return self._best_among(own | {c: joined(own[c], looped[c]) for c in looped}, answer.capacity)
 
-    def solved(self, formulation: Formulation, sram_bytes: float) -> Answer:
+    def solved(self, formulation: Formulation, sram_bytes: float, gap: float = 0.0) -> Answer:
+        """A large problem is left unfinished once it is within the `gap`."""
         start, least = formulation.frugal
         problem = formulation.problem.within(capacity := max(sram_bytes, least))
         if self.strategy == "greedy":
             picks = greedy(problem, start)
             solution = ilp.Solution(picks, ilp.separable_bound(problem), problem.seconds(picks), relaxed=False)
         else:
-            solution = ilp.solve(problem, start, self._effort)
+            for solution in (later := ilp.solutions(problem, start, self._effort)):
+                if solution.gap < gap and sum(problem.options) > tuning.DEAR_OPTIONS:
+                    return Answer(formulation, capacity, solution, later)
         return Answer(formulation, capacity, solution)
 
     def compute_floor(self) -> float:
@@ -86,12 +95,12 @@ class Planner:
         estimates = Estimates.of(facts.table, facts.rates, splits)
         return float(sum(c.runs * len(c.members) * estimates.compute[at].min() for c, at in estimates.ranges.items()))
 
-    def _best_among(self, tilings: Tilings, sram_bytes: float) -> Answer:
+    def _best_among(self, tilings: Tilings, sram_bytes: float, gap: float = 0.0) -> Answer:
         """Which readers share a gather follows from the plan, so it is solved for a guess and then again."""
         facts = self._facts
         tilings = {**tilings, **{each: decided.tiling.counts[None] for each, decided in facts.pinned.items()}}
-        answer = self.solved(Formulation(facts, tilings, guessed := facts.gather_shares()), sram_bytes)
+        answer = self.solved(Formulation(facts, tilings, guessed := facts.gather_shares()), sram_bytes, gap)
         if guessed is None:
             return answer
-        shares = facts.gather_shares(answer.formulation.decisions(answer.solution.picks))
-        return self.solved(Formulation(facts, tilings, shares), sram_bytes)
+        shares = facts.gather_shares(answer.formulation.decisions(answer.finished.solution.picks))
+        return self.solved(Formulation(facts, tilings, shares), sram_bytes, gap)
