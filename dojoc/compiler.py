@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from dojoc.analysis.bound import bound_seconds, multiplied_types
+from dojoc.analysis.caching import per_graph
 from dojoc.analysis.layer_kinds import layer_kinds
 from dojoc.file_kinds import GRAPH_TEXT
 from dojoc.ir.graph import Graph
@@ -50,7 +51,6 @@ from dojort.mesh.program import MeshProgram
 from dojort.mesh.timing.step import Timer
 from dojort.program.facts import Facts, Port
 from dojort.program.program import Program
-from dojort.rdu.program import RduProgram
 
 _PRECISION_PASSES = {
     None: [],
@@ -108,10 +108,11 @@ def _for_mesh(model: Graph, machine: Machine, options: Options, passes: Passes, 
     return MeshProgram(code, read(job.graph, code.images), effort.solver_seconds, effort.timer)
 
 
-def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read: Reader) -> RduProgram:
+def _for_rdu(model: Graph, machine: Rdu, options: Options, passes: Passes, read: Reader) -> Program:
     from dojoc.rdu.mapper import map_rdu, rdu_fusion
     from dojoc.rdu.pinned import map_pinned as map_rdu_pinned
     from dojoc.rdu.prepare import with_room
+    from dojort.rdu.program import RduProgram
 
     with blaming(options.plan):
         pinned = None if options.plan is None else read_plan(options.plan, RduPlanFile)
@@ -229,7 +230,7 @@ def _facts(
     model: Graph, unfused: Graph, graph: Graph, machine: Machine | Rdu, options: Options, in_sram: Collection[str] = ()
 ) -> Facts:
     # Fusion recomputes some matmuls, and folds those of weights alone.
-    flops = min(unfused.flops - masked_flops(unfused), graph.flops)
+    flops = min(_needed_flops(unfused), graph.flops)
     types = list(multiplied_types(graph)) or [DType.F32 if options.precision in (None, "fp32") else DType.BF16]
     precision = max(types, key=machine.peak_flops)
     bound = bound_seconds(graph, machine, batch_size(graph), in_sram)
@@ -238,6 +239,12 @@ def _facts(
     return replace(facts, notes=(*dict.fromkeys((*model.notes, *graph.notes)), *_randomness_notes(unfused)))
 
 
+@per_graph
+def _needed_flops(unfused: Graph) -> int:
+    return unfused.flops - masked_flops(unfused)
+
+
+@per_graph
 def _randomness_notes(graph: Graph) -> tuple[str, ...]:
     """A new PyTorch module is in training mode, which is easily overlooked."""
     if not (layers := [op.label for op in graph.ops if any(step.fn == "uniform" for step in op.body)]):

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from dojoc.analysis.caching import per_graph
 from dojoc.ir.graph import Graph, Op, Value
 
 # How many ops may lie between a norm's sum and its square root, and between the root and the division by it
 _BEFORE_ROOT, _AFTER_ROOT = 5, 3
 
 
+@per_graph
 def layer_kinds(model: Graph) -> dict[str, tuple[str, ...]]:
     """The kinds of a layer's ops, where `other` stands for any that has none. Layers with only those are left out."""
     kinds = _Kinds(model).by_result
