@@ -3,7 +3,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from dojoc.mesh.pipeline.cuts import Chain, choose_cuts
+from dojoc.mesh.pipeline.cuts import Chain, choose_cuts, slowest_shares
 from dojoc.mesh.pipeline.saving import DROP, RECOMPUTE, Saving, solve
 from dojoc.mesh.pipeline.search import ranked
 from dojort.errors import OptionError
@@ -18,6 +18,13 @@ def test_cuts_match_brute_force():
         best = min((chain.excess(cuts), chain.seconds(cuts)) for cuts in combinations(range(1, 9), stages - 1))
         chosen = choose_cuts(chain, stages, [])
         assert (chain.excess(chosen), chain.seconds(chosen)) == pytest.approx(best)
+
+
+def test_the_slowest_share_of_every_depth_matches_brute_force():
+    for work in np.random.default_rng(0).random((10, 7)) ** 3:
+        cuts = [list(combinations(range(1, 7), min(stages, 7) - 1)) for stages in range(1, 10)]
+        least = [min(np.add.reduceat(work, [0, *each]).max() for each in ways) for ways in cuts]
+        assert slowest_shares(work, 9, []) == pytest.approx(least / work.sum())
 
 
 def test_saving_matches_brute_force():

@@ -16,6 +16,7 @@ from dojort.errors import DoesNotFitError
 from dojort.mesh.instructions import Loop
 from dojort.mesh.program import MeshProgram
 from dojort.mesh.timing import clock
+from dojort.mesh.timing.record import record
 from tests.dojort.programs import EXAMPLES, ONE_STAGE, compiled, instructions
 from tests.frontend.onnx.models import normal, parse
 from tests.machines import small
@@ -77,6 +78,16 @@ def test_a_loop_keeps_two_tiles_under_way():
     assert dojoc.compile(negation(16 * trips), plan=plan, **options).timing.seconds == pytest.approx(
         (trips / 2 + 1) * latency, rel=0.02
     )
+
+
+def test_like_loops_take_as_long_as_when_each_is_walked():
+    layers = "\n".join(f"h{at + 1} = MatMul(h{at}, w)" for at in range(4))
+    model = parse(f"g (float[96,96] h0) => (float[96,96] h4) {{ {layers} }}", w=normal(96, 96))
+    program = dojoc.compile(model, overrides=small(2, 2, core__sram=8192), weights=False, **ONE_STAGE)
+    (stage,), floorplan = program.code.stages, program.code.floorplan
+    (section,), (own,) = stage.sections, program.timer.clocks(floorplan, stage)
+    assert sum(isinstance(each, Loop) for each in section) >= 4
+    assert own.time(section).seconds == pytest.approx(record(section, own.costs).moments[-1], rel=1e-9)
 
 
 def test_weights_beyond_all_sram_come_from_dram_in_every_step():
