@@ -12,7 +12,7 @@ from itertools import chain
 from dojoc.mesh.codegen.emit import Planned, SramOverflowError, emit, planned_tasks
 from dojoc.mesh.estimate.exchanges import ExchangeCosts
 from dojoc.mesh.estimate.sections import milestones_of
-from dojoc.mesh.estimate.step import Outline, step_seconds
+from dojoc.mesh.estimate.step import Outline, Step
 from dojoc.mesh.handover import as_emitted, handed_over
 from dojoc.mesh.pipeline.pipeline import Partition
 from dojoc.mesh.sharding.stage_facts import StageFacts
@@ -82,9 +82,8 @@ class StageMapper:
             else:
                 old, (sections, linked) = names_in(self._graphs[first], graph), outlines[first]
                 outlines.append(Outline(sections, {name: linked[was] for name, was in old.items() if was in linked}))
-        return machine.launch_seconds + step_seconds(
-            self._parts, outlines, ExchangeCosts(machine, areas, self.machines)
-        )
+        costs = ExchangeCosts(machine, areas, self.machines)
+        return machine.launch_seconds + Step(self._parts, outlines, costs).seconds()
 
     def _outline(self, number: int, plan: Plan) -> Outline:
         if id(planned := self._tasks(number, plan)) not in self._outlines:

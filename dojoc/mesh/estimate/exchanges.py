@@ -40,6 +40,10 @@ class ExchangeCosts:
             [(home, self._regions[source]), (landing, self._regions[target])], self._between(source, target)
         )
 
+    def signal(self, source: int, target: int) -> float:
+        """For word of a free slot to come back."""
+        return self._between(source, target).seconds
+
     def collective(self, stage: int, exchange: Exchange) -> Cost:
         """Sums go one way along a chain of the replicas, and results the other. On a network they share the links."""
         way, is_twice = self._among(stage), exchange.action == "allreduce"

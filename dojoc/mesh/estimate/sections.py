@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ def _moments(tasks: Sequence[Task], works: Sequence[Work], spare: list[float], c
     readable: dict[int, int] = {}  # By buffer, the first task at which a fetch of it can start
     drained: dict[Hashable, float] = defaultdict(float)  # By queue
     stored: dict[int, float] = defaultdict(float)  # By task, when the stores arrive that its end waits for
+    fetched: dict[Hashable, int] = {}  # The latest task to need each copy, which is kept for the next if it fits
     next_use = _next_uses(tasks)
 
     def held(size: float, at: int, towards: int) -> int:
@@ -85,7 +87,14 @@ def _moments(tasks: Sequence[Task], works: Sequence[Work], spare: list[float], c
             moments.append(now)
             now += stall * (exchange.action == "receive")
         for each in work.fetches:
-            start = held(each.buffer_bytes, at, readable.get(task.homes[each.home].buffer.address, 0))
+            earliest = readable.get(source := task.homes[each.home].buffer.address, 0)
+            if each.tiles == 1 and not core.runs_kernels:
+                before = fetched.get(contents := (source, earliest, each.windows))
+                fetched[contents] = at
+                if before is not None and each.buffer_bytes <= min(spare[before + 1 : at], default=inf):
+                    spare[before + 1 : at] = [left - each.buffer_bytes for left in spare[before + 1 : at]]
+                    continue
+            start = held(each.buffer_bytes, at, earliest)
             queue = each.in_dram, start < at
             drained[queue] = max(drained[queue], starts[start]) + each.drain
             now = max(now, drained[queue] + each.latency - min(each.signal, starts[start]))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from dojoc.mesh.estimate.exchanges import Cost, ExchangeCosts
@@ -18,68 +19,88 @@ class Outline(NamedTuple):
     """A stage's plan, as far as other stages can tell."""
 
     sections: Sequence[Sequence[Milestone]]
-    linked: Mapping[str, Shards]  # By name, the homes of what it sends and receives
+    linked: Mapping[str, Shards]  # By name, the homes of what it exchanges
 
 
 class _Event(NamedTuple):
+    """A milestone that a run stops at."""
+
     after_start: float
     after_previous: float
-    action: str
-    buffers: tuple[int, ...] = ()
-    moves: tuple[tuple[_Landing | None, Cost], ...] = ()
+    awaits: int | None = None  # A buffer
+    receives: _Landing | None = None
+    releases: tuple[_Landing, float] | None = None  # With the time until the sender knows
+    starts: Sequence[tuple[_Landing | None, Cost]] = ()  # Sends, or a collective, which lands in no other stage
+    buffers: tuple[int, ...] = ()  # That those use
 
 
-def step_seconds(parts: Partition, outlines: Sequence[Outline], costs: ExchangeCosts) -> float:
-    """Without its launch. Each stage goes on until it needs what another has not yet sent."""
-    arrivals: dict[_Landing | None, deque[float]] = defaultdict(deque)
-    ends = [0.0] * len(outlines)
+class Step:
+    def __init__(self, parts: Partition, outlines: Sequence[Outline], costs: ExchangeCosts) -> None:
+        self._parts, self._outlines, self._costs = parts, outlines, costs
+        self._arrivals: dict[_Landing, deque[float]] = defaultdict(deque)
+        self._free_slots = {  # When the sender knows of each
+            (link.name, link.target): deque([0.0] * outlines[link.target].linked[link.name].buffer.copies)
+            for link in parts.links
+        }
+        self._end = 0.0
 
-    def events(stage: int, section: int, is_first: bool, is_last: bool) -> Iterator[_Event]:
-        gap = 0.0
-        for exchange, after_start, after_previous in outlines[stage].sections[section]:
+    def seconds(self) -> float:
+        """Without its launch. Each stage in turn goes on until it needs data or a slot from another."""
+        running = [self._run(stage) for stage, outline in enumerate(self._outlines) if outline.sections]
+        while running:
+            running = [each for each in running if next(each, False)]
+        return self._end
+
+    def _run(self, stage: int) -> Iterator[bool]:
+        schedule, events = self._parts.schedule[stage], cache(partial(self._events, stage))
+        now, runs = 0.0, Counter(section for section, _ in schedule)
+        drained: dict[bool, float] = defaultdict(float)  # Sends have one queue, and collectives another.
+        in_use: dict[int | None, float] = {}  # By buffer, until when
+        for section, microbatch in schedule:
+            start = now
+            for event in events(section, microbatch == 0, microbatch == runs[section] - 1):
+                now = max(start + event.after_start, now + event.after_previous, in_use.get(event.awaits, 0.0))
+                if event.receives:
+                    now = max(now, (yield from _taken(self._arrivals[event.receives])))
+                if event.releases:
+                    self._free_slots[event.releases[0]].append(now + event.releases[1])
+                for landing, cost in event.starts:
+                    slot = (yield from _taken(self._free_slots[landing])) if landing else 0.0
+                    left = drained[not landing] = max(drained[not landing], now, slot) + cost.drain
+                    in_use.update(dict.fromkeys(event.buffers, left if landing else left + cost.latency))
+                    if landing:
+                        self._arrivals[landing].append(left + cost.latency)
+        self._end = max([self._end, now, *in_use.values()])
+
+    def _events(self, stage: int, section: int, is_first: bool, is_last: bool) -> list[_Event]:
+        found, gap = [], 0.0
+        for exchange, after_start, after_previous in self._outlines[stage].sections[section]:
             gap += after_previous
-            if exchange is None:
-                yield _Event(after_start, gap, "end")
-            elif exchange.action != "release" and exchange.acts(is_first, is_last):
-                buffers = exchange.home.buffer.address, exchange.target.buffer.address
-                yield _Event(after_start, gap, exchange.action, buffers, tuple(moves(stage, exchange)))
-                gap = 0.0
+            if not exchange or exchange.acts(is_first, is_last):
+                event, gap = _Event(after_start, gap), 0.0
+                found.append(self._with(event, stage, exchange) if exchange else event)
+        return found
 
-    def moves(stage: int, exchange: Exchange) -> Iterator[tuple[_Landing | None, Cost]]:
+    def _with(self, event: _Event, stage: int, exchange: Exchange) -> _Event:
+        home = exchange.home
+        if exchange.action == "await":
+            return event._replace(awaits=home.buffer.address)
+        event = event._replace(buffers=(home.buffer.address, exchange.target.buffer.address))
         if exchange.is_collective:
-            yield None, costs.collective(stage, exchange)
-        elif exchange.action != "await":
-            name = next(name for name, home in outlines[stage].linked.items() if home.buffer == exchange.home.buffer)
-            if exchange.action == "receive":
-                yield (name, stage), Cost(0, 0)
-            for target in targets[name, stage] if exchange.action == "send" else ():
-                yield (name, target), costs.send(stage, exchange.home, target, outlines[target].linked[name])
+            return event._replace(starts=[(None, self._costs.collective(stage, exchange))])
+        name = next(name for name, its in self._outlines[stage].linked.items() if its.buffer == home.buffer)
+        if exchange.action == "receive":
+            return event._replace(receives=(name, stage))
+        if exchange.action == "release":
+            source = next(link.source for link in self._parts.links if (link.target, link.name) == (stage, name))
+            return event._replace(releases=((name, stage), self._costs.signal(source, stage)))
+        targets = [link.target for link in self._parts.links if (link.source, link.name) == (stage, name)]
+        sends = [((name, to), self._costs.send(stage, home, to, self._outlines[to].linked[name])) for to in targets]
+        return event._replace(starts=sends)
 
-    def run(stage: int) -> Iterator[None]:
-        now, runs = 0.0, Counter(section for section, _ in parts.schedule[stage])
-        scripts: dict[Hashable, list[_Event]] = {}
-        drained, over = [0.0, 0.0], dict[int, float]()  # Of its collectives and its sends; and by buffer
-        for section, microbatch in parts.schedule[stage]:
-            start, key = now, (section, microbatch == 0, microbatch == runs[section] - 1)
-            for event in scripts.get(key) or scripts.setdefault(key, list(events(stage, *key))):
-                now = max(start + event.after_start, now + event.after_previous)
-                if event.action == "await":
-                    now = max(now, over.get(event.buffers[0], 0.0))
-                for landing, cost in event.moves:
-                    if event.action == "receive":
-                        while not arrivals[landing]:
-                            yield
-                        now = max(now, arrivals[landing].popleft())
-                        continue
-                    drained[is_send] = left = max(drained[is_send := landing is not None], now) + cost.drain
-                    over.update(dict.fromkeys(event.buffers, left + cost.latency * (not is_send)))
-                    arrivals[landing].append(left + cost.latency)
-        ends[stage] = max([now, *over.values()])
 
-    targets: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for link in parts.links:
-        targets[link.name, link.source].append(link.target)
-    running = [run(stage) for stage, outline in enumerate(outlines) if outline.sections]
-    while running:
-        running = [each for each in running if next(each, True) is None]
-    return max(ends)
+def _taken(times: deque[float]) -> Generator[bool, None, float]:
+    """The oldest. Other stages run until there is one, which their rings' sizes ensure."""
+    while not times:
+        yield True
+    return times.popleft()

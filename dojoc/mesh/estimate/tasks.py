@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from dojoc.ir.update import BASE
 from dojoc.mesh.codegen.tasks import Task
 from dojoc.mesh.sharding.cost import Estimates
-from dojoc.mesh.sharding.layout import is_in_place, split_of
+from dojoc.mesh.sharding.layout import is_in_place, split_of, windows_key
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojort.dtypes import Array
 from dojort.mesh.instructions import Shards
@@ -23,6 +24,7 @@ class Stream(NamedTuple):
     home: int  # Its place among the task's homes
     in_dram: bool
     is_lookup: bool
+    windows: int  # Equal for fetches that bring the same parts of a tensor
     tiles: float
     buffer_bytes: float
     drain: float
@@ -46,7 +48,9 @@ class _Move(NamedTuple):
     is_store: bool = False
     is_whole: bool = False  # All its tiles go as one.
     is_own: bool = False  # Each core has its part in its own DRAM.
+    is_summed: bool = False
     is_lookup: bool = False
+    windows: Hashable = None  # The same for fetches that would bring the same of one tensor
 
 
 def work_of(facts: StageFacts, tasks: Sequence[Task]) -> list[Work]:
@@ -59,8 +63,10 @@ def work_of(facts: StageFacts, tasks: Sequence[Task]) -> list[Work]:
     moves = [move for at, row in rows.items() for move in _moves(at, tasks[at], int(estimates.flows.firsts[row]))]
     fetches: dict[int, list[Stream]] = {at: [] for at in rows}
     stores: dict[int, Stream] = {}
+    numbers: dict[Hashable, int] = {}
     for move, figures in zip(moves, _figures(estimates, moves).T.tolist() if moves else ()):
-        stream = Stream(move.home, move.far_end.buffer.space == "dram", move.is_lookup, *figures)
+        windows = numbers.setdefault(move.windows or object(), len(numbers))
+        stream = Stream(move.home, move.far_end.buffer.space == "dram", move.is_lookup, windows, *figures)
         if move.is_store:
             stores[move.task] = stream
         else:
@@ -79,10 +85,10 @@ def _work(compute: float, fetches: list[Stream], store: Stream | None, runs_kern
     seconds = compute + sum(each.tiles * (each.drain + each.latency) for each in fetches if each.is_lookup)
     looped = sorted((each for each in (*ahead, store) if each and each.tiles > 1), key=lambda each: -each.tiles)
     seconds += runs_kernels * sum((each.tiles - 1) * each.on_links for each in looped)
-    for each in looped:
-        pairs, odd = divmod(each.tiles - 1, 2)
-        trip = seconds / each.tiles
-        seconds = max(seconds, pairs * (trip + each.drain + each.latency) + (1 + odd) * trip)
+    for tiles, alike in groupby(looped, lambda each: each.tiles):
+        (pairs, odd), trip = divmod(tiles - 1, 2), seconds / tiles
+        slowest = max(each.drain + each.latency for each in alike)
+        seconds = max(seconds, pairs * (trip + slowest) + (1 + odd) * trip)
     for in_dram in (False, True) if looped else ():
         draining = sum((each.tiles - 1) * each.drain for each in looped if each.in_dram == in_dram)
         seconds = max(seconds, draining + compute / looped[0].tiles)
@@ -96,37 +102,50 @@ def _key(facts: StageFacts, task: Task) -> Hashable:
 
 def _moves(at: int, task: Task, first_flow: int) -> Iterator[_Move]:
     op, homes, split = task.op, task.homes, split_of(task.profile.executed, task.decided.tiling)
+    result = first_flow + len(op.operands)
     if task.kind == "gather":
         yield _Move(at, 0, homes[0], first_flow + task.replicated[0], is_whole=True)
-    elif task.kind != "op":
-        is_out, result = task.kind == "offload", first_flow + len(task.profile.op.operands)
-        yield from [_Move(at, int(is_out), homes[is_out], result, is_out, is_whole=True)] * (not task.exchange)
-    else:
+    elif task.kind == "reload":
+        yield _Move(at, 0, homes[0], result, is_whole=True)
+    elif task.kind == "offload":
+        yield _Move(at, 1, homes[1], result, is_store=True, is_whole=True)
+    elif task.kind == "op":
         for number, (operand, home) in enumerate(zip(op.operands[: None if task.updated_dim is None else BASE], homes)):
             is_resident = task.decided.weights[number] == "resident"
             if home.buffer.space == "dram" or not (is_resident or is_in_place(home.layout, split, operand.access)):
                 is_own, is_lookup = number in task.replicated, bool(operand.access.lookups)
-                yield _Move(at, number, home, first_flow + number, is_own=is_own, is_lookup=is_lookup)
+                windows = windows_key(split, operand.access)
+                yield _Move(at, number, home, first_flow + number, is_own=is_own, is_lookup=is_lookup, windows=windows)
         is_partial = any(axis.factor >= op.rank for axis in split.axes)
         if is_partial or homes[-1].buffer.space == "dram" or task.updated_dim is not None:
-            yield _Move(at, len(homes) - 1, homes[-1], first_flow + len(op.operands), is_store=True)
+            yield _Move(at, len(homes) - 1, homes[-1], result, is_store=True, is_summed=is_partial)
 
 
 def _figures(estimates: Estimates, moves: Sequence[_Move]) -> Array:
-    flows, rates, machine = estimates.flows, estimates.rates, estimates.rates.machine
+    """(figure of a stream, move)"""
+    flows, rates, machine, noc = estimates.flows, estimates.rates, estimates.rates.machine, estimates.rates.machine.noc
     at, is_whole, is_own = map(np.array, zip(*((move.flow, move.is_whole, move.is_own) for move in moves)))
     in_dram = np.array([move.far_end.buffer.space == "dram" for move in moves])
     layouts = [Split.whole(()) if move.is_own else move.far_end.layout for move in moves]
     owners, way = estimates.paired(at, layouts, np.arange(len(moves)))
-    at_ends, on_links, latency, signal = estimates.transit(at, owners, way, in_dram)
+    figures = np.array(estimates.transit(at, owners, way, in_dram))
     if not machine.dram.is_local:
-        edge = estimates.from_edge
-        at_ends, on_links, latency = (np.where(in_dram, a[at], b) for a, b in zip(edge, (at_ends, on_links, latency)))
-        signal = np.where(in_dram, rates.early_signal(latency - machine.dram.latency), signal)
-    on_links = on_links * ~is_own
+        at_ends, on_links, latency = (each[at] for each in estimates.from_edge[:3])
+        padding, signal = estimates.padding(at, owners.read_parts), rates.early_signal(latency - machine.dram.latency)
+        at_ends = np.maximum(at_ends, flows.tile_bytes[at] * padding / rates.port)
+        figures = np.where(in_dram, [at_ends, on_links * padding, latency, signal], figures)
+    at_ends, on_links, latency, signal = figures
+    wire_bytes, joined = flows.tile_bytes[at] * flows.narrowing[at], np.where(is_whole, flows.count[at], 1)
+
+    # What follows seldom decides between tilings, so the ILP's tables do without it.
+    sharers = np.where(is_own, 1, flows.sharers[:, at].prod(0))
+    is_summed = np.array([move.is_summed for move in moves])
+    efficiency = np.where(sharers > 1, np.where(is_summed, noc.reduce_efficiency, noc.multicast_efficiency), 1)
+    adding = is_summed * flows.tile_bytes[at] / (4 * machine.core.vector_lanes * machine.core.clock)
+    at_ends = np.where(is_own, flows.tile_bytes[at] / min(rates.own_dram, rates.port), np.maximum(at_ends, adding))
+    on_links = on_links * ~is_own * joined / efficiency
     latency = np.where(is_own, machine.dram.latency + rates.latency(np.array(1), np.array(1)), latency)
-    at_ends = np.where(is_own, flows.tile_bytes[at] / min(rates.own_dram, rates.port), at_ends)
-    joined = np.where(is_whole, flows.count[at], 1)
-    latency = latency + (on_links > 0) * machine.software_seconds(flows.tile_bytes[at] * flows.narrowing[at] * joined)
-    drain = np.maximum(at_ends, on_links) * joined
-    return np.array([flows.count[at] / joined, flows.buffer_bytes[at], drain, on_links * joined, latency, signal])
+    latency += np.ceil(np.log2(sharers)) * noc.relay_latency
+    latency += (on_links > 0) * machine.software_seconds(wire_bytes * joined)
+    drain = np.maximum(at_ends * joined, on_links)
+    return np.array([flows.count[at] / joined, flows.buffer_bytes[at] * ~is_whole, drain, on_links, latency, signal])

@@ -32,8 +32,11 @@ def compute_seconds(of: Estimates) -> Array:
     loaded = table.loads.total(owners, of.tile) + fed + written * (of.steps > 1) + of.scratch_bytes
     ports = np.maximum(loaded / core.load_width, (written + of.scratch_bytes) / core.store_width)
     finish = is_finished * (np.maximum(after / core.vector_slots, written / core.load_width) + core.issue_cycles)
-    units = np.maximum(matrix / of.rates.machine.matrix.sustained, vector / core.vector_slots)
-    cycles = np.maximum(units, np.maximum(ports, turning)) + ramp + core.issue_cycles + finish / of.steps
+    matrix, vector = matrix / of.rates.machine.matrix.sustained, vector / (core.vector_slots * core.vector_efficiency)
+    units = np.maximum(np.maximum(matrix, vector), turning)
+    if core.overlap < 1:
+        units += (1 - core.overlap) * (matrix + vector + turning - units)
+    cycles = np.maximum(units, ports) + ramp + core.issue_cycles + finish / of.steps
     return cycles * of.trips.prod(0) / core.clock
 
 

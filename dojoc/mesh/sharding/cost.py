@@ -1,6 +1,7 @@
 """Closed-form estimates of time and memory, for many tilings of many ops at once.
 
-They only rank choices. The time that users see comes from the emitted program, by other formulas.
+They rank choices, and `dojoc.mesh.estimate` puts them together for a whole plan.
+The time that users see comes from the emitted program, by other formulas.
 """
 
 from __future__ import annotations
@@ -179,6 +180,8 @@ class Estimates:
         # It enters on all rows, and each column's part climbs to the rows in use.
         climbs = np.minimum(np.maximum(1 - rows / rates.rows, _ALL_TO_ALL) + flows.multicast[0], 1)
         entering = 1 / rates.rows / machine.dram_sides / rates.x
+        if any(machine.setting.dram_ends):  # From the east it crosses the whole mesh.
+            columns = np.full_like(columns, rates.columns)
         return Transit(
             np.maximum(distinct / machine.dram_rate, flows.tile_bytes / rates.port),
             distinct * np.maximum(entering, climbs / flows.groups[1] / rates.y),
@@ -227,21 +230,24 @@ class Estimates:
 
     def transit(self, at: Array, owners: Owners, way: Travel, in_dram: Array | bool) -> Transit:
         """Those flows, between their owners and their ops' cores."""
-        flows, rates, probes, owner = self.flows, self.rates, self.table.probes, way.owner
-        stream, row = flows.stream[at], flows.row[at]
-        # Every position that is looked up is a message of its own, from each owner of a part of its row.
-        parts = np.vstack([self.spread * self.trips, np.ones(len(self.owners))])[probes.major.take(stream, -1), row]
-        messages = flows.looked_up[at] * product(
-            np.ceil(owners.read_parts.take(owner, -1) / parts), probes.is_direct.take(stream, -1)
-        )
-        per_byte = np.minimum(messages / flows.tile_bytes[at], 1 / self.table.element_bytes[stream])
+        rates, owner, padding = self.rates, way.owner, self.padding(at, owners.read_parts.take(way.owner, -1))
         crossing = [way.share[side] * rates.relief(side, way.hops[side] + 1) for side in (0, 1)]
-        padding = np.maximum(per_byte * rates.machine.noc.packet, 1)
         at_ends, on_links = (
             each * padding for each in self._drains(at, owners.read_extents.take(owner, -1), crossing, in_dram)
         )
-        latency = rates.latency_of(way, self.readers.must_cross(rates.shape).take(row, -1))
+        to_cross = self.readers.hops_to_cross(rates.shape).take(self.flows.row[at], -1)
+        latency = rates.latency_of(way, to_cross, self.flows.sharers.take(at, -1))
         return Transit(at_ends, on_links, latency + in_dram * rates.machine.dram.latency, rates.early_signal(latency))
+
+    def padding(self, at: Array, owners_parts: Array) -> Array:
+        """The factor by which whole packets lengthen those flows, if their owners cut each dimension so."""
+        flows, probes, stream = self.flows, self.table.probes, self.flows.stream[at]
+        # Every position that is looked up is a message of its own, from each owner of a part of its row.
+        cuts = np.vstack([self.spread * self.trips, np.ones(len(self.owners))])
+        parts = cuts[probes.major.take(stream, -1), flows.row[at]]
+        messages = flows.looked_up[at] * product(np.ceil(owners_parts / parts), probes.is_direct.take(stream, -1))
+        per_byte = np.minimum(messages / flows.tile_bytes[at], 1 / self.table.element_bytes[stream])
+        return np.asarray(np.maximum(per_byte * self.rates.machine.noc.packet, 1))
 
     def _drains(self, at: Array, extents: Array, crossing: Any, in_dram: Array | bool = False) -> tuple[Array, Array]:
         """Seconds for one transfer from owners of that extent: at its two ends, and on the links between."""
@@ -265,6 +271,8 @@ class Estimates:
             on_links * machine.die.edge_bandwidth * machine.noc.efficiency >= tuning.WORTH_GATHERING * tile_bytes
         )
         gathered = self._gather_shares[flows.stream[at]] * is_remote
+        # Only readers on the same devices share a copy, which is likely only if they are on all.
+        gathered = np.where(flows.extents[:, at].prod(0) == machine.cores, gathered, gathered > 0)
         tiles = np.where(gathered, product(self.trips.take(flows.row[at], -1), flows.varies[:, at]), flows.count[at])
         starting = latency + machine.software_seconds(tile_bytes * np.where(gathered, tiles, 1))
         # Tiles that are read where they lie each wait, two at a time, for what the compute does not hide.
@@ -284,7 +292,7 @@ class Estimates:
         count, alone, latency = flows.count[at], drain + latency, latency - signal
         hidden, first = self.compute[flows.row[at]] / count, drain + latency
         if self._with_leads:
-            lead = self.table.leads[stream]
+            lead, first = self.table.leads[stream], drain + latency * self.table.latency_shares[stream]
             leads = (lead > 0) & (flows.buffer_bytes[at] <= tuning.ROOM_TO_LEAD * self.rates.machine.core.sram)
             first = np.where(leads, np.maximum(drain - lead, tuning.CONTENTION * (drain + latency / 3)), first)
         unhidden = np.maximum(drain - hidden * share, 0)
@@ -344,6 +352,11 @@ class Flows:
         self.dram_share = moved / np.bincount(row, moved)[row]
         fetched = np.bincount(row, moved * ~self.is_result)[row]
         self.share = moved / (fetched + moved * self.is_result)
+
+    @cached_property
+    def sharers(self) -> Array:
+        """(side, flow): the cores along a line that have the same tile."""
+        return np.asarray(self.extents / self.groups)
 
     @cached_property
     def looked_up(self) -> Array:

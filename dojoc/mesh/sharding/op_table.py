@@ -15,6 +15,7 @@ import numpy as np
 
 from dojoc.analysis.op_classes import OpClass
 from dojoc.analysis.probes import POINTS, unit_points
+from dojoc.ir.update import updated_dim
 from dojoc.mesh.sharding.gathers import may_gather
 from dojoc.plan.mesh import ROWS
 from dojort.dtypes import Array
@@ -100,6 +101,9 @@ class OpTable:
         self.may_gather = np.array([bool(each and may_gather(each)) for each in self._operands], float)
         self.is_weight = self.marked((each, at) for each in classes for at in each.weights)
         self.leads = self.by_stream(leads) if leads else np.zeros(len(values))
+        # Fetches that start together wait together, so each pays only a share of its latency.
+        is_late = (self.leads == 0) & ~self.is_lookup & np.array([each is not None for each in self._operands], bool)
+        self.latency_shares = 1 / np.where(is_late, np.bincount(self.owner, is_late)[self.owner], 1)
         self._add_windows()
 
     def _add_windows(self) -> None:
@@ -162,18 +166,23 @@ class ProbeTable:
         streams = len(table.owner)
         self.factors, self.element = (np.zeros((streams, count, POINTS)) for count in (table.width, self.rank))
         self.major, self.covered = np.full((self.rank, streams), -1), np.ones((self.rank, streams))
-        self.is_direct = np.zeros((self.rank, streams), bool)  # The dimensions that are not looked up
-        self.looked_up = np.zeros((table.width, streams), bool)  # The factors of the indices
+        self.is_direct = np.zeros((self.rank, streams), bool)  # The dimensions of a row, after all that are looked up
+        self.looked_up = np.zeros((table.width, streams), bool)  # The factors that pick a row
         for op, at in operands:
             stream, probes, operand = table.stream(op, at), op.profile.executed.probes[at], op.profile.op.operands[at]
             rank = len(probes.major)
             self.factors[stream, : len(probes.factors)], self.element[stream, :rank] = probes.factors, probes.element
             self.major[:rank, stream], self.covered[:rank, stream] = probes.major, probes.covered
-            self.is_direct[[d for i in operand.access.indexes if i.lookup is None for d in i.dims], stream] = True
-            self.looked_up[list(op.profile.op.operand_factors[at] - operand.access.factors), stream] = True
+            last = max((i.dims[-1] for i in operand.access.indexes if i.lookup is not None), default=-1)
+            row = [index for index in operand.access.indexes if index.dims[0] > last]
+            self.is_direct[[dim for index in row for dim in index.dims], stream] = True
+            within = {factor for index in row for factor, _ in index.terms}
+            self.looked_up[list(op.profile.op.operand_factors[at] - within), stream] = True
         # A result's dimensions are its op's first factors.
         results, own, points = table.results, slice(table.width), unit_points(table.width)
         self.factors[results] = np.floor(table.sizes.T[..., None] * points)
         self.element[results, own] = np.floor(table.whole_sizes.T[..., None] * points)
         self.major[own, results] = np.where(table.is_kept, np.arange(table.width)[:, None], -1)
-        self.is_direct[own, results] = table.is_kept & (table.sizes == table.whole_sizes)
+        updated = [-1 if (dim := updated_dim(op.profile.op)) is None else dim for op in table.classes]
+        self.looked_up[:, results] = picks_row = np.arange(table.width)[:, None] <= updated
+        self.is_direct[own, results] = table.is_kept & ~picks_row

@@ -66,12 +66,15 @@ class Rates:
             seconds = seconds + np.where(die % (far + 1) == 0, nearest[far], anywhere)
         return self._round_trip(seconds)
 
-    def latency_of(self, way: Travel, must_cross: Array) -> Array:
-        """The latency of fetches, which along a side may be taken to cross a die's edge if they move at all."""
+    def latency_of(self, way: Travel, hops_to_cross: Array, sharers: Array) -> Array:
+        """Of fetches. Behind a switch all devices are equally near, and the `sharers` of a tile pass it on in turn."""
         seconds: Array = np.zeros(())
         for side, slowest in enumerate(self._slowest):
-            least = slowest[np.minimum(way.hops[side], must_cross[side])]
-            seconds = seconds + np.minimum(np.maximum(way.seconds[side], least), slowest[-1])
+            least = slowest[:2][-1] * (way.hops[side] >= hops_to_cross[side])
+            most = slowest[-1]
+            if self.is_switched and self.is_switched[side]:
+                most = slowest.take(np.maximum(sharers[side] - 1, 1).astype(int), mode="clip")
+            seconds = seconds + np.minimum(np.maximum(way.seconds[side], least), most)
         return self._round_trip(seconds)
 
     def early_signal(self, latency: Array) -> Array:

@@ -99,10 +99,11 @@ class Readers:
                 positions[:, cut] += (down, parts - down * across) * self.strides[:, factor, at, None]
         return positions.transpose(2, 0, 1).astype(np.int16, order="C")
 
-    def must_cross(self, die: tuple[int, int]) -> Array:
-        """A few points can miss a die's edge. Short hops are taken to cross one, unless the cuts follow the dies."""
+    def hops_to_cross(self, die: tuple[int, int]) -> Array:
+        """A few points can miss a die's edge. Hops that leave a part which divides a die are taken to cross one."""
         lengths = np.array(die)[:, None]
-        return np.asarray((self.extents > lengths) & ~((self.strides == lengths[..., None]) & (self.cuts > 1)).any(1))
+        part = (self.strides * ((lengths[..., None] % self.strides == 0) & (self.cuts > 1))).max(1, initial=1)
+        return np.where((self.extents > lengths) & (part < lengths), part, np.inf)
 
     @cached_property
     def slowest_across(self) -> Array:
