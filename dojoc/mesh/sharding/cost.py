@@ -308,7 +308,8 @@ class Flows:
     """The tiles of each stream of each tiling, on their way to or from the op's cores."""
 
     def __init__(self, estimates: Estimates) -> None:
-        self._estimates, table, owners = estimates, estimates.table, estimates.owners
+        table, owners = estimates.table, estimates.owners
+        self._table = table  # Not the estimates: a cycle would keep all their arrays until Python collects it.
         self.stream, self.row = stream, row = table.streams.of(owners)
         self.results = table.streams.counts[owners].cumsum() - 1
         self.firsts = self.results + 1 - table.streams.counts[owners]
@@ -361,4 +362,4 @@ class Flows:
     @cached_property
     def looked_up(self) -> Array:
         """The positions that one tile looks up, or 1."""
-        return product(self._tile, self._estimates.table.probes.looked_up.take(self.stream, -1))
+        return product(self._tile, self._table.probes.looked_up.take(self.stream, -1))
