@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from math import prod
 
+import numpy as np
+
 from dojoc.analysis.profile import profiles_of
 from dojoc.ir.graph import Graph, Operand, Value
 from dojoc.mesh.sharding.layout import result_layout, sharded_layout, split_of, spread_layout
 from dojoc.plan.mesh import Plan
 from dojoc.search import tuning
+from dojort.dtypes import Array
 from dojort.machine.model import Machine
 from dojort.mesh.split import Split
 
@@ -25,14 +28,14 @@ class DramBudget:
         self._share = tuning.DRAM_FOR_SPEED * spare / max(given, 1)
         self._slight = tuning.SLIGHT_DRAM * machine.dram_addresses
 
-    def allowance(self, value: Value) -> float:
-        """The bytes of each core's DRAM that it may take for one reader."""
-        return max(self._share * value.bytes, self._slight)
+    def allowance(self, tensor_bytes: Array | int) -> Array:
+        """The bytes of each core's DRAM that a tensor may take for one reader."""
+        return np.asarray(np.maximum(self._share * tensor_bytes, self._slight))
 
     def layout(self, operand: Operand, split: Split) -> Split:
         """Near the cores that read it, unless they are too few to hold it."""
         near = sharded_layout(operand, split)
-        if prod(near.tile) * operand.value.dtype.bytes <= self.allowance(operand.value):
+        if prod(near.tile) * operand.value.dtype.bytes <= self.allowance(operand.value.bytes):
             return near
         return min(near, self.spread(operand.value), key=lambda layout: prod(layout.tile))
 

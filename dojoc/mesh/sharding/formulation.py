@@ -236,7 +236,7 @@ class Formulation:
             # What is ruled out asks for more SRAM than there is.
             rows.append((nothing, nothing + 2 * sram * self._machine.core.runs_kernels, copies * whole))
             if self._machine.dram.is_local:
-                passing = np.where(whole <= self._facts.dram.allowance(operand.value), buffer, 2 * sram)
+                passing = np.where(whole <= self._facts.dram.allowance(operand.value.bytes), buffer, 2 * sram)
                 rows.append((members * self._estimates.replica_seconds[flows], passing, nothing))
         if decided := self._facts.pinned.get(of):
             places = {"streamed": 0, "sharded": len(counts) - 1, "resident": len(counts), "replicated": -1}

@@ -66,7 +66,7 @@ def globally_sharded(facts: StageFacts) -> dict[OpClass, list[Array]]:
 
     def best_of(splits: Tilings, numbers: Mapping[OpClass, Array]) -> _Ranked:
         estimates = Estimates.of(facts.table, rates, splits, will_loop=True, with_leads=True)
-        waits = estimates.typical_seconds * facts.share_gathered(estimates)
+        waits = facts.spared(estimates, estimates.typical_seconds)
         seconds, found = estimates.compute + estimates.total(waits), {}
         for each, at in estimates.ranges.items():
             order = _best(numbers[each], seconds[at], tuning.SPLITS_PROPOSED)

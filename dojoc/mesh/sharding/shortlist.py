@@ -29,7 +29,7 @@ def shortlist(facts: StageFacts, splits: Tilings, around: Surroundings) -> dict[
     ]
     streams = estimates.flows.stream
     in_dram = np.where(table.is_weight, facts.resident_share * machine.cores < 1, around.in_dram)[streams]
-    waits = np.where(in_dram, estimates.dram_seconds, estimates.typical_seconds) * facts.share_gathered(estimates)
+    waits = facts.spared(estimates, np.where(in_dram, estimates.dram_seconds, estimates.typical_seconds))
     seconds = estimates.compute + estimates.total(waits * ~table.marked(edge[:2] for edge in coupled)[streams])
     own = [each.runs * len(each.members) * seconds[at] for each, at in estimates.ranges.items()]
 

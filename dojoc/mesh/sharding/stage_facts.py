@@ -112,11 +112,17 @@ class StageFacts:
         total = (members * table.tensor_bytes)[table.is_weight & ~table.is_lookup].sum()
         return float(tuning.SRAM_SHARES[1] * self.machine.core.sram / max(total, 1))
 
-    def share_gathered(self, estimates: Estimates) -> Array:
-        """Per flow: how much of what a core reads is beyond its room for that weight. 1 for anything else."""
-        table = self.table
-        room = self.resident_share * table.tensor_bytes * (table.is_weight & ~table.is_lookup)
-        return np.maximum(1 - room[estimates.flows.stream] / estimates.flows.tile_bytes, 0)
+    def spared(self, estimates: Estimates, waits: Array) -> Array:
+        """Per flow of tilings without loops: what is left of its `waits` if weights lie as near as there is room for.
+
+        That is with their readers in SRAM, or else whole in each reader's own DRAM.
+        """
+        table, flows = self.table, estimates.flows
+        kept = (table.tensor_bytes * (table.is_weight & ~table.is_lookup))[flows.stream]
+        if self.machine.dram.is_local:
+            is_replicated = (kept > 0) & (flows.tile_bytes <= self.dram.allowance(kept))
+            waits = np.where(is_replicated, np.minimum(waits, estimates.replica_seconds), waits)
+        return np.asarray(waits * np.maximum(1 - self.resident_share * kept / flows.tile_bytes, 0))
 
     def allowed(self, strategy: str) -> Allowed:
         """`data` cuts only the batch. `tensor` never does, and cuts a matmul only where that cuts its weight.
