@@ -47,3 +47,16 @@ def test_more_sockets_are_not_slower_where_their_exchanges_limit():
     options = small(socket__bandwidth=2e9, dram__bandwidth=2e9) | {"mapping": "spatial", "weights": False}
     seconds = [dojoc.compile(model, devices=count, **options).timing.seconds for count in (1, 2, 4, 8)]
     assert all(more <= 1.03 * min(seconds[:at]) for at, more in enumerate(seconds) if at)
+
+
+def test_the_estimate_shares_the_sites_among_branches_that_run_side_by_side():
+    text = "g (float[64, 64] x) => (a, b, c) { a = MatMul(x, u)  b = MatMul(x, v)  c = MatMul(x, w) }"
+    options = small(core__sram=2**16, core__clock=1e7) | {"mapping": "spatial", "weights": False}
+    program = dojoc.compile(parse(text, **{name: normal(64, 64) for name in "uvw"}), **options)
+    assert program.code.facts.predicted_seconds == pytest.approx(program.timing.seconds, rel=0.1)
+
+
+def test_the_estimate_waits_for_the_indices_and_then_for_the_rows():
+    model = parse("g (int64[4] i) => (y) { y = Gather(table, i) }", table=normal(4000, 8))
+    program = dojoc.compile(model, mapping="spatial", **small(dram__latency=1e-5))
+    assert program.code.facts.predicted_seconds == pytest.approx(3e-5, rel=0.1) == program.timing.seconds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count, product
 from math import ceil, log2, prod
 
@@ -23,8 +23,9 @@ class Tilings:
         self._profile, self._op, self._element_bytes = profile, profile.op, element_bytes
         self._cuttable = cuttable(profile)
         self._shard, self._block = shard, block_of(profile.op.sizes, shard, ranks)
+        self.streamed = cache(self._streamed)
 
-    def streamed(self, order: Sequence[int], tiles: int, side: int = 1) -> Nest:
+    def _streamed(self, order: tuple[int, ...], tiles: int, side: int) -> Nest:
         """About so many tiles: the first factor of `order` is cut as finely as it takes, then the next.
 
         A length that is near a multiple of `side` becomes that multiple, and no tile has far fewer points than that.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from dojort.dtypes import Array
 from dojort.rdu.floor import Floor
 
 _NO_ROOM = 2.0**60  # Bytes of a buffer that no section can hold: the result of an update in place does not stream.
+_ROUTE_SHARES = (0.4, 0.7)  # Of the diagonal: the longest route between two patches, and that from one to a memory
 
 
 class Edges:
@@ -41,6 +43,8 @@ class Edges:
         # A random number for each operand of each form, for hashing runs of ops
         _, operand = np.unique(keys[:, :2], axis=0, return_inverse=True)
         self.salt = np.random.default_rng(0).integers(2**63, size=len(ops))[operand]
+        # Rows of `EdgeKinds` and `Forms`, most of which the tables for all sizes of store share
+        self.described, self.form = cache(partial(_edge_kind, {})), cache(_form)
 
     def prices(self, spaces: Array) -> Array:
         """Per edge: the seconds for a byte that streams and for one that is looked up, the latency, and the space."""
@@ -54,7 +58,8 @@ class Edges:
 
 
 class EdgeKinds(NamedTuple):
-    lead: Array  # These six apply if the source is in the section; see `Dependence`.
+    lead: Array  # These seven apply if the source is in the section; see `Dependence`.
+    tail: Array
     gap: Array
     is_barrier: Array
     room: Array
@@ -64,6 +69,7 @@ class EdgeKinds(NamedTuple):
     load_refills: Array
     loaded: Array  # Bytes
     is_one_tile: Array
+    is_table: Array  # Whether the kernel asks for it as it fires
     is_random: Array  # Whether it looks rows up
     boxes: Array  # Equal where one load could serve both
 
@@ -76,23 +82,27 @@ class Forms(NamedTuple):
     stored: Array  # Bytes
     store_room: Array
     stores_one_tile: Array
+    stores_rows: Array  # Whether it updates a tensor in place
 
 
 class Costs:
     def __init__(self, catalog: Catalog, edges: Edges, schemes: Sequence[Sequence[Tiled]]) -> None:
         self.catalog, self.edges, self.schemes, floor = catalog, edges, schemes, catalog.floor
-        boxes: dict[Hashable, int] = {}
+        kinds = edges.kinds.tolist()
         by_kind = [
-            [_edge_kind(scheme, form, at, source, boxes) for form, at, source in edges.kinds.tolist()]
-            for scheme in schemes
+            [edges.described(own[form], at, own[source] if source >= 0 else None) for form, at, source in kinds]
+            for own in schemes
         ]
         self.kinds = EdgeKinds(*np.array(by_kind, float).transpose(2, 0, 1))
-        self.forms = Forms(*np.array([list(map(_form, scheme)) for scheme in schemes], float).transpose(2, 0, 1))
+        self.forms = Forms(*np.array([list(map(edges.form, scheme)) for scheme in schemes], float).transpose(2, 0, 1))
         slowest = max(tiled.scaling.seconds[0] for scheme in schemes for tiled in scheme)
         self.periods = np.geomspace(self.forms.least.min(), slowest * 1.01, tuning.PERIODS)
-        self.sites = np.array([list(map(self._sites_to_keep_up, scheme)) for scheme in schemes], np.int32)
-        self.route = _route_seconds(floor)
-        self.exchanges = np.array([_rounds(form) for form in catalog.forms]) * (floor.peer_latency + 2 * self.route)
+        to_keep_up = cache(self._sites_to_keep_up)
+        self.sites = np.array([list(map(to_keep_up, scheme)) for scheme in schemes], np.int32)
+        self.route, self.memory_route = np.multiply(_ROUTE_SHARES, _diagonal_seconds(floor))
+        self.exchanges = np.array([_rounds(form) for form in catalog.forms]) * (
+            floor.peer_latency + 2 * self.memory_route
+        )
 
     def _sites_to_keep_up(self, tiled: Tiled) -> Array:
         """For each of the periods, and more than there are if no number does."""
@@ -100,11 +110,10 @@ class Costs:
         return np.append(scaling.sites, self.catalog.floor.sites + 1)[np.searchsorted(-scaling.seconds, -self.periods)]
 
 
-def _route_seconds(floor: Floor) -> float:
-    """A usual route goes a third of the way across the floor, and over that share of the edges between tiles."""
-    machine, across = floor.machine, floor.stage_width + floor.height - 2
-    hops = across / 3
-    edges = (floor.stage_width / machine.die.columns + floor.height / machine.die.rows - 2) * hops / max(across, 1)
+def _diagonal_seconds(floor: Floor) -> float:
+    """From corner to corner of a stage."""
+    machine, hops = floor.machine, floor.stage_width + floor.height - 2
+    edges = floor.stage_width / machine.die.columns + floor.height / machine.die.rows - 2
     return hops * machine.noc.hop_cycles / machine.core.clock + edges * machine.die.edge_latency
 
 
@@ -113,26 +122,27 @@ def _rounds(form: Form) -> int:
     return 0 if form.shard is None or not form.shares else 1 + (form.shard >= form.profile.op.rank)
 
 
-def _edge_kind(scheme: Sequence[Tiled], form: int, at: int, source: int, boxes: dict[Hashable, int]) -> list[float]:
+def _edge_kind(boxes: dict[Hashable, int], tiled: Tiled, at: int, source: Tiled | None) -> list[float]:
     if at < 0:
         return [0.0] * len(EdgeKinds._fields)
-    tiled = scheme[form]
-    loading, inside = tiled.loadings[at], [0.0] * 6
-    if source >= 0 and scheme[source].form.updated_dim is not None:
-        inside = [1, 1, True, _NO_ROOM, _NO_ROOM, 1]
-    elif source >= 0:
-        stream = tiled.dependence_on(scheme[source], at)
-        inside = [stream.lead, stream.gap, stream.is_barrier, stream.least_room, stream.bytes, stream.refills]
+    loading, inside = tiled.loadings[at], [0.0] * 7
+    if source and source.form.updated_dim is not None:
+        inside = [1, 1, 1, True, _NO_ROOM, _NO_ROOM, 1]
+    elif source:
+        stream = tiled.dependence_on(source, at)
+        inside = [stream.lead, stream.tail, stream.gap, stream.is_barrier]
+        inside += [stream.least_room, stream.bytes, stream.refills]
     if tiled.form.tables[at]:
-        is_random = tiled.op.operands[at].access.looks_up_rows
-        return [*inside, 0, 0, tiled.looked_up_bytes(at), False, is_random, boxes.setdefault(loading, len(boxes) + 1)]
+        is_random, size = tiled.op.operands[at].access.looks_up_rows, tiled.looked_up_bytes(at)
+        return [*inside, 0, 0, size, False, True, is_random, boxes.setdefault(loading, len(boxes) + 1)]
     stream = loading.dependence
     loaded = stream.bytes / tiled.form.dtypes[at].bytes * tiled.op.operands[at].value.dtype.bytes
     room = [stream.least_room, stream.refills]
-    return [*inside, *room, loaded, stream.is_one_tile, False, boxes.setdefault(loading.boxes, len(boxes) + 1)]
+    return [*inside, *room, loaded, stream.is_one_tile, False, False, boxes.setdefault(loading.boxes, len(boxes) + 1)]
 
 
 def _form(tiled: Tiled) -> list[float]:
     scaling, storing = tiled.scaling, tiled.storing
     times = [scaling.seconds[-1], (scaling.sites * scaling.seconds).min()]
-    return [*times, tiled.firings, tiled.scratch_bytes, storing.bytes, storing.least_room, storing.is_one_tile]
+    stores = [storing.bytes, storing.least_room, storing.is_one_tile, tiled.form.updated_dim is not None]
+    return [*times, tiled.firings, tiled.scratch_bytes, *stores]

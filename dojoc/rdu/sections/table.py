@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from dojoc.analysis.liveness import Lifetimes
 from dojoc.rdu.codegen.configure import Configurer, Fitted
-from dojoc.rdu.codegen.homes import Homes
+from dojoc.rdu.codegen.homes import STORE, Homes
 from dojoc.rdu.codegen.kernels import Catalog
 from dojoc.rdu.prepare import Prepared
 from dojoc.rdu.sections.costs import Costs, Edges
@@ -79,6 +79,9 @@ class Table:
         self._local_bytes = floor.machine.core.sram - proposal.store_bytes
         self._costs = self._division.costs(self._local_bytes * floor.stage_sites, proposal.is_fine)
         self._prices = self._division.edges.prices(proposal.spaces)
+        in_store = self._division.catalog.liveness.crossing(self._division.homes.sizes * (proposal.spaces == STORE))
+        self._free_store = (floor.stages * floor.capacity("pmu", proposal.store_bytes) - in_store).clip(0)  # Per cut
+        self._spilling = 1 / floor.memory_rate(floor.spaces[1]) / floor.stages  # Seconds a byte
         self._reconfiguration, self._rows = floor.machine.socket.reconfiguration, dict[int, Estimates]()
         self._runs = self._estimated(
             range(self._division.count), 2 if proposal.mapping == "temporal" else tuning.SHORT_SECTION
@@ -146,12 +149,14 @@ class Table:
 
     def _shortest_paths(self, weight: float, is_learning: bool = False) -> tuple[Array, Array]:
         """To each cut: the seconds, and the cut before."""
-        count, (starts, lengths, classes, seconds, stored) = self._division.count, self._runs.all()
+        count, (starts, lengths, classes, seconds, (stored, on_chip)) = self._division.count, self._runs.all()
         seconds *= weight
         if is_learning:
             seconds *= self._errors(classes, lengths, seconds)
         seconds[list(self._measured)] = list(self._measured.values())
         seconds = seconds[classes] * np.where(stored[classes] > self._division.spare[starts], _NEVER**0.5, 1)
+        # A section holds its inputs and its results at once. What then overflows the store pushes as much out to DRAM.
+        seconds += (on_chip[classes] - self._free_store[starts]).clip(0) * self._spilling
         edges = (np.minimum(seconds, _NEVER * lengths**2) + self._reconfiguration + 1e-18, (starts, starts + lengths))
         return dijkstra(sparse.csr_matrix(edges, (count + 1, count + 1)), indices=0, return_predecessors=True)
 
