@@ -19,6 +19,7 @@ from dojoc.analysis.kernels import stands_alone
 from dojoc.analysis.least_work import core_seconds, pcu_seconds
 from dojoc.analysis.op_classes import weights_of
 from dojoc.analysis.profile import profiles_of
+from dojoc.analysis.roles import is_training_step, roles_of
 from dojoc.ir.graph import Graph, Op, Operand, Value
 from dojoc.ir.update import base_of
 from dojort.dtypes import DType
@@ -46,7 +47,8 @@ def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Col
     if isinstance(machine, Rdu):
         busy = sum((count * np.array(pcu_seconds(each, machine)) for each, count in counts.items()), np.zeros(2))
         rate = machine.sockets * sum(memory.bandwidth * memory.efficiency for memory in machine.memories.values())
-        return max(float(busy.max()) / machine.cores, traffic.least_bytes(machine.sram_total) / rate)
+        starting = machine.socket.start_seconds(1) * bool(graph.ops)
+        return max(float(busy.max()) / machine.cores, traffic.least_bytes(machine.sram_total) / rate) + starting
 
     least = {each: core_seconds(each, machine) for each in counts}
     costs = {value: _Cost(least[profile] / machine.cores) for value, profile in executed.items()}
@@ -125,15 +127,41 @@ class _Traffic:
             {value for value in ports if value.name not in in_sram}
             for ports in ((read - self.held).intersection(graph.inputs), written.intersection(graph.outputs.values()))
         )
+        self._read_twice = sum(value.bytes for value in self._read_before_and_after_the_loss(graph, written))
         self._rewritten = sum(
             s.value.bytes for s in graph.state if s.update in written and s.update not in self.outputs
         )
 
     def least_bytes(self, sram_bytes: int) -> float:
-        """A byte of SRAM spares one reading of a weight, or one reading and one writing of state."""
+        """A byte of SRAM spares the first reading of a weight, that for its update, and one writing of state."""
         read = sum(value.bytes * self._shares[value] for value in self.held)
-        stored = max(read - sram_bytes, 0) + max(self._rewritten - sram_bytes, 0)
+        stored = sum(max(size - sram_bytes, 0) for size in (read, self._read_twice, self._rewritten))
         return stored + sum(value.bytes for value in self.inputs | self.outputs)
+
+    def _read_before_and_after_the_loss(self, graph: Graph, written: Collection[Value]) -> list[Value]:
+        """The weights that any element of the last forward matmul needs whole, and whose updates then read them whole.
+
+        When its first element is done, all were read once. What SRAM does not hold at that moment is read again.
+        """
+        roles = roles_of(graph) if is_training_step(graph) else {}
+        if not (matmuls := [op for op in graph.ops if op.has_dot and roles.get(op.result) == "forward"]):
+            return []
+        whole, needs = {matmuls[-1].result: frozenset[int]()}, cache(lambda of, dims: _needed_whole(of.op, dims))
+        for op in (op for op in reversed(graph.ops) if op.result in whole and base_of(op) is None):
+            for at, dims in needs(self._profiles[op.result], whole[op.result]).items():
+                whole[op.operands[at].value] = max(dims, whole.get(op.operands[at].value, dims), key=len)
+        later = {matmuls[-1].result}
+        for op in graph.ops:
+            if any(operand.value in later for operand in op.operands):
+                later.add(op.result)
+        updates = {s.value: graph.producers[s.update] for s in graph.state if s.update in later and s.update in written}
+        return [
+            value
+            for value, op in updates.items()
+            if value in whole
+            and len(whole[value]) == len(value.shape)
+            and self.bytes_read(op).get(value) == value.bytes
+        ]
 
     def kernel_bytes(self, op: Op) -> tuple[float, float]:
         """What it reads from DRAM and what it writes there, if nothing stays in SRAM but what is pinned."""
@@ -144,6 +172,18 @@ class _Traffic:
         """Of each operand that it surely waits for: a result of any op, or what it surely reads some of."""
         shares = zip(op.operands, self._shares_read(self._profiles[op.result]))
         return {each.value: each.value.bytes * share for each, share in shares if share or each.value in self._profiles}
+
+
+def _needed_whole(op: Op, result_dims: frozenset[int]) -> dict[int, frozenset[int]]:
+    """For each operand that every point reads: the dimensions that it takes whole to make those of the result whole."""
+    whole, found = result_dims.union(range(op.rank, len(op.sizes))), {}
+    for at, operand in enumerate(op.operands):
+        indexes, shape = operand.access.indexes, operand.value.shape
+        is_exact = all(index.bounds(op.sizes) == (0, index.length(shape) - 1) for index in indexes)
+        if is_exact and not operand.access.lookups and _covers(op, operand):
+            varying = (index for index in indexes if any(factor not in whole for factor, _ in index.terms))
+            found[at] = frozenset(range(len(shape))).difference(*(index.dims for index in varying))
+    return found
 
 
 def _share_read(op: Op, at: int) -> float:

@@ -45,8 +45,9 @@ def map_rdu(graph: Graph, machine: Rdu, fusion: Fusion, ports: Ports, facts: Fac
 
     mapped = latest = mapped_on(floor)
     may_shrink = options.strategy == "auto" and not (options.replicas or options.stages or gathers)
+    bound = facts.bound_seconds - machine.socket.start_seconds(1)  # The part that grows as sockets are left out
     with suppress(DoesNotFitError):
-        while may_shrink and (fewer := _fewer_sockets(latest, facts.bound_seconds / (mapped.seconds or 1))):
+        while may_shrink and (fewer := _fewer_sockets(latest, bound / (mapped.seconds or 1))):
             mapped = min(mapped, latest := mapped_on(fewer), key=lambda each: each.seconds)
     prepared = mapped.division.prepared
     notes = list(facts.notes)

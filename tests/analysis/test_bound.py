@@ -38,11 +38,13 @@ def test_few_rows_pay_for_loading_a_systolic_array():
     assert bound_of(layers(16, 4096, 1), 1.5, **options) == pytest.approx(bound_of(layers(8, 4096, 1), 1.5, **options))
 
 
-def test_state_beyond_sram_is_read_and_written():
+def test_trained_weights_beyond_sram_are_read_twice_and_written():
     width, sram = 2048, 4096
     options = {"train": "sgd", "loss": "mse", "overrides": {"core.sram": sram, "dram.bandwidth": "8GB/s"}}
-    moved = 2 * (4 * width**2 - CORES * sram)
-    assert bound_of(layers(1, width, 1), 4, **options) == pytest.approx(moved / 8e9, rel=0.01)
+    # The last layer's update can follow its forward pass column by column.
+    size, held = 4 * width**2, CORES * sram
+    assert bound_of(layers(1, width, 1), 4, **options) == pytest.approx(2 * (size - held) / 8e9, rel=0.01)
+    assert bound_of(layers(1, width, 3), 4, **options) == pytest.approx((8 * size - 3 * held) / 8e9, rel=0.01)
 
 
 def test_dependent_ops_start_one_after_another():
