@@ -69,7 +69,7 @@ def shard(graph: Graph, floor: Floor, strategy: str, effort: float, shard_state:
     """The nodes are the classes of op, and given values by their first reader. A cut value needs aligned readers."""
     if floor.ranks == 1 or not graph.ops:
         return Sharding()
-    classes, axes, costs = classes_of(graph, defaultdict(lambda: 1)), axes_of(graph), _Costs(graph, floor)
+    classes, axes, costs = classes_of(graph, defaultdict(lambda: 1)), axes_of(graph), _RankSeconds(graph, floor)
     to_cut = _state_to_cut(graph, shard_state)
     options: dict[Hashable, list[Option]] = {
         op_class: _options(op_class, axes[op_class.members[0].result], strategy, bool(to_cut))
@@ -144,7 +144,7 @@ def _at_the_peak(graph: Graph) -> list[Value]:
     return [liveness.values[at] for at in np.flatnonzero(is_held & (first <= peak) & (peak <= last))]
 
 
-class _Costs:
+class _RankSeconds:
     """Rough seconds on one rank, which only have to rank the choices."""
 
     def __init__(self, graph: Graph, floor: Floor) -> None:

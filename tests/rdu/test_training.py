@@ -10,6 +10,7 @@ import dojoc
 import dojort
 from dojoc.capture import capture
 from models import MODELS
+from tests.frontend.onnx.models import normal, parse
 from tests.frontend.torch.architectures import build
 from tests.frontend.torch.support import check_compile
 from tests.rdu.support import kernels, small
@@ -98,3 +99,12 @@ def test_torch_compile_matches_eager_in_both_directions():
     with capture() as programs:
         check_compile(*build("bert"), fullgraph=True, options={"target": "sn30", "mapping": "temporal"})
     assert [program.summary()["cores"] for program in programs] == [1280, 1280]
+
+
+def test_weights_stay_in_the_store_before_activations_that_are_all_live_at_the_loss():
+    steps = " ".join(f"a{n} = MatMul(x{n}, w{n}) x{n + 1} = Relu(a{n})" for n in range(8))
+    model = parse(f"g (float[32, 128] x0) => (x8) {{ {steps} }}", **{f"w{n}": normal(128, 128) for n in range(8)})
+    options = {"train": "sgd", "loss": "mse", "precision": "bf16", "weights": False}
+    code = dojoc.compile(model, **options, **small(core__sram=20 * 1024, dram__bandwidth=1e9)).code
+    held = [code.images[code.state_dict[f"w{n}"]].tensor.space == "pmu" for n in range(8)]
+    assert held == [False, True] * 4  # Each of the others can be fetched while its neighbour computes.

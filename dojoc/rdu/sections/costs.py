@@ -18,6 +18,15 @@ _NO_ROOM = 2.0**60  # Bytes of a buffer that no section can hold: the result of 
 _ROUTE_SHARES = (0.4, 0.7)  # Of the diagonal: the longest route between two patches, and that from one to a memory
 
 
+class Prices(NamedTuple):
+    """Per edge, of the memory in which its value lies."""
+
+    streamed: Array  # Seconds a byte, as is the next
+    looked_up: Array
+    latency: Array
+    space: Array
+
+
 class Edges:
     """Each op's operands in turn, followed by one edge that stands for its result and reads nothing."""
 
@@ -44,17 +53,16 @@ class Edges:
         _, operand = np.unique(keys[:, :2], axis=0, return_inverse=True)
         self.salt = np.random.default_rng(0).integers(2**63, size=len(ops))[operand]
         # Rows of `EdgeKinds` and `Forms`, most of which the tables for all sizes of store share
-        self.described, self.form = cache(partial(_edge_kind, {})), cache(_form)
+        self.kind_row, self.form_row = cache(partial(_edge_kind, {})), cache(_form)
 
-    def prices(self, spaces: Array) -> Array:
-        """Per edge: the seconds for a byte that streams and for one that is looked up, the latency, and the space."""
+    def prices(self, spaces: Array) -> Prices:
         floor = self._floor
         on_chip = 1 / (floor.stages * floor.height * floor.machine.noc.bandwidth)
         prices = [(on_chip, on_chip, 0.0, 0)]
         for space, memory in floor.machine.memories.items():
             each = 1 / floor.memory_rate(space) / floor.stages
             prices.append((max(each, on_chip), max(each / memory.random_share, on_chip), memory.latency, len(prices)))
-        return np.array(prices)[spaces[self._value]].T
+        return Prices(*np.array(prices)[spaces[self._value]].T)
 
 
 class EdgeKinds(NamedTuple):
@@ -90,11 +98,13 @@ class Costs:
         self.catalog, self.edges, self.schemes, floor = catalog, edges, schemes, catalog.floor
         kinds = edges.kinds.tolist()
         by_kind = [
-            [edges.described(own[form], at, own[source] if source >= 0 else None) for form, at, source in kinds]
+            [edges.kind_row(own[form], at, own[source] if source >= 0 else None) for form, at, source in kinds]
             for own in schemes
         ]
         self.kinds = EdgeKinds(*np.array(by_kind, float).transpose(2, 0, 1))
-        self.forms = Forms(*np.array([list(map(edges.form, scheme)) for scheme in schemes], float).transpose(2, 0, 1))
+        self.forms = Forms(
+            *np.array([list(map(edges.form_row, scheme)) for scheme in schemes], float).transpose(2, 0, 1)
+        )
         slowest = max(tiled.scaling.seconds[0] for scheme in schemes for tiled in scheme)
         self.periods = np.geomspace(self.forms.least.min(), slowest * 1.01, tuning.PERIODS)
         to_keep_up = cache(self._sites_to_keep_up)

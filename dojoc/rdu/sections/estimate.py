@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dojoc.rdu.codegen.homes import STORE
-from dojoc.rdu.sections.costs import Costs
+from dojoc.rdu.sections.costs import Costs, Prices
 from dojort.dtypes import Array
 from dojort.machine.topology import expand_ranges
 
 
-class _Step(NamedTuple):
+class _Joining(NamedTuple):
     """The edges of the ops that join some runs."""
 
     edge: Array
@@ -36,7 +36,7 @@ class _Path(NamedTuple):
     end: Array
 
 
-class _Traffic(NamedTuple):
+class _Transfers(NamedTuple):
     """In seconds of the memories, unless it says otherwise."""
 
     early: Array  # Loads of one tile
@@ -55,7 +55,7 @@ class Estimates:
     So the repeats of a layer add no work. Arrays end with axes of schemes and classes, unless they say more.
     """
 
-    def __init__(self, costs: Costs, prices: Array, local_bytes: int, starts: Array) -> None:
+    def __init__(self, costs: Costs, prices: Prices, local_bytes: int, starts: Array) -> None:
         self._costs, self._prices, self._starts, self._local_bytes = costs, prices, starts, local_bytes
         self._form_of, self._floor, shape = costs.catalog.form_of, costs.catalog.floor, (len(costs.schemes), 1)
         self.alive, self.length = np.arange(len(starts)), 0
@@ -66,7 +66,7 @@ class Estimates:
         self._peaks = np.zeros((len(_Path._fields), *shape))  # The most over all its ops, with their results stored
         self._wanted = np.zeros((*shape, len(costs.periods)), np.int32)  # Sites, to keep up with each period
         self._work = np.zeros((2, *shape))  # All of it, and that of each op's first tile
-        self._traffic = np.zeros((len(_Traffic._fields), *shape))
+        self._traffic = np.zeros((len(_Transfers._fields), *shape))
         # Barriers part the ops into phases, which run in turn: the roots of the earliest ones' work, and the work of
         # the last two
         self._phases = np.zeros((3, *shape))
@@ -88,11 +88,11 @@ class Estimates:
 
     def grow(self) -> Array:
         """Gives the least seconds of each run that goes on."""
-        edges, step = self._costs.edges, self._step(self.alive)
-        code = (step.offset >= 0) * (2 * step.offset + 2 + edges.is_last_use[step.edge]) * 8 + 1
-        code += 2 * self._prices[3, step.edge].astype(int) + (edges.is_weight[step.edge] << 20)
-        code += step.was_read * (edges.kind[edges.earlier[step.edge]] + 1) << 21
-        hashes = np.add.reduceat(edges.salt[step.edge] * code, step.groups) + self._latest
+        edges, joining = self._costs.edges, self._joining(self.alive)
+        code = (joining.offset >= 0) * (2 * joining.offset + 2 + edges.is_last_use[joining.edge]) * 8 + 1
+        code += 2 * self._prices.space[joining.edge].astype(int) + (edges.is_weight[joining.edge] << 20)
+        code += joining.was_read * (edges.kind[edges.earlier[joining.edge]] + 1) << 21
+        hashes = np.add.reduceat(edges.salt[joining.edge] * code, joining.groups) + self._latest
         _, examples, latest = np.unique(hashes, return_index=True, return_inverse=True)
         runs, parents, new = (
             self.alive[examples],
@@ -107,11 +107,11 @@ class Estimates:
             _at_least(a, new.stop) for a in (self._paths, self._seconds, self._stored)
         )
         self._classes[self.alive, self.length], self._wanted = new.start + latest, self._wanted[:, parents]
-        step, forms = self._step(runs), self._form_of[self._starts[runs] + self.length]
-        up_to_source = self._classes[runs[step.run], step.offset.clip(0)]
-        self._paths[..., new] = self._add_kernel(step, forms, up_to_source, *self._add_traffic(step, forms))
+        joining, forms = self._joining(runs), self._form_of[self._starts[runs] + self.length]
+        up_to_source = self._classes[runs[joining.run], joining.offset.clip(0)]
+        self._paths[..., new] = self._add_kernel(joining, forms, up_to_source, *self._add_traffic(joining, forms))
         self._latest, self._count, self.length = latest, new.stop, self.length + 1
-        self._seconds[:, new], traffic = self._section_seconds(), _Traffic(*self._traffic)
+        self._seconds[:, new], traffic = self._section_seconds(), _Transfers(*self._traffic)
         self._stored[:, new] = np.min([traffic.stored, traffic.stored_on_chip], axis=1)
         may_fit = self._wanted[..., -1].min(axis=0) <= self._floor.sites
         self.keep(may_fit[latest] & (self._starts[self.alive] + self.length < len(self._form_of)))
@@ -120,16 +120,16 @@ class Estimates:
     def keep(self, goes_on: Array) -> None:
         self.alive, self._latest = self.alive[goes_on], self._latest[goes_on]
 
-    def _step(self, runs: Array) -> _Step:
+    def _joining(self, runs: Array) -> _Joining:
         edges, starts = self._costs.edges, self._starts[runs]
         edge, run = expand_ranges(edges.firsts[starts + self.length], degrees := edges.degrees[starts + self.length])
         offset, was_read = edges.source[edge] - starts[run], edges.earlier_reader[edge] >= starts[run]
-        return _Step(edge, run, offset, was_read, degrees.cumsum() - degrees)
+        return _Joining(edge, run, offset, was_read, degrees.cumsum() - degrees)
 
     def _section_seconds(self) -> Array:
         """Loading overlaps the fill and the earlier phases; then the slowest kernel or stream sets the pace."""
         floor, sites, (work, first_tiles) = self._floor, self._floor.sites, self._work
-        traffic, peaks, (earliest, *phases) = _Traffic(*self._traffic), _Path(*self._peaks), self._phases
+        traffic, peaks, (earliest, *phases) = _Transfers(*self._traffic), _Path(*self._peaks), self._phases
         loading, latency = traffic.early, peaks.latency
         if self.length == len(self._form_of):  # The only section keeps its weights.
             loading, latency = loading - traffic.early_weights, peaks.data_latency
@@ -160,20 +160,20 @@ class Estimates:
         share = ((np.log(sites) - enough) / np.maximum(too_many - enough, 1e-9)).clip(0, 1)
         return periods[at] * (periods[ends[..., 1]] / periods[at]) ** share
 
-    def _add_kernel(self, step: _Step, form: Array, up_to_source: Array, early: Array, streamed: Array) -> Array:
+    def _add_kernel(self, joining: _Joining, form: Array, up_to_source: Array, early: Array, streamed: Array) -> Array:
         """Gives the paths to it. `up_to_source` is, per edge, the class of the run as far as its source.
 
         Its first tile waits for `early` seconds of loads, and its own streams take `streamed` seconds.
         """
-        costs, edges, is_inside = self._costs, self._costs.edges, step.offset >= 0
-        kind, source = edges.kind[step.edge], self._form_of[edges.source[step.edge]]
-        kinds, forms, is_result = costs.kinds, costs.forms, edges.is_result[step.edge]
+        costs, edges, is_inside = self._costs, self._costs.edges, joining.offset >= 0
+        kind, source = edges.kind[joining.edge], self._form_of[edges.source[joining.edge]]
+        kinds, forms, is_result = costs.kinds, costs.forms, edges.is_result[joining.edge]
         before, is_barrier = _Path(*self._paths[..., up_to_source] * is_inside), kinds.is_barrier[:, kind] * is_inside
         lead = np.where(is_barrier, 1 / forms.firings[:, source], kinds.lead[:, kind]) * is_inside  # See the phases.
-        memory_latency = self._prices[2, step.edge] + costs.memory_route
+        memory_latency = self._prices.latency[joining.edge] + costs.memory_route
         looking_up = memory_latency * kinds.is_table[:, kind] * ~is_inside
         arrival = np.where(is_inside, costs.route, memory_latency * ~is_result - looking_up)
-        is_kept = edges.is_weight[step.edge] * kinds.is_one_tile[:, kind]
+        is_kept = edges.is_weight[joining.edge] * kinds.is_one_tile[:, kind]
         reached = _Path(
             paced=before.paced + kinds.gap[:, kind] * is_inside,
             roots=before.roots + np.sqrt(lead * forms.work[:, source]),
@@ -182,14 +182,14 @@ class Estimates:
             data_latency=before.data_latency + arrival * (1 - is_kept),
             barriers=before.barriers + is_barrier,
             start=np.where(is_barrier, before.end, before.start + lead * before.own),
-            own=looking_up,  # For now, the latency of its lookups
+            own=np.zeros_like(lead),  # Known only from all edges
             end=before.end,
         )
-        path = _Path(*(rows := np.maximum.reduceat(np.array(reached), step.groups, axis=2)))
+        path = _Path(*(rows := np.maximum.reduceat(np.array(reached), joining.groups, axis=2)))
 
-        whole, slack = kinds.whole[:, kind], (path.paced[:, step.run] - reached.paced).clip(0)
+        whole, slack = kinds.whole[:, kind], (path.paced[:, joining.run] - reached.paced).clip(0)
         room = np.where(is_inside, np.minimum(kinds.room[:, kind] + slack * whole, whole), kinds.load_room[:, kind])
-        held = np.add.reduceat(room, step.groups, axis=1) + forms.scratch[:, form]
+        held = np.add.reduceat(room, joining.groups, axis=1) + forms.scratch[:, form]
         to_hold = np.ceil(held / self._local_bytes)
         to_hold = np.where(to_hold > self._floor.stage_sites, self._floor.sites + 1, to_hold).astype(np.int32)
         self._wanted += np.maximum(costs.sites[:, form], to_hold[..., None])
@@ -198,15 +198,15 @@ class Estimates:
         # A stream has no more under way than its buffer holds, so each refill waits for a credit and then for its
         # tiles. One that skips some kernels waits for them too.
         refills = np.where(is_inside, 1 / (1 / kinds.refills[:, kind].clip(1) + slack), kinds.load_refills[:, kind]) - 1
-        from_kernel = path.latency[:, step.run] - before.latency + costs.route + 2 * costs.exchanges[source]
-        round_trip = np.where(is_inside, from_kernel, arrival + costs.memory_route) + (least * one_tile)[:, step.run]
-        waiting = np.maximum.reduceat(refills * round_trip, step.groups, axis=1)
-        delay = path.own + costs.exchanges[form]
+        from_kernel = path.latency[:, joining.run] - before.latency + costs.route + 2 * costs.exchanges[source]
+        round_trip = np.where(is_inside, from_kernel, arrival + costs.memory_route) + (least * one_tile)[:, joining.run]
+        waiting = np.maximum.reduceat(refills * round_trip, joining.groups, axis=1)
+        delay = np.maximum.reduceat(looking_up, joining.groups, axis=1) + costs.exchanges[form]
         path.latency[:], path.data_latency[:] = path.latency + delay, path.data_latency + delay
         path.own[:] = np.max([least, streamed, waiting + least * one_tile], axis=0)
         path.start[:] = np.maximum(path.start, early)
-        tails = before.end + kinds.tail[:, kind] * is_inside * path.own[:, step.run]
-        path.end[:] = np.maximum(path.start + path.own, np.maximum.reduceat(tails, step.groups, axis=1))
+        tails = before.end + kinds.tail[:, kind] * is_inside * path.own[:, joining.run]
+        path.end[:] = np.maximum(path.start + path.own, np.maximum.reduceat(tails, joining.groups, axis=1))
 
         self._work += [work, work * one_tile]
         (earliest, before_last, last), barriers = self._phases, _Path(*self._peaks).barriers
@@ -224,32 +224,34 @@ class Estimates:
         np.maximum(self._peaks, stored, out=self._peaks)
         return rows
 
-    def _add_traffic(self, step: _Step, form: Array) -> tuple[Array, Array]:
+    def _add_traffic(self, joining: _Joining, form: Array) -> tuple[Array, Array]:
         """Gives the seconds of the op's own loads of one tile, but for weights, and of its own streams."""
         edges, kinds, forms, prices = self._costs.edges, self._costs.kinds, self._costs.forms, self._prices
-        edge, is_inside = step.edge, step.offset >= 0
+        edge, is_inside = joining.edge, joining.offset >= 0
         kind, is_result = edges.kind[edge], edges.is_result[edge]
-        is_shared = step.was_read & (kinds.boxes[:, kind] == kinds.boxes[:, edges.kind[edges.earlier[edge]]])
-        price = np.where(kinds.is_random[:, kind], prices[1, edge], prices[0, edge])
+        is_shared = joining.was_read & (kinds.boxes[:, kind] == kinds.boxes[:, edges.kind[edges.earlier[edge]]])
+        price = np.where(kinds.is_random[:, kind], prices.looked_up[edge], prices.streamed[edge])
         loading, is_early = kinds.loaded[:, kind] * price * ~(is_inside | is_shared), kinds.is_one_tile[:, kind]
         # Every result counts as stored until its last reader joins the section.
         sign = 1.0 * is_result - is_inside * edges.is_last_use[edge]
-        maker = np.where(is_result, form[step.run], self._form_of[edges.source[edge]])
+        maker = np.where(is_result, form[joining.run], self._form_of[edges.source[edge]])
         stored, is_late = forms.stored[:, maker] * sign, forms.stores_one_tile[:, maker]
-        storing = stored * np.where(forms.stores_rows[:, maker], prices[1, edge], prices[0, edge])
+        storing = stored * np.where(forms.stores_rows[:, maker], prices.looked_up[edge], prices.streamed[edge])
         early, surely_storing = loading * is_early, storing * is_result * edges.is_kept[edge]
-        by_edge = _Traffic(
+        by_edge = _Transfers(
             early=early,
             early_weights=early * edges.is_weight[edge],
             streaming=loading - early + storing * (1 - is_late),
             late=storing * is_late,
             stored=stored,
-            stored_on_chip=stored * (prices[3, edge] == STORE) * ~edges.is_kept[edge],
+            stored_on_chip=stored * (prices.space[edge] == STORE) * ~edges.is_kept[edge],
             store_room=forms.store_room[:, maker] * sign,
-            passed=kinds.whole[:, kind] * is_inside * (self.length - step.offset),
+            passed=kinds.whole[:, kind] * is_inside * (self.length - joining.offset),
         )
-        *sums, streamed = np.add.reduceat([*by_edge, loading - early + surely_storing * (1 - is_late)], step.groups, 2)
-        own = _Traffic(*sums)
+        *sums, streamed = np.add.reduceat(
+            [*by_edge, loading - early + surely_storing * (1 - is_late)], joining.groups, 2
+        )
+        own = _Transfers(*sums)
         self._traffic += own
         # An op has only its own stage's DRAM. Given a store, prefetches use the time for which it keeps others waiting.
         stages, has_store = self._floor.stages, self._local_bytes < self._floor.machine.core.sram

@@ -16,13 +16,13 @@ from dojoc.rdu.codegen.configure import Fitted, Timed
 from dojoc.rdu.codegen.homes import MemoryMap
 from dojoc.rdu.codegen.kernels import Segment
 from dojoc.rdu.codegen.prefetch import Launch, launches_of
-from dojoc.rdu.sections.table import Cuts, Division, Proposal, Table
+from dojoc.rdu.sections.table import Cuts, Division, Proposal, RunTable
 from dojoc.search import tuning
 from dojort.dtypes import Array
 from dojort.errors import DoesNotFitError
 from dojort.machine.units import format_bytes
 
-Proposer = Callable[[Table], Iterator[Proposal]]
+Proposer = Callable[[RunTable], Iterator[Proposal]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ def search(divisions: Sequence[Division], mapping: str, effort: float, is_greedy
             continue
         progress.info(f"cutting {divisions[0].count:,} ops into sections ({name})")
         stores = tuning.FIRST_STORES[: 1 if name == "spatial" else None]
-        tables = [Table(Proposal(division, name, share)) for division in divisions for share in stores]
+        tables = [RunTable(Proposal(division, name, share)) for division in divisions for share in stores]
         reach = tuning.CONTENDER * min((plan.seconds for plan in plans), default=inf)
         try:
             if min(table.seconds for table in tables) <= reach or divisions[0].count <= tuning.SHORT_SECTION:
@@ -63,31 +63,31 @@ def search(divisions: Sequence[Division], mapping: str, effort: float, is_greedy
     return min(finished, key=lambda plan: plan.seconds)
 
 
-def other_stores(table: Table) -> Iterator[Proposal]:
+def other_stores(table: RunTable) -> Iterator[Proposal]:
     """The sizes within a quarter of a PMU."""
     near = (share for share in tuning.MORE_STORES if abs(share - table.proposal.store_share) <= 0.25)
     return (replace(table.proposal, store_share=share) for share in near)
 
 
-def finer_tiles(table: Table) -> Iterator[Proposal]:
+def finer_tiles(table: RunTable) -> Iterator[Proposal]:
     yield replace(table.proposal, is_fine=True)
 
 
-def truer_homes(table: Table) -> Iterator[Proposal]:
+def truer_homes(table: RunTable) -> Iterator[Proposal]:
     """Those that its own cuts lead to, if they change the memories' traffic."""
     proposal = replace(table.proposal, cuts=table.cuts)
     if abs(_traffic_seconds(proposal, table) - _traffic_seconds(table.proposal, table)).sum() > _notable(table):
         yield proposal
 
 
-def homes_by_bytes(table: Table) -> Iterator[Proposal]:
+def homes_by_bytes(table: RunTable) -> Iterator[Proposal]:
     """If they save traffic. Where all is live at once, as between forward and backward, a short life saves no room."""
     proposal = replace(table.proposal, by_bytes=True)
     if (_traffic_seconds(table.proposal, table) - _traffic_seconds(proposal, table)).sum() > _notable(table):
         yield proposal
 
 
-def _traffic_seconds(proposal: Proposal, table: Table) -> Array:
+def _traffic_seconds(proposal: Proposal, table: RunTable) -> Array:
     """Per value, in the proposal's homes and with the table's cuts."""
     division, floor = proposal.division, proposal.division.prepared.floor
     rates = np.array([floor.memory_rate(space) for space in floor.spaces])
@@ -95,22 +95,22 @@ def _traffic_seconds(proposal: Proposal, table: Table) -> Array:
     return passes * division.homes.sizes / rates[proposal.spaces]
 
 
-def _notable(table: Table) -> float:
+def _notable(table: RunTable) -> float:
     return tuning.WORTH_A_ROUND * table.seconds
 
 
-def _proposed(tables: list[Table], proposers: Sequence[Proposer]) -> list[Table]:
+def _proposed(tables: list[RunTable], proposers: Sequence[Proposer]) -> list[RunTable]:
     """For as long as the best estimate gains, the proposers add more like it."""
     record = inf
     while (best := min(tables, key=lambda table: table.seconds)).seconds < (1 - tuning.WORTH_A_ROUND) * record:
         record, known = best.seconds, {table.proposal for table in tables}
-        tables = tables + [Table(each) for propose in proposers for each in propose(best) if each not in known]
+        tables = tables + [RunTable(each) for propose in proposers for each in propose(best) if each not in known]
     return tables
 
 
-def _improved(tables: Sequence[Table], effort: float) -> Mapped:
+def _improved(tables: Sequence[RunTable], effort: float) -> Mapped:
     """Each round measures the cuts that promise most, corrects the tables by what it finds, and solves them again."""
-    plans, tried, refusals, misses = dict[Mapped, Table](), set[tuple[Table, Cuts]](), [], 0
+    plans, tried, refusals, misses = dict[Mapped, RunTable](), set[tuple[RunTable, Cuts]](), [], 0
     clocks = {table.proposal.division.configurer.clock for table in tables}
     budget, best = sum(clock.kernels_timed for clock in clocks) + effort * tuning.KERNELS_PER_EFFORT, None
     while untried := [table for table in tables if (table, table.cuts) not in tried]:
@@ -141,7 +141,7 @@ def _improved(tables: Sequence[Table], effort: float) -> Mapped:
     return best
 
 
-def _measured(table: Table) -> Mapped:
+def _measured(table: RunTable) -> Mapped:
     """Builds and times the table's cuts. Further schemes are timed only where their estimates leave room for a gain."""
     division = table.proposal.division
     segments, estimates, firsts = zip(*(each for run in pairwise(table.cuts) for each in _fitting(table, *run)))
@@ -173,7 +173,7 @@ def _memory(proposal: Proposal, cuts: Cuts, stage_of: Sequence[int]) -> MemoryMa
     return homes.placed(lifetimes, stages, proposal.spaces_for(lifetimes, stages), proposal.store_bytes)
 
 
-def _fitting(table: Table, start: int, stop: int) -> Iterator[tuple[Segment, float, Fitted]]:
+def _fitting(table: RunTable, start: int, stop: int) -> Iterator[tuple[Segment, float, Fitted]]:
     """A run that does not fit after all is halved."""
     if first := next(table.candidates(start, stop), None):
         yield table.proposal.division.catalog.segment(start, stop), *first

@@ -73,7 +73,7 @@ class Proposal:
         )
 
 
-class Table:
+class RunTable:
     def __init__(self, proposal: Proposal) -> None:
         self.proposal, self._division, floor = proposal, proposal.division, proposal.division.prepared.floor
         self._local_bytes = floor.machine.core.sram - proposal.store_bytes
@@ -111,7 +111,7 @@ class Table:
     def least(self, start: int, stop: int) -> float:
         return float(self._by_scheme(start, stop).min())
 
-    def correct(self, start: int, stop: int, seconds: float, timed_in: Table) -> None:
+    def correct(self, start: int, stop: int, seconds: float, timed_in: RunTable) -> None:
         """One run's time stands for its class, as in the repeats of a layer. Other tables are taken to err alike."""
         # Another division has other ops, and may have more.
         if timed_in._division is not self._division or (number := self._runs.class_of(start, stop - start)) < 0:

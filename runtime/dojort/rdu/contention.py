@@ -56,7 +56,7 @@ class Contention:
         moments, count = np.append(starts, ends), len(starts)
         done = ((moments - starts[:, None]) / (ends - starts)[:, None]).clip(0, 1)  # (node, moment)
         is_long = self._times(done, ends, moments)[0].max(axis=0) > _LONG * schedule.seconds
-        sums = {node: np.append(0, shares[node].cumsum()) for node in np.flatnonzero(is_long) if len(shares[node]) > 1}
+        sums = {node: np.append(0, own.cumsum()) for node, own in enumerate(shares) if is_long[node] and len(own) > 1}
         for node, own in sums.items():
             edges = np.stack([schedule.starts(node), schedule.ends(node)], axis=1).ravel()
             done[node] = np.interp(moments, edges, own.repeat(2)[1:-1])
