@@ -102,7 +102,7 @@ MORE_STORES = (0.25, 0.625, 0.875, 0.9375)  # The last leaves a section little m
 SHORT_SECTION = 40  # Ops. A longer one starts only where little crosses the cut, so that the work stays linear.
 LONG_SECTION = 400  # A longer one saves few reconfigurations, and fills slowly.
 NEAR_READER = 16  # Ops after its source. One that comes later is likely to lie in another section.
-PERIODS = 48  # At which the sites that a section wants are counted. Fewer blur the estimates.
+PERIODS = 192  # At which the sites that a section wants are counted. Fewer blur the steps in which kernels speed up.
 
 # RDUs: tiles
 

@@ -11,6 +11,7 @@ from math import inf
 
 import numpy as np
 
+from dojoc.analysis.roles import is_training_step
 from dojoc.progress import progress
 from dojoc.rdu.codegen.configure import Fitted, Timed
 from dojoc.rdu.codegen.homes import MemoryMap
@@ -81,7 +82,9 @@ def truer_homes(table: RunTable) -> Iterator[Proposal]:
 
 
 def homes_by_bytes(table: RunTable) -> Iterator[Proposal]:
-    """If they save traffic. Where all is live at once, as between forward and backward, a short life saves no room."""
+    """If they save traffic. In training all is live at the loss, so a short life saves no room."""
+    if not is_training_step(table.proposal.division.prepared.graph):
+        return
     proposal = replace(table.proposal, by_bytes=True)
     if (_traffic_seconds(table.proposal, table) - _traffic_seconds(proposal, table)).sum() > _notable(table):
         yield proposal
