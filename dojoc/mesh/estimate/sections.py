@@ -58,7 +58,7 @@ def _bytes_in_use(tasks: Sequence[Task], works: Sequence[Work]) -> Array:
                 spans[buffer.address], span[1] = span, max(span[1], at)
     first, last, size = np.array([*spans.values()], np.int64).reshape(-1, 3).T
     changes = np.bincount(first, size, len(tasks) + 1) - np.bincount(last + 1, size, len(tasks) + 1)
-    return np.asarray(changes.cumsum()[:-1] + [work.buffer_bytes for work in works])
+    return np.asarray(changes.cumsum()[:-1] + [w.buffer_bytes * (t.kind == "op") for t, w in zip(tasks, works)])
 
 
 def _moments(tasks: Sequence[Task], works: Sequence[Work], spare: list[float], core: Core, stall: float) -> list[float]:

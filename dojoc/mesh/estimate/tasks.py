@@ -12,6 +12,7 @@ from dojoc.ir.update import BASE
 from dojoc.mesh.codegen.tasks import Task
 from dojoc.mesh.sharding.cost import Estimates
 from dojoc.mesh.sharding.layout import is_in_place, split_of, windows_key
+from dojoc.mesh.sharding.op_table import product
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojort.dtypes import Array
 from dojort.mesh.instructions import Shards
@@ -135,7 +136,8 @@ def _figures(estimates: Estimates, moves: Sequence[_Move]) -> Array:
         at_ends = np.maximum(at_ends, flows.tile_bytes[at] * padding / rates.port)
         figures = np.where(in_dram, [at_ends, on_links * padding, latency, signal], figures)
     at_ends, on_links, latency, signal = figures
-    wire_bytes, joined = flows.tile_bytes[at] * flows.narrowing[at], np.where(is_whole, flows.count[at], 1)
+    wire_bytes, tiles = flows.tile_bytes[at] * flows.narrowing[at], np.where(is_whole, 1, flows.count[at])
+    joined = product(estimates.trips[:, flows.row[at]], flows.varies[:, at] & is_whole)
 
     # What follows seldom decides between tilings, so the ILP's tables do without it.
     sharers = np.where(is_own, 1, flows.sharers[:, at].prod(0))
@@ -148,4 +150,5 @@ def _figures(estimates: Estimates, moves: Sequence[_Move]) -> Array:
     latency += np.ceil(np.log2(sharers)) * noc.relay_latency
     latency += (on_links > 0) * machine.software_seconds(wire_bytes * joined)
     drain = np.maximum(at_ends * joined, on_links)
-    return np.array([flows.count[at] / joined, flows.buffer_bytes[at] * ~is_whole, drain, on_links, latency, signal])
+    held = np.where(is_whole, flows.tile_bytes[at] * joined, flows.buffer_bytes[at])
+    return np.array([tiles, held, drain, on_links, latency, signal])
