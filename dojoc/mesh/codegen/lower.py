@@ -38,6 +38,8 @@ from dojort.mesh.instructions import (
 )
 from dojort.mesh.split import window
 
+_EARLY: dict[Queue, Queue] = {"fetch": "prefetch", "load": "preload"}
+
 
 @dataclass(frozen=True)
 class Block:
@@ -131,8 +133,11 @@ class _Lowering:
         buffer = storage.buffer(value.name, "sram", part.shape, value.dtype, 2 if depth else 1, depth)
         fetch = Fetch(home, split, access, buffer, queue, tag, origin=self._origin)
         self._first.append(fetch)
-        self._ahead[depth] += [replace(fetch, ahead=True)] if depth else []
         self._before[depth].append(self._wait(tag, depth))
+        if 0 < depth < len(split.loops):  # It has many trips to arrive in, and must not hold the inner loop's back.
+            self._before[depth].append(replace(fetch, ahead=True, queue=_EARLY[queue]))
+        elif depth:
+            self._ahead[depth].append(replace(fetch, ahead=True))
         # The factors that pick a core's own replica are the fetch's alone.
         indexes = (replace(i, terms=tuple(t for t in i.terms if t[0] in factors)) for i in part.access.indexes)
         return View(buffer, Access(tuple(indexes)), is_whole)
