@@ -53,7 +53,7 @@ class ShapeSearch(Generic[P]):
         self.refusals: list[OptionError | DoesNotFitError] = []
         counts = np.log2([(s.replicas, s.stages, s.replicas * s.microbatches, *s.size) for s in shapes])
         self._places = counts / tuning.SHAPE_LIKENESS
-        self._traits = np.array([(1, min(s.stages, s.microbatches) > 1, *s.shares) for s in shapes])
+        self._traits = np.array([(1, shape.stages > 1, *shape.shares) for shape in shapes])
         self._spreads = tuning.LEAST_SPREAD + np.minimum(self._traits[:, 2:].sum(axis=1), 1) * tuning.SPREAD_OF_WAITS
         self._closed = np.array([_score(shape.seconds) for shape in shapes])
         self._handicaps = np.log([shape.handicap for shape in shapes])

@@ -191,6 +191,7 @@ class _Step:
     def __init__(self, flow: Flow, parts: int, machine: Machine, recompute: Recompute, tactics: Tactics) -> None:
         graph, split, self._rates = flow.graph, flow.split, Roofline(machine)
         self._machine, self._batch = machine, parts
+        self._sram = 0 if machine.core.runs_kernels else machine.core.sram  # In which a tensor can outlast an op
         work = [op for op in graph.ops if op.result in flow.activations]
         self._ops = max(len(work), 1)
         matrix = sum(op.flops / self._rates.peaks[multiplied_type(op)] for op in work if op.flops)
@@ -250,7 +251,7 @@ class _Step:
         """The factor by which the DRAM would have to grow, less one; the seconds; and those of `Shape.shares`."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
-        sram = tuning.SAVED_IN_SRAM * region.cores * machine.core.sram
+        sram = tuning.SAVED_IN_SRAM * region.cores * self._sram
         share = self.share(stages)
         samples = -(-self._batch // (replicas * count)) / self._batch  # Of the batch, in one micro-batch
         part, weights, gradients = share * samples, share * self._weights, share * self._gradients
@@ -272,8 +273,11 @@ class _Step:
         via_dram = rings > tuning.HANDOVER_SHARE * region.cores * machine.core.sram
         passing = streamed + samples * (2 * self._crossing * via_dram + self._ports / np.minimum(stages, 2))
         # Nothing hides a link's read and write of DRAM.
-        handover = (2 * region.dram_latency * via_dram + region.seconds) * (2 if self._saved else 1) * (stages > 1)
-        chain = 2 * (replicas - 1) * (region.seconds / 2 + machine.die.edge_latency) * self._phases
+        handover = 2 * region.dram_latency * via_dram + region.seconds
+        handover += machine.software_seconds(samples * self._crossing / region.cores)
+        handover *= (2 if self._saved else 1) * (stages > 1)
+        chain = (replicas - 1) * (region.seconds / 2 + machine.die.edge_latency)
+        chain = 2 * (chain + machine.software_seconds(self._largest_gradient / region.cores)) * self._phases
         # Gradients leave from where they are summed, and most of them while the last backward pass goes on.
         rate = np.minimum(region.summing, np.where(streamed, dram / 2, np.inf))
         showing = np.maximum(gradients / rate - compute / 2, np.maximum(gradients / 3, self._largest_gradient) / rate)
@@ -320,11 +324,22 @@ class _Step:
             (region.cores, np.inf, 1 / (1 / down + 1 / across)),
         ]
         seconds = [
-            (2 * weights + gradients if self._saved else np.maximum(weights - shards * machine.core.sram, 0)) / along
+            (
+                (2 * weights + gradients) / along
+                if self._saved
+                else self._fetching(np.maximum(weights - shards * self._sram, 0), shards, along)
+            )
             + activations / beside
             for shards, along, beside in ways
         ]
         return np.asarray(np.min(seconds, axis=0))
+
+    def _fetching(self, weights: Array, shards: Array | float, rate: Array | float) -> Array:
+        """Over links of that `rate`, or from each core's own DRAM if that has room for a copy of its shard."""
+        machine, losses = self._machine, self._losses
+        has_room = machine.dram.is_local & (weights / shards <= tuning.DRAM_FOR_SPEED * machine.dram_addresses)
+        own_rate = has_room * shards * machine.dram_rate / machine.cores * losses.links / losses.dram
+        return np.asarray(weights / np.maximum(rate, own_rate))
 
 
 def _overlapped(one: Array, other: Array, showing: float) -> Array:

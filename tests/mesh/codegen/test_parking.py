@@ -1,6 +1,7 @@
 """Results that wait in DRAM between their uses."""
 
 from copy import deepcopy
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from dojoc.compiler import compile_graph
 from dojoc.ir import ops
 from dojoc.ir.builder import Builder
 from dojoc.ir.interpret import interpret
+from dojoc.mesh.sharding.planner import Planner
+from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.options import Options
 from dojoc.passes.simplify import simplify
 from dojoc.passes.training import training_step
@@ -97,3 +100,23 @@ def test_every_result_of_a_pipeline_can_be_parked(machine):
     step, feeds, state = training_step(simplify(graph), "adamw", lr=0.1), {"x": normal(16, 8)}, {}
     for _ in range(3):
         assert_same_outputs(program.run(feeds), interpret(step, feeds, state))
+
+
+def test_where_results_wait_one_at_a_time_any_that_stays_takes_its_whole_room():
+    def blocks(x):
+        for _ in range(8):
+            x = skipped = ops.matmul(x, weight(x, 16, 16))
+            for rows, columns in pairwise([16, 4, 5, 6, 7, 48, 8, 9, 10, 11, 16]):
+                x = ops.matmul(x, weight(x, rows, columns))
+            x = x * skipped
+        return x
+
+    machine = Options(overrides=small(2, 2, core__sram=2**18)).machine()
+    answer = Planner(StageFacts(simplify(graph_of(blocks, x=(1024, 16))), {0: 1}, machine), "data", 30).first()
+    formulation, picks, needed = answer.formulation, answer.solution.picks, {}
+    for node, options in enumerate(formulation.problem.options):
+        for changed in ([*picks[:node], option, *picks[node + 1 :]] for option in range(options)):
+            if parked := sum(each.home == "parked" for each in formulation.plan(changed).ops.values()):
+                needed[parked] = formulation.problem.usage(changed).max()
+    *some, every = (needed[count] for count in sorted(needed))
+    assert len(some) > 1 and every < min(some) == max(some)

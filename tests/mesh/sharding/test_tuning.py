@@ -152,3 +152,14 @@ def test_loops_keep_a_block_on_the_dram_that_holds_it():
         return compile_graph(graph_of(network, x=(256 * side**2, 56, 56, 64)), options).summary()["step_seconds"]
 
     assert seconds(16) == pytest.approx(seconds(2), rel=0.1)
+
+
+def test_devices_that_have_room_for_the_weights_share_one_sample_by_its_tokens():
+    def layers(x):
+        for _ in range(4):
+            x = x + ops.matmul(ops.apply("tanh", ops.matmul(x, weight(x, 896, 4864))), weight(x, 4864, 896))
+        return x
+
+    options = Options(target="dgx-a100", precision="bf16", weights=False)
+    program = compile_graph(graph_of(layers, x=(1, 2048, 896)), options)
+    assert len(program.code.stages) == 1 and program.timing.seconds < 1.4 * program.code.facts.bound_seconds
