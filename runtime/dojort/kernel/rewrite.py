@@ -24,11 +24,16 @@ def with_fewer_passes(body: Body, sizes: Sequence[int]) -> Body:
     def is_bound(step: Step, fn: str, steps: list[Step]) -> bool:
         return step.fn == fn and step.dtype.is_float and steps[step.args[1]].fn == "const"
 
+    def multiplied(dot: Step, at: int, steps: list[Step]) -> int:
+        """A matrix of plain bytes is left to the product, which widens it a part at a time."""
+        is_plain = steps[at].fn == "cast" and steps[steps[at].args[0]].dtype != DType.I32
+        return steps[at].args[0] if is_plain and len(dot.factors) == 1 else _as_float(steps, at)
+
     def rule(_: int, step: Step, steps: list[Step]) -> Step:
-        if step.fn == "dot" and step.dtype == DType.I32:
+        if step.fn == "dot" and step.dtype == DType.I32 and not step.value:
             left, right = (_byte_range(steps, arg) for arg in step.args)
             if left and right and (largest := max(map(abs, left)) * max(map(abs, right))) <= 2**16:
-                return replace(step, args=tuple(_as_float(steps, arg) for arg in step.args), value=largest)
+                return replace(step, args=tuple(multiplied(step, arg, steps) for arg in step.args), value=largest)
         if step.fn == "cast" and step.dtype == DType.F32 and (sums := steps[step.args[0]]).fn == "dot" and sums.value:
             is_exact = sums.number * prod(sizes[factor] for factor in sums.factors) <= 2**24
             return replace(sums, dtype=DType.F32) if is_exact else step

@@ -65,7 +65,11 @@ class MeshProgram(Program[Code, System]):
     def _host_bytes(self) -> float:
         return host_bytes(self.code)
 
+    @cached_property
+    def _has_weight_inputs(self) -> bool:
+        return has_weight_inputs(self.code)
+
     def _ready(self, feeds: Mapping[str, Array]) -> System:
-        if self._system is None or has_weight_inputs(self.code):
+        if self._system is None or self._has_weight_inputs:
             return System.loaded(self.code, self._array, feeds)
         return self._system

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,15 +30,15 @@ class _Recording:
 
 class Executor:
     def __init__(self, machine: Machine, layers: Sequence[Sequence[str]], replica: int = 0) -> None:
-        self._machine, self._layers, self._replica = machine, layers, replica
+        self._layers, self._replica = layers, replica
         self._memories = {"sram": Memory("SRAM", machine.core.sram), "dram": Memory("DRAM", machine.dram_addresses)}
         self._arrays: dict[Value, Array] = {}
         self._recordings: dict[tuple[int, int], _Recording] = {}  # By the identity of a section, and the micro-batch
 
     def copy(self) -> Executor:
         """Cheap, since data is shared."""
-        twin = Executor(self._machine, self._layers, self._replica)
-        twin._memories, twin._arrays, twin._recordings = copied(self._memories), dict(self._arrays), self._recordings
+        twin = copy(self)
+        twin._memories, twin._arrays = copied(self._memories), dict(self._arrays)
         return twin
 
     def put(self, home: Shards, array: Array, microbatch: int = 0) -> None:
