@@ -94,7 +94,9 @@ class ShapeSearch(Generic[P]):
         rival = int(hopes.argmax()) if hopes.max() > tuning.WORTH_A_ROUND else None
         if rival is not None and is_left[rival] and (self._timed or planning <= self._budget / 2 or not can_go_on):
             return rival
-        return favourite if favourite in untimed and (can_go_on or not self._timed) else rival
+        # Whatever the budget, a plan that promises much is not left untimed.
+        is_promising = all(gains[at] < -2 * tuning.SURPRISE for at in self._timed)
+        return favourite if favourite in untimed and (can_go_on or is_promising) else rival
 
     def _against_favourite(self) -> tuple[int, Array, Array]:
         """The planned shape that is expected to be fastest, what each is expected to gain on it, and the doubt of that.

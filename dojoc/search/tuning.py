@@ -145,7 +145,7 @@ SHAPES_RANKED = 2000
 # As logarithms, how far a shape's closed form is out against its first plan, and that against the clock. By what is
 # its own, what like shapes share, what all do, what pipelines do, and each of `Shape.shares`. Fitted on small models.
 FORM_ERRORS = (0.03, 0.05, 0.3, 0.1, 0.15, 0.8, 0.3, 0.6)
-ESTIMATE_ERRORS = (0.015, 0.05, 0.05, 0.15, 0.5, 0.12, 0.07, 0.05)
+ESTIMATE_ERRORS = (0.015, 0.03, 0.05, 0.05, 0.15, 0.12, 0.07, 0.05)
 LEAST_SPREAD, SPREAD_OF_WAITS = 0.6, 1.0  # The first two of each are so many times that, by the share of all waits.
 SHAPE_TRUST = 4  # In so many results, the model at hand says as much about the size of those errors.
 SHAPE_LIKENESS = (8, 1, 4, 4, 4)  # In doublings of replicas, stages, samples, columns and rows: how near is alike

@@ -32,9 +32,7 @@ def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     split = np.arange(len(first.owners))
     found, seconds = stops[picks, split], times[picks, split]  # Each (share, split)
 
-    # A later share often has the same loops. They are then improved within the smallest.
-    is_searched = _are_worth_improving(first, seconds) & (np.diff(picks, axis=0, append=-1) != 0)
-    limits = np.minimum(limits, np.maximum(sizes[picks, split], core.sram))
+    is_searched = _are_worth_improving(first, seconds) & np.isfinite(limits)
     improved = found.copy()
     owners = np.broadcast_to(first.owners, picks.shape)
     improved[is_searched] = _improved(around, *(each[is_searched] for each in (owners, found, seconds, limits)))
