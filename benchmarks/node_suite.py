@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from dojoc import DojocError, onnx_backend
 from dojoc.analysis.profile import Profile
 from dojoc.ir.graph import Op
 from dojoc.ir.parse import parse
+from dojoc.plan.names import Names
 from dojort import Program
 from dojort.mesh.consistency import check_consistency
 from dojort.mesh.instructions import Compute, walk
@@ -75,7 +76,7 @@ def judge(case: TestCase) -> Outcome:
     outcome, ops = _under_both_plans(case)
     if outcome.verdict != "WRONG":
         return outcome
-    if any(step.fn == "uniform" for op in ops for step in op.body):
+    if any(step.fn == "uniform" for op in ops.values() for step in op.body):
         return replace(outcome, verdict="random")
     if "_expanded" in case.name and _difference(case, partial(_reference, case)):
         return replace(outcome, verdict="reference fails too")
@@ -86,16 +87,16 @@ def judge(case: TestCase) -> Outcome:
     return outcome
 
 
-def _under_both_plans(case: TestCase) -> tuple[Outcome, Sequence[Op]]:
+def _under_both_plans(case: TestCase) -> tuple[Outcome, Mapping[str, Op]]:
     try:
         with TemporaryDirectory() as folder:
             planned, fault = _run(case, dump_ir=folder)
-            ops = parse(next(Path(folder).glob("*-legalize.txt")).read_text("utf-8")).ops
+            ops = _mapped_ops(Path(folder))
     except DojocError as error:
         # A refusal with a cause wraps an exception that a converter did not expect.
-        return Outcome(case.name, "CRASH" if error.__cause__ else "refused", str(error)), ()
+        return Outcome(case.name, "CRASH" if error.__cause__ else "refused", str(error)), {}
     except Exception as error:
-        return Outcome(case.name, "CRASH", repr(error)), ()
+        return Outcome(case.name, "CRASH", repr(error)), {}
     try:
         pinned, second = _run(case, plan=_uneven_plan(planned.code.plan, ops)) if ops else (planned, fault)
     except Exception as error:
@@ -105,6 +106,13 @@ def _under_both_plans(case: TestCase) -> tuple[Outcome, Sequence[Op]]:
     specialised = any("given values" in note for note in planned.code.facts.notes)
     is_folded = specialised and not planned.code.inputs
     return Outcome(case.name, "pass", "", specialised, is_folded, (_spread(planned), _spread(pinned))), ops
+
+
+def _mapped_ops(dumps: Path) -> dict[str, Op]:
+    """Those of the last pass, by their names in a plan, which may list them in another order."""
+    graph = parse(max(dumps.iterdir()).read_text("utf-8"))
+    names = Names(graph)
+    return {names.of(op.result): op for op in graph.ops}
 
 
 def _run(case: TestCase, **options: Any) -> tuple[Program, str]:
@@ -151,11 +159,12 @@ def _reference(case: TestCase, inputs: Sequence[Any], floats: type = np.float32)
     return [x.astype(np.float32) if x.dtype == floats else x for x in outputs]
 
 
-def _uneven_plan(plan: dict[str, Any], ops: Sequence[Op]) -> dict[str, Any]:
+def _uneven_plan(plan: dict[str, Any], ops: Mapping[str, Op]) -> dict[str, Any]:
     """The planner avoids uneven cuts wherever it can, so they are pinned. Neighbours cut different factors."""
     (stage,) = plan["stages"]
     entries = {}
-    for number, (op, (name, entry)) in enumerate(zip(ops, stage["ops"].items(), strict=True)):
+    for number, (name, entry) in enumerate(stage["ops"].items()):
+        op = ops[name]
         factors = [factor for factor, allowed in enumerate(Profile(op).splittable) if allowed]
         factors.sort(key=lambda factor: not _is_ragged(op.sizes[factor], _uneven_count(op.sizes[factor], MESH[1])))
         turn = number % max(len(factors), 1)

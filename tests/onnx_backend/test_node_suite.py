@@ -20,6 +20,9 @@ AWKWARD = {
     "attention_4d_fp16": "pass",
     "attention_4d_gqa_with_past_and_present_fp16": "pass",
     "loop13_seq": "pass",
+    "scan9_scalar": "pass",  # Its turns are rolled into a repeat, and written out again.
+    "linear_attention_gated_delta_gqa": "pass",
+    "training_dropout_zero_ratio_mask": "pass",  # The mapper reorders its ops.
     "if_opt": "pass",
     "optional_has_element_empty_optional_input": "pass",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "refused",
