@@ -58,10 +58,24 @@ def by_address(root: Tensor, view: Tensor) -> Tensor:
 
 def set_item(root: Tensor, input: Tensor, index: Any, value: Any) -> None:
     """Writes through the part alone, since the rest of a broadcast would write the old values back."""
-    if (part := input[index])._base is None:
+    if isinstance(index, list):  # It picks from the whole input.
         input[index] = value
-    else:
-        by_address(root, part)[...] = value
+        return
+    # As in eager PyTorch, numbers and slices take a view first, and masks and lists of positions then pick from that.
+    viewing, picking = list[Any](), list[Any]()
+    for item in index if isinstance(index, tuple) else (index,):
+        tensor = torch.as_tensor(item) if isinstance(item, Tensor | Sequence | bool) else None
+        if tensor is not None and tensor.dtype in (torch.bool, torch.uint8):
+            viewing += [slice(None)] * tensor.dim()
+            picking.append(item)
+        elif tensor is not None and tensor.dim():
+            viewing.append(slice(None))
+            picking.append(item)
+        else:
+            viewing.append(item)
+            if item is None or item is ... or isinstance(item, slice):
+                picking.append(... if item is ... else slice(None))
+    by_address(root, input[tuple(viewing)])[tuple(picking)] = value
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {

@@ -131,6 +131,26 @@ def test_a_write_through_a_view_that_tracing_mistakes(view):
     check(function)
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        (1, [0, 2]),
+        (1, numbers() < 0),
+        (1, slice(1, None), numbers()[1] < 1),
+        (1, None, ..., torch.tensor([1, 3])),
+        (1, True, 2),
+    ],
+)
+def test_picking_from_one_copy_of_a_broadcast_writes_in_one_graph(index):
+    def function(x):
+        (y := x * 2).expand(2, 3, 4)[index] = 0.1
+        return y + 1, x
+
+    with capture() as programs:
+        check(function)
+    assert len(programs) == 1
+
+
 def test_one_of_several_views_of_a_written_input_stays_a_view():
     def scenario(function):
         function(x := numbers().requires_grad_() * 1).detach().zero_()
