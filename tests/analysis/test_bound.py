@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import dojoc
 from tests.frontend.onnx.models import parse
@@ -74,3 +75,19 @@ def test_what_whole_programs_lose_counts():
         for share in (1, 0.5)
     )
     assert half == pytest.approx(2 * whole, rel=0.1)
+
+
+def test_a_cache_is_read_although_only_its_update_names_it():
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(2**18, 1024))
+
+        def forward(self, row, at):
+            return self.cache.index_copy_(0, at, row) @ row[0]
+
+    with torch.device("meta"):
+        module, inputs = Cached(), (torch.zeros(1, 1024), torch.zeros(1, dtype=torch.int64))
+    summary = dojoc.compile(module, inputs, weights=False, overrides={"core.sram": 2**16}).summary()
+    assert summary["bound_seconds"] == pytest.approx((2**30 - CORES * 2**16) / 800e9, rel=0.01)
+    assert summary["bound_seconds"] <= summary["step_seconds"]
