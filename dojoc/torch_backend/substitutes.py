@@ -125,6 +125,8 @@ def _pin_layouts(graph: fx.Graph) -> None:
         is_mistaken = any(_is_broadcast(examples[node]) or _is_one_of_several(node) for node in others)
         if not (views or is_mistaken or (is_exposed and any(map(_is_transposed, examples.values())))):
             continue
+        if root.op.startswith("call_") and not _is_one_of_several(root) and _fills_memory(examples[root]):
+            root = _cloned(graph, root)
         root.meta["is_pinned"] = True
         last_input = graph.find_nodes(op="placeholder")[-1] if root.op == "placeholder" else root
         with graph.inserting_after(last_input):
@@ -138,6 +140,14 @@ def _pin_layouts(graph: fx.Graph) -> None:
             with graph.inserting_after(node):
                 view = graph.call_function(by_address, (root, node))
             node.replace_all_uses_with(view, lambda user, view=view: user is not view)
+
+
+def _cloned(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """A `reshape` that copies is traced as a view of a hidden tensor, and `as_strided` cannot write through that."""
+    with graph.inserting_after(node):
+        clone = graph.call_method("clone", (node,))
+    node.replace_all_uses_with(clone, lambda user: user is not clone, propagate_meta=True)
+    return clone
 
 
 def _refuse_lost_gradient(examples: dict[fx.Node, Tensor], returned: set[fx.Node]) -> None:
@@ -175,6 +185,10 @@ def _is_in_written_list(node: fx.Node) -> bool:
 
 def _is_one_of_several(node: fx.Node) -> bool:
     return node.target is operator.getitem and isinstance(node.all_input_nodes[0].meta.get("example_value"), Sequence)
+
+
+def _fills_memory(x: Tensor) -> bool:
+    return not _is_broadcast(x) and guard_or_false(x.numel() * x.element_size() == x.untyped_storage().nbytes())
 
 
 def _is_broadcast(x: Tensor) -> bool:

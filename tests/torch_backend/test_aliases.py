@@ -151,6 +151,22 @@ def test_picking_from_one_copy_of_a_broadcast_writes_in_one_graph(index):
     assert len(programs) == 1
 
 
+@pytest.mark.parametrize(
+    ("view", "scenario"),
+    [
+        (lambda y: y.chunk(2)[1], lambda function: [function(numbers())]),
+        (lambda y: y.as_strided((2,), (3,)), with_gradient),
+        (lambda y: y.unfold(0, 2, 3), with_gradient),
+    ],
+)
+def test_a_write_into_a_reshape_that_copied(view, scenario):
+    def function(x):
+        view(y := x.t().reshape(-1)).mul_(3)
+        return y.view(3, 4)
+
+    check(function, scenario)
+
+
 def test_one_of_several_views_of_a_written_input_stays_a_view():
     def scenario(function):
         function(x := numbers().requires_grad_() * 1).detach().zero_()
