@@ -14,6 +14,7 @@ from dojort.machine.region import Rectangle, fault_of
 from dojort.mesh.split import Axis, Split
 from dojort.mesh.timing.doubling import seconds_if_doubled
 from dojort.mesh.timing.network_ways import NetworkWays
+from models import MODELS
 from models.gpt import GPT, Size
 from tests.machines import EAGER
 from tests.paths import ROOT
@@ -169,3 +170,12 @@ def test_a_shard_that_an_update_gathers_is_made_before_it_is_gathered():
     program = dojoc.compile(module, batch, target="dgx-a100", devices=2, precision="bf16", **layout, **ADAMW)
     losses = [float(program.run(feeds(module, batch))["loss"]) for _ in range(2)]
     assert losses == pytest.approx(train_eagerly(module, [batch] * 2, torch.float32, **ADAMW)[0], rel=0.02)
+
+
+@pytest.mark.parametrize("target", ["dgx-h100", "tpu-v4"])
+def test_replicas_on_fast_links_share_the_update(target):
+    with torch.device("meta"):
+        module, batch = MODELS["mlp"](size="large", batch=32768, layers=2, loss=True)
+    options = {"target": target, "devices": 8, "replicas": 8, "train": "adamw", "precision": "bf16", "weights": False}
+    auto, whole = (dojoc.compile(module, batch, shard_state=mode, **options) for mode in ("auto", "none"))
+    assert auto.timing.seconds < 0.95 * whole.timing.seconds

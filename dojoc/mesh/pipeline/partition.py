@@ -59,7 +59,7 @@ def partition(
     region = region or weakest_region(machine, replicas * stages)
     flow = Flow(split_batch(graph, replicas, microbatches), decided.side_by_side)
     tactics = tactics or Tactics(decided.interleave, decided.schedule, decided.shard_state)
-    pipeline, shard_state = chosen(tactics, flow, region, replicas, stages, microbatches)
+    pipeline, shard_state = chosen(tactics, flow, machine, region, replicas, stages, microbatches)
     if stages == 1 and pipeline.interleave > 1:
         raise OptionError(f"--interleave {pipeline.interleave} needs a pipeline. Add --stages 2 or more")
 

@@ -280,7 +280,11 @@ class _Step:
         chain = 2 * (chain + machine.software_seconds(self._largest_gradient / region.cores)) * self._phases
         # Gradients leave from where they are summed, and most of them while the last backward pass goes on.
         rate = np.minimum(region.summing, np.where(streamed, dram / 2, np.inf))
-        showing = np.maximum(gradients / rate - compute / 2, np.maximum(gradients / 3, self._largest_gradient) / rate)
+        # With the optimizer sharded, which seldom pays on a mesh, weights come back during the first forward pass.
+        is_sharded = machine.is_network and self._shardable > 0 and self._gradients > 0
+        summing = rate * (1 + is_sharded)
+        showing = np.maximum(gradients - summing * compute / 2, np.maximum(gradients / 3, self._largest_gradient))
+        showing = (showing + is_sharded * np.maximum(weights - summing * compute / 3, 0)) / summing
         reduce = (showing + chain) * (replicas > 1) * (self._gradients > 0)
         in_flight = count if self._phases > 1 else np.minimum(stages, count)
         runs = count + (1 / share - 1) * self._phases  # Of the slowest stage, that take as long as the step
@@ -291,7 +295,7 @@ class _Step:
         outside = runs * handover + filling * sending + (count - 1) * np.maximum(sending - compute, 0) + reduce
         if machine.dram.is_local:  # It is fast enough for an op's own work to hide its spills.
             passing, spilling = passing + spilling * dram, np.zeros_like(spilling)
-        once = share * self._once / np.where(streamed, dram, moving)
+        once = share * self._once / np.where(streamed, dram, moving) / (replicas if is_sharded else 1)
         fixed = runs * (spilling + launches + 2 * region.dram_latency) + once
 
         excess, seconds, in_dram = np.full((3, len(count)), np.inf)

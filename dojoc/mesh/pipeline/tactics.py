@@ -12,6 +12,7 @@ from math import ceil
 import numpy as np
 
 from dojoc.analysis.roofline import Roofline, touched_bytes
+from dojoc.mesh.pipeline.estimates import gathering_rate
 from dojoc.mesh.pipeline.flow import Flow, sources
 from dojoc.mesh.pipeline.recompute import Saved
 from dojoc.mesh.pipeline.schedule import Pipeline
@@ -43,14 +44,14 @@ class Tactics:
 
 
 def chosen(
-    asked: Tactics, flow: Flow, region: Machine, replicas: int, stages: int, microbatches: int
+    asked: Tactics, flow: Flow, machine: Machine, region: Machine, replicas: int, stages: int, microbatches: int
 ) -> tuple[Pipeline, ShardState]:
     plain = Pipeline(stages, microbatches, asked.interleave or 1, asked.schedule or PLAINEST)
     is_piped = stages > 1 and microbatches > 1 and None in (asked.interleave, asked.schedule)
     is_shared = replicas > 1 and asked.shard_state is None
     if not (is_piped or is_shared) or len(flow.spine) < plain.chunks:
         return plain, asked.shard_state or "none"
-    stage = _Stage(flow, region, replicas, plain)
+    stage = _Stage(flow, machine, region, replicas, plain)
     mode = asked.shard_state or (stage.shard_state() if is_shared else "none")
     if not is_piped:
         return plain, mode
@@ -64,11 +65,16 @@ def chosen(
 class _Stage:
     """An even share of the model, on one replica."""
 
-    def __init__(self, flow: Flow, region: Machine, replicas: int, plain: Pipeline) -> None:
+    def __init__(self, flow: Flow, machine: Machine, region: Machine, replicas: int, plain: Pipeline) -> None:
         graph, totals, rates, share = flow.graph, flow.split.totals, Roofline(region), 1 / plain.stages
         self._region, self._rates, self._replicas, self._plain = region, rates, replicas, plain
         self._sram = tuning.SAVED_IN_SRAM * region.cores * region.core.sram
-        self._link_rate = min(rates.dram, region.die_columns * region.tile.edge_bandwidth)
+        tile, dies = machine.tile, replicas * plain.stages * region.die_columns * region.die_rows
+        edge = tile if dies > tile.columns * tile.rows * tile.layers else machine.die  # The slowest that is crossed
+        link_rate, self._latency = min(rates.dram, region.die_columns * edge.edge_bandwidth), edge.edge_latency
+        self._gathering_rate = link_rate
+        if machine.is_network:
+            self._gathering_rate = gathering_rate(machine, *np.array([[replicas], [region.width], [region.height]]))[0]
         self.layers = len(flow.spine) // len(flow.repeats) if flow.repeats else 1
         seconds = dict(zip(graph.producers, rates.of_ops(graph)))
         gradients = [graph.producers[value] for value in totals if value not in flow.forward]
@@ -79,7 +85,7 @@ class _Stage:
         self._deferrable = share * sum(seconds[op.result] for op in matmuls) / tuning.ROOFLINE_EFFICIENCY
         self._deferred_bytes = share * sum(value.bytes for op in matmuls for value in sources(op))
         crossing = float(np.median(flow.crossing_bytes()))
-        self._handover = crossing / self._link_rate + (2 if gradients else 1) * region.tile.edge_latency
+        self._handover = crossing / link_rate + (2 if gradients else 1) * self._latency
         saved = Saved(flow, dict.fromkeys(graph.producers, 0), Pipeline())
         cheap = {value for value in saved.all_but_checkpoints() if not saved.ops[value].has_dot}
         self._saved, self._least_saved = (
@@ -104,7 +110,7 @@ class _Stage:
         stays = self._state + self._gradients + self._weights <= self._sram
         saved = others * self._update_bytes / (rates.moving if stays else rates.dram)
         # The gathers hide behind the first forward pass, if that is long enough. Gathered weights may have to stream.
-        gathering = self._weights / self._link_rate + self._replicas * self._region.tile.edge_latency
+        gathering = self._weights / self._gathering_rate + self._replicas * self._latency
         lost = max(gathering - self._work / 3, tuning.CONTENTION * gathering)
         lost += tuning.CONTENTION * 2 * microbatches * self._weights / rates.dram * (self._weights <= self._sram)
         is_faster = self._gradients and saved - lost > tuning.WORTH_A_ROUND * microbatches * self._work
