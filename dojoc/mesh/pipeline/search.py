@@ -207,10 +207,10 @@ class _Step:
         )
         self._gradients = sum(value.bytes for value in split.totals)
         self._largest_gradient = max((value.bytes for value in split.totals), default=0)
-        multiplied = [(op.result, *sources(op)) for op in work if op.has_dot]
-        # A matmul that is split by its features gathers or reduces the smallest of its activations.
-        smallest = (min(v.bytes for v in each if v in flow.activations or v in split.dims) for each in multiplied)
-        self._gathered = parts * sum(smallest)
+        # A matmul that is split by its features gathers or reduces the smallest of its activations, but for scales.
+        batched = {value for value in (*flow.activations, *split.dims) if value.size > 1}
+        sizes = ([v.bytes for v in (op.result, *sources(op)) if v in batched] for op in work if op.has_dot)
+        self._gathered = parts * sum(min(each, default=0) for each in sizes)
         passing = sorted((op.result for op in work if op.result not in split.totals), key=lambda value: value.bytes)
         self._sizes = parts * np.array([value.bytes for value in passing], float)
         spilled = self._sizes * [1 + len(graph.consumers[value]) for value in passing]
