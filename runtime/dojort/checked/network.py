@@ -28,14 +28,16 @@ Arrive = Callable[[int, float], None]
 class Link:
     """Whatever serves one burst at a time: a wire, a core's port, a DRAM device, or an adder.
 
-    A channel's bursts keep their order, and channels with bursts waiting get equal shares (start-time fair queueing).
+    Channels with bursts waiting get equal shares (start-time fair queueing). Of a region's bursts that wait in one
+    channel, those of the earlier instruction go first, although its ready signal may have held them back.
     """
 
     rate: float
     latency: float = 0.0
     measure: int = WIRE
     free_at: float = 0.0
-    waiting: list[Any] = field(default_factory=list)
+    waiting: list[Any] = field(default_factory=list)  # A turn for each burst, with the queue that it is in
+    queues: dict[Hashable, list[Any]] = field(default_factory=dict)  # By channel and region
     served: float = 0.0  # The start mark of the burst last served
     marks: dict[str, float] = field(default_factory=dict)  # Where each channel's next burst starts
 
@@ -63,6 +65,8 @@ class Lane(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _Message:
     channel: str
+    region: Hashable
+    position: int
     bursts: int
     arrive: Arrive
     landed: dict[int, tuple[int, float]] = field(default_factory=dict)  # Per sink: so many bursts, by this time
@@ -101,10 +105,16 @@ class Network:
         self._serial = count()
 
     def send(
-        self, seconds: float, bursts: Sequence[tuple[Lane, Sizes]], channel: str, arrive: Arrive, turn: tuple[int, int]
+        self,
+        seconds: float,
+        bursts: Sequence[tuple[Lane, Sizes]],
+        channel: str,
+        arrive: Arrive,
+        turn: tuple[int, int],
+        region: Hashable = None,
     ) -> None:
         """Messages that start together go in the order of `turn`. Those with the same `turn[0]` take turns by burst."""
-        message = _Message(channel, len(bursts), arrive)
+        message = _Message(channel, region, turn[0], len(bursts), arrive)
         self._calendar[seconds] += []
         launches = self._launches.setdefault(seconds, [])
         for at, (lane, sizes) in enumerate(bursts):
@@ -134,11 +144,14 @@ class Network:
                     channel = burst.message.channel
                     mark = max(link.served, link.marks.get(channel, 0.0))
                     link.marks[channel] = mark + burst.sizes[link.measure]
-                    heappush(link.waiting, (mark, next(self._serial), event))
+                    queue, serial = link.queues.setdefault((channel, burst.message.region), []), next(self._serial)
+                    heappush(queue, (burst.message.position, serial, event))
+                    heappush(link.waiting, (mark, serial, queue))
                     continue
             else:
                 link = event
-                link.served, _, (leg, at, burst, tail) = heappop(link.waiting)
+                link.served, _, queue = heappop(link.waiting)
+                leg, at, burst, tail = heappop(queue)[-1]
             self.crossings += 1
             link.free_at = end = now + burst.sizes[link.measure] / link.rate
             if link.waiting:

@@ -78,9 +78,9 @@ def collective_lanes(
             ]
             stops = [
                 (
-                    door.out + wires.route(door.place, place),
+                    door.out + wires.route(door.place, wires.nearest(door.place, place)),
                     (wires.adder(place),),
-                    wires.retrace(door.place, place) + door.into,
+                    wires.retrace(door.place, wires.nearest(door.place, place)) + door.into,
                 )
                 for door, place in zip(doors[at], [*adders, adders[root]])
             ]

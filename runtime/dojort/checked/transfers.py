@@ -164,7 +164,7 @@ class TransferOrder(Order):
         relaying = ceil(log2(sharers)) * machine.noc.relay_latency
         if any(worker != parcel.owner for worker in parcel.workers):
             relaying += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
-        world.network.send(seconds + team.setup_seconds + relaying, bursts, transfer.queue, arrive, turn)
+        world.network.send(seconds + team.setup_seconds + relaying, bursts, transfer.queue, arrive, turn, team)
 
     def _payload(self, meeting: _Meeting, parcel: Parcel) -> tuple[Array, Array]:
         """What the message carries, and where it lands."""

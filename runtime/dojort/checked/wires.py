@@ -68,7 +68,7 @@ class Wires:
                 path += self.along(here, at, shortest(each, there[at] - here[at], 1))
                 here = (*there[: at + 1], *here[at + 1 :])
             return tuple(path)
-        x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
+        x, y = self.nearest(start, end)
         places = [start]
         for axis, last in ((1, y), (0, x)):
             while (here := places[-1])[axis] != last:
@@ -82,7 +82,7 @@ class Wires:
         """How many of the links `between` a place in the area and one outside it lead out of the area."""
         if self.axes:
             return 1
-        x, y = (self._nearest_lap(axis, start[axis], end[axis]) for axis in (0, 1))
+        x, y = self.nearest(start, end)
         if not area.y <= y < area.y + area.rows:
             return start[1] - area.y + 1 if y < start[1] else area.y + area.rows - start[1]
         return abs(y - start[1]) + (start[0] - area.x + 1 if x < start[0] else area.x + area.columns - start[0])
@@ -112,6 +112,10 @@ class Wires:
         if axis.kind == "switch" and distance:
             return self.link(name(0, "up"), rate, latency), self.link(name(distance, "down"), rate)
         return tuple(self.link(name(offset, sign), rate, latency) for offset in range(0, distance, sign))
+
+    def nearest(self, start: Place, end: Place) -> Place:
+        """`end`, in the lap of a torus that is nearest to `start`."""
+        return self._nearest_lap(0, start[0], end[0]), self._nearest_lap(1, start[1], end[1])
 
     def _nearest_lap(self, axis: int, start: int, end: int) -> int:
         laps = (0, -self.size[axis], self.size[axis]) if self.machine.wraps[1 - axis] else (0,)

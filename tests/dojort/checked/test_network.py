@@ -40,6 +40,11 @@ def test_a_channel_keeps_its_order_and_channels_share_a_link():
     assert ends("b") == pytest.approx([110, 30], abs=1)
 
 
+def test_an_earlier_instruction_that_was_held_back_goes_before_the_rest_of_a_later_one():
+    lanes = over(Link(1))
+    assert [each[0] for each in arrivals((4.5, lanes, 10, 1, "a"), (0, lanes, 100, 1, "a"))[0]] == [15, 110]
+
+
 def routes_on(target, overrides):
     machine = load_machine(target, overrides)
     mesh = Mesh.fit(machine, machine.die.rows, machine.die.live // machine.die.rows)
