@@ -21,6 +21,7 @@ from dojort.mesh.instructions import Exchange, Shards
 class Cost(NamedTuple):
     drain: float
     latency: float
+    lead: float  # The part of the latency that passes before the data has left
 
 
 class _Way(NamedTuple):
@@ -64,12 +65,14 @@ class ExchangeCosts:
             rate = region.dram_rate if home.buffer.space == "dram" else region.noc.port_rate * region.cores
             at_ends = max(at_ends, prod(home.layout.sizes) * home.buffer.dtype.bytes / rate / share)
             spread = min(spread, share if machine.is_network else share**0.5)
-        waits = sum(region.dram.latency + machine.dram.latency for region in in_dram) / 2
-        waits += trips * (setup + own.software_seconds(size / _holders(first)))
-        costs = [Cost(max(size / way.rate / spread, at_ends), waits + trips * way.seconds)]
+        accesses = [(its.dram.latency + machine.dram.latency) / 2 * (home.buffer.space == "dram") for home, its in ends]
+        lead = setup + trips * own.software_seconds(size / _holders(first)) + accesses[0]
+        waits = lead + accesses[1]
+        costs = [Cost(max(size / way.rate / spread, at_ends), waits + trips * way.seconds, lead)]
         if (ethernet := own.ethernet) and len(in_dram) == len(ends):
-            drain = max(size / ethernet.bandwidth / own.dram_devices, at_ends)
-            costs.append(Cost(drain, waits + trips * ethernet.latency))
+            at_devices = min(its.dram.rate * its.dram_devices for its in in_dram)  # It takes none of their links.
+            drain = size / min(ethernet.bandwidth * own.dram_devices, at_devices)
+            costs.append(Cost(drain, waits + trips * ethernet.latency, lead))
         return min(costs, key=sum)
 
     def _way_between(self, source: int, target: int) -> _Way:

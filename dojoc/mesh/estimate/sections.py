@@ -16,7 +16,7 @@ from dojoc.mesh.estimate.tasks import Work, work_of
 from dojoc.mesh.sharding.stage_facts import StageFacts
 from dojoc.search import tuning
 from dojort.dtypes import Array
-from dojort.machine.sections import Core
+from dojort.machine.model import Machine
 from dojort.mesh.instructions import Exchange
 
 _LONG_STALL = 1.0  # Seconds in which all that is under way arrives
@@ -32,17 +32,17 @@ class Milestone(NamedTuple):
 
 def milestones_of(facts: StageFacts, tasks: Sequence[Task]) -> list[list[Milestone]]:
     """By section."""
-    works, core = work_of(facts, tasks), facts.machine.core
-    spare = (core.sram - _bytes_in_use(tasks, works)).tolist()
+    works, machine = work_of(facts, tasks), facts.machine
+    spare = (machine.core.sram - _bytes_in_use(tasks, works)).tolist()
     cuts = (bisect_left(tasks, origin, key=lambda task: task.origin) for origin in facts.graph.sections)
     found = []
     for own in (slice(*ends) for ends in pairwise([0, *cuts, len(tasks)])):
         exchanges = [task.exchange for task in tasks[own] if task.exchange]
-        moments = _moments(tasks[own], works[own], spare[own], core, 0.0)
+        moments = _moments(tasks[own], works[own], spare[own], machine, 0.0)
         gaps = np.diff(moments, prepend=0)
         if any(each.action == "receive" for each in exchanges):
             stalls = [0, *(_LONG_STALL * (each.action == "receive") for each in exchanges)]
-            gaps = np.diff(_moments(tasks[own], works[own], spare[own], core, _LONG_STALL), prepend=0) - stalls
+            gaps = np.diff(_moments(tasks[own], works[own], spare[own], machine, _LONG_STALL), prepend=0) - stalls
         found.append(list(map(Milestone, [*exchanges, None], moments, gaps.tolist())))
     return found
 
@@ -61,14 +61,17 @@ def _bytes_in_use(tasks: Sequence[Task], works: Sequence[Work]) -> Array:
     return np.asarray(changes.cumsum()[:-1] + [w.buffer_bytes * (t.kind == "op") for t, w in zip(tasks, works)])
 
 
-def _moments(tasks: Sequence[Task], works: Sequence[Work], spare: list[float], core: Core, stall: float) -> list[float]:
+def _moments(
+    tasks: Sequence[Task], works: Sequence[Work], spare: list[float], machine: Machine, stall: float
+) -> list[float]:
     """When it reaches each exchange and its end, if each receive takes `stall`."""
     now, starts, moments = 0.0, list[float](), list[float]()
     readable: dict[int, int] = {}  # By buffer, the first task at which a fetch of it can start
     drained: dict[Hashable, float] = defaultdict(float)  # By queue
     stored: dict[int, float] = defaultdict(float)  # By task, when the stores arrive that its end waits for
     fetched: dict[Hashable, int] = {}  # The latest task to need each copy, which is kept for the next if it fits
-    next_use = _next_uses(tasks)
+    next_use, core, has_edge = _next_uses(tasks), machine.core, not machine.dram.is_local
+    served = 0.0  # When the DRAM at the edge last waited. It is ready for a store from then on.
 
     def held(size: float, at: int, towards: int) -> int:
         """The task nearest to `towards` until which the spare SRAM can hold a buffer of the task `at`."""
@@ -97,12 +100,16 @@ def _moments(tasks: Sequence[Task], works: Sequence[Work], spare: list[float], c
             start = held(each.buffer_bytes, at, earliest)
             queue = each.in_dram, start < at
             drained[queue] = max(drained[queue], starts[start]) + each.drain
-            now = max(now, drained[queue] + each.latency - min(each.signal, starts[start]))
+            arrival = drained[queue] + each.latency - min(each.signal, starts[start])
+            now, served = max(now, arrival), max(served, arrival * each.in_dram)
         now, end = now + work.seconds, at
+        if any(each.in_dram and each.tiles > 1 for each in work.fetches):
+            served = now
         if store := work.store:
             end = held(store.buffer_bytes, at, next_use[at] - 1)
             drained["store"] = max(drained["store"], now) + store.drain
-            stored[end] = max(stored[end], drained["store"] + store.latency - min(store.signal, now - starts[at]))
+            ready = served if store.in_dram and has_edge else starts[at]
+            stored[end] = max(stored[end], drained["store"] + store.latency - min(store.signal, now - ready))
         if not exchange or exchange.action != "send":
             readable[task.homes[-1].buffer.address] = end + 1
         now = max(now, stored.pop(at, 0.0))

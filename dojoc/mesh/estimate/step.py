@@ -67,7 +67,7 @@ class Step:
                 for landing, cost in event.starts:
                     slot = (yield from _taken(self._free_slots[landing])) if landing else 0.0
                     left = drained[not landing] = max(drained[not landing], now, slot) + cost.drain
-                    in_use.update(dict.fromkeys(event.buffers, left if landing else left + cost.latency))
+                    in_use.update(dict.fromkeys(event.buffers, left + (cost.lead if landing else cost.latency)))
                     if landing:
                         self._arrivals[landing].append(left + cost.latency)
         self._end = max([self._end, now, *in_use.values()])

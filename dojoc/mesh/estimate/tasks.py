@@ -132,7 +132,8 @@ def _figures(estimates: Estimates, moves: Sequence[_Move]) -> Array:
     figures = np.array(estimates.transit(at, owners, way, in_dram))
     if not machine.dram.is_local:
         at_ends, on_links, latency = (each[at] for each in estimates.from_edge[:3])
-        padding, signal = estimates.padding(at, owners.read_parts), rates.early_signal(latency - machine.dram.latency)
+        padding, trip = estimates.padding(at, owners.read_parts), latency - machine.dram.latency
+        signal = np.where([move.is_store for move in moves], rates.signal(trip), rates.early_signal(trip))
         at_ends = np.maximum(at_ends, flows.tile_bytes[at] * padding / rates.port)
         figures = np.where(in_dram, [at_ends, on_links * padding, latency, signal], figures)
     at_ends, on_links, latency, signal = figures

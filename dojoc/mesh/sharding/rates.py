@@ -77,9 +77,13 @@ class Rates:
             seconds = seconds + np.minimum(np.maximum(way.seconds[side], least), most)
         return self._round_trip(seconds)
 
+    def signal(self, latency: Array) -> Array:
+        """The part of a transfer's latency that its ready signal takes."""
+        return (latency - self._setup) / 2
+
     def early_signal(self, latency: Array) -> Array:
         """The part of a transfer's latency that is saved where its ready signal can be sent early."""
-        return (latency - self._setup) / 2 * (crossing_seconds(self.machine) > 0)
+        return self.signal(latency) * (crossing_seconds(self.machine) > 0)
 
     def relief(self, side: int, span: Array) -> Array | float:
         """The share of its time that a collective over `span` cores takes, down (0) or across (1), against a long line.

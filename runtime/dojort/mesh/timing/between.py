@@ -15,6 +15,9 @@ from dojort.machine.model import Machine
 from dojort.machine.region import Floorplan, Rectangle
 from dojort.mesh.code import Region
 from dojort.mesh.instructions import Exchange, Shards
+from dojort.mesh.split import Side
+
+_SIDES: tuple[Side, Side] = "y", "x"
 
 Hop = tuple[Region, Region]
 Flow = tuple[tuple[int, int], list[Hop], float]  # The stages at its ends, its hops, and the bytes over each in a step
@@ -120,15 +123,16 @@ class Between:
         route = min(routes, key=lambda route: max(size / route.rate, least) + route.latency)
         links = {"links": size / route.rate * route.is_meshed}
         reading, writing = self._access_seconds(home, own), self._access_seconds(target, other)
+        lead = _setup_seconds(own) + own.software_seconds(size / _holders(home)) + reading
         return Passage(
             max(size / route.rate, least),
-            route.latency + reading + writing + own.software_seconds(size / _holders(home)),
+            lead + route.latency + writing,
             _dram_bytes([home, target]),
             size,
             way.hops,
             loads | links,
             target_loads | links,
-            lead=own.noc.setup_cycles / own.core.clock + reading,
+            lead=lead,
             signal=way.seconds,
             meshed_bytes=size * route.is_meshed,
         )
@@ -141,12 +145,13 @@ class Between:
         """
         homes, own, others = exchange.whole_and_shard, self._weakest(regions), 1 - 1 / len(regions)
         size, trips = _bytes(homes[0]), 2 if exchange.action == "allreduce" else 1
-        crossing, loads = size * (1 if trips == 2 else others), _loads(homes, own)
-        routes = self._routes(way, [(homes[0], regions[0], own)])[: None if _dram_bytes(homes[1:]) else 1]
+        share, loads = 1 if trips == 2 else others, _loads(homes, own)
+        crossing = size * share
+        routes = self._routes(way, [(homes[0], regions[0], own)], share)[: None if _dram_bytes(homes[1:]) else 1]
         least = max(loads.values())
         route = min(routes, key=lambda route: max(crossing / route.rate, least) + trips * route.latency)
         latency = trips * route.latency + sum(self._access_seconds(home, own) for home in homes)
-        latency += trips * own.software_seconds(size / _holders(homes[0]))
+        latency += _setup_seconds(own) + trips * own.software_seconds(size / _holders(homes[0]))
         if exchange.result and route.is_meshed:
             latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
         loads["links"] = crossing / route.rate * route.is_meshed
@@ -171,25 +176,30 @@ class Between:
             if start != end:
                 yield axis, lines, np.arange(min(start, end) + 1, max(start, end) + 1) % lap
 
-    def _routes(self, way: Way, ends: Sequence[tuple[Shards, Region, Machine]]) -> list[_Route]:
-        """Through the mesh and, between DRAM devices, over Ethernet."""
+    def _routes(self, way: Way, ends: Sequence[tuple[Shards, Region, Machine]], share: float = 1.0) -> list[_Route]:
+        """Through the mesh and, between DRAM devices, over Ethernet, for that share of a tensor that is read whole."""
         own = ends[0][2]
-        setup = own.noc.setup_cycles / own.core.clock
         rates = [rate * _width(*end, side) for end in ends for rate, side in zip(way.rates, ("x", "y"))]
         if own.is_network:  # Each device has links of its own.
             rates = [way.rates[0] * _holders(home) / machine.cores for home, _, machine in ends]
         in_dram = [machine for home, _, machine in ends if home.buffer.space == "dram"]
         # From the edge it enters the mesh by the links at the ends of the region's rows.
-        rates += [each.height * each.dram_sides * each.noc.link_rate for each in in_dram if not each.dram.is_local]
-        routes = [_Route(float(min(rates)), way.seconds + setup)]
+        for each in (each for each in in_dram if not each.dram.is_local):
+            rows, devices = each.height * each.dram_sides * each.noc.link_rate, each.dram.link_rate * each.dram_devices
+            rates.append(share * min(rows, devices))
+        routes = [_Route(float(min(rates)), way.seconds)]
         if own.ethernet and len(in_dram) == len(ends):
-            routes.append(_Route(own.ethernet.bandwidth * own.dram_devices, own.ethernet.latency + setup, False))
+            routes.append(_Route(own.ethernet.bandwidth * own.dram_devices, own.ethernet.latency, False))
         return routes
 
 
 def _along(cells: Array, axis: int) -> Array:
     """A view of [y, x] as [border, line]."""
     return cells.T if axis else cells
+
+
+def _setup_seconds(own: Machine) -> float:
+    return own.noc.setup_cycles / own.core.clock
 
 
 def _holders(home: Shards) -> int:
@@ -208,8 +218,8 @@ def _dram_bytes(homes: Sequence[Shards]) -> int:
 
 
 def _dram_rate(home: Shards, own: Machine) -> float:
-    """Where each core has DRAM of its own, only that of the tensor's holders helps."""
-    return own.dram_rate * _holders(home) / own.cores if own.dram.is_local else own.dram_rate
+    """Where each core has DRAM of its own, only that of the tensor's holders helps. Routes count an edge's links."""
+    return own.dram_rate * _holders(home) / own.cores if own.dram.is_local else own.dram.rate * own.dram_devices
 
 
 def _width(home: Shards, region: Region, machine: Machine, side: str) -> float:
@@ -225,14 +235,16 @@ def _width(home: Shards, region: Region, machine: Machine, side: str) -> float:
 
 
 def _dies_across(home: Shards, target: Shards, region: Region, machine: Machine) -> int:
-    """The edges that a link crosses along its rows: out to every column and back, or from one layout to another."""
+    """The edges that a link crosses within its regions: out to every column and back, or from one layout to another."""
     if not machine.dram.is_local and "dram" in (home.buffer.space, target.buffer.space):
         columns = min(machine.die_columns * machine.die.columns, _bytes(home) // machine.noc.packet)
         return 2 * (max(columns - 1, 0) // machine.die.columns)
     if machine.is_network:
         return int(home.layout != target.layout and machine.cores > 1)
-    dies = (max(home.layout.extent("x"), target.layout.extent("x")) - 1) // region.mesh.die_columns
-    return 0 if home.layout == target.layout else min(dies, machine.die_columns // 2) if machine.wraps[1] else dies
+    edges, per_die = 0, (region.mesh.die_rows, region.mesh.die_columns)
+    for side, cores, dies, wraps in zip(_SIDES, per_die, (machine.die_rows, machine.die_columns), machine.wraps):
+        edges += min((max(home.layout.extent(side), target.layout.extent(side)) - 1) // cores, dies // (1 + wraps))
+    return edges * (home.layout != target.layout)
 
 
 def _bytes(home: Shards) -> int:

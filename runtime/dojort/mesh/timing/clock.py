@@ -7,7 +7,7 @@ slowest core) serves them all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from math import isclose, prod
@@ -30,6 +30,7 @@ from dojort.mesh.timing.compute import ComputeCost
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.demand import Demand
 from dojort.mesh.timing.network import Network, State
+from dojort.mesh.timing.stalls import Stop, Stretch, stops_of
 from dojort.mesh.turns import turn_of
 
 # A loop that has not settled by now is extrapolated from its latest round.
@@ -45,7 +46,7 @@ class SectionTime:
     noc_bytes: float
     joules: dict[str, float]  # By unit
     spent: dict[tuple[int, str], float]  # Seconds by (origin, the resource that limited it)
-    moments: list[float]  # At which it reaches each of its exchanges
+    stops: list[Stop]  # Its exchanges, and the transfers that a stall at one of them matters to
     busy: dict[str, float]  # By kind of resource: the most seconds for which its transfers keep one busy
 
 
@@ -90,18 +91,18 @@ class Clock:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        self.network = Network[int]()  # The semaphores of a tag are 2 x tag, and the next for odd iterations.
+        # The semaphores of a tag are 2 x tag, and the next for odd iterations.
+        self.network = Network[int](sum(float(arrivals[-1]) for arrivals in costs.fabric.arrival_seconds))
         self._walked: dict[Hashable, tuple[Tally, State]] = {}
-        self._stalls: Collection[str] = ()
-        self._elapsed, self._moments = 0.0, list[float]()
 
-    def time(self, section: Sequence[Statement], stalls: Collection[str] = ()) -> SectionTime:
-        """An exchange whose action is among the `stalls` lets every transfer end, in no time."""
+    def time(self, section: Sequence[Statement]) -> SectionTime:
+        """If no exchange holds it up."""
         spent: dict[tuple[int, str], float] = defaultdict(float)
         paid: dict[ComputeCost | Demand, float] = defaultdict(float)
-        self._elapsed, self._moments, self._stalls = 0.0, [], stalls
+        stretches: list[Stretch] = []
+        self.network.hold_edge()
         for statement in section:
-            for tally, origins in self._tallies(statement):
+            for tally, origins in self._tallies(statement, stretches):
                 for key, amount in tally.items():
                     if not isinstance(key, str):
                         paid[key] += amount * len(origins)
@@ -122,39 +123,28 @@ class Clock:
             }.items():
                 busy[kind] += seconds * times
         seconds = sum(spent.values())
-        return SectionTime(seconds, dram_bytes, noc_bytes, dict(joules), dict(spent), self._moments, dict(busy))
+        stops = stops_of(stretches, self.costs, seconds)
+        return SectionTime(seconds, dram_bytes, noc_bytes, dict(joules), dict(spent), stops, dict(busy))
 
-    def _tallies(self, statement: Statement) -> Iterator[tuple[Tally, Sequence[int]]]:
+    def _tallies(self, statement: Statement, stretches: list[Stretch]) -> Iterator[tuple[Tally, Sequence[int]]]:
         """Each with the origins that it holds for. A repeat's turns are run until one is like the one before."""
         if not isinstance(statement, Repeat):
             yield (tally := self.run(statement)), (statement.origin,)
-            self._pass([statement], [tally], 1)
+            stretches.append(([statement], [seconds_of(tally)], 1))
             return
         stride = statement.stride
         for turns in _alike_turns(statement):
             body, before = self.costs.body(statement, turns[len(turns) // 2]), -1.0
             for walked, turn in enumerate(turns):
                 tallies = [self.run(instruction) for instruction in body]
-                seconds = sum(map(seconds_of, tallies))
+                seconds = sum(durations := [*map(seconds_of, tallies)])
                 is_steady = isclose(seconds, before, rel_tol=1e-9) or walked > _MOST_ROUNDS
                 stop, before = turns.stop if is_steady else turn + 1, seconds
                 for instruction, tally in zip(body, tallies):
                     yield tally, range(instruction.origin + turn * stride, instruction.origin + stop * stride, stride)
-                self._pass(body, tallies, stop - turn)
+                stretches.append((body, durations, stop - turn))
                 if is_steady:
                     break
-
-    def _pass(self, instructions: Sequence[Instruction], tallies: Sequence[Tally], turns: int) -> None:
-        """Notes when it reaches each exchange in so many turns."""
-        offsets, seconds = [], 0.0
-        for instruction, tally in zip(instructions, tallies):
-            if tally:
-                seconds += seconds_of(tally)
-            elif isinstance(instruction, Exchange):
-                offsets.append(seconds)
-        if offsets:
-            self._moments += [self._elapsed + turn * seconds + offset for turn in range(turns) for offset in offsets]
-        self._elapsed += turns * seconds
 
     def run(self, instruction: Instruction) -> Tally:
         """Layers that are alike have loops that are alike. One that starts as another did is not walked again."""
@@ -207,7 +197,7 @@ class Clock:
             case Ready():
                 return lambda *_: network.signal(2 * instruction.tag)
             case Exchange():  # The step's timeline plays these.
-                return self._spending(1e9 * (instruction.action in self._stalls), {})
+                return lambda *_: None
         core = self.costs.fabric.machine.core
         return self._spending(core.kernel_cycles / core.clock, {"latency": core.kernel_cycles / core.clock})
 

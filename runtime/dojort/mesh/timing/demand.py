@@ -47,6 +47,7 @@ class Demand:
     joules: dict[str, float]  # By unit
     copying: float = 0.0  # For which it keeps the cores from computing
     signal: float = 0.0  # The part of the latency for which the receivers' ready signal is under way
+    at_edge: str = ""  # Its kind, if its home is the DRAM at the edge
     seconds: float = field(init=False)  # To drain with the machine to itself
     limit: str = field(init=False)
 
@@ -91,7 +92,8 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
     port_rate = machine.noc.port_rate * share
     if isinstance(transfer, Store) and transfer.combine:  # Each core adds what it passes on.
         dtype = transfer.buffer.dtype
-        port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock)
+        padding = float(load.sent.sum()) / load.noc_bytes if load.noc_bytes else 1.0  # Nothing adds that.
+        port_rate = min(port_rate, machine.lanes(dtype) * dtype.bytes * machine.core.clock * padding)
     dram_rate = machine.dram_rate / machine.cores if machine.dram.is_local else machine.dram.rate * machine.dram_devices
     # The rows in demand lie with a few of their owners.
     if transfer.indices and (isinstance(transfer, Store) or transfer.access.looks_up_rows):
@@ -114,7 +116,13 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
     latency = _starting_seconds(transfer, sharers, machine) + 2 * signal
     if on_links:
         latency += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
-    return Demand(uses, latency, in_dram, load.noc_bytes, joules, uses[-1].longest * machine.core.runs_kernels, signal)
+    copying, at_edge = uses[-1].longest * machine.core.runs_kernels, _is_at_edge(transfer, machine)
+    return Demand(uses, latency, in_dram, load.noc_bytes, joules, copying, signal, transfer.kind * at_edge)
+
+
+def _is_at_edge(transfer: Fetch | Store, machine: Machine) -> bool:
+    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
+    return home.buffer.space == "dram" and not machine.dram.is_local
 
 
 def _starting_seconds(transfer: Fetch | Store, sharers: int, machine: Machine) -> float:
@@ -138,7 +146,7 @@ def _sharers(transfer: Fetch | Store) -> int:
 
 def _row_owners(transfer: Fetch | Store, machine: Machine) -> int:
     home = transfer.source if isinstance(transfer, Fetch) else transfer.target
-    if home.buffer.space == "dram" and not machine.dram.is_local:
+    if _is_at_edge(transfer, machine):
         return 1  # Stripes are shorter than a row, so every row loads all devices.
     dims = {dim for index in transfer.access.indexes if index.lookup is not None for dim in index.dims}
     return prod(axis.count for axis in home.layout.axes if axis.factor in dims)

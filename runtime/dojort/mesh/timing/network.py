@@ -30,15 +30,23 @@ class State(NamedTuple):
     jobs: tuple[tuple[Hashable, Demand, int, float, float], ...]  # Each with its queue first
     landing: tuple[tuple[int, float], ...]
     signalled: tuple[tuple[int, float], ...]
+    served: tuple[tuple[int, float], ...]
+    edge_signal: float
 
 
 class Network(Generic[Tag]):
     """Each queue sends its transfers in order. Those at the heads slow each other where they share a resource.
 
     It keeps no clock, only how long things have left, so the caller can skip steady iterations.
+
+    The DRAM at the edge waits only for its own transfers. So it signals that it is ready for a store as soon as the
+    last of those has arrived. That signal reaches every core within `edge_seconds`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, edge_seconds: float = 0.0) -> None:
+        self._edge_seconds = edge_seconds
+        self._edge_signal = edge_seconds  # Until the DRAM's signal has reached every core
+        self._served: dict[Tag, float] = {}  # Per tag: the same, had the DRAM waited for that transfer of its own
         self._queues: dict[Hashable, deque[Job[Tag]]] = defaultdict(deque)
         self._landing: dict[Tag, float] = {}  # Per tag: its last bytes have left, and arrive in this time
         self._signalled: dict[Tag, float] = {}  # Per tag: for how long its ready signal has been under way
@@ -51,10 +59,16 @@ class Network(Generic[Tag]):
         """Sends the ready signal of the next transfer with that tag."""
         self._signalled[tag] = 0.0
 
+    def hold_edge(self) -> None:
+        """The DRAM goes on from here together with the cores."""
+        self._edge_signal = self._edge_seconds
+
     def start(self, demand: Demand, queue: Hashable, tag: Tag) -> None:
         latency = demand.latency
         if tag in self._signalled:
             latency -= min(self._signalled.pop(tag), demand.signal)
+        elif demand.at_edge == "store":
+            latency -= min(self._edge_seconds - self._edge_signal, demand.signal)
         if not (jobs := self._queues[queue]):
             self._heads = None
         jobs.append(Job(demand, tag, demand.seconds, latency))
@@ -66,16 +80,18 @@ class Network(Generic[Tag]):
             return numbers.setdefault(tag, len(numbers))
 
         jobs = [(q, j.demand, number(j.tag), j.remaining, j.latency) for q, own in self._queues.items() for j in own]
-        landing, signalled = ([(number(t), s) for t, s in each.items()] for each in (self._landing, self._signalled))
-        return State(tuple(jobs), tuple(landing), tuple(signalled))
+        landing, signalled, served = (
+            tuple([(number(t), s) for t, s in each.items()]) for each in (self._landing, self._signalled, self._served)
+        )
+        return State(tuple(jobs), landing, signalled, served, self._edge_signal)
 
     def restore(self, state: State, tags: Sequence[Tag]) -> None:
         for jobs in self._queues.values():
             jobs.clear()
         for queue, demand, number, remaining, latency in state.jobs:
             self._queues[queue].append(Job(demand, tags[number], remaining, latency))
-        self._landing, self._signalled = ({tags[number]: s for number, s in each} for each in state[1:])
-        self._heads = None
+        self._landing, self._signalled, self._served = ({tags[n]: s for n, s in each} for each in state[1:4])
+        self._edge_signal, self._heads = state.edge_signal, None
 
     def backlog(self) -> dict[Job[Tag], float]:
         """What each transfer has left."""
@@ -84,12 +100,16 @@ class Network(Generic[Tag]):
     def advance(self, seconds: float) -> None:
         while seconds > 0 and (self._landing or self.watch or any(self._queues.values())):
             seconds -= self.progress(seconds)[0]
-        if self._signalled:
+        if seconds:
             self._age_signals(seconds)
 
     def _age_signals(self, seconds: float) -> None:
         for tag in self._signalled:
             self._signalled[tag] += seconds
+        if self._edge_signal:
+            self._edge_signal = self._edge_signal - seconds if self._edge_signal > seconds else 0.0
+        if self._served:
+            self._served = {tag: left - seconds for tag, left in self._served.items() if left > seconds}
 
     def wait(self, tags: Collection[Tag], following: Collection[Tag] = ()) -> list[tuple[str, float]]:
         """Advances until the transfers with those tags have arrived, and says what took how long.
@@ -108,6 +128,9 @@ class Network(Generic[Tag]):
             latency -= spent[-1][1]
         if latency:
             self.advance(latency)
+        for tag in tags:
+            if tag in self._served:
+                self._edge_signal = max(self._edge_signal, min(self._served.pop(tag), self._edge_seconds))
         spent.append(("latency", latency))
         return spent
 
@@ -128,14 +151,15 @@ class Network(Generic[Tag]):
             self.watch(elapsed, [(job.tag, job.demand, speed) for _, job, speed in heads])
         if self._landing:
             self._landing = {tag: left - elapsed for tag, left in self._landing.items() if left > elapsed}
-        if self._signalled:
-            self._age_signals(elapsed)
+        self._age_signals(elapsed)
         for queue, job, speed in heads:
             if job.remaining / speed > elapsed:
                 job.remaining -= elapsed * speed
             else:
                 ended.append(queue.popleft().tag)
                 self._landing[job.tag], self._heads = max(job.latency, self._landing.get(job.tag, 0.0)), None
+                if job.demand.at_edge:
+                    self._served[job.tag] = self._landing[job.tag] + self._edge_seconds
         return elapsed, ended
 
     def _shared(self) -> list[tuple[deque[Job[Tag]], Job[Tag], float]]:

@@ -10,10 +10,9 @@ from dojort.machine.mesh import Fabric, Mesh
 from dojort.machine.model import Machine
 from dojort.machine.region import Floorplan, with_passing
 from dojort.mesh.code import Code, Stage
-from dojort.mesh.timing.clock import Clock
+from dojort.mesh.timing.clock import Clock, SectionTime
 from dojort.mesh.timing.costs import Costs
 from dojort.mesh.timing.passages import Passages
-from dojort.mesh.timing.stalls import StallableTime, stallable_time
 from dojort.mesh.timing.timeline import BUBBLE, Event, Timeline
 
 
@@ -42,10 +41,10 @@ class Timer:
 
     def __init__(self) -> None:
         self._clocks: dict[Hashable, Clock] = {}
-        self._times: dict[Hashable, dict[Clock, list[StallableTime]]] = {}
-        self._known: dict[int, tuple[Hashable, dict[Clock, list[StallableTime]]]] = {}
+        self._times: dict[Hashable, dict[Clock, list[SectionTime]]] = {}
+        self._known: dict[int, tuple[Hashable, dict[Clock, list[SectionTime]]]] = {}
 
-    def sections(self, floorplan: Floorplan, stage: Stage) -> list[StallableTime]:
+    def sections(self, floorplan: Floorplan, stage: Stage) -> list[SectionTime]:
         """On the slowest of its replicas' regions, since the others wait for that one."""
         found = [self._timed(clock, stage) for clock in dict.fromkeys(self.clocks(floorplan, stage))]
         return max(found, key=lambda times: _busy_seconds(stage, times))
@@ -63,11 +62,11 @@ class Timer:
         clocks = {key: self._clock(*each) for key, each in alike.items()}
         return [clocks[key] for key in keys]
 
-    def _timed(self, clock: Clock, stage: Stage) -> list[StallableTime]:
+    def _timed(self, clock: Clock, stage: Stage) -> list[SectionTime]:
         if id(stage.sections) not in self._known:  # Hashing instructions is slow, so it is done once.
             self._known[id(stage.sections)] = stage.sections, self._times.setdefault(stage.sections, {})
         times = self._known[id(stage.sections)][1]
-        return times.get(clock) or times.setdefault(clock, [stallable_time(clock, each) for each in stage.sections])
+        return times.get(clock) or times.setdefault(clock, [clock.time(each) for each in stage.sections])
 
     def busy_seconds(self, floorplan: Floorplan, stage: Stage) -> float:
         return _busy_seconds(stage, self.sections(floorplan, stage))
@@ -102,11 +101,11 @@ class Timer:
         return self._clocks[own, mesh]
 
 
-def _busy_seconds(stage: Stage, times: list[StallableTime]) -> float:
+def _busy_seconds(stage: Stage, times: list[SectionTime]) -> float:
     return sum(time.seconds * stage.runs[section] for section, time in enumerate(times))
 
 
-def _counts(code: Code, times: list[list[StallableTime]], passages: Passages) -> tuple[float, float, dict[str, float]]:
+def _counts(code: Code, times: list[list[SectionTime]], passages: Passages) -> tuple[float, float, dict[str, float]]:
     """DRAM bytes, network bytes and joules by unit of the whole machine."""
     energy = code.machine.energy
     parts = [

@@ -17,8 +17,8 @@ from dojort.mesh.code import Code
 from dojort.mesh.instructions import Exchange, Space
 from dojort.mesh.order import ENDS, SectionRun, Wiring, run_order
 from dojort.mesh.timing.between import Passage
+from dojort.mesh.timing.clock import SectionTime
 from dojort.mesh.timing.passages import Passages
-from dojort.mesh.timing.stalls import StallableTime
 
 SECTION, LINKS, BUBBLE = "section", "links between stages", "pipeline bubble"
 COLLECTIVES = {"allreduce": "all-reduce", "reducescatter": "reduce-scatter", "allgather": "all-gather"}
@@ -53,6 +53,8 @@ class _Stage:
         self._sends_end = self._collectives_end = 0.0
         # By buffer: when its exchange ends, that one's kind, and how much of a wait is its fault and not a bubble
         self._ends: dict[_Address, tuple[float, str, float]] = {}
+        self._arrivals: dict[int, float] = {}  # Of its own transfers, by tag
+        self._regained = 0.0  # Of this run's waits for those
 
     def slowdown(self, loads: Mapping[str, float]) -> float:
         return max((seconds * self._busy_shares.get(kind, 0.0) for kind, seconds in loads.items()), default=0.0)
@@ -68,9 +70,9 @@ class _Stage:
             self.moved.append((LINKS, start, passage.seconds))
         return now + slowdown
 
-    def receive(self, link: _Link, slowdown: float, head_start: float, now: float) -> float:
+    def receive(self, link: _Link, slowdown: float, now: float) -> float:
         self.held_up[LINKS] += slowdown
-        return max(now + slowdown, link.arrivals.popleft() - head_start)
+        return max(now + slowdown, link.arrivals.popleft())
 
     def release(self, link: _Link, now: float) -> float:
         link.free_slots.append(now + link.passage.signal)
@@ -87,22 +89,40 @@ class _Stage:
             self.moved.append((kind, start, passage.seconds))
         return now + slowdown
 
-    def wait(self, buffer: _Address, head_start: float, now: float) -> float:
+    def wait(self, buffer: _Address, now: float) -> float:
         end, kind, most = self._ends.pop(buffer, (0.0, "", 0.0))
-        if (end := end - head_start) <= now:
+        if end <= now:
             return now
         self.held_up[kind] += min(end - now, most)
         return end
 
+    def start_transfer(self, tag: int, seconds: float, now: float) -> float:
+        self._arrivals[tag] = now + seconds
+        return now
+
+    def wait_for_transfer(self, tag: int, usual_seconds: float, now: float) -> float:
+        end = max(now, self._arrivals.pop(tag))
+        self._regained += usual_seconds - (end - now)
+        return end
+
+    def run(self, script: _Script, seconds: float) -> None:
+        """A section of so many seconds. What it regains after stalls is taken from all their causes alike."""
+        now, (acts, rest), before, self._regained = self.now, script, dict(self.held_up), 0.0
+        for work, act in acts:
+            now = act(now + work)
+        late, self.now = max(now + rest - self.now - seconds, 0.0), now + rest
+        for kind, total in self.held_up.items() if self._regained > 0 else ():
+            self.held_up[kind] -= (total - before.get(kind, 0.0)) * self._regained / (late + self._regained)
+
     def finish(self) -> None:
         for buffer in sorted(self._ends, key=self._ends.__getitem__):
-            self.now = self.wait(buffer, 0.0, self.now)
+            self.now = self.wait(buffer, self.now)
 
 
 class Timeline:
     """The stages' schedules, to be played against each other once."""
 
-    def __init__(self, code: Code, times: Sequence[Sequence[StallableTime]], passages: Passages) -> None:
+    def __init__(self, code: Code, times: Sequence[Sequence[SectionTime]], passages: Passages) -> None:
         self._code, self._passages, self._wiring = code, passages, Wiring(code)
         self._links = [_Link(passages.link(link), slots) for link, slots in zip(code.links, self._wiring.slots)]
         self.stages = [
@@ -144,30 +164,37 @@ class Timeline:
 
     def _run(self, number: int, section: int, microbatch: int) -> None:
         stage, (last, scripts) = self.stages[number], self._scripts[number][section]
-        now, (acts, rest) = stage.now, scripts[(microbatch == 0) + 2 * (microbatch == last)]
-        for seconds, act in acts:
-            now = act(now + seconds)
-        stage.now = now + rest
-        if crossed := self._crossed[number]:
-            stage.held_up[LINKS] += crossed * self._times[number][section].seconds
+        seconds, crossed = self._times[number][section].seconds, self._crossed[number]
+        stage.run(scripts[(microbatch == 0) + 2 * (microbatch == last)], seconds * (1 + crossed))
+        if crossed:
+            stage.held_up[LINKS] += crossed * seconds
 
-    def _scripts_of(self, number: int, exchanges: Sequence[Exchange], time: StallableTime) -> list[_Script]:
-        acts = [list(self._acts(number, *each)) for each in zip(exchanges, time.head_starts)]
-        scripts, stretch = [], 1 + self._crossed[number]
+    def _scripts_of(self, number: int, exchanges: Sequence[Exchange], time: SectionTime) -> list[_Script]:
+        stage, stretch, left = self.stages[number], 1 + self._crossed[number], iter(exchanges)
+        acts: list[tuple[Exchange | None, float, float, _Act]] = []  # Each with the moments that it stands for
+        for moment, kind, tag, seconds in time.stops:
+            if kind == "exchange":
+                exchange = next(left)
+                acts += [(exchange, moment, moment, act) for act in self._acts(number, exchange)]
+            elif kind == "start":
+                acts.append((None, moment, moment, partial(stage.start_transfer, tag, seconds * stretch)))
+            else:
+                acts.append((None, moment, moment + seconds, partial(stage.wait_for_transfer, tag, seconds * stretch)))
+        scripts = []
         for ends in ENDS:
             script, done = list[tuple[float, _Act]](), 0.0
-            for exchange, own, moment in zip(exchanges, acts, time.moments, strict=True):
-                for act in own if exchange.acts(*ends) else ():
-                    script.append(((moment - done) * stretch, act))
-                    done = moment
+            for own, start, end, act in acts:
+                if not own or own.acts(*ends):
+                    script.append(((start - done) * stretch, act))
+                    done = end
             scripts.append((script, (time.seconds - done) * stretch))
         return scripts
 
-    def _acts(self, number: int, exchange: Exchange, head_start: float) -> Iterator[_Act]:
+    def _acts(self, number: int, exchange: Exchange) -> Iterator[_Act]:
         stage = self.stages[number]
         buffers = [(home.buffer.space, home.buffer.address) for home in (exchange.home, exchange.target)]
         if exchange.action == "await":
-            yield partial(stage.wait, buffers[0], head_start)
+            yield partial(stage.wait, buffers[0])
         elif exchange.action in COLLECTIVES:
             passage = self._passages.collective(number, exchange)
             yield partial(
@@ -177,12 +204,12 @@ class Timeline:
             if exchange.action == "send":
                 yield partial(stage.send, link, buffers[0], stage.slowdown(link.passage.loads))
             elif exchange.action == "receive":
-                yield partial(stage.receive, link, stage.slowdown(link.passage.target_loads), head_start)
+                yield partial(stage.receive, link, stage.slowdown(link.passage.target_loads))
             else:
                 yield partial(stage.release, link)
 
 
-def _busy_shares(runs: Mapping[int, int], times: Sequence[StallableTime]) -> dict[str, float]:
+def _busy_shares(runs: Mapping[int, int], times: Sequence[SectionTime]) -> dict[str, float]:
     total, busy = sum(runs[at] * time.seconds for at, time in enumerate(times)), defaultdict[str, float](float)
     for at, time in enumerate(times):
         for kind, seconds in time.busy.items():
