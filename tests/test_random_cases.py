@@ -19,7 +19,7 @@ def test_the_three_interpreters_agree_on_values_and_mostly_on_time():
             raise
     figures = figures_of(results)
     assert figures["executor_against_checked"].keys() == {"all", *FAMILIES}
-    assert figures["executor_against_checked"]["all"]["within_10_percent"] >= 0.85
+    assert figures["executor_against_checked"]["all"]["within_10_percent"] >= 0.9
     for mechanism in ("sharding", "multicast", "combining stores", "loops", "spills to DRAM", "stages", "training"):
         assert figures["share_using"][mechanism] >= 0.05
 

@@ -52,6 +52,9 @@ class ExchangeCosts:
             way = way._replace(rate=way.rate / (1 + is_twice))
         crossing = 1 if is_twice and not self._machine.is_network else 1 - 1 / len(self._areas[stage])
         ends = [(home, self._regions[stage]) for home in exchange.whole_and_shard]
+        if exchange.action != "allgather":  # Each core adds what it passes on.
+            own, dtype = self._regions[stage], exchange.home.buffer.dtype
+            way = way._replace(rate=min(way.rate, own.cores * own.lanes(dtype) * dtype.bytes * own.core.clock))
         return self._cost(ends, way._replace(rate=way.rate / crossing), 1 + is_twice)
 
     def _cost(self, ends: Sequence[tuple[Shards, Machine]], way: _Way, trips: int = 1) -> Cost:

@@ -97,6 +97,12 @@ def test_an_all_reduce_is_set_up_once():
     assert_agree(graph, overrides=TWO_CORES | {"noc.setup_cycles": 10**6}, **TWO_REPLICAS)
 
 
+def test_an_all_reduce_takes_the_time_to_add():
+    builder = Builder()
+    graph = builder.finish({"y": ops.reduce(builder.input("x", (2, 8192), DType.F32), "add", [0])})
+    assert_agree(graph, overrides=TWO_CORES | {"core.vector_lanes": 1}, **TWO_REPLICAS)
+
+
 @pytest.mark.parametrize("options", [TWO_STAGES | {"microbatches": 2}, TWO_REPLICAS | SHARDED_TRAINING])
 def test_a_stall_shortens_the_waits_for_just_those_transfers_that_began_before_it(options):
     builder = Builder()

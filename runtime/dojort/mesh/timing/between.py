@@ -155,6 +155,8 @@ class Between:
         if exchange.result and route.is_meshed:
             latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
         loads["links"] = crossing / route.rate * route.is_meshed
+        if exchange.action != "allgather" and route.is_meshed:
+            loads["network ports"] = max(loads["network ports"], crossing / _adding_rate(homes[0], own))
         passage = Passage(max(loads.values()), latency, _dram_bytes(homes), trips * size * others, way.hops, loads)
         return replace(passage, meshed_bytes=crossing * route.is_meshed)
 
@@ -213,6 +215,16 @@ def _loads(homes: Sequence[Shards], own: Machine) -> dict[str, float]:
     return {"DRAM": sum(in_dram), "network ports": max(at_ports, default=0.0)}
 
 
+def _adding_rate(home: Shards, own: Machine) -> float:
+    """Each core adds what it passes on. What lies at the edge is spread over them all."""
+    adders, dtype = own.cores if _is_at_edge(home, own) else _holders(home), home.buffer.dtype
+    return adders * own.lanes(dtype) * dtype.bytes * own.core.clock
+
+
+def _is_at_edge(home: Shards, own: Machine) -> bool:
+    return home.buffer.space == "dram" and not own.dram.is_local
+
+
 def _dram_bytes(homes: Sequence[Shards]) -> int:
     return sum(_bytes(home) for home in homes if home.buffer.space == "dram")
 
@@ -224,7 +236,7 @@ def _dram_rate(home: Shards, own: Machine) -> float:
 
 def _width(home: Shards, region: Region, machine: Machine, side: str) -> float:
     """The share of a region's columns ("x") or rows that the tensor can take: those of its holders."""
-    if home.buffer.space == "dram" and not machine.dram.is_local:
+    if _is_at_edge(home, machine):
         return 1.0
     extent, per_die, dies = (
         (home.layout.extent("x"), region.mesh.die_columns, machine.die_columns)
