@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from threading import Lock
 from weakref import WeakValueDictionary
 
 from dojoc.ir.repeat import Repeat
@@ -21,14 +22,23 @@ Shape = tuple[int, ...]
 REMEMBERED_FORMS = 1 << 13  # The size of each cache that is keyed by the form of an op, or by a part of one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False)
 class Value:
+    """Equal values are one object. Nearly every table is keyed by value, and an identity is the cheapest key."""
+
     name: str
     shape: Shape
     dtype: DType
 
-    def __hash__(self) -> int:
-        return hash(self.name)  # Nearly every table is keyed by value, and a string remembers its hash.
+    def __new__(cls, name: str, shape: Shape, dtype: DType) -> Value:
+        if (value := _VALUES.get(key := (name, shape, dtype))) is None:
+            vars(value := super().__new__(cls)).update(name=name, shape=shape, dtype=dtype)
+            with _NEW_VALUE:
+                return _VALUES.setdefault(key, value)
+        return value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Value, (self.name, self.shape, self.dtype)
 
     @property
     def size(self) -> int:
@@ -37,6 +47,10 @@ class Value:
     @property
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
+
+
+_VALUES: WeakValueDictionary[tuple[str, Shape, DType], Value] = WeakValueDictionary()
+_NEW_VALUE = Lock()
 
 
 @dataclass(frozen=True)

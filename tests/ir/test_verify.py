@@ -1,3 +1,7 @@
+import pickle
+from copy import deepcopy
+from dataclasses import replace
+
 import pytest
 
 from dojoc.ir.parse import parse
@@ -43,3 +47,11 @@ def test_each_broken_invariant_is_caught(right, wrong, cause):
     verify(parse(VALID))
     with pytest.raises(InvalidGraphError, match=cause):
         verify(parse(VALID.replace(right, wrong)))
+
+
+def test_a_value_is_found_however_it_was_made():
+    graph = parse(VALID)
+    value = graph.ops[0].result
+    for same in (parse(VALID).ops[0].result, pickle.loads(pickle.dumps(value)), deepcopy(value), replace(value)):
+        assert graph.producers[same] is graph.ops[0]
+    assert replace(value, shape=(3,)) not in graph.producers
