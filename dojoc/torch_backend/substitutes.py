@@ -164,9 +164,14 @@ def _refuse_lost_gradient(examples: dict[fx.Node, Tensor], returned: set[fx.Node
 def _written_families(graph: fx.Graph) -> Iterator[dict[fx.Node, Tensor]]:
     """Each tensor in a written storage with its views. Inputs stay apart, since later calls may overlap otherwise."""
     storages: dict[torch.UntypedStorage, dict[fx.Node, Tensor]] = defaultdict(dict)
+    real: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # Of the examples that are wrongly copies
     for node in graph.nodes:
         if isinstance(example := node.meta.get("example_value"), Tensor) and torch._C._has_storage(example):
-            storages[example.untyped_storage()][node] = example
+            storage = example.untyped_storage()
+            if _is_dropout_off(node):
+                given = node.all_input_nodes[0].meta["example_value"].untyped_storage()
+                real[storage] = real.get(given, given)
+            storages[real.get(storage, storage)][node] = example
     for examples in storages.values():
         if any(x.is_inference() or x._version or _is_in_written_list(node) for node, x in examples.items()):
             roots: dict[fx.Node, fx.Node] = {}
@@ -175,6 +180,13 @@ def _written_families(graph: fx.Graph) -> Iterator[dict[fx.Node, Tensor]]:
                 roots[node] = next((roots[source] for source in sources if source in roots), node)
             for root in dict.fromkeys(roots.values()):
                 yield {node: x for node, x in examples.items() if roots[node] is root}
+
+
+def _is_dropout_off(node: fx.Node) -> bool:
+    if node.target not in (dropout, functional_dropout):
+        return False
+    given = dict(zip(("input", "p", "training"), node.args)) | node.kwargs
+    return not (given.get("p", True) and given.get("training", given.get("train", True)))
 
 
 def _is_in_written_list(node: fx.Node) -> bool:

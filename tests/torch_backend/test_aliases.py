@@ -167,6 +167,15 @@ def test_a_write_into_a_reshape_that_copied(view, scenario):
     check(function, scenario)
 
 
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y[1:, ::2]])
+def test_a_write_through_dropout_that_is_off_reaches_its_argument(view):
+    def function(x):
+        same = F.dropout(view(y := x * 2), 0.5, False)
+        return y, same.add_(1).t()
+
+    check(function)
+
+
 def test_one_of_several_views_of_a_written_input_stays_a_view():
     def scenario(function):
         function(x := numbers().requires_grad_() * 1).detach().zero_()
