@@ -62,9 +62,7 @@ def test_the_contradiction_is_named_on_loading(source, ending, value, words):
 
 
 def test_one_that_shows_only_in_a_run_is_blamed_on_the_file(source):
-    code = read_code(source)
-    keys = next(k for k, _ in edits(code) if k[-2:] == ("factors", 0))
-    program = dojort.load(write_code(source, with_value(code, keys, 0), source.with_name("edited.dojo")))
+    program = dojort.load(edited(source, ("body", 1, "value"), 10**30))  # A constant that no integer type holds
     with pytest.raises(ProgramError, match=r"edited\.dojo is damaged: its instructions do not fit"):
         program.run(FEEDS)
 
