@@ -34,7 +34,7 @@ def as_strided(
 ) -> Tensor:
     """AOTAutograd can write through this view only if it is taken of no other view, so it is taken of the `root`."""
     base = root if root._base is None else root._base
-    if base.dtype != input.dtype:
+    if base.dtype != input.dtype or _is_copy(root, input):
         return input.as_strided(size, stride, storage_offset)
     view = base.as_strided(size, stride, input.storage_offset() if storage_offset is None else storage_offset)
     if view.requires_grad and input.requires_grad and guard_or_false(_last_address(view) > _last_address(input)):
@@ -53,7 +53,14 @@ def unfold(root: Tensor, input: Tensor, dimension: int, size: int, step: int) ->
 
 
 def by_address(root: Tensor, view: Tensor) -> Tensor:
-    return view if view.is_conj() or view.is_neg() else as_strided(root, view, view.shape, view.stride())
+    if view.is_conj() or view.is_neg() or _is_copy(root, view):
+        return view
+    return as_strided(root, view, view.shape, view.stride())
+
+
+def _is_copy(root: Tensor, x: Tensor) -> bool:
+    """After a dropout that is off, Dynamo's examples may have other strides, and so a view where `reshape` copies."""
+    return torch._C._has_storage(root) and torch._C._has_storage(x) and not torch._C._is_alias_of(root, x)
 
 
 def set_item(root: Tensor, input: Tensor, index: Any, value: Any) -> None:

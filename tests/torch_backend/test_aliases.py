@@ -176,6 +176,15 @@ def test_a_write_through_dropout_that_is_off_reaches_its_argument(view):
     check(function)
 
 
+def test_a_copy_after_dropout_that_is_off_stays_a_copy():
+    def function(x):
+        flat = F.dropout((y := x * 2)[:, :2], 0.5, False).reshape(-1)
+        flat.chunk(2)[1].add_(1)
+        return y, flat
+
+    check(function)
+
+
 def test_one_of_several_views_of_a_written_input_stays_a_view():
     def scenario(function):
         function(x := numbers().requires_grad_() * 1).detach().zero_()
