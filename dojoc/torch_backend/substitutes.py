@@ -65,7 +65,7 @@ def _is_copy(root: Tensor, x: Tensor) -> bool:
 
 def set_item(root: Tensor, input: Tensor, index: Any, value: Any) -> None:
     """Writes through the part alone, since the rest of a broadcast would write the old values back."""
-    if isinstance(index, list):  # It picks from the whole input.
+    if isinstance(index, list) and not all(isinstance(item, int) for item in index):  # It picks from the whole input.
         input[index] = value
         return
     # As in eager PyTorch, numbers and slices take a view first, and masks and lists of positions then pick from that.
@@ -82,7 +82,19 @@ def set_item(root: Tensor, input: Tensor, index: Any, value: Any) -> None:
             viewing.append(item)
             if item is None or item is ... or isinstance(item, slice):
                 picking.append(... if item is ... else slice(None))
-    by_address(root, input[tuple(viewing)])[tuple(picking)] = value
+    view = by_address(root, input[tuple(viewing)])
+    view[tuple(_in_first_copies(view, picking))] = value
+
+
+def _in_first_copies(x: Tensor, picking: Sequence[Any]) -> Iterator[Any]:
+    """Every position along a broadcast is the same memory, and only the first is written back."""
+    items = [torch.as_tensor(item) if isinstance(item, Sequence | bool) else item for item in picking]
+    is_mask = [isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8) for item in items]
+    ranks = [item.dim() if masks else int(item is not ...) for item, masks in zip(items, is_mask)]
+    dim = 0
+    for item, masks, rank in zip(items, is_mask, ranks):
+        yield item * 0 if isinstance(item, Tensor) and not masks and guard_or_false(x.stride(dim) == 0) else item
+        dim += x.dim() - sum(ranks) if item is ... else rank
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import dojoc
 from dojoc.capture import capture
 from dojort.errors import ModelError
 from tests.frontend.torch.support import assert_close
@@ -183,6 +184,19 @@ def test_a_copy_after_dropout_that_is_off_stays_a_copy():
         return y, flat
 
     check(function)
+
+
+@pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded tensors")
+@pytest.mark.parametrize("index", [[1], ([1], 2), (torch.tensor([1]), ..., [3])])
+def test_a_write_into_a_later_copy_of_a_broadcast_reaches_them_all(index):
+    class Writing(torch.nn.Module):
+        def forward(self, x):
+            (y := x * 2).expand(2, 3, 4)[index] = 0.1
+            return y + 1
+
+    check(Writing().forward)
+    (whole,) = dojoc.compile(Writing(), (numbers(),)).run({"x": numbers().numpy()}).values()
+    assert whole == pytest.approx(Writing()(numbers()).numpy())
 
 
 def test_one_of_several_views_of_a_written_input_stays_a_view():

@@ -8,7 +8,7 @@ PyTorch's own functionalization goes by what operators declare, and misses the v
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -191,6 +191,8 @@ class Functional:
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self._call(op, args, kwargs)
+        if op is aten.index_put_.default and 0 in args[0].stride():
+            args = (args[0], list(self._in_first_copies(*args[:2])), *args[2:])
         tensors = tensors_in([*args, *kwargs.values()])
         if torch.Tag.inplace_view in op.tags or op is aten.as_strided.default:
             return self._restrided(op, op(*args, **kwargs), tensors[-1 if op.overloadpacket is aten.set_ else 0])
@@ -200,6 +202,17 @@ class Functional:
         result = self._fakes.call(op, args, kwargs)
         self._record(op, nodes, result, tensors)
         return result
+
+    def _in_first_copies(self, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Iterator[Any]:
+        """Every position along a broadcast is the same memory, and only the first is written back."""
+        dim = 0
+        for index in indices:
+            if index is not None and index.dtype in (torch.bool, torch.uint8):
+                dim += index.dim() - 1
+            elif index is not None and not x.stride(dim):
+                index = self._call(aten.mul.Scalar, (index, 0), {})
+            dim += 1
+            yield index
 
     def _call_in_place(
         self, op: OpOverload, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor]
