@@ -68,7 +68,8 @@ def map_graph(job: Job) -> Code:
         # Within a die no edge is slow. It is divided only if that promises much, and then a real plan must agree.
         whole, margin = [shape for shape in shapes if shape.replicas == shape.stages == 1], inf
         is_divided = bool(whole) and shapes[0].seconds < (1 - tuning.WORTH_UNEQUAL) * whole[0].seconds
-        shapes, budget = [shapes[0]] * is_divided + whole or shapes, budget * is_divided
+        shapes = [shapes[0]] * is_divided + whole or shapes
+        budget *= shapes[0].handicap > 1  # The plainest shape needs no rival, and any other does.
     limit = options.time_limit * tuning.MOST_SHAPE_WORK
     search = ShapeSearch(shapes, partial(_Shaped, job, asked), budget, limit, margin)
     try:
