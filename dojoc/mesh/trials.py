@@ -106,7 +106,7 @@ class Trials:
                 if answer.capacity <= answer.formulation.frugal[1]:
                     raise
                 sram = self.facts.machine.core.sram
-                share = min((sram / (sram + overflow.excess)) ** 2, 1 - tuning.SLIGHT * 2**attempt)
+                share = sram / (sram + overflow.excess) * (1 - tuning.SLIGHT * 2**attempt)
                 answer = self._within(answer, share * min(answer.capacity, answer.sram_bytes))
         return self._measured[solved]
 

@@ -50,8 +50,8 @@ class Formulation:
         self._launching = launching(facts.graph, facts.machine.core)
         self._options = [len(options.tiling) for options in self._ops.values()]
         self._tables: list[Table] = []
-        self._alive: list[Array] = []  # Per table: how many of its passing buffers are alive while each class runs
-        self._own = np.eye(len(self._ops))
+        self._alive: list[Array] = []  # Per table: how many of its passing buffers are alive in each row
+        self._own = facts.liveness.running.T
         self._residence: dict[tuple[OpClass, int], tuple[int, list[int]]] = {}  # Its node, and the counts on offer
         self._offloading: dict[OpClass, tuple[int, list[int]]] = {}
         for each in self._ops:

@@ -1,7 +1,7 @@
 """The account of SRAM: how many results of each op class are alive while each class runs.
 
-A class has one row, with the most that is alive at any of its members. That is what codegen needs, where they are the
-turns of a loop: whatever any turn keeps has its address in all of them.
+Each op has a row. But the members of a class that may be the turns of a loop share one, with the most that is alive at
+any of them. That is what codegen needs: whatever any turn keeps has its address in all of them.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from dojort.machine.model import Machine
 
 
 class Liveness:
-    """`in_use` and `waiting` are (running class, class of the results).
+    """`running`, `in_use` and `waiting` are (row, class): whether it is the one that runs, and counts of its results.
 
     Results that could be offloaded are `waiting` between their visits or, if they outlive their section and so would
     otherwise always take memory, during them.
@@ -43,7 +43,9 @@ class Liveness:
                 spans += [] if each.copies else [(waits, visits[value][0].last + 1, visits[value][1].first - 1)]
 
         # Each count only rises or falls from turn to turn, so it is greatest at the first member or at the last.
-        ends = np.array([[position[op.result] for op in _samples(each)] for each in number], np.int64)
+        rows = [(number[each], samples) for each in number for samples in _samples(each)]
+        self.running = np.eye(len(number))[[column for column, _ in rows]]
+        ends = np.array([[position[op.result] for op in samples] for _, samples in rows], np.int64)
         moments, row = np.unique(ends, return_inverse=True)
         columns, firsts, lasts = np.array(spans, np.int64).reshape(-1, 3).T
         changes = np.zeros((len(moments) + 1, 2 * len(number)))
@@ -60,7 +62,8 @@ class Liveness:
         return results if size >= tuning.SLIGHT / 2 * machine.cores * machine.core.sram else []
 
 
-def _samples(of: OpClass) -> list[Op]:
-    """Two at each end and one between, since a class may have two members in each turn."""
-    count = len(of.members)
-    return [of.members[at % count] for at in (0, 1, count // 2, -2, -1)]
+def _samples(of: OpClass) -> list[list[Op]]:
+    """Five for each of its rows. Of turns, two at each end and one between, since each may have two members."""
+    if (count := len(of.members)) < tuning.FEWEST_TURNS:
+        return [[op] * 5 for op in of.members]
+    return [[of.members[at] for at in (0, 1, count // 2, -2, -1)]]

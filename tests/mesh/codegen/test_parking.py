@@ -120,3 +120,18 @@ def test_where_results_wait_one_at_a_time_any_that_stays_takes_its_whole_room():
                 needed[parked] = formulation.problem.usage(changed).max()
     *some, every = (needed[count] for count in sorted(needed))
     assert len(some) > 1 and every < min(some) == max(some)
+
+
+def test_results_of_different_times_are_not_counted_together_for_an_op_that_runs_at_both():
+    def phases(x, scale):
+        for width in (64, 48):
+            wide = ops.matmul(x, weight(x, 16, width))
+            for rows, columns in pairwise([1, 2, 3, 4, 5, 6, 7, 1]):
+                scale = ops.matmul(scale, weight(x, rows, columns))
+            x = ops.matmul(wide * scale, weight(x, width, 16))
+        return x
+
+    facts = StageFacts(simplify(graph_of(phases, x=(1024, 16), scale=(1, 1))), {0: 1}, Options().machine())
+    assert any(len(each.members) == 2 for each in facts.classes)
+    is_wide = [each.profile.op.has_dot and each.profile.op.result.size > 1024 * 16 for each in facts.classes]
+    assert sum(is_wide) == 2 and facts.liveness.in_use[:, is_wide].sum(axis=1).max() == 1
