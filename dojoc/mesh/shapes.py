@@ -40,11 +40,17 @@ class ShapeSearch(Generic[P]):
     """Times are compared as logarithms."""
 
     def __init__(
-        self, shapes: Sequence[Shape], plan: Callable[[Shape], P], budget: float, limit: float, margin: float = 0.0
+        self,
+        shapes: Sequence[Shape],
+        plan: Callable[[Shape], P],
+        budget: float,
+        limit: float,
+        margin: float = 0.0,
+        doubt: float = 1.0,
     ) -> None:
         """Work is in op classes. Past the `budget` no doubt is followed up, and past the `limit` no shape is tried.
 
-        Once a shape has a plan, its handicap counts for no more than the `margin`.
+        Once a shape has a plan, its handicap counts for no more than the `margin`. `doubt` scales each shape's errors.
         """
         self._shapes, self._plan, self._budget, self._limit = shapes, plan, budget, limit
         self._planned: dict[int, P] = {}
@@ -55,7 +61,9 @@ class ShapeSearch(Generic[P]):
         self._places = counts / tuning.SHAPE_LIKENESS
         self._traits = np.array([(1, shape.stages > 1, *shape.shares) for shape in shapes])
         self._spreads = tuning.LEAST_SPREAD + np.minimum(self._traits[:, 2:].sum(axis=1), 1) * tuning.SPREAD_OF_WAITS
+        self._spreads *= doubt
         self._closed = np.array([_score(shape.seconds) for shape in shapes])
+        self._fullness = np.array([shape.fullness for shape in shapes])
         self._handicaps = np.log([shape.handicap for shape in shapes])
         self._margins = np.minimum(self._handicaps, margin)
 
@@ -71,6 +79,10 @@ class ShapeSearch(Generic[P]):
             except (OptionError, DoesNotFitError) as refusal:
                 self.refusals.append(refusal)
                 self._planned.pop(at, None)
+                # The closed forms have missed some memory, which like shapes would need too.
+                is_roomier = self._is_left & (self._fullness <= tuning.ROOMIER * self._fullness[at])
+                if isinstance(refusal, DoesNotFitError) and is_roomier.any():
+                    self._is_left = is_roomier
         if not self._timed:
             raise self.refusals[0]
         return self._planned[min(self._timed, key=lambda at: self._timed[at] + self._margins[at])]

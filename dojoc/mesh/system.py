@@ -71,10 +71,17 @@ def map_graph(job: Job) -> Code:
         shapes = [shapes[0]] * is_divided + whole or shapes
         budget *= shapes[0].handicap > 1  # The plainest shape needs no rival, and any other does.
     limit = options.time_limit * tuning.MOST_SHAPE_WORK
-    search = ShapeSearch(shapes, partial(_Shaped, job, asked), budget, limit, margin)
+    doubt = tuning.NETWORK_DOUBT if job.machine.is_network else 1
+    search = ShapeSearch(shapes, partial(_Shaped, job, asked), budget, limit, margin, doubt)
     try:
         best = search.fastest()
     except DoesNotFitError as error:
+        # Saved activations are given all the DRAM that seems free, which may leave the running ops too little.
+        if options.train and options.recompute == "auto" and shapes[0].seconds < inf:
+            effort = replace(job.effort, options=options.model_copy(update={"recompute": "all"}))
+            with suppress(DoesNotFitError):
+                code, job.effort.solver_seconds = map_graph(replace(job, effort=effort)), effort.solver_seconds
+                return _noted(code, ["Every layer is recomputed, since no partition that was tried fit with less."])
         frugal = replace(asked.plainest, shard_state=asked.shard_state or ("all" if shapes[0].replicas > 1 else "none"))
         with suppress(OptionError, DoesNotFitError):
             if shapes[0].replicas * shapes[0].stages > 1:

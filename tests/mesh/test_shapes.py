@@ -118,6 +118,17 @@ def test_real_plans_overrule_the_closed_forms_and_a_refused_shape_makes_way():
         ShapeSearch(shapes[:1], plan, budget=10, limit=100).fastest()
 
 
+def test_after_a_shape_that_does_not_fit_come_those_that_need_far_less():
+    shapes = [Shape(1, 1, count, (1, 1), 1 + count / 100, (0, 0, 0, 0), 1, 1 - count / 100) for count in range(1, 50)]
+
+    def plan(shape):
+        if shape.fullness > 0.7:
+            raise DoesNotFitError("too large")
+        return SimpleNamespace(estimate=shape.seconds, seconds=shape.seconds, work=1)
+
+    assert ShapeSearch(shapes, plan, budget=10, limit=100).fastest().seconds < 1.4
+
+
 def test_a_small_model_in_a_corner_is_fused_as_on_that_corner_alone():
     torch.manual_seed(0)
     module, batch = MODELS["mlp"](size="small", batch=1024, layers=1, loss=True)

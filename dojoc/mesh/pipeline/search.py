@@ -38,6 +38,7 @@ class Shape(NamedTuple):
     seconds: float  # By the closed forms; infinite if it does not seem to fit in DRAM
     shares: tuple[float, ...]  # Of that: exchanges, and within the regions latency, links and DRAM. They may overlap.
     handicap: float  # By which it must promise to be faster than the plainest shape that the pins allow
+    fullness: float = 0.0  # The least share of a region's DRAM that it seems to need
 
 
 def ranked(
@@ -69,7 +70,7 @@ def ranked(
     depths |= step.side_by_side.keys()
     deepest = stages or max([deepest, *(depths if (tactics.interleave or 1) == 1 else ())])
     table = _shapes(machine, batch, range(shallowest, deepest + 1), depths, replicas, microbatches, fills)
-    excess, seconds, spent = step.estimates(*table.T)
+    excess, seconds, spent, fullness = step.estimates(*table.T)
     parts = table[:, :3].prod(axis=1) / pinned_parts / shallowest
     handicap = parts**tuning.PLAINNESS * (1 + tuning.WORTH_A_ROUND * (parts > 1))
     handicap *= 1 + tuning.SLIGHT * (table[:, :2].min(axis=1) > 1)  # Replicas of a pipeline have both exchanges.
@@ -80,7 +81,8 @@ def ranked(
     order = np.lexsort((seconds * handicap, excess))
     order = order[: min(np.count_nonzero(excess == 0) or len(order), tuning.SHAPES_RANKED)]
     shares = np.minimum(spent[:, order] / seconds[order], 1).T * (excess[order, None] == 0)
-    figures = zip(np.where(excess, np.inf, seconds)[order].tolist(), map(tuple, shares.tolist()), handicap[order])
+    seconds = np.where(excess, np.inf, seconds)
+    figures = zip(seconds[order].tolist(), map(tuple, shares.tolist()), handicap[order], fullness[order])
     return [Shape(r, s, m, (w, h), *rest) for (r, s, m, w, h), rest in zip(table[order].tolist(), figures)]
 
 
@@ -248,7 +250,7 @@ class _Step:
         return np.asarray(self._shares[known - 1] * known / stages)
 
     def estimates(self, replicas: Array, stages: Array, count: Array, columns: Array, rows: Array) -> tuple[Array, ...]:
-        """The factor by which the DRAM would have to grow, less one; the seconds; and those of `Shape.shares`."""
+        """The factor by which the DRAM would have to grow, less one; the seconds; their shares; the fullness."""
         machine, region = self._machine, _Regions(self._machine, replicas * stages, columns, rows)
         dram, moving = machine.dram_rate * region.dram_share, self._rates.moving * region.share
         sram = tuning.SAVED_IN_SRAM * region.cores * self._sram
@@ -298,8 +300,9 @@ class _Step:
         once = share * self._once / np.where(streamed, dram, moving) / (replicas if is_sharded else 1)
         fixed = runs * (spilling + launches + 2 * region.dram_latency) + once
 
-        excess, seconds, in_dram = np.full((3, len(count)), np.inf)
+        excess, seconds, in_dram, fullness = np.full((4, len(count)), np.inf)
         kept = share * (self._stored - self._shardable * (1 - 1 / replicas)) + sums
+        working = samples * self._sizes[-2:].sum()  # As at a loss, whose logits and their gradient are both alive
         # With all of it sharded, each micro-batch gathers the weights twice and scatters its gradients.
         shardings = [(kept, 0 * kept), ((share * self._stored + sums) / replicas, (weights + gradients / 2) / rate)]
         for (recomputed, saved), (state, gathering) in product(self._savings, shardings[: 1 + self._may_shard_all]):
@@ -307,13 +310,12 @@ class _Step:
             traffic = (passing + 2 * part * saved * (held > sram)) / dram
             busy = _overlapped(compute * (1 + self._forward_share * recomputed), traffic, self._losses.dram)
             own = runs * _overlapped(busy, gathering, 1 / 2) + fixed + outside - reduce * (gathering > 0)
-            stored = state + np.maximum(held - sram, 0)
-            over = np.maximum(
-                stored / np.maximum(tuning.SAVED_IN_DRAM * machine.dram_bytes * region.dram_share, 1) - 1, 0
-            )
+            stored = state + np.maximum(held + working - sram, 0)
+            needed = stored / np.maximum(tuning.SAVED_IN_DRAM * machine.dram_bytes * region.dram_share, 1)
+            over, fullness = np.maximum(needed - 1, 0), np.minimum(fullness, needed)
             is_better = (over < excess) | ((over == excess) & (own < seconds))
             excess, seconds, in_dram = np.where(is_better, [over, own, traffic], [excess, seconds, in_dram])
-        return excess, seconds, np.array([outside, runs * waits, runs * links, runs * (in_dram + spilling)])
+        return excess, seconds, np.array([outside, runs * waits, runs * links, runs * (in_dram + spilling)]), fullness
 
     def _link_seconds(self, region: _Regions, weights: Array, gradients: Array, activations: Array) -> Array:
         """Of one micro-batch, with its samples along one side of the mesh, along both or along neither.
