@@ -23,6 +23,9 @@ from dojort.dtypes import DType
 from dojort.kernel.work import multiplied_type
 from dojort.machine.model import Machine
 from dojort.machine.rdu import Rdu
+from dojort.machine.sections import Core
+
+_Kernels = Mapping[Value, Value | str]
 
 
 def multiplied_types(graph: Graph) -> Counter[DType]:
@@ -52,7 +55,8 @@ def bound_seconds(graph: Graph, machine: Machine | Rdu, batch: int, in_sram: Col
     if machine.core.runs_kernels:
         costs = {op.result: _as_kernel(costs[op.result], op, machine, traffic) for op in graph.ops}
     in_dram = traffic.least_bytes(machine.cores * machine.core.sram) / machine.dram_rate
-    ops = max(_all_work(graph, machine, costs), _longest_chain(graph, machine, costs, batch, traffic))
+    kernels = _kernels(graph, machine.core)
+    ops = max(_all_work(machine, costs, kernels), _longest_chain(graph, machine, costs, kernels, batch, traffic))
     return max(in_dram, ops) + machine.launch_seconds
 
 
@@ -73,32 +77,34 @@ class _Cost(NamedTuple):
 def _as_kernel(cost: _Cost, op: Op, machine: Machine, traffic: Traffic) -> _Cost:
     """It reads its operands from DRAM after its launch, and has written its result there before it ends."""
     read, written = traffic.kernel_bytes(op)
-    wait = machine.dram.latency + machine.noc.setup_cycles / machine.core.clock
+    wait = machine.dram.latency + machine.setup_seconds
     return _Cost(cost.computing, (read + written) / machine.dram_rate, wait * bool(read), wait * bool(written))
 
 
-def _all_work(graph: Graph, machine: Machine, costs: Mapping[Value, _Cost]) -> float:
-    """In any order of the ops, each layer has a launch, and so has each op that stands alone."""
-    core, profiles = machine.core, profiles_of(graph)
-    is_alone = cache(lambda profile: stands_alone(profile, core))
-    kernels = {op.result if is_alone(profiles[op.result]) else op.label for op in graph.ops}
-    starting = (len(kernels) * core.kernel_cycles + len(costs) * core.issue_cycles) / core.clock
-    return (
-        sum(cost.seconds(1, 1 / machine.cores) * count for cost, count in Counter(costs.values()).items())
-        + starting / machine.cores
-    )
+def _kernels(graph: Graph, core: Core) -> _Kernels:
+    """For each result, the kernel that its op could at best share: that of its layer, unless it stands alone."""
+    profiles, is_alone = profiles_of(graph), cache(lambda profile: stands_alone(profile, core))
+    return {op.result: op.result if is_alone(profiles[op.result]) else op.label for op in graph.ops}
 
 
-def _longest_chain(graph: Graph, machine: Machine, costs: Mapping[Value, _Cost], batch: int, traffic: Traffic) -> float:
+def _all_work(machine: Machine, costs: Mapping[Value, _Cost], kernels: _Kernels) -> float:
+    """In any order of the ops, each kernel has a launch."""
+    core = machine.core
+    starting = (len({*kernels.values()}) * core.kernel_cycles + len(costs) * core.issue_cycles) / core.clock
+    work = sum(cost.seconds(1, 1 / machine.cores) * count for cost, count in Counter(costs.values()).items())
+    return work + starting / machine.cores
+
+
+def _longest_chain(
+    graph: Graph, machine: Machine, costs: Mapping[Value, _Cost], kernels: _Kernels, batch: int, traffic: Traffic
+) -> float:
     """A launch lies between an op and its reader, unless they can share a kernel."""
-    core, profiles = machine.core, profiles_of(graph)
-    is_alone = cache(lambda profile: stands_alone(profile, core))
-    layers = {op.result: op.result if is_alone(profiles[op.result]) else op.label for op in graph.ops}
+    core = machine.core
     launch, at_ends = core.kernel_cycles / core.clock, 0.0 if core.runs_kernels else machine.dram.latency
     ends: dict[Value, float] = dict.fromkeys(traffic.inputs, at_ends)
     for op in graph.ops:
-        layer = layers[op.result]
-        ready = (ends.get(value, 0.0) + launch * (layers.get(value) != layer) for value in traffic.bytes_read(op))
+        kernel = kernels[op.result]
+        ready = (ends.get(value, 0.0) + launch * (kernels.get(value) != kernel) for value in traffic.bytes_read(op))
         own = core.issue_cycles / core.clock + costs[op.result].seconds(1 / batch, 1)
         ends[op.result] = max(ready, default=0.0) + own
     return max((ends[value] + at_ends * (value in traffic.outputs) for value in costs), default=0.0)

@@ -135,7 +135,7 @@ class _Overlap:
         self._starts = [0.0, *accumulate(block.seconds for block in blocks)]
         self._port_rate = machine.noc.port_rate
         self._crossing = crossing_seconds(machine)
-        self._latency = machine.noc.setup_cycles / machine.core.clock + self._crossing / 4
+        self._latency = machine.setup_seconds + self._crossing / 4
         self._horizon = tuning.DRAM_HORIZON * machine.cores * machine.core.sram / machine.dram_rate
         self.aliases: dict[int, int] = {}
         self.is_in_body = np.zeros(len(blocks), bool)

@@ -59,7 +59,7 @@ class ExchangeCosts:
 
     def _cost(self, ends: Sequence[tuple[Shards, Machine]], way: _Way, trips: int = 1) -> Cost:
         machine, (first, own) = self._machine, ends[0]
-        size, setup = prod(first.layout.sizes) * first.buffer.dtype.bytes, own.noc.setup_cycles / own.core.clock
+        size, setup = prod(first.layout.sizes) * first.buffer.dtype.bytes, own.setup_seconds
         in_dram = [region for home, region in ends if home.buffer.space == "dram"]
         at_ends, spread = 0.0, 1.0
         for home, region in ends:

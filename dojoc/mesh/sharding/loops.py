@@ -24,8 +24,8 @@ from dojort.dtypes import Array
 def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     """Each split with the loops that make it fastest within each of a few shares of SRAM."""
     core, first = around.rates.machine.core, Estimates.of(around.table, around.rates, splits)
-    stops, times, sizes = _paths(first, around)
     shares = tuning.KERNEL_SRAM_SHARES if core.runs_kernels else tuning.SRAM_SHARES
+    stops, times, sizes = _paths(first, around, shares[-1] * core.sram)
     limits = np.maximum(np.array(shares)[:, None] * core.sram, sizes[-1])
     fitting = np.where(sizes <= limits[:, None], times, np.inf)
     picks = (fitting <= (1 + tuning.SLIGHT) * fitting.min(axis=1, keepdims=True)).argmax(axis=1)
@@ -42,14 +42,13 @@ def with_loops(splits: Tilings, around: Surroundings) -> dict[OpClass, Array]:
     return {c: distinct(np.concatenate(offered[:, at, :, : splits[c].shape[2]])) for c, at in first.ranges.items()}
 
 
-def _paths(first: Estimates, around: Surroundings) -> tuple[Array, Array, Array]:
+def _paths(first: Estimates, around: Surroundings, smallest_bytes: float) -> tuple[Array, Array, Array]:
     """Each split takes ever smaller tiles, by the steps that cost the least time for the memory that they free.
 
     Gives (stop, split): the tiling, its seconds and its bytes.
     """
     table, machine, owners, path = around.table, around.rates.machine, first.owners, [first.counts]
     sram, is_local, steps = machine.core.sram, machine.dram.is_local, np.array(tuning.LOOP_STEPS)[:, None, None]
-    smallest = (tuning.KERNEL_SRAM_SHARES if machine.core.runs_kernels else tuning.SRAM_SHARES)[-1] * sram
     seconds, memory = ([figure] for figure in _figures(first, around))
     # A toll on each step favours long ones. A systolic array loses too much to the padding that they bring.
     toll = tuning.SLIGHT * (0.5 if machine.matrix.weight_load_cycles else 2)
@@ -76,7 +75,7 @@ def _paths(first: Estimates, around: Surroundings) -> tuple[Array, Array, Array]
             history.append(history[-1].copy())
             history[-1][split[best]] = new[best]
         active = split[best]
-        active = active[(memory[-1][active] > smallest) | (seconds[-1] < seconds[-2])[active]]
+        active = active[(memory[-1][active] > smallest_bytes) | (seconds[-1] < seconds[-2])[active]]
     return np.array(path), np.array(seconds), np.array(memory)
 
 

@@ -26,7 +26,7 @@ class Rates:
         fabric = Fabric(machine, Mesh.fit(machine, *shape))
         self.machine, self.shape = machine, shape
         self.sides = self.rows, self.columns = fabric.rows, fabric.columns
-        self._setup: Array = np.array(machine.noc.setup_cycles / machine.core.clock)
+        self._setup: Array = np.array(machine.setup_seconds)
         self.port = machine.noc.port_rate
         self._gathering = [self._seconds_to_gather(axes) for axes in fabric.axes or ()]
         self.is_switched = [all(a.kind == "switch" or a.count == 1 for a in axes) for axes in fabric.axes or ()]

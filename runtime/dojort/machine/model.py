@@ -229,6 +229,11 @@ class Machine(Uncertain):
     def launch_seconds(self) -> float:
         return self.core.launch_cycles / self.core.clock
 
+    @property
+    def setup_seconds(self) -> float:
+        """To start a transfer and signal its end."""
+        return self.noc.setup_cycles / self.core.clock
+
     def lanes(self, dtype: DType) -> float:
         """Lanes are 32 bits wide."""
         return self.core.vector_lanes * 4 / max(dtype.bytes, 4)

@@ -16,6 +16,7 @@ from dojort.machine.region import Floorplan, Rectangle
 from dojort.mesh.code import Region
 from dojort.mesh.instructions import Exchange, Shards
 from dojort.mesh.split import Side
+from dojort.mesh.timing.demand import is_at_edge
 
 _SIDES: tuple[Side, Side] = "y", "x"
 
@@ -123,7 +124,7 @@ class Between:
         route = min(routes, key=lambda route: max(size / route.rate, least) + route.latency)
         links = {"links": size / route.rate * route.is_meshed}
         reading, writing = self._access_seconds(home, own), self._access_seconds(target, other)
-        lead = _setup_seconds(own) + own.software_seconds(size / _holders(home)) + reading
+        lead = own.setup_seconds + own.software_seconds(size / _holders(home)) + reading
         return Passage(
             max(size / route.rate, least),
             lead + route.latency + writing,
@@ -151,7 +152,7 @@ class Between:
         least = max(loads.values())
         route = min(routes, key=lambda route: max(crossing / route.rate, least) + trips * route.latency)
         latency = trips * route.latency + sum(self._access_seconds(home, own) for home in homes)
-        latency += _setup_seconds(own) + trips * own.software_seconds(size / _holders(homes[0]))
+        latency += own.setup_seconds + trips * own.software_seconds(size / _holders(homes[0]))
         if exchange.result and route.is_meshed:
             latency += _dies_across(*homes, regions[0], own) * own.die.edge_latency
         loads["links"] = crossing / route.rate * route.is_meshed
@@ -200,10 +201,6 @@ def _along(cells: Array, axis: int) -> Array:
     return cells.T if axis else cells
 
 
-def _setup_seconds(own: Machine) -> float:
-    return own.noc.setup_cycles / own.core.clock
-
-
 def _holders(home: Shards) -> int:
     return prod(axis.count for axis in home.layout.axes)
 
@@ -217,12 +214,8 @@ def _loads(homes: Sequence[Shards], own: Machine) -> dict[str, float]:
 
 def _adding_rate(home: Shards, own: Machine) -> float:
     """Each core adds what it passes on. What lies at the edge is spread over them all."""
-    adders, dtype = own.cores if _is_at_edge(home, own) else _holders(home), home.buffer.dtype
+    adders, dtype = own.cores if is_at_edge(home, own) else _holders(home), home.buffer.dtype
     return adders * own.lanes(dtype) * dtype.bytes * own.core.clock
-
-
-def _is_at_edge(home: Shards, own: Machine) -> bool:
-    return home.buffer.space == "dram" and not own.dram.is_local
 
 
 def _dram_bytes(homes: Sequence[Shards]) -> int:
@@ -236,7 +229,7 @@ def _dram_rate(home: Shards, own: Machine) -> float:
 
 def _width(home: Shards, region: Region, machine: Machine, side: str) -> float:
     """The share of a region's columns ("x") or rows that the tensor can take: those of its holders."""
-    if _is_at_edge(home, machine):
+    if is_at_edge(home, machine):
         return 1.0
     extent, per_die, dies = (
         (home.layout.extent("x"), region.mesh.die_columns, machine.die_columns)

@@ -12,7 +12,7 @@ import numpy as np
 from dojort.dtypes import Array
 from dojort.machine.mesh import Fabric
 from dojort.machine.model import Machine
-from dojort.mesh.instructions import Fetch, Store, looked_up_factors, wire_type
+from dojort.mesh.instructions import Fetch, Shards, Store, looked_up_factors, wire_type
 from dojort.mesh.timing.traffic import Route, traffic_of
 
 
@@ -116,18 +116,21 @@ def demand_of(transfer: Fetch | Store, fabric: Fabric, load: Load | None = None)
     latency = _starting_seconds(transfer, sharers, machine) + 2 * signal
     if on_links:
         latency += machine.software_seconds(float(prod(transfer.buffer.shape) * wire_type(transfer).bytes))
-    copying, at_edge = uses[-1].longest * machine.core.runs_kernels, _is_at_edge(transfer, machine)
+    copying, at_edge = uses[-1].longest * machine.core.runs_kernels, is_at_edge(_home(transfer), machine)
     return Demand(uses, latency, in_dram, load.noc_bytes, joules, copying, signal, transfer.kind * at_edge)
 
 
-def _is_at_edge(transfer: Fetch | Store, machine: Machine) -> bool:
-    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
+def _home(transfer: Fetch | Store) -> Shards:
+    return transfer.source if isinstance(transfer, Fetch) else transfer.target
+
+
+def is_at_edge(home: Shards, machine: Machine) -> bool:
     return home.buffer.space == "dram" and not machine.dram.is_local
 
 
 def _starting_seconds(transfer: Fetch | Store, sharers: int, machine: Machine) -> float:
-    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
-    seconds = machine.noc.setup_cycles / machine.core.clock + (home.buffer.space == "dram") * machine.dram.latency
+    home = _home(transfer)
+    seconds = machine.setup_seconds + (home.buffer.space == "dram") * machine.dram.latency
     return seconds + (sharers - 1).bit_length() * machine.noc.relay_latency
 
 
@@ -145,8 +148,8 @@ def _sharers(transfer: Fetch | Store) -> int:
 
 
 def _row_owners(transfer: Fetch | Store, machine: Machine) -> int:
-    home = transfer.source if isinstance(transfer, Fetch) else transfer.target
-    if _is_at_edge(transfer, machine):
+    home = _home(transfer)
+    if is_at_edge(home, machine):
         return 1  # Stripes are shorter than a row, so every row loads all devices.
     dims = {dim for index in transfer.access.indexes if index.lookup is not None for dim in index.dims}
     return prod(axis.count for axis in home.layout.axes if axis.factor in dims)
